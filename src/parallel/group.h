@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+namespace nibble {
+
+using Bytes = std::vector<std::byte>;
+
+// One rank's view of the ranks that share a model. Every rank makes the same calls in the same order. When a rank
+// has failed, the others' calls throw an Error rather than wait.
+class Group {
+ public:
+  virtual ~Group() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+
+  // Leaves the same sums, bit for bit, on every rank.
+  virtual void sum(std::span<float> values) = 0;
+  // Every rank's part, in rank order. Parts may differ in length.
+  virtual std::vector<Bytes> share(std::span<const std::byte> part) = 0;
+};
+
+}  // namespace nibble
