@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/generation_defaults.h"
+#include "engine/request.h"
+#include "text/chat_model.h"
+
+namespace nibble {
+
+// The flags for templates and parsers are in ChatOptions.
+struct ServerOptions {
+  std::string host = "127.0.0.1";
+  int port = 8000;  // 0 takes any free one
+  std::string uds;  // a Unix socket, in place of host and port
+  std::string ssl_keyfile;
+  std::string ssl_certfile;
+  std::string root_path;
+  std::vector<std::string> api_keys;  // --api-key, else VLLM_API_KEY
+  std::vector<std::string> allowed_origins = {"*"};
+
+  std::vector<std::string> model_names;  // --served-model-name, else MODEL as typed
+  std::string model_root;                // MODEL as typed
+  int max_logprobs = 20;                 // -1 lifts the cap
+  bool trust_request_chat_template = false;
+  bool return_tokens_as_token_ids = false;
+  bool enable_prompt_tokens_details = false;
+  bool enable_force_include_usage = false;
+
+  bool log_requests = false;  // --enable-log-requests
+  bool log_stats = true;      // --disable-log-stats
+  bool log_access = true;     // --disable-uvicorn-access-log
+
+  int max_queued_requests = 4096;      // sequences accepted and not yet finished; more are told 429
+  double keep_alive_seconds = 75;      // VLLM_HTTP_TIMEOUT_KEEP_ALIVE
+  double client_timeout_seconds = 30;  // for a client that stalls while it sends or receives
+  double shutdown_seconds = 25;        // --shutdown-timeout: how long requests may run on after a signal
+};
+
+struct ServedModel {
+  Generator& generator;
+  const ChatModel& text;
+  // After --generation-config and --override-generation-config. The server adds the tokenizer's end tokens.
+  GenerationDefaults defaults;
+  std::optional<int> max_new_tokens_cap;  // a max_new_tokens that no request may exceed
+  // For the vllm:cache_config_info metric.
+  int cache_page_tokens = 0;
+  int64_t cache_pages = 0;
+};
+
+enum class Shutdown : uint8_t { requested, engine_failed };
+
+// The OpenAI API over HTTP.
+class Server {
+ public:
+  // Takes the port and reads the TLS files, or throws. Clients that connect before serve() wait.
+  explicit Server(ServerOptions options);
+  ~Server();
+
+  // "http://127.0.0.1:8000"
+  std::string url() const;
+
+  // Logs the URL and runs on this thread until SIGINT, SIGTERM or stop(), then lets requests finish; or until the
+  // generator fails, which ends them with errors. Call it once.
+  Shutdown serve(const ServedModel& model);
+  // Any thread may call it.
+  void stop();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace nibble

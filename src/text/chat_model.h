@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "text/reply.h"
+#include "text/tokenizer.h"
+
+namespace nibble {
+
+class ChatTemplate;
+struct Markup;
+
+struct ChatOptions {
+  std::string chat_template;            // a file or the template itself; empty takes the checkpoint's
+  std::string content_format = "auto";  // --chat-template-content-format: auto, string or openai
+  std::string template_kwargs;          // --default-chat-template-kwargs: a JSON object
+  std::string tool_call_parser;         // these two are chosen from the model when empty
+  std::string reasoning_parser;
+};
+
+// The text side of a checkpoint: its tokenizer, chat template and markup. Any thread may use it.
+class ChatModel {
+ public:
+  // Throws for a broken file or option. What is merely missing is reported by the accessor that needs it.
+  explicit ChatModel(const std::filesystem::path& folder, const ChatOptions& options = {});
+  ~ChatModel();
+
+  bool has_tokenizer() const;
+  bool has_template() const;
+  const Tokenizer& tokenizer() const;
+  const ChatTemplate& chat_template() const;
+  // A template from elsewhere, with this model's special tokens and options.
+  std::unique_ptr<ChatTemplate> compile_template(std::string_view source) const;
+  const Markup& markup() const;
+
+  // `configured`, which come from the generation config, and the tokens that end a reply by the tokenizer's account.
+  std::vector<int32_t> end_tokens(std::vector<int32_t> configured) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+// One conversation, turn by turn.
+class Chat {
+ public:
+  // Throws if the model has no tokenizer or no template.
+  explicit Chat(const ChatModel& model);
+  ~Chat();
+
+  // Adds the user's turn, and gives the prompt for the whole conversation so far.
+  std::vector<int32_t> ask(std::string_view text);
+  // Takes each generated token but the one that ends the reply.
+  Reply hear(int32_t token);
+  // Gives what was held back, and adds the reply to the conversation.
+  Reply finish();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace nibble
