@@ -1,0 +1,69 @@
+#include "checkpoint/hub/cache.h"
+
+#include <unistd.h>
+
+#include <system_error>
+
+#include "base/json.h"
+#include "checkpoint/hub/output_file.h"
+#include "checkpoint/hub/repository.h"
+
+namespace nibble::hub {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string folder_name(std::string id) {
+  if (const size_t slash = id.find('/'); slash != std::string::npos) id.replace(slash, 1, "--");
+  return "models--" + id;
+}
+
+// Others read the cache while we write it, so each entry is made under this name and then renamed.
+fs::path draft_of(const fs::path& path) { return fmt::format("{}.{}.incomplete", path.string(), gettid()); }
+
+}  // namespace
+
+ModelCache::ModelCache(const fs::path& cache_folder, const std::string& id)
+    : folder_(fs::absolute(cache_folder) / folder_name(id)),
+      locks_(fs::absolute(cache_folder) / ".locks" / folder_name(id)) {}
+
+std::string ModelCache::commit_of(const std::string& revision) const {
+  if (is_hex(revision, kSha1Digits)) return revision;
+  const fs::path file = folder_ / "refs" / revision;
+  std::error_code ignored;
+  if (!fs::is_regular_file(file, ignored)) return "";
+  const std::string commit = read_text_file(file).substr(0, kSha1Digits);
+  return is_hex(commit, kSha1Digits) ? commit : "";
+}
+
+void ModelCache::remember(const std::string& revision, const std::string& commit) const {
+  if (commit_of(revision) == commit) return;
+  const fs::path file = folder_ / "refs" / revision;
+  OutputFile draft(draft_of(file));
+  draft.resize(0);
+  draft.append(commit);
+  fs::rename(draft.path(), file);
+}
+
+FileNames ModelCache::files(const std::string& commit) const {
+  const fs::path root = snapshot(commit);
+  FileNames names;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(root, ignored)) {
+    if (entry.is_regular_file(ignored)) names.insert(entry.path().lexically_relative(root));
+  }
+  return names;
+}
+
+void ModelCache::link(const std::string& commit, const std::string& name, const std::string& etag) const {
+  const fs::path file = snapshot(commit) / name;
+  const fs::path draft = draft_of(file);
+  fs::create_directories(file.parent_path());
+  fs::remove(draft);
+  std::error_code no_links;
+  fs::create_symlink(blob(etag).lexically_relative(file.parent_path()), draft, no_links);
+  if (no_links) fs::rename(blob(etag), draft);
+  fs::rename(draft, file);
+}
+
+}  // namespace nibble::hub

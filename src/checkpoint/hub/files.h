@@ -1,0 +1,30 @@
+#pragma once
+
+#include <filesystem>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace nibble::hub {
+
+// Which of a repository's files serving needs.
+
+using FileNames = std::set<std::string>;
+
+// Whether a relative path from elsewhere stays below the folder that it is joined to.
+bool stays_inside(std::string_view path);
+
+// Configs, chat templates and the index of the weights.
+std::vector<std::string> config_files(const FileNames& available);
+
+std::vector<std::string> vocabulary_files(const FileNames& available);
+
+// Throws, saying what `model` holds instead, unless there are a config.json and safetensors.
+void require_servable(const std::string& model, const FileNames& available);
+
+// The shards, all of them in `available`. If there is an index, it must be in `folder` by now.
+std::vector<std::string> weight_files(const std::string& model, const FileNames& available,
+                                      const std::filesystem::path& folder);
+
+}  // namespace nibble::hub

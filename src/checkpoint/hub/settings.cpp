@@ -1,0 +1,97 @@
+#include "checkpoint/hub/settings.h"
+
+#include <pwd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cstdlib>
+#include <initializer_list>
+
+#include "base/error.h"
+#include "base/json.h"
+
+namespace nibble::hub {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr double kDefaultTimeout = 10;
+constexpr double kLongestTimeout = 3600;
+
+std::string trimmed(const std::string& text) {
+  constexpr const char* kSpace = " \t\r\n";
+  const size_t first = text.find_first_not_of(kSpace);
+  return first == std::string::npos ? "" : text.substr(first, text.find_last_not_of(kSpace) + 1 - first);
+}
+
+// The first of these variables that is set and not blank.
+std::string variable(std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    const char* value = std::getenv(name);
+    if (value != nullptr && !trimmed(value).empty()) return trimmed(value);
+  }
+  return "";
+}
+
+bool switched_on(const char* name) {
+  std::string value = variable({name});
+  std::ranges::transform(value, value.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  return value == "1" || value == "on" || value == "yes" || value == "true";
+}
+
+std::chrono::seconds timeout(const char* name) {
+  const double seconds = std::strtod(variable({name}).c_str(), nullptr);
+  return std::chrono::seconds(
+      static_cast<int>(seconds > 0 ? std::clamp(seconds, 1.0, kLongestTimeout) : kDefaultTimeout));
+}
+
+fs::path home_folder() {
+  if (const std::string home = variable({"HOME"}); !home.empty()) return home;
+  const passwd* user = getpwuid(getuid());
+  return user != nullptr ? user->pw_dir : "/";
+}
+
+// Service files and container manifests pass "~" on unexpanded.
+fs::path folder_from(std::initializer_list<const char*> names, const fs::path& fallback) {
+  const std::string value = variable(names);
+  if (value.empty()) return fallback;
+  return value == "~" || value.starts_with("~/") ? home_folder().string() + value.substr(1) : value;
+}
+
+std::string stored_token(const fs::path& hf_home) {
+  if (switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return "";
+  if (std::string token = variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}); !token.empty()) return token;
+  const fs::path file = folder_from({"HF_TOKEN_PATH"}, hf_home / "token");
+  return access(file.c_str(), R_OK) == 0 ? read_text_file(file) : "";
+}
+
+}  // namespace
+
+Settings read_settings(const std::string& token, const fs::path& cache_folder) {
+  const fs::path user_cache = folder_from({"XDG_CACHE_HOME"}, home_folder() / ".cache");
+  const fs::path hf_home = folder_from({"HF_HOME"}, user_cache / "huggingface");
+  Settings settings{
+      .endpoint = variable({"HF_ENDPOINT"}),
+      .cache_folder =
+          cache_folder.empty() ? folder_from({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, hf_home / "hub") : cache_folder,
+      .token = trimmed(token.empty() ? stored_token(hf_home) : token),
+      .offline = switched_on("HF_HUB_OFFLINE") || switched_on("TRANSFORMERS_OFFLINE"),
+      .metadata_timeout = timeout("HF_HUB_ETAG_TIMEOUT"),
+      .download_timeout = timeout("HF_HUB_DOWNLOAD_TIMEOUT"),
+      .ca_file = variable({"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}),
+      .ca_folder = variable({"SSL_CERT_DIR"}),
+      .http_proxy = variable({"http_proxy", "HTTP_PROXY"}),
+  };
+  while (settings.endpoint.ends_with('/')) settings.endpoint.pop_back();
+  if (settings.endpoint.empty()) settings.endpoint = "https://huggingface.co";
+  if (!settings.endpoint.starts_with("http://") && !settings.endpoint.starts_with("https://")) {
+    fail("HF_ENDPOINT must start with https:// or http://");
+  }
+  if (!std::ranges::all_of(settings.token, [](unsigned char letter) { return std::isgraph(letter) != 0; })) {
+    fail("the Hugging Face token holds a space, a line break or another character that no token has. Copy it again");
+  }
+  return settings;
+}
+
+}  // namespace nibble::hub
