@@ -41,7 +41,7 @@ std::vector<std::string> top_level(const FileNames& available, std::string_view 
 std::string index_file(const FileNames& available) {
   if (available.contains(kUsualIndex)) return kUsualIndex;
   const std::vector<std::string> others = top_level(available, ".safetensors.index.json");
-  return others.size() == 1 && !available.contains(kSingleFile) ? others.front() : "";
+  return others.empty() ? "" : others.front();
 }
 
 FileNames shards_in_index(const std::filesystem::path& file, const std::string& source) {
@@ -113,12 +113,13 @@ std::vector<std::string> weight_files(const std::string& model, const FileNames&
 
   const std::string source = fmt::format("{} of {}", printable(index), model);
   const FileNames shards = shards_in_index(folder / index, source);
+  // Quantizers often copy the original's index beside a single file.
+  if (single && !shards.contains(kSingleFile)) return {kSingleFile};
   for (const std::string& shard : shards) {
     if (!stays_inside(shard)) fail("{} names '{}', which is outside the model's folder", source, printable(shard));
-    if (available.contains(shard)) continue;
-    // Quantizers often copy the original's index beside a single file.
-    if (single) return {kSingleFile};
-    fail("{} names {}, which is missing. The upload or the download is incomplete", source, printable(shard));
+    if (!available.contains(shard)) {
+      fail("{} names {}, which is missing. The upload or the download is incomplete", source, printable(shard));
+    }
   }
   return {shards.begin(), shards.end()};
 }

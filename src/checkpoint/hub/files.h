@@ -8,7 +8,7 @@
 
 namespace nibble::hub {
 
-// Which of a repository's files serving needs.
+// Which of a repository's files serving needs. The weights are those that TensorStore would open.
 
 using FileNames = std::set<std::string>;
 

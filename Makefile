@@ -1,0 +1,41 @@
+# Each target installs what it needs first.
+#
+#   make                 builds build/nibble, with the CUDA module if nvcc is found
+#   make serve           serves a small chat model; MODEL= picks another and FLAGS= passes flags on
+#   make test            runs every test; PRESET=asan or PRESET=tsan does so under sanitizers
+#   make lint            checks formatting, lints and types; FILES= narrows it to some files or folders
+#   make format          rewrites the formatting; it takes FILES= too
+#   make clean
+
+MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+PRESET = release
+BUILD = $(if $(filter release,$(PRESET)),build,build-$(PRESET))
+
+# Where rustup and NVIDIA's installer put their programs.
+export PATH := $(PATH):$(HOME)/.cargo/bin:/usr/local/cuda/bin
+
+.PHONY: nibble serve test lint format configure clean
+.NOTPARALLEL:
+
+nibble: configure
+	cmake --build $(BUILD) --target $(addsuffix /all,$(wildcard src/*))
+
+serve: nibble
+	$(BUILD)/nibble serve "$(MODEL)" $(FLAGS)
+
+test: configure
+	@scripts/setup.sh test $(BUILD)
+	cmake --build $(BUILD)
+	ctest --preset $(PRESET) --parallel $$(nproc)
+	NIBBLE="$(abspath $(BUILD))/nibble" $(BUILD)/venv-test/bin/python -m pytest tests
+
+lint format: configure
+	@scripts/setup.sh lint $(BUILD)
+	$(BUILD)/venv-lint/bin/python scripts/lint.py --build $(BUILD) $(if $(filter format,$@),--format) $(FILES)
+
+configure:
+	@scripts/setup.sh build
+	cmake --preset $(PRESET) --log-level=NOTICE $(CMAKE_FLAGS)
+
+clean:
+	rm -rf $(BUILD)

@@ -1,0 +1,109 @@
+#!/usr/bin/env bash
+# Installs what a job lacks, and is silent when it lacks nothing.
+#
+#   setup.sh build          compilers, libraries and Rust
+#   setup.sh test FOLDER    the tests' Python environment, in FOLDER/venv-test
+#   setup.sh lint FOLDER    the linters, with the Python ones in FOLDER/venv-lint
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+readonly OLDEST_RUST=1.88
+readonly BUILD_PACKAGES=(
+  ca-certificates cmake g++ ninja-build pkgconf
+  libbenchmark-dev libboost-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libgmock-dev libgtest-dev libpcre2-dev
+  libsimdjson-dev libspdlog-dev libssl-dev libyaml-cpp-dev nlohmann-json3-dev prometheus-cpp-dev zlib1g-dev
+  libopenmpi-dev openmpi-bin
+)
+
+die() {
+  echo "setup: $*" >&2
+  exit 1
+}
+
+has() { command -v "$1" >/dev/null; }
+
+apt_get() {
+  local command=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 -o Dpkg::Use-Pty=0 "$@")
+  if ((EUID == 0)); then
+    "${command[@]}"
+  elif has sudo; then
+    sudo "${command[@]}"
+  else
+    die "there is no sudo. As root, install those packages with apt-get, then run make again"
+  fi
+}
+
+update_lists() {
+  # One broken source should not stop an install from the others.
+  [[ -v lists_updated ]] || apt_get update || true
+  lists_updated=1
+}
+
+install_packages() {
+  if ! has apt-get; then
+    echo "setup: this system has no apt. It needs its own equivalents of: $*" >&2
+    return
+  fi
+  local package missing=()
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status} ' "$package" 2>/dev/null) == installed* ]] || missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  echo "setup: installing ${missing[*]}"
+  update_lists
+  apt_get install -y --no-install-recommends "${missing[@]}"
+}
+
+rust_is_recent() {
+  local version
+  version=$(cargo --version 2>/dev/null | cut -d' ' -f2) && printf '%s\n' "$OLDEST_RUST" "$version" | sort -CV
+}
+
+install_rust() {
+  rust_is_recent && return
+  if ! has rustup && has apt-get; then
+    # Debian's plain cargo is too old. It keeps a current one, for its browsers, under these names.
+    echo "setup: Rust $OLDEST_RUST or later is needed; installing cargo-web and rustc-web in place of any older one"
+    update_lists
+    if apt-cache show cargo-web &>/dev/null; then apt_get install -y --no-install-recommends cargo-web rustc-web; fi
+    hash -r
+  fi
+  rust_is_recent || die "Rust $OLDEST_RUST or later is needed. With rustup: rustup update stable && rustup default stable"
+}
+
+install_rust_linters() {
+  cargo clippy --version &>/dev/null && cargo fmt --version &>/dev/null && return
+  if has rustup; then
+    rustup component add clippy rustfmt
+  else
+    install_packages rust-web-clippy rustfmt-web
+  fi
+}
+
+install_python_environment() {
+  local folder=$1 requirements=$2
+  cmp -s "$requirements" "$folder/requirements.txt" && "$folder/bin/python" -c '' 2>/dev/null && return
+  python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
+  echo "setup: installing $requirements in $folder"
+  python3 -m venv --clear "$folder"
+  "$folder/bin/python" -m pip install --quiet --disable-pip-version-check -r "$requirements"
+  cp "$requirements" "$folder/requirements.txt"
+}
+
+case ${1-}:$# in
+  build:1)
+    install_packages "${BUILD_PACKAGES[@]}"
+    install_rust
+    ;;
+  test:2)
+    install_python_environment "$2/venv-test" tests/requirements.txt
+    ;;
+  lint:2)
+    install_packages clang-format-19 clang-tidy-19 git
+    install_rust_linters
+    install_python_environment "$2/venv-lint" scripts/requirements.txt
+    ;;
+  *)
+    die "usage: setup.sh build | test FOLDER | lint FOLDER"
+    ;;
+esac

@@ -1,0 +1,73 @@
+"""Runs clang-tidy on sources in groups.
+
+Nearly all of its time goes to library headers, so sources that share a folder and flags are checked as one unit,
+which reads those headers once. A source that fails there is checked again alone, since the cause may be only a
+private name that a neighbour also uses.
+"""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@dataclass(frozen=True)
+class Unit:
+    sources: tuple[Path, ...]
+    flags: tuple[str, ...]
+
+
+def compile_flags(command: str) -> tuple[str, ...]:
+    return tuple(shlex.split(re.sub(r" -o \S+ -c .*$", "", command))[1:])
+
+
+def plan_units(build: Path, sources: set[Path]) -> list[Unit]:
+    groups: dict[tuple[Path, tuple[str, ...]], list[Path]] = defaultdict(list)
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        source = Path(entry["file"]).resolve()
+        if source in sources:
+            groups[source.parent, compile_flags(entry["command"])].append(source)
+    return [Unit(tuple(members), flags) for (_, flags), members in groups.items()]
+
+
+def run_clang_tidy(unit: Unit, build: Path) -> str:
+    """What it found: nothing if the unit is clean."""
+    with tempfile.NamedTemporaryFile("w", suffix=unit.sources[0].suffix, dir=build) as joined:
+        joined.writelines(f'#include "{source}"\n' for source in unit.sources)
+        joined.flush()
+        main = joined.name if len(unit.sources) > 1 else unit.sources[0]
+        command = ["clang-tidy-19", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(main), "--", *unit.flags]
+        result = subprocess.run(command, cwd=build, capture_output=True, text=True)
+    return "" if result.returncode == 0 else result.stdout or result.stderr or f"clang-tidy crashed on {main}\n"
+
+
+def check_unit(unit: Unit, build: Path) -> str:
+    findings = run_clang_tidy(unit, build)
+    if not findings or len(unit.sources) == 1:
+        return findings
+    blamed = {Path(name) for name in re.findall(r"^(.+?):\d+:\d+: error: ", findings, re.MULTILINE)}
+    alone = [source for source in unit.sources if source in blamed] or list(unit.sources)
+    rest = tuple(source for source in unit.sources if source not in alone)
+    parts = [(source,) for source in alone] + ([rest] if rest else [])
+    return "".join(check_unit(replace(unit, sources=part), build) for part in parts)
+
+
+def check(build: Path, sources: set[Path]) -> bool:
+    units = plan_units(build, sources)
+    for source in sorted(sources.difference(*(unit.sources for unit in units))):
+        print(f"not checked, as this configuration does not build it: {source.relative_to(ROOT)}")
+    units.sort(key=lambda unit: -sum(source.stat().st_size for source in unit.sources))
+    clean = True
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for findings in pool.map(lambda unit: check_unit(unit, build), units):
+            print(findings, end="", flush=True)
+            clean = clean and not findings
+    return clean
