@@ -1,0 +1,48 @@
+#pragma once
+
+#include <deque>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "base/findings.h"
+#include "base/mapped_file.h"
+#include "checkpoint/tensor.h"
+
+namespace nibble {
+
+// The tensors of all the safetensors files in a model's folder. Opening it reads only the headers.
+class TensorStore {
+ public:
+  // Files that are missing or damaged become problems.
+  TensorStore(const std::filesystem::path& folder, Findings& findings);
+
+  std::span<const Tensor> tensors() const { return tensors_; }
+  const Tensor* find(std::string_view name) const;
+
+  // Why a tensor is not there, as a sentence, if the index promised it; else empty.
+  std::string explain_absence(std::string_view name) const;
+
+ private:
+  struct Shard {
+    Shard(const std::filesystem::path& folder, std::string file) : name(std::move(file)), content(folder / name) {}
+
+    std::string name;
+    MappedFile content;
+  };
+
+  std::vector<std::string> choose_files(const std::filesystem::path& folder);
+  void open_shard(const std::filesystem::path& folder, const std::string& file);
+  void index_tensors(Findings& findings);
+
+  std::string index_name_;
+  std::vector<std::pair<std::string, std::string>> promised_;  // at last, only the names that no file holds, sorted
+  std::deque<Shard> shards_;
+  std::vector<Tensor> tensors_;
+  std::unordered_map<std::string_view, const Tensor*> by_name_;
+};
+
+}  // namespace nibble
