@@ -7,7 +7,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-readonly OLDEST_RUST=1.88
+readonly OLDEST_RUST=1.87
 readonly BUILD_PACKAGES=(
   ca-certificates cmake g++ ninja-build pkgconf
   libbenchmark-dev libboost-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libgmock-dev libgtest-dev libpcre2-dev

@@ -1,0 +1,1 @@
+"""Tiny checkpoints from the real quantizers, with reference log-probabilities."""

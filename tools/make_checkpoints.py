@@ -1,0 +1,71 @@
+#!/usr/bin/env python3
+"""Makes tiny checkpoints with the real quantizers, each with an expected.json of reference log-probabilities.
+
+Each family is paired with each scheme, in FOLDER/SCHEME-FAMILY. These made the ones in tests/data:
+
+    tools/make_checkpoints.py tests/data/checkpoints --width 64 --families glm4-moe mistral --schemes plain
+    tools/make_checkpoints.py tests/data/checkpoints --width 64 --families llama4 \\
+        --schemes quark-mxfp4 quark-int8 quark-fp8
+"""
+
+import argparse
+import itertools
+import json
+import shutil
+import sys
+import tempfile
+import traceback
+import zlib
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from checkpoints.families import FAMILIES, copy_tokenizer, write_original
+from checkpoints.producers import SCHEMES
+from checkpoints.reference import expectations
+
+
+def make(family: str, scheme_name: str, width: int, folder: Path) -> None:
+    scheme = SCHEMES[scheme_name]
+    torch.manual_seed(zlib.crc32(f"{scheme_name} {family}".encode()))
+    with tempfile.TemporaryDirectory() as work:
+        original, export = Path(work, "original"), Path(work, "export")
+        write_original(family, width, original)
+        scheme.export(original, export)
+        copy_tokenizer(export)
+        expected = {
+            "about": f"The family {family} at width {width}, in the scheme {scheme_name} of tools/make_checkpoints.py.",
+            "producer": f"{scheme.package} {version(scheme.package)} wrote the tensors and any quantization_config. "
+            f"Reference: transformers {version('transformers')} in float32, on the weights as "
+            "tools/checkpoints/dequantize.py reads them.",
+            **expectations(export, original, scheme.activations),
+        }
+        (export / "expected.json").write_text(json.dumps(expected) + "\n")
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(export, folder, copy_function=shutil.copyfile)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=list(SCHEMES))
+    parser.add_argument("--width", type=int, default=128, help="the hidden size, which the other sizes follow")
+    args = parser.parse_args()
+
+    torch.set_grad_enabled(False)
+    failures = 0
+    for scheme, family in itertools.product(args.schemes, args.families):
+        folder = args.folder / f"{scheme}-{family}"
+        try:
+            make(family, scheme, args.width, folder)
+            print(f"made {folder}", flush=True)
+        except Exception as error:  # not every producer handles every family
+            traceback.print_exc()
+            print(f"could not make {folder}: {error!r:.300}", flush=True)
+            failures += 1
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
