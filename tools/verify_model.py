@@ -90,9 +90,7 @@ def verify(client: Any, reference: Any, tokenizer: Any, exact: bool) -> bool:
         print(f"[{len(pieces)} pieces; {len(prompt)} prompt tokens {'equal' if served_prompt == prompt else 'DIFFER'}]")
         passed = passed and served_prompt == prompt and len(pieces) > 1
         errors += logprob_errors(client, reference, prompt)
-    print(
-        f"log-probabilities of {len(errors)} tokens: median error {statistics.median(errors):.6f}, worst {max(errors):.6f}"
-    )
+    print(f"{len(errors)} log-probabilities: median error {statistics.median(errors):.6f}, worst {max(errors):.6f}")
     return passed and (not exact or all(error <= EXACT_TOLERANCE for error in errors))
 
 

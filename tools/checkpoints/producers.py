@@ -89,6 +89,15 @@ def auto_round(packing: str, original: Path, folder: Path, **options: Any) -> No
     shutil.copytree(next(work.rglob("config.json")).parent, folder)
 
 
+def gptqmodel(original: Path, folder: Path, **options: Any) -> None:
+    from gptqmodel import GPTQModel, QuantizeConfig
+
+    config = QuantizeConfig(group_size=32, device="cpu", offload_to_disk=False, **options)
+    model = GPTQModel.load(str(original), config)
+    model.quantize([{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in calibration_tokens()])
+    model.save(str(folder))
+
+
 def modelopt(preset: str, original: Path, folder: Path) -> None:
     import modelopt.torch.quantization as quantization
     from modelopt.torch.export import export_hf_checkpoint
@@ -120,6 +129,7 @@ SCHEMES = {
     "autoround-int8": Scheme("auto-round", partial(auto_round, "auto_round", bits=8, group_size=32)),
     "awq": Scheme("auto-round", partial(auto_round, "auto_awq", group_size=32, sym=False)),
     "gptq-3bit": Scheme("auto-round", partial(auto_round, "auto_gptq", bits=3, group_size=32)),
+    "gptq-act-order": Scheme("gptqmodel", partial(gptqmodel, bits=4, sym=False, desc_act=True)),
     "bnb-fp4": Scheme("bitsandbytes", partial(bitsandbytes, "fp4")),
     "bnb-nf4": Scheme("bitsandbytes", partial(bitsandbytes, "nf4")),
     "ct-fp8": Scheme("llmcompressor", partial(llm_compressor, "FP8_DYNAMIC"), "fp8"),

@@ -116,7 +116,8 @@ DECLARED_ROUNDINGS: dict[str, Rounding] = {"int8": to_int8, "fp8": to_fp8}
 
 def median_error(model: Any, cases: list[Case]) -> float:
     """Over prompt tokens or over generated ones, whichever is worse."""
-    prefill, decode = [], []
+    prefill: list[float] = []
+    decode: list[float] = []
     for case in cases:
         found = token_logprobs(model, case["prompt"] + case["greedy"])
         errors = [abs(a - b) for a, b in zip(found, case["prompt_logprobs"] + case["greedy_logprobs"], strict=True)]
