@@ -1,0 +1,71 @@
+#include "backend/cpu/head.h"
+
+namespace nibble::cpu {
+
+int64_t Head::scratch_bytes(const WorkShape& work) {
+  return int64_t{work.output_rows} * (work.vocab + work.hidden) * int64_t{sizeof(float)};
+}
+
+void Head::forget() {
+  rows_ = 0;
+  logits_ = {};
+  best_.clear();
+}
+
+void Head::start(const LogitsOp& op, std::span<const int32_t> output_rows) {
+  forget();
+  matrix_ = own(op.head);
+  cap_ = op.cap;
+  rows_ = static_cast<int>(output_rows.size());
+  const int64_t width = matrix_->input_width();
+  auto* inputs = inputs_.fit<float>(rows_ * width);
+  context_.for_each(rows_, width, [&](int64_t row, int) {
+    context_.normalize(op.norm, row_of(op.input, output_rows[row]), width, 1, inputs + row * width);
+  });
+}
+
+std::span<const float> Head::all_logits() {
+  if (rows_ == 0 || !logits_.empty()) return logits_;
+  float* logits = multiply(*matrix_);
+  const int64_t count = rows_ * matrix_->output_width();
+  constexpr int64_t kRun = 4096;
+  if (cap_ != 0) {
+    context_.for_each(ceil_div(count, kRun), kRun, [&](int64_t run, int) {
+      context_.kernels.soft_cap(logits + run * kRun, std::min(kRun, count - run * kRun), cap_);
+    });
+  }
+  return logits_ = std::span(logits, count);
+}
+
+std::span<const BestToken> Head::best_tokens() {
+  if (rows_ == 0 || !best_.empty()) return best_;
+  const int64_t vocab = matrix_->output_width();
+  const float* logits = all_logits().data();
+  best_.resize(rows_);
+  context_.for_each(rows_, vocab, [&](int64_t row, int) { best_[row] = best_of(logits + row * vocab); });
+  return best_;
+}
+
+float* Head::multiply(const CpuMatrix& matrix) {
+  const int64_t width = matrix.input_width();
+  const int64_t vocab = matrix.output_width();
+  const auto* inputs = reinterpret_cast<const float*>(inputs_.data());
+  auto* results = results_.fit<float>(rows_ * vocab);
+  for (int first = 0; first < rows_; first += kMostRows) {
+    const Product product = {.input = {inputs + first * width, width, std::min(kMostRows, rows_ - first)},
+                             .matrix = &matrix,
+                             .output = results + first * vocab,
+                             .stride = vocab};
+    multiplier_.run({&product, 1});
+  }
+  return results;
+}
+
+BestToken Head::best_of(const float* logits) const {
+  const int64_t vocab = matrix_->output_width();
+  const float largest = context_.kernels.largest(logits, vocab);
+  if (std::isnan(largest)) return {kNonFiniteLogits, largest};
+  return {static_cast<int32_t>(std::find(logits, logits + vocab, largest) - logits), largest};
+}
+
+}  // namespace nibble::cpu

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backend/cpu/multiplier.h"
+
+namespace nibble::cpu {
+
+// A step's logits. They are computed when someone asks, as the best tokens alone can cost much less.
+class Head {
+ public:
+  Head(const Context& context, Multiplier& multiplier) : context_(context), multiplier_(multiplier) {}
+
+  void forget();
+  void start(const LogitsOp& op, std::span<const int32_t> output_rows);
+
+  std::span<const BestToken> best_tokens();
+  std::span<const float> all_logits();
+
+  static int64_t scratch_bytes(const WorkShape& work);
+
+ private:
+  float* multiply(const CpuMatrix& matrix);
+  BestToken best_of(const float* logits) const;
+
+  const Context& context_;
+  Multiplier& multiplier_;
+  const CpuMatrix* matrix_ = nullptr;
+  float cap_ = 0;
+  int rows_ = 0;
+  std::span<const float> logits_;
+  std::vector<BestToken> best_;
+  Memory inputs_;  // normalized
+  Memory results_;
+};
+
+}  // namespace nibble::cpu

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "models/blocks.h"
+#include "plan/device_costs.h"
+#include "quant/encoding.h"
+
+// What the backend asks of an instruction set. kernels/ implements it once, and is compiled for each.
+namespace nibble::cpu {
+
+// Products work on slabs of this many matrix rows. Their results are [tokens, kSlabRows].
+inline constexpr int kSlabRows = 64;
+inline constexpr int kColumnMultiple = 32;
+// Integer products take this many columns at a time, for a tile of at most this many tokens.
+inline constexpr int kStepColumns = 16;
+inline constexpr int kTileTokens = 8;
+
+// Dense weights are row-major, so that a file's bytes serve as they are.
+//
+// Packed weights are a run of slabs, the last one padded. A slab is a run of groups, which a product reads from start
+// to end, and a group is its scales [kSlabRows], any zeros [kSlabRows] and its codes [words, kSlabRows]. So a vector's
+// lanes are rows, and no product needs a sum across lanes. A word is one fp8 code, four int8 codes, or eight 4-bit
+// codes, of which byte j holds columns j (low) and j + 4 (high).
+struct Weights {
+  const std::byte* data = nullptr;
+  CodeKind codes = CodeKind::bf16;
+  ScaleKind scales = ScaleKind::none;
+  bool has_zeros = false;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  int64_t group = 0;  // in columns, even when it is the whole row
+  int64_t zeros_offset = 0;
+  int64_t codes_offset = 0;
+  int64_t group_bytes = 0;
+  int64_t slab_bytes = 0;
+  float global_scale = 1;
+  const float* table = nullptr;  // the 16 values of fp4 or table4 codes
+};
+
+// Activations as int8, with a scale for each `block` columns. They lie in tiles of kTileTokens tokens, the last one
+// narrower. A tile is a run of blocks, and a block is BlockHeader [tokens] and then int8 [steps, tokens, kStepColumns].
+struct Quantization {
+  int block = 0;       // 0 leaves activations in float32, row-major
+  int zero_point = 0;  // of the weights' codes, as the dot product sees them
+};
+
+struct BlockHeader {
+  float scale;
+  int32_t offset;  // -zero_point * the sum of the block's values
+};
+
+enum class CacheType : uint8_t { f32, f16, fp8 };
+
+// One KV head of one sequence. Its part of a page is keys [padded_dim, kPageTokens], so that a vector's lanes are
+// positions, and then values [kPageTokens, padded_dim].
+struct HeadPages {
+  const std::byte* data = nullptr;  // the head's part of page 0
+  int64_t page_bytes = 0;
+  const int32_t* pages = nullptr;
+  int first_page = 0;
+  CacheType type = CacheType::f32;
+  int dim = 0;
+  int padded_dim = 0;
+};
+
+inline constexpr int kHeadDimMultiple = 16;
+inline constexpr int kAttentionBlock = 64;  // positions between updates of the running softmax
+
+// A query's running softmax over the positions from `first` to `last`.
+struct QueryState {
+  int first;
+  int last;
+  float largest;  // score
+  float total;    // of exp(score - largest)
+};
+
+struct Kernels {
+  const char* name;
+
+  // How `weights` wants its activations on the fast path.
+  Quantization (*quantization)(const Weights& weights);
+  void (*quantize)(const float* values, int64_t cols, Quantization how, std::byte* tile, int token, int tile_tokens);
+  // Each of these fills `products` for one slab. A token's results do not depend on the other tokens.
+  void (*multiply_quantized)(const Weights& weights, int64_t slab, const std::byte* tiles, int block, int tokens,
+                             float* products);
+  void (*multiply_floats)(const Weights& weights, int64_t slab, const float* inputs, int tokens, float* products);
+
+  // Adds each query's [dim] weighted values to its `sums` [padded_dim]. Queries are in order of position, and do not
+  // depend on one another.
+  void (*attend)(const HeadPages& head, const float* queries, int count, QueryState* states, float* sums);
+
+  float (*sum_squares)(const float* values, int64_t count);
+  void (*activate)(Activation activation, const float* gates, const float* ups, float* results, int64_t count);
+  void (*soft_cap)(float* values, int64_t count, float cap);
+  // Saturates. `count` is a multiple of kHeadDimMultiple.
+  void (*narrow_to_f16)(const float* values, uint16_t* halves, int64_t count);
+  // NaN if any value is not finite.
+  float (*largest)(const float* values, int64_t count);
+  // Reads whole kilobytes as `streams` interleaved runs, and returns a checksum.
+  int32_t (*read_through)(const std::byte* data, int64_t bytes, int streams);
+};
+
+// Those that this processor can run, from the plainest to the fastest.
+std::vector<const Kernels*> supported_kernels();
+
+// The fastest, or the ones that NIBBLE_CPU_ISA names.
+const Kernels& choose_kernels();
+
+}  // namespace nibble::cpu

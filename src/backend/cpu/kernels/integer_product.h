@@ -1,0 +1,185 @@
+#pragma once
+
+#include "backend/cpu/kernels/slab.h"
+
+// Products of int4, int8 and fp4 weights with int8 activations. Sums within a block are exact.
+namespace nibble::cpu::NIBBLE_ISA {
+
+#ifdef NIBBLE_INTEGER_DOTS
+
+inline constexpr int kLargestBlock = 128;
+
+// Twice an fp4 value is a whole number, and this makes it unsigned.
+inline constexpr int kFp4ZeroPoint = 12;
+inline constexpr uint8_t kFp4Codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+inline Quantization quantization(const Weights& weights) {
+  int block = kLargestBlock;
+  while (weights.group % block != 0) block /= 2;
+  // Stored zero points differ from row to row, so the product multiplies by them.
+  switch (weights.codes) {
+    case CodeKind::int4: return {block, weights.has_zeros ? 1 : 8};
+    case CodeKind::int8: return {block, weights.has_zeros ? 1 : 128 - kWideShift};
+    case CodeKind::fp4: return {block, kFp4ZeroPoint};
+    default: return {};
+  }
+}
+
+inline void quantize(const float* values, int64_t cols, Quantization how, std::byte* tile, int token, int tile_tokens) {
+  for (const float* end = values + cols; values < end; values += how.block) {
+    // Compared as integers, NaN is the largest size, so it reaches the scale and from there the product.
+    Ints sizes{};
+    for (int col = 0; col < how.block; col += kLanes) sizes = larger(sizes, load<Ints>(values + col) & 0x7FFFFFFF);
+    const auto size = bits_as<float>(largest_lane(sizes));
+    const float factor = size > 1e-30F ? 127 / size : 0;
+    std::byte* steps = tile + tile_tokens * sizeof(BlockHeader) + token * kStepColumns;
+    Words sums{};
+    for (int col = 0; col < how.block; col += kLanes) {
+      const Ints rounded = round_to_ints(load<Floats>(values + col) * factor);
+      sums += bits_as<Words>(rounded);
+      store_i8(steps + col / kStepColumns * tile_tokens * kStepColumns + col % kStepColumns, rounded);
+    }
+    const auto offset = static_cast<int32_t>(-how.zero_point * sum_of_lanes(sums));
+    store(tile + token * sizeof(BlockHeader), BlockHeader{size / 127, offset});
+    tile += tile_tokens * (sizeof(BlockHeader) + how.block);
+  }
+}
+
+template <CodeKind Kind>
+NIBBLE_INLINE Step load_step(const std::byte* codes, int row) {
+  Step step;
+  NIBBLE_UNROLL
+  for (int quad = 0; quad < 4; ++quad) {
+    if constexpr (Kind == CodeKind::int8) {
+      step[quad] = present_wide(load_words(codes, quad, row));
+    } else {
+      step[quad] = load_words(codes, quad / 2, row) >> (quad % 2 * 4) & 0x0F0F0F0F;
+      if constexpr (Kind == CodeKind::fp4) step[quad] = look_up_bytes(kFp4Codes, step[quad]);
+    }
+  }
+  return step;
+}
+
+NIBBLE_INLINE Step splat_step(const std::byte* values) {
+  Step step;
+  NIBBLE_UNROLL
+  for (int quad = 0; quad < 4; ++quad) step[quad] = bits_as<Words>(splat(load<int32_t>(values + 4 * quad)));
+  return step;
+}
+
+// One block's integer sums for some rows of a slab, held in registers.
+template <CodeKind Kind, int Tokens>
+struct IntegerTile {
+  static constexpr int kVectors = Tokens <= kRegisters / 16 ? 4 : Tokens <= kRegisters / 4 ? kRegisters / 16 : 1;
+
+  Ints sums[Tokens][kVectors];
+
+  NIBBLE_INLINE void start(const std::byte* headers, const std::byte* zeros) {
+    NIBBLE_UNROLL
+    for (int token = 0; token < Tokens; ++token) {
+      const Ints offset = splat(load<int32_t>(headers + token * sizeof(BlockHeader) + offsetof(BlockHeader, offset)));
+      NIBBLE_UNROLL
+      for (Ints& sum : sums[token]) sum = offset;
+    }
+    if (Kind == CodeKind::fp4 || zeros == nullptr) return;
+    NIBBLE_UNROLL
+    for (int vector = 0; vector < kVectors; ++vector) {
+      const Ints zero = load_u8(zeros + vector * kLanes) - (Kind == CodeKind::int8 ? kWideShift : 0);
+      NIBBLE_UNROLL
+      for (int token = 0; token < Tokens; ++token) sums[token][vector] *= zero;
+    }
+  }
+
+  NIBBLE_INLINE void add(int token, int vector, const Step& codes, const Step& values) {
+    Ints& sum = sums[token][vector];
+    sum = Kind == CodeKind::int8 ? dot_wide(sum, codes, values) : dot_small(sum, codes, values);
+  }
+
+  // Whichever of the codes and the values are fewer wait in registers while the others pass.
+  NIBBLE_INLINE void add_step(const std::byte* codes, int row, const std::byte* values) {
+    Step held[Tokens < kVectors ? Tokens : kVectors];
+    if constexpr (Tokens < kVectors) {
+      NIBBLE_UNROLL
+      for (int token = 0; token < Tokens; ++token) held[token] = splat_step(values + token * kStepColumns);
+      NIBBLE_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) {
+        const Step passing = load_step<Kind>(codes, row + vector * kLanes);
+        NIBBLE_UNROLL
+        for (int token = 0; token < Tokens; ++token) add(token, vector, passing, held[token]);
+      }
+    } else {
+      NIBBLE_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) held[vector] = load_step<Kind>(codes, row + vector * kLanes);
+      NIBBLE_UNROLL
+      for (int token = 0; token < Tokens; ++token) {
+        const Step passing = splat_step(values + token * kStepColumns);
+        NIBBLE_UNROLL
+        for (int vector = 0; vector < kVectors; ++vector) add(token, vector, held[vector], passing);
+      }
+    }
+  }
+
+  NIBBLE_INLINE void finish(const std::byte* headers, const float* scales, float* products) const {
+    NIBBLE_UNROLL
+    for (int token = 0; token < Tokens; ++token) {
+      const auto input_scale = load<float>(headers + token * sizeof(BlockHeader));
+      NIBBLE_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) {
+        float* product = products + token * kSlabRows + vector * kLanes;
+        const Floats scale = load<Floats>(scales + vector * kLanes) * input_scale;
+        store(product, multiply_add(to_floats(sums[token][vector]), scale, load<Floats>(product)));
+      }
+    }
+  }
+};
+
+template <CodeKind Kind, int Tokens>
+void multiply_tile(const Weights& weights, int64_t slab, const std::byte* inputs, int block, float* products) {
+  using Tile = IntegerTile<Kind, Tokens>;
+  const int steps = block / kStepColumns;
+  const float factor = weights.global_scale * (Kind == CodeKind::fp4 ? 0.5F : 1.0F);
+  const std::byte* group = weights.data + slab * weights.slab_bytes;
+  for (const std::byte* end = group + weights.slab_bytes; group < end; group += weights.group_bytes) {
+    alignas(kCacheLine) float scales[kSlabRows];
+    for (int row = 0; row < kSlabRows; row += kLanes) {
+      store(scales + row, load_scales(weights.scales, group, row) * factor);
+    }
+    const std::byte* codes = group + weights.codes_offset;
+    for (; codes < group + weights.group_bytes; codes += steps * kStepBytes<Kind>) {
+      const std::byte* values = inputs + Tokens * sizeof(BlockHeader);
+#pragma GCC unroll 1
+      for (int row = 0; row < kSlabRows; row += Tile::kVectors * kLanes) {
+        Tile tile;
+        tile.start(inputs, weights.has_zeros ? group + weights.zeros_offset + row : nullptr);
+        int step = 0;
+        do {
+          tile.add_step(codes + step * kStepBytes<Kind>, row, values + step * Tokens * kStepColumns);
+        } while (++step < steps);
+        tile.finish(inputs, scales + row, products + row);
+      }
+      inputs = values + Tokens * block;
+    }
+  }
+}
+
+inline void multiply_quantized(const Weights& weights, int64_t slab, const std::byte* tiles, int block, int tokens,
+                               float* products) {
+  const int64_t token_bytes = weights.cols + weights.cols / block * sizeof(BlockHeader);
+  std::memset(products, 0, sizeof(float) * tokens * kSlabRows);
+  for (int first = 0; first < tokens; first += kTileTokens) {
+    with_constant<kTileTokens>(tokens - first, [&](auto count) {
+      auto* multiply = multiply_tile<CodeKind::int4, count>;
+      if (weights.codes == CodeKind::int8) multiply = multiply_tile<CodeKind::int8, count>;
+      if (weights.codes == CodeKind::fp4) multiply = multiply_tile<CodeKind::fp4, count>;
+      multiply(weights, slab, tiles + first * token_bytes, block, products + first * kSlabRows);
+    });
+  }
+}
+
+#else
+
+inline Quantization quantization(const Weights& /*weights*/) { return {}; }
+
+#endif
+
+}  // namespace nibble::cpu::NIBBLE_ISA

@@ -1,0 +1,97 @@
+#pragma once
+
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/kernels/simd.h"
+
+// Kernels over one row of floats, of any length.
+namespace nibble::cpu::NIBBLE_ISA {
+
+// The first `count` floats, or a whole vector of them; other lanes hold `filler`.
+NIBBLE_INLINE Floats load_up_to(const float* from, int64_t count, float filler = 0) {
+  if (count >= kLanes) [[likely]] {
+    return load<Floats>(from);
+  }
+  Floats values = splat(filler);
+  std::memcpy(&values, from, count * sizeof(float));
+  return values;
+}
+
+NIBBLE_INLINE void store_up_to(float* to, int64_t count, Floats values) {
+  if (count >= kLanes) [[likely]] {
+    return store(to, values);
+  }
+  const Floats part = values;
+  std::memcpy(to, &part, count * sizeof(float));
+}
+
+inline float sum_squares(const float* values, int64_t count) {
+  Floats sums{};
+  for (int64_t at = 0; at < count; at += kLanes) {
+    const Floats value = load_up_to(values + at, count - at);
+    sums = multiply_add(value, value, sums);
+  }
+  return sum_of_lanes(sums);
+}
+
+// value * sigmoid(x)
+NIBBLE_INLINE Floats times_sigmoid(Floats value, Floats x) { return value / (1.0F + exponential(-x)); }
+
+NIBBLE_INLINE Floats combine(Activation activation, Floats gate, Floats up) {
+  switch (activation) {
+    case Activation::silu: return times_sigmoid(gate, gate) * up;
+    // (1 + tanh(x)) / 2 is sigmoid(2x).
+    case Activation::gelu_tanh: return times_sigmoid(gate, 1.59576912F * gate * (1.0F + 0.044715F * gate * gate)) * up;
+    case Activation::clamped_swish: break;
+  }
+  gate = smaller(splat(kSwishLimit), gate);
+  up = smaller(splat(kSwishLimit), larger(splat(-kSwishLimit), up));
+  return times_sigmoid(gate, kSwishSlope * gate) * (up + 1.0F);
+}
+
+inline void activate(Activation activation, const float* gates, const float* ups, float* results, int64_t count) {
+  for (int64_t at = 0; at < count; at += kLanes) {
+    const int64_t left = count - at;
+    store_up_to(results + at, left, combine(activation, load_up_to(gates + at, left), load_up_to(ups + at, left)));
+  }
+}
+
+inline void soft_cap(float* values, int64_t count, float cap) {
+  for (int64_t at = 0; at < count; at += kLanes) {
+    const Floats value = load_up_to(values + at, count - at);
+    store_up_to(values + at, count - at, times_sigmoid(splat(2 * cap), value * (2 / cap)) - cap);
+  }
+}
+
+inline void narrow_to_f16(const float* values, uint16_t* halves, int64_t count) {
+  constexpr float kLargestF16 = 65504;
+  for (int64_t at = 0; at < count; at += kLanes) {
+    store_f16(halves + at, smaller(splat(kLargestF16), larger(splat(-kLargestF16), load<Floats>(values + at))));
+  }
+}
+
+inline float largest(const float* values, int64_t count) {
+  Floats best = splat(values[0]);
+  Floats zero_if_finite{};
+  for (int64_t at = 0; at < count; at += kLanes) {
+    const Floats value = load_up_to(values + at, count - at, values[0]);
+    best = larger(best, value);
+    zero_if_finite += value * 0.0F;
+  }
+  return largest_lane(best) + sum_of_lanes(zero_if_finite);
+}
+
+inline int32_t read_through(const std::byte* data, int64_t bytes, int streams) {
+  const int64_t length = bytes / streams;
+  Words checksum{};
+  for (int64_t at = 0; at < length; at += 2 * kCacheLine) {
+    for (int stream = 0; stream < streams; ++stream) {
+      NIBBLE_UNROLL
+      for (int part = 0; part < 2 * kCacheLine; part += sizeof(Words)) {
+        checksum ^= load<Words>(data + stream * length + at + part);
+      }
+    }
+  }
+  return static_cast<int32_t>(sum_of_lanes(checksum));
+}
+
+}  // namespace nibble::cpu::NIBBLE_ISA

@@ -1,0 +1,205 @@
+#include "backend/cpu/multiplier.h"
+
+#include <array>
+
+namespace nibble::cpu {
+namespace {
+
+// A task takes one slab through this many rows, whose inputs then stay in cache for the thread's next slab.
+constexpr int kTaskRows = 256;
+// The results of this many rows stay in the first-level cache.
+constexpr int kBatchRows = 48;
+static_assert(kTaskRows % kTileTokens == 0 && kBatchRows % kTileTokens == 0);
+
+bool rotates_output(const Product& product) {
+  return product.matrix->transforms.output || (product.up != nullptr && product.up->transforms.output);
+}
+
+bool same_rows(const InputRows& a, const InputRows& b) {
+  // Within a batch, rows that start at the same place differ in nothing else.
+  return a.data == b.data && a.picks == b.picks;
+}
+
+bool same_columns(const CpuMatrix& a, const CpuMatrix& b) {
+  const Rotation& first = a.transforms.input;
+  const Rotation& second = b.transforms.input;
+  return a.weights.cols == b.weights.cols && a.inputs == b.inputs && a.column_order == b.column_order &&
+         a.transforms.input_factors == b.transforms.input_factors && first.size == second.size &&
+         first.matrix == second.matrix && first.before == second.before;
+}
+
+// The entry to which a task belongs.
+template <class Entry>
+const Entry& owner_of(const std::vector<Entry>& entries, int64_t task) {
+  return *(std::ranges::upper_bound(entries, task, {}, &Entry::first_task) - 1);
+}
+
+// Writes the matrix's `inputs` values for a row.
+void transform_input(const Context& context, const InputRows& input, int index, const CpuMatrix& matrix,
+                     float* values) {
+  const Transforms& transforms = matrix.transforms;
+  const float* row = input.data + (input.picks == nullptr ? index : input.picks[index]) * input.stride;
+  float* own_part = std::fill_n(values, transforms.input.before, 0.0F);
+  context.normalize(input.norm, row, matrix.input_width(), input.factors == nullptr ? 1 : input.factors[index],
+                    own_part);
+  std::fill_n(own_part + matrix.input_width(), transforms.input.after, 0.0F);
+  for (size_t at = 0; at < transforms.input_factors.size(); ++at) own_part[at] *= transforms.input_factors[at];
+  rotate(transforms.input, std::span(values, matrix.inputs));
+}
+
+}  // namespace
+
+Multiplier::Multiplier(const Context& context) : context_(context), row_scratch_(context.pool.size()) {}
+
+int64_t Multiplier::scratch_bytes(const WorkShape& work) {
+  const int64_t rows = std::min<int64_t>(kMostRows, int64_t{work.tokens} * std::max(work.top_k, 1));
+  // Only the products of the hidden state have more than two siblings.
+  int64_t floats = 2 * (work.product_cols + work.hidden);
+  if (work.transforms) floats += std::max({work.product_rows, 2 * work.expert_width, int64_t{work.vocab}});
+  return rows * floats * int64_t{sizeof(float)};
+}
+
+void Multiplier::run(std::span<const Product> products) {
+  for (const Product& product : products) {
+    if (!rotates_output(product)) add_job(product);
+  }
+  run_jobs();
+  for (const Product& product : products) {
+    if (rotates_output(product)) run_rotated(product);
+  }
+}
+
+// A rotation mixes the results of different slabs, so they all have to be stored first.
+void Multiplier::run_rotated(const Product& product) {
+  const CpuMatrix& matrix = *product.matrix;
+  const int64_t width = matrix.weights.rows + (product.up == nullptr ? 0 : product.up->weights.rows);
+  auto* results = unrotated_.fit<float>(product.input.count * width);
+  const std::array<Product, 2> parts = {{
+      {.input = product.input, .matrix = &matrix, .output = results, .stride = width},
+      {.input = product.input, .matrix = product.up, .output = results + matrix.weights.rows, .stride = width},
+  }};
+  for (const Product& part : parts) {
+    if (part.matrix != nullptr) add_job(part);
+  }
+  run_jobs();
+  context_.for_each(product.input.count, width, [&](int64_t row, int) {
+    const auto rotated = [&](const Product& part) -> const float* {
+      if (part.matrix == nullptr) return nullptr;
+      const Rotation& rotation = part.matrix->transforms.output;
+      rotate(rotation, std::span(part.output + row * width, part.matrix->weights.rows));
+      return part.output + row * width + rotation.before;
+    };
+    emit(product, rotated(parts[0]), rotated(parts[1]), matrix.output_width(), product.output + row * product.stride);
+  });
+}
+
+void Multiplier::add_job(const Product& product) {
+  Job job = {.product = &product, .operand = find_operand(product.input, *product.matrix)};
+  if (product.up != nullptr) job.up_operand = find_operand(product.input, *product.up);
+  job.first_task = multiply_tasks_;
+  multiply_tasks_ += product.matrix->slabs() * ceil_div(product.input.count, kTaskRows);
+  jobs_.push_back(job);
+}
+
+size_t Multiplier::find_operand(const InputRows& input, const CpuMatrix& matrix) {
+  const Quantization wanted =
+      context_.precision == Precision::fast ? context_.kernels.quantization(matrix.weights) : Quantization{};
+  for (size_t index = operands_.size(); index-- > 0 && same_rows(*operands_[index].input, input);) {
+    const Operand& other = operands_[index];
+    const bool same_form =
+        other.quantization.block == wanted.block && other.quantization.zero_point == wanted.zero_point;
+    if (same_form && same_columns(*other.matrix, matrix)) return index;
+  }
+  const int64_t cols = matrix.weights.cols;
+  const auto row_bytes =
+      static_cast<int64_t>(wanted.block == 0 ? cols * sizeof(float) : cols + cols / wanted.block * sizeof(BlockHeader));
+  operands_.push_back({&input, &matrix, wanted, row_bytes, operand_bytes_, prepare_tasks_});
+  operand_bytes_ += round_up(input.count * row_bytes, 64);
+  prepare_tasks_ += ceil_div(input.count, kTileTokens);
+  return operands_.size() - 1;
+}
+
+void Multiplier::run_jobs() {
+  operand_memory_.fit<std::byte>(operand_bytes_);
+  context_.pool.for_each(prepare_tasks_, [&](int64_t task, int thread) {
+    const Operand& operand = owner_of(operands_, task);
+    prepare_tile(operand, static_cast<int>(task - operand.first_task) * kTileTokens, row_scratch_[thread]);
+  });
+  context_.pool.for_each(multiply_tasks_, [&](int64_t task, int) {
+    const Job& job = owner_of(jobs_, task);
+    run_slab(job, task - job.first_task);
+  });
+  operands_.clear();
+  jobs_.clear();
+  operand_bytes_ = prepare_tasks_ = multiply_tasks_ = 0;
+}
+
+void Multiplier::prepare_tile(const Operand& operand, int first, Memory& scratch) const {
+  const CpuMatrix& matrix = *operand.matrix;
+  const int64_t cols = matrix.weights.cols;
+  const int count = std::min(kTileTokens, operand.input->count - first);
+  const bool quantized = operand.quantization.block != 0;
+  std::byte* tile = operand_memory_.data() + operand.offset + first * operand.row_bytes;
+  auto* spare = scratch.fit<float>(cols + matrix.inputs);
+  for (int token = 0; token < count; ++token) {
+    float* columns = quantized ? spare : reinterpret_cast<float*>(tile) + token * cols;
+    if (matrix.column_order.empty()) {
+      transform_input(context_, *operand.input, first + token, matrix, columns);
+      std::fill(columns + matrix.inputs, columns + cols, 0.0F);
+    } else {
+      float* values = spare + cols;
+      transform_input(context_, *operand.input, first + token, matrix, values);
+      for (int64_t col = 0; col < cols; ++col) {
+        columns[col] = matrix.column_order[col] < 0 ? 0 : values[matrix.column_order[col]];
+      }
+    }
+    if (quantized) context_.kernels.quantize(columns, cols, operand.quantization, tile, token, count);
+  }
+}
+
+void Multiplier::run_slab(const Job& job, int64_t task) const {
+  const Product& product = *job.product;
+  const int64_t slab = task % product.matrix->slabs();
+  const int64_t width = std::min<int64_t>(kSlabRows, product.matrix->weights.rows - slab * kSlabRows);
+  const int start = static_cast<int>(task / product.matrix->slabs()) * kTaskRows;
+  const int end = std::min(start + kTaskRows, product.input.count);
+  alignas(64) std::array<float, size_t{kBatchRows} * kSlabRows> values;
+  alignas(64) std::array<float, size_t{kBatchRows} * kSlabRows> ups;
+  for (int first = start; first < end; first += kBatchRows) {
+    const int count = std::min(kBatchRows, end - first);
+    multiply(*product.matrix, operands_[job.operand], slab, first, count, values.data());
+    if (product.up != nullptr) multiply(*product.up, operands_[job.up_operand], slab, first, count, ups.data());
+    for (int64_t row = 0; row < count; ++row) {
+      emit(product, &values[row * kSlabRows], &ups[row * kSlabRows], width,
+           product.output + (first + row) * product.stride + slab * kSlabRows);
+    }
+  }
+}
+
+void Multiplier::multiply(const CpuMatrix& matrix, const Operand& operand, int64_t slab, int first, int count,
+                          float* results) const {
+  const std::byte* inputs = operand_memory_.data() + operand.offset + first * operand.row_bytes;
+  if (operand.quantization.block != 0) {
+    context_.kernels.multiply_quantized(matrix.weights, slab, inputs, operand.quantization.block, count, results);
+  } else {
+    context_.kernels.multiply_floats(matrix.weights, slab, reinterpret_cast<const float*>(inputs), count, results);
+  }
+  if (matrix.bias.empty()) return;
+  const int64_t width = std::min<int64_t>(kSlabRows, matrix.weights.rows - slab * kSlabRows);
+  for (int64_t row = 0; row < count; ++row) {
+    for (int64_t col = 0; col < width; ++col) results[row * kSlabRows + col] += matrix.bias[slab * kSlabRows + col];
+  }
+}
+
+void Multiplier::emit(const Product& product, const float* values, const float* ups, int64_t count,
+                      float* output) const {
+  if (product.up != nullptr) {
+    context_.kernels.activate(product.activation, values, ups, output, count);
+  } else if (product.accumulate) {
+    for (int64_t col = 0; col < count; ++col) output[col] += values[col];
+  } else {
+    std::copy_n(values, count, output);
+  }
+}
+
+}  // namespace nibble::cpu
