@@ -1,0 +1,359 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "backend/rig.h"
+#include "base/numbers.h"
+
+namespace nibble::testing {
+namespace {
+
+struct Chunk {
+  int sequence = 0;
+  int rows = 0;
+};
+
+// The chunks of each step.
+using Schedule = std::vector<std::vector<Chunk>>;
+
+// Prompts of awkward lengths, alone and among decoding sequences, and decode steps that recur at new positions.
+Schedule mixed_schedule() {
+  Schedule steps = {
+      {{0, 1}}, {{0, 1}}, {{1, 17}}, {{0, 1}, {1, 1}}, {{1, 1}, {2, 130}, {0, 1}, {3, 7}}, {{2, 64}, {3, 33}, {4, 16}},
+      {{2, 1}}};
+  steps.insert(steps.end(), 3, {{4, 1}, {3, 1}, {2, 1}, {1, 1}, {0, 1}});
+  steps.push_back({{0, 2}, {2, 3}, {5, 1}});
+  steps.push_back({{3, 1}});
+  return steps;
+}
+
+Schedule long_schedule(int length) {
+  Schedule steps = {{{1, 5}}};
+  for (int left = length; left > 0; left -= 600) steps.push_back({{0, std::min(left, 600)}});
+  steps.insert(steps.end(), {{{0, 1}}, {{0, 1}}, {{1, 1}, {0, 1}}, {{0, 3}, {1, 20}}, {{1, 1}}, {{0, 1}}});
+  return steps;
+}
+
+Schedule crowded_schedule(int sequences) {
+  Schedule steps(4);
+  for (int sequence = 0; sequence < sequences; ++sequence) {
+    steps[0].push_back({sequence, 1 + sequence * 7 % 19});
+    for (int step = 1; step < 4; ++step) steps[step].push_back({(sequence + step) % sequences, 1});
+  }
+  return steps;
+}
+
+// Rotary positions over the whole head, and scores that are spread enough to tell one position from another.
+PlainAttention layer_of(int q_heads, int kv_heads, int head_dim) {
+  PlainAttention layer = {.math = {q_heads, kv_heads, head_dim, 1.5F / std::sqrt(static_cast<float>(head_dim))}};
+  layer.math.rotary = {.pairs = head_dim / 2, .partner_offset = head_dim / 2};
+  return layer;
+}
+
+void add_norms(PlainAttention& layer) {
+  layer.q_norm = random_norm(layer.math.head_dim, 1);
+  layer.k_norm = random_norm(layer.math.head_dim, 2);
+}
+
+// A layer, with a second one that reads its cache if `shared`, and the sequences that pass through them.
+class AttentionRun {
+ public:
+  AttentionRun(const Target& target, const PlainAttention& layer, const Schedule& schedule, bool shared)
+      : target_(target), layers_{layer}, rig_(target, measure(schedule)) {
+    if (shared) {
+      layers_.push_back(layer);
+      layers_[1].math.kv_source = KvSource::other_layer;
+    }
+    KvCache* cache = rig_->make_cache({layer.math.kv_heads, layer.math.head_dim, 1, layer.fp8}, pages_,
+                                      {layer.key_scale, layer.value_scale});
+    for (PlainAttention& plain : layers_) {
+      const int pairs = plain.math.rotary.pairs;
+      for (int pair = 0; pair < pairs; ++pair) plain.frequencies.push_back(std::pow(1e4F, -1.0F * pair / pairs));
+      feeds_.push_back(rig_.narrow_feed(plain.math.projected_width()));
+      ops_.push_back({feeds_.back().buffer, plain.math, rig_.load(plain.q_norm), rig_.load(plain.k_norm),
+                      rig_.load(plain.v_norm), rig_.load(plain.frequencies), rig_.load(plain.sinks), cache,
+                      rig_.buffer(plain.math.q_width(), false)});
+    }
+    poison_pages();
+  }
+
+  ::testing::AssertionResult check(const std::vector<Chunk>& chunks) {
+    Step step;
+    std::vector<std::pair<const Sequence*, int>> rows;  // and the position
+    for (const Chunk& chunk : chunks) {
+      Sequence& sequence = sequences_[chunk.sequence];
+      step.sequences.push_back(place(sequence, static_cast<int>(rows.size()), chunk.rows));
+      for (int token = 0; token < chunk.rows; ++token) rows.emplace_back(&sequence, sequence.length++);
+    }
+    step.tokens = rig_.random_step(static_cast<int>(rows.size())).tokens;
+    run(step);
+
+    const Rounding rounding = target_.rounding();
+    for (size_t index = 0; index < layers_.size(); ++index) {
+      const PlainAttention& layer = layers_[index];
+      const Results projected = rig_.read(feeds_[index]);
+      if (index == 0) remember(chunks, step, projected);
+      // Where the reference would be slow, it covers the last row and some others.
+      const int64_t cost = std::ssize(rows) * layer.math.q_width() * sequences_[chunks[0].sequence].length;
+      const uint64_t sparseness = 1 + cost / 2'000'000;
+      const auto result =
+          matches(rig_.read(ops_[index].output, layer.math.q_width()), rounding.storage, [&](size_t row) {
+            if (row + 1 < rows.size() && mix_bits(row) % sparseness != 0) return Row();
+            return layer.attend(projected[row], rows[row].second, rounding, rows[row].first->history);
+          });
+      if (!result) return ::testing::AssertionFailure() << result.message() << describe(step, index);
+    }
+    return ::testing::AssertionSuccess();
+  }
+
+ private:
+  struct Sequence {
+    int length = 0;
+    std::vector<int32_t> pages;
+    PlainAttention::History history;
+  };
+
+  // Also deals out the pages, in no order.
+  WorkShape measure(const Schedule& schedule) {
+    const AttentionMath& math = layers_[0].math;
+    std::map<int, int> lengths;
+    for (const std::vector<Chunk>& chunks : schedule) {
+      int rows = 0;
+      for (const Chunk& chunk : chunks) {
+        rows += chunk.rows;
+        lengths[chunk.sequence] += chunk.rows;
+      }
+      most_rows_ = std::max(most_rows_, rows);
+    }
+    Work work(target_, most_rows_, 64);
+    for (const auto& [sequence, length] : lengths) {
+      pages_ += static_cast<int>(ceil_div(length, kPageTokens));
+      work.context = std::max(work.context, length);
+    }
+    const std::vector<int32_t> order = shuffled(pages_, 1);
+    auto next = order.begin();
+    for (const auto& [sequence, length] : lengths) {
+      sequences_[sequence].pages.assign(next, next + ceil_div(length, kPageTokens));
+      next += ceil_div(length, kPageTokens);
+    }
+    unused_pages_.resize(pages_);
+    work.add_narrow_feed(math.projected_width());
+    work.cache_groups = 2;
+    work.q_heads = math.q_heads;
+    work.q_width = math.q_width();
+    work.kv_width = math.kv_heads * math.head_dim;
+    work.head_dim = math.head_dim;
+    return work;
+  }
+
+  // The cache follows the second table, which holds no more pages than it must.
+  StepSequence place(const Sequence& sequence, int first_row, int rows) const {
+    const int first = layers_[0].math.mask.first_visible(sequence.length) / kPageTokens;
+    const int64_t end = ceil_div(sequence.length + rows, kPageTokens);
+    const PageTable table = {first, std::span(sequence.pages).subspan(first, end - first)};
+    return {first_row, rows, sequence.length, {{0, std::span(unused_pages_).first(end)}, table}};
+  }
+
+  void poison_pages() {
+    std::vector<Sequence> fillers;
+    for (int page = 0; page < pages_; ++page) fillers.push_back({.pages = {page}});
+    for (int page = 0; page < pages_;) {
+      Step step;
+      for (int row = 0; row + kPageTokens <= most_rows_ && page < pages_; row += kPageTokens) {
+        step.sequences.push_back(place(fillers[page++], row, kPageTokens));
+      }
+      step.tokens.assign(step.sequences.size() * kPageTokens, Rig::kPoisonToken);
+      run(step);
+    }
+  }
+
+  void run(const Step& step) {
+    rig_->run(step, [&] {
+      for (size_t index = 0; index < ops_.size(); ++index) {
+        feeds_[index].issue();
+        rig_->attend(ops_[index]);
+      }
+    });
+  }
+
+  void remember(const std::vector<Chunk>& chunks, const Step& step, const Results& projected) {
+    for (size_t index = 0; index < chunks.size(); ++index) {
+      const StepSequence& placed = step.sequences[index];
+      for (int token = 0; token < placed.rows; ++token) {
+        layers_[0].remember(projected[placed.first_row + token], placed.first_position + token, target_.rounding(),
+                            sequences_[chunks[index].sequence].history);
+      }
+    }
+  }
+
+  static std::string describe(const Step& step, size_t layer) {
+    std::string text = layer == 0 ? "; the step has" : "; in the layer that shares the cache; the step has";
+    for (const StepSequence& sequence : std::span(step.sequences).first(std::min<size_t>(step.sequences.size(), 8))) {
+      text += fmt::format(" ({} rows from position {})", sequence.rows, sequence.first_position);
+    }
+    return text;
+  }
+
+  Target target_;
+  std::vector<PlainAttention> layers_;
+  std::map<int, Sequence> sequences_;
+  std::vector<int32_t> unused_pages_;
+  int pages_ = 0;
+  int most_rows_ = kPageTokens;
+  Rig rig_;
+  std::vector<Feed> feeds_;
+  std::vector<AttentionOp> ops_;
+};
+
+void check(const Target& target, const std::string& name, const PlainAttention& layer,
+           const Schedule& schedule = mixed_schedule(), bool shared = false) {
+  const AttentionMath& math = layer.math;
+  run_case(fmt::format("{}, {}/{} heads of {}", name, math.q_heads, math.kv_heads, math.head_dim), [&] {
+    AttentionRun run(target, layer, schedule, shared);
+    for (size_t step = 0; step < schedule.size(); ++step) ASSERT_TRUE(run.check(schedule[step])) << "at step " << step;
+  });
+}
+
+template <class Change>
+PlainAttention changed(PlainAttention layer, const Change& change) {
+  change(layer);
+  return layer;
+}
+
+TEST_P(Ops, AttentionShapes) {
+  for (const auto& [q_heads, kv_heads, head_dim] : {std::array{1, 1, 64},
+                                                    {4, 2, 16},
+                                                    {9, 3, 32},
+                                                    {7, 1, 24},
+                                                    {2, 2, 96},
+                                                    {4, 2, 80},
+                                                    {20, 1, 8},
+                                                    {2, 1, 130},
+                                                    {3, 3, 2}}) {
+    check(target(), "plain", layer_of(q_heads, kv_heads, head_dim));
+  }
+  check(target(), "many sequences", layer_of(4, 2, 64), crowded_schedule(70));
+}
+
+TEST_P(Ops, AttentionMasks) {
+  for (const int span : {1, 5, 24, 64, 100}) {
+    PlainAttention layer = layer_of(4, 2, 32);
+    layer.math.mask = {MaskKind::sliding, span};
+    check(target(), fmt::format("sliding {}", span), layer);
+    layer.math.mask.kind = MaskKind::chunked;
+    check(target(), fmt::format("chunked {}", span), layer);
+  }
+}
+
+TEST_P(Ops, AttentionOptions) {
+  const auto check_with = [](const char* name, void (*change)(PlainAttention&), bool shared = false) {
+    check(target(), name, changed(layer_of(4, 2, 32), change), mixed_schedule(), shared);
+  };
+  check_with("no positions", [](PlainAttention& layer) { layer.math.rotary = {}; });
+  check_with("adjacent pairs", [](PlainAttention& layer) { layer.math.rotary = {.pairs = 12, .adjacent = true}; });
+  check_with("partial rotary", [](PlainAttention& layer) { layer.math.rotary = {8, false, 8, 1.35F}; });
+  check_with("proportional rotary", [](PlainAttention& layer) { layer.math.rotary = {4, false, 16}; });
+  check_with("norms", add_norms);
+  check_with("norms after rotary", [](PlainAttention& layer) {
+    add_norms(layer);
+    layer.math.norm_after_rotary = true;
+  });
+  check_with("v from k", [](PlainAttention& layer) {
+    add_norms(layer);
+    layer.v_norm = PlainNorm{.epsilon = 1e-6F};
+    layer.math.kv_source = KvSource::v_from_k;
+  });
+  check_with("weighted v norm", [](PlainAttention& layer) { layer.v_norm = random_norm(32, 3); });
+  check_with("gate per head", [](PlainAttention& layer) { layer.math.gate = OutputGate::per_head; });
+  check_with("gate per element", [](PlainAttention& layer) { layer.math.gate = OutputGate::per_element; }, true);
+  check_with("shared cache", add_norms, true);
+  check_with("sinks", [](PlainAttention& layer) { layer.sinks = {-2, 0.5F, 4, 9}; });
+  check_with("large scores", [](PlainAttention& layer) { layer.math.score_scale = 4; });
+  check_with("temperature", [](PlainAttention& layer) {
+    layer.math.temperature_period = 18;
+    layer.math.temperature_gain = 0.4F;
+  });
+}
+
+TEST_P(Ops, AttentionFp8Cache) {
+  for (const int head_dim : {24, 64, 128}) {
+    PlainAttention layer = layer_of(4, 2, head_dim);
+    layer.fp8 = true;
+    check(target(), "unit scales", layer);
+    layer.key_scale = 0.037F;
+    layer.value_scale = 0.003F;
+    check(target(), "scales that saturate", layer, mixed_schedule(), true);
+  }
+}
+
+TEST_P(Ops, AttentionLongContext) {
+  const Schedule schedule = long_schedule(target().gpu() ? 40000 : 2500);
+  PlainAttention layer = layer_of(3, 1, 64);
+  check(target(), "causal", layer, schedule);
+  layer.sinks = {1, 6, 12};
+  layer.math.gate = OutputGate::per_head;
+  layer.math.mask = {MaskKind::sliding, 1000};
+  check(target(), "sliding, with sinks and a gate", layer, schedule);
+  layer.math.mask = {MaskKind::chunked, 1250};
+  layer.fp8 = true;
+  check(target(), "chunked, in fp8", layer, schedule);
+}
+
+// A CPU takes KV heads one at a time, so two of them show as much as all.
+void check_real(const Target& target, const char* name, PlainAttention layer) {
+  if (!target.gpu()) {
+    layer.math.q_heads = 2 * layer.math.q_heads / layer.math.kv_heads;
+    layer.math.kv_heads = 2;
+  } else {
+    check(target, name, layer);
+  }
+  check(target, name, layer, long_schedule(target.gpu() ? 2500 : 150));
+}
+
+TEST_P(Ops, AttentionOfLlama) {
+  check_real(target(), "1B", layer_of(32, 8, 64));
+  check_real(target(), "8B", layer_of(32, 8, 128));
+}
+
+TEST_P(Ops, AttentionOfLaguna) {
+  for (const int q_heads : {48, 64, 72}) {
+    PlainAttention layer = changed(layer_of(q_heads, 8, 128), add_norms);
+    layer.math.gate = OutputGate::per_head;
+    if (q_heads == 48) layer.math.rotary = {32, false, 32, 1.34657F};
+    if (q_heads != 48) layer.math.mask = {MaskKind::sliding, 512};
+    check_real(target(), "Laguna", layer);
+  }
+}
+
+TEST_P(Ops, AttentionOfGemma4) {
+  PlainAttention sliding = changed(layer_of(32, 16, 256), add_norms);
+  sliding.v_norm = PlainNorm{.epsilon = 1e-6F};
+  sliding.math.mask = {MaskKind::sliding, 1024};
+  check_real(target(), "sliding", sliding);
+  for (const int kv_heads : {4, 2}) {
+    PlainAttention full = changed(layer_of(8 * kv_heads, kv_heads, 512), add_norms);
+    full.v_norm = sliding.v_norm;
+    full.math.rotary.pairs = 64;
+    full.math.kv_source = KvSource::v_from_k;
+    full.fp8 = kv_heads == 2;
+    check_real(target(), full.fp8 ? "full, in fp8" : "full", full);
+  }
+}
+
+TEST_P(Ops, AttentionOfScout) {
+  PlainAttention chunked = layer_of(40, 8, 128);
+  PlainAttention global = chunked;
+  chunked.q_norm = chunked.k_norm = PlainNorm{.epsilon = 1e-5F};
+  chunked.math.norm_after_rotary = true;
+  chunked.math.rotary = {.pairs = 64, .adjacent = true};
+  chunked.math.mask = {MaskKind::chunked, 2048};
+  check_real(target(), "chunked", chunked);
+  global.math.rotary = {};
+  global.math.temperature_period = 128;
+  global.math.temperature_gain = 0.1F;
+  check_real(target(), "global", global);
+}
+
+}  // namespace
+}  // namespace nibble::testing

@@ -1,0 +1,230 @@
+#include <algorithm>
+#include <cmath>
+
+#include "backend/rig.h"
+
+namespace nibble::testing {
+namespace {
+
+struct ExpertSpec {
+  MatrixSpec gate;
+  MatrixSpec up;
+  MatrixSpec down;
+};
+
+ExpertSpec expert_of(Format format, int64_t hidden, int64_t width, bool bias = false) {
+  const MatrixSpec up = {format, width, hidden, false, bias};
+  return {up, up, {format, hidden, width, false, bias}};
+}
+
+struct ExpertsCase {
+  PlainRouter router;
+  std::vector<ExpertSpec> distinct;  // the experts take turns with these
+  Activation activation = Activation::silu;
+  bool norm = true;
+  bool accumulate = true;
+  int present_one_in = 1;  // 0 for none
+  float logit_size = 2;
+  bool tied_logits = false;
+  int tokens = Rig::kTokens;
+  std::vector<int> batches = kBatches;
+
+  bool present(int expert) const { return present_one_in != 0 && expert % present_one_in == 0; }
+};
+
+WorkShape work_of(const Target& target, const ExpertsCase& test, std::span<const MatrixSpec> specs) {
+  Work work(target, std::ranges::max(test.batches), specs[0].input_width());
+  for (const MatrixSpec& spec : specs) work.add_head_or_expert(spec);
+  for (const ExpertSpec& expert : test.distinct) {
+    work.expert_width = std::max(work.expert_width, expert.down.encoding(target).cols);
+  }
+  work.experts = test.router.math.experts;
+  work.top_k = test.router.math.top_k;
+  return work;
+}
+
+// `matrices` has the gate, up and down of each distinct expert.
+Row plain_mixture(const ExpertsCase& test, const std::vector<LoadedMatrix>& matrices, const Row& input,
+                  std::span<const float> logits, const Rounding& rounding) {
+  const auto apply = [&](size_t kind, double factor) {
+    Row scaled = input;
+    for (Value& value : scaled) value = value * Value{factor};
+    const Row activated = activate(test.activation, matrices[3 * kind].plain.multiply(scaled, rounding),
+                                   matrices[3 * kind + 1].plain.multiply(scaled, rounding));
+    return matrices[3 * kind + 2].plain.multiply(activated, rounding);
+  };
+  // Experts with the same matrices make the same errors, so their weights are added first.
+  std::map<std::pair<size_t, double>, double> weights;
+  for (const auto& [expert, weight] : test.router.choose(logits)) {
+    if (!test.present(expert)) continue;
+    const bool on_input = test.router.math.weighs_input;
+    weights[{expert % test.distinct.size(), on_input ? weight : 1}] += on_input ? 1 : weight;
+  }
+  Row sums(input.size());
+  for (const auto& [use, weight] : weights) {
+    const Row results = apply(use.first, use.second);
+    for (size_t col = 0; col < sums.size(); ++col) {
+      sums[col] = sums[col] + results[col] * rounded({weight}, rounding.storage);
+    }
+  }
+  return sums;
+}
+
+void check_steps(const Target& target, const ExpertsCase& test) {
+  std::vector<MatrixSpec> specs;
+  for (const ExpertSpec& expert : test.distinct) specs.insert(specs.end(), {expert.gate, expert.up, expert.down});
+  Rig rig(target, work_of(target, test, specs));
+  const int hidden = specs[0].input_width();
+  std::vector<LoadedMatrix> matrices;
+  for (const ExpertSpec& expert : test.distinct) {
+    std::ranges::move(rig.load({{expert.gate, expert.up}}, expert.gate.rows), std::back_inserter(matrices));
+    std::ranges::move(rig.load({{expert.down}}), std::back_inserter(matrices));
+  }
+  const RouterMath& router = test.router.math;
+  std::vector<Expert> experts(router.experts);
+  for (int expert = 0; expert < router.experts; ++expert) {
+    const LoadedMatrix* own = &matrices[expert % test.distinct.size() * 3];
+    if (test.present(expert)) experts[expert] = {own[0].matrix, own[1].matrix, own[2].matrix};
+  }
+
+  std::vector<float> logit_table = random_floats(int64_t{Rig::kTokens} * router.experts, 1, test.logit_size);
+  if (test.tied_logits) std::ranges::transform(logit_table, logit_table.begin(), [](float x) { return std::round(x); });
+  const std::vector<float> earlier = random_floats(int64_t{Rig::kTokens} * hidden, 2, 0.1F);
+  const auto norm = test.norm ? std::optional(random_norm(hidden, 3)) : std::nullopt;
+  const Feed input = rig.random_feed(hidden, 3);
+  const Feed logits = rig.feed(logit_table, router.experts);
+  const Feed output = rig.feed(earlier, hidden);
+  const ExpertsOp op = {input.buffer,
+                        rig.load(norm),
+                        logits.buffer,
+                        router,
+                        rig.load(test.router.selection_bias),
+                        rig.load(test.router.expert_factors),
+                        rig->group_experts(experts),
+                        test.activation,
+                        output.buffer,
+                        test.accumulate};
+
+  const Rounding rounding = target.rounding();
+  std::map<int32_t, Row> known;
+  for (size_t index = 0; index < test.batches.size(); ++index) {
+    Step step = rig.random_step(test.batches[index]);
+    for (int32_t& token : step.tokens) token %= test.tokens;
+    rig->run(step, [&] {
+      for (const Feed* feed : {&input, &logits, &output}) feed->issue();
+      rig->experts(op);
+    });
+    const Results given = rig.read(input);
+    const Results given_logits = rig.read(logits);
+    const auto expected = [&](size_t row) {
+      const int32_t token = step.tokens[row];
+      Row& sums = known[token];
+      if (!sums.empty()) return sums;
+      sums = plain_mixture(test, matrices, normalize(exact(given[row]), norm), given_logits[row], rounding);
+      for (int col = 0; test.accumulate && col < hidden; ++col) {
+        sums[col] = sums[col] + rounded({earlier[token * hidden + col]}, rounding.arithmetic);
+      }
+      return sums;
+    };
+    ASSERT_TRUE(matches(rig.read(output), rounding.arithmetic, expected)) << "at step " << index;
+  }
+}
+
+void check(const Target& target, const std::string& name, const ExpertsCase& test) {
+  run_case(name, [&] { check_steps(target, test); });
+}
+
+TEST_P(Ops, ExpertsRouters) {
+  const auto check_with = [](const char* name, const PlainRouter& router, float logit_size = 2, bool tied = false) {
+    check(target(), name,
+          {.router = router,
+           .distinct = std::vector(std::min(router.math.experts, 11), expert_of(kBf16, 64, 32)),
+           .logit_size = logit_size,
+           .tied_logits = tied,
+           .batches = {1, 2, 7, 33, 130, 1, 7}});
+  };
+  constexpr RouterScore kSigmoid = RouterScore::sigmoid;
+  check_with("softmax", {{8, 2}});
+  check_with("softmax, renormalized", {{.experts = 11, .top_k = 3, .renormalize = true}});
+  check_with("softmax with a bias", {{11, 3}, random_floats(11, 1, 0.2F)});
+  check_with("expert factors", {.math = {11, 4}, .expert_factors = random_floats(11, 2, 0.3F, 1)});
+  check_with("sigmoid with a bias and a scale", {{33, 4, kSigmoid, 0, true, 2.5F}, random_floats(33, 3, 0.3F)});
+  check_with("capped logits", {{9, 2, kSigmoid, 3, true}});
+  check_with("saturated sigmoid", {{100, 2, kSigmoid}}, 15);
+  check_with("tied logits", {{70, 5}}, 1, true);
+  check_with("weights on the input", {{.experts = 6, .top_k = 1, .score = kSigmoid, .weighs_input = true}});
+  check_with("two weights on the input", {{.experts = 6, .top_k = 2, .weighs_input = true}});
+  check_with("all are chosen", {{3, 3}});
+  check_with("the most experts", {{.experts = kMaxExperts, .top_k = kMaxTopK, .renormalize = true}});
+}
+
+TEST_P(Ops, ExpertsEncodings) {
+  int index = 0;
+  for (const Format& format : {kGptq, kAwq, kInt8, kMxfp4, kNvfp4, kFp8, kNf4, kBf16, Format{CodeKind::f16},
+                               Format{CodeKind::f32}, Format{CodeKind::int8, ScaleKind::f32, kOneGroupPerRow, true}}) {
+    const ExpertSpec expert = index % 2 == 0 ? expert_of(format, 128, 64) : expert_of(format, 136, 44, true);
+    check(target(), expert.gate.name(),
+          {.router = {{.experts = 5, .top_k = 2, .renormalize = true}},
+           .distinct = std::vector(5, expert),
+           .activation = static_cast<Activation>(index % 3),
+           .norm = index % 4 != 1,
+           .accumulate = index % 5 != 2});
+    ++index;
+  }
+}
+
+TEST_P(Ops, ExpertsThatDiffer) {
+  constexpr int64_t kHidden = 192;
+  ExpertsCase test = {.router = {{7, 3}}};
+  test.distinct = {expert_of(kGptq, kHidden, 128),
+                   expert_of(kInt8, kHidden, 40),
+                   expert_of(kBf16, kHidden, 72, true),
+                   {{kMxfp4, 96, kHidden}, {kAwq, 96, kHidden, true}, {kFp8, kHidden, 96}},
+                   {{kGptq, 130, kHidden, true}, {kGptq, 130, kHidden, true, true}, {kAwq, kHidden, 130, true}}};
+  check(target(), "mixed encodings and widths", test);
+  test.present_one_in = 2;
+  check(target(), "some absent", test);
+  test.accumulate = false;
+  check(target(), "some absent, replacing", test);
+  test.present_one_in = 0;
+  check(target(), "all absent, replacing", test);
+}
+
+TEST_P(Ops, ExpertsWithTransforms) {
+  ExpertSpec rotated = expert_of(kAwq, 128, 64);
+  rotated.gate.transforms = rotated.up.transforms = {.input = {64}, .output = {32}};
+  rotated.down.transforms = {.input = {32}, .output = {64}};
+  ExpertSpec smoothed = expert_of(kNvfp4, 128, 64);
+  smoothed.gate.transforms.input_factors = random_floats(128, 1, 0.3F, 1);
+  smoothed.up.transforms.input_factors = random_floats(128, 2, 0.3F, 1);
+  smoothed.down.transforms.input_factors = random_floats(64, 3, 0.3F, 1);
+  check(target(), "rotations", {.router = {{4, 2}}, .distinct = {rotated, rotated}});
+  check(target(), "input factors", {.router = {{4, 2}}, .distinct = {smoothed, expert_of(kNvfp4, 128, 64), smoothed}});
+}
+
+void check_real(const Target& target, const ExpertSpec& expert, ExpertsCase test) {
+  test.distinct.assign(expert.gate.rows > 2000 || !target.gpu() ? 2 : 3, expert);
+  test.tokens = target.gpu() ? 11 : 5;
+  if (!target.gpu()) test.batches = {1, 9};
+  check(target, expert.gate.name(), test);
+}
+
+TEST_P(Ops, ExpertsOfLaguna) {
+  const PlainRouter router = {{256, 8, RouterScore::sigmoid, 0, true, 2.5F}, random_floats(256, 1, 0.1F)};
+  for (const Format& format : {kInt4, kInt8}) check_real(target(), expert_of(format, 2048, 512), {router});
+}
+
+TEST_P(Ops, ExpertsOfGemma4) {
+  const PlainRouter router = {{.experts = 128, .top_k = 8, .renormalize = true}, {}, random_floats(128, 1, 0.2F, 1)};
+  check_real(target(), expert_of(kGptq, 2816, 704),
+             {.router = router, .activation = Activation::gelu_tanh, .accumulate = false});
+}
+
+// The reference is slow at the full width, so the CPU takes one rank's part of sixteen.
+TEST_P(Ops, ExpertsOfScout) {
+  const PlainRouter router = {{.experts = 16, .top_k = 1, .score = RouterScore::sigmoid, .weighs_input = true}};
+  check_real(target(), expert_of(kMxfp4, 5120, target().gpu() ? 8192 : 512), {router});
+}
+
+}  // namespace
+}  // namespace nibble::testing

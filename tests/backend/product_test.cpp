@@ -1,0 +1,214 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "backend/rig.h"
+
+namespace nibble::testing {
+namespace {
+
+enum class Output : uint8_t { narrow, float32, accumulated };
+
+// A ProjectOp, or a GatedOp if it has an activation.
+struct ProductCase {
+  std::vector<MatrixSpec> matrices;
+  std::optional<Activation> activation;
+  bool norm = false;
+  bool narrow_input = false;
+  Output output = Output::narrow;
+  float input_size = 1;
+
+  int input_width() const { return matrices[0].input_width(); }
+
+  int output_width() const {
+    int width = 0;
+    for (const MatrixSpec& spec : matrices) width += spec.output_width();
+    return activation ? width / 2 : width;
+  }
+
+  std::string name() const {
+    constexpr std::array kActivations = {"silu", "gelu", "swish"};
+    constexpr std::array kOutputs = {"narrow", "float32", "accumulated"};
+    std::string text = activation ? kActivations[static_cast<size_t>(*activation)] : "project";
+    for (const MatrixSpec& spec : matrices) text += " [" + spec.name() + "]";
+    return fmt::format("{}{}, {} to {}", text, norm ? ", norm" : "", narrow_input ? "narrow" : "float32",
+                       kOutputs[static_cast<size_t>(output)]);
+  }
+};
+
+Row plain_product(const ProductCase& test, const std::vector<LoadedMatrix>& matrices, const Row& input,
+                  const Rounding& rounding) {
+  std::vector<Row> parts;
+  for (const LoadedMatrix& matrix : matrices) parts.push_back(matrix.plain.multiply(input, rounding));
+  if (test.activation) return activate(*test.activation, parts[0], parts[1]);
+  Row joined;
+  for (const Row& part : parts) joined.insert(joined.end(), part.begin(), part.end());
+  return joined;
+}
+
+void check_steps(const Target& target, const ProductCase& test, const std::vector<int>& batches) {
+  const int inputs = test.input_width();
+  const int width = test.output_width();
+  Work work(target, std::ranges::max(batches), std::max(inputs, test.output == Output::accumulated ? width : 0));
+  work.add_products(test.matrices);
+  if (test.narrow_input) work.add_narrow_feed(inputs);
+  Rig rig(target, work);
+  const std::vector<LoadedMatrix> loaded = rig.load(test.matrices, inputs > 1500 ? 40 : 300);
+  std::vector<const Matrix*> matrices;
+  for (const LoadedMatrix& matrix : loaded) matrices.push_back(matrix.matrix);
+  const auto plain_norm = test.norm ? std::optional(random_norm(inputs, 1)) : std::nullopt;
+  const std::optional<Norm> norm = rig.load(plain_norm);
+  const Feed input = test.narrow_input ? rig.narrow_feed(inputs) : rig.random_feed(inputs, test.input_size);
+  const bool accumulate = test.output == Output::accumulated;
+  const std::vector<float> earlier = random_floats(accumulate ? Rig::kTokens * width : 0, 2);
+  const Feed output =
+      accumulate ? rig.feed(earlier, width) : Feed{rig.buffer(width, test.output != Output::narrow), width};
+
+  const Rounding rounding = target.rounding();
+  Memo reference([&](const Row& row) { return plain_product(test, loaded, normalize(row, plain_norm), rounding); });
+  for (size_t index = 0; index < batches.size(); ++index) {
+    const Step step = rig.random_step(batches[index]);
+    rig->run(step, [&] {
+      input.issue();
+      if (accumulate) output.issue();
+      if (test.activation) {
+        rig->gated({input.buffer, norm, matrices[0], matrices[1], *test.activation, output.buffer});
+      } else {
+        rig->project({input.buffer, norm, matrices, output.buffer, accumulate});
+      }
+    });
+    const Results given = rig.read(input);
+    const auto expected = [&](size_t row) {
+      Row sums = reference(given[row]);
+      for (int col = 0; accumulate && col < width; ++col) sums[col].mean += earlier[step.tokens[row] * width + col];
+      return sums;
+    };
+    ASSERT_TRUE(
+        matches(rig.read(output), test.output == Output::narrow ? rounding.storage : rounding.arithmetic, expected))
+        << "at step " << index;
+  }
+}
+
+void check(const Target& target, const ProductCase& test, const std::vector<int>& batches = kBatches) {
+  run_case(test.name(), [&] { check_steps(target, test, batches); });
+}
+
+// The options cycle at different rates, so that each meets many encodings.
+void check_every_format(const Target& target, CodeKind codes) {
+  constexpr std::array kRows = {70, 1, 131, 64, 17, 200, 48};
+  constexpr std::array kInputs = {200, 384, 40, 129, 640, 96, 256, 7, 330, 512, 160};
+  size_t index = 0;
+  for (const Format& format : all_formats(codes)) {
+    for (int repeat = 0; repeat < (code_bits(codes) > 8 ? 8 : 1); ++repeat, ++index) {
+      const bool scattered = index % 4 == 3 && format.scales != ScaleKind::none;
+      const MatrixSpec spec = {format, kRows[index % 7], kInputs[index % 11], scattered, index % 3 == 1};
+      check(target, {.matrices = {spec},
+                     .norm = index % 13 % 2 == 1,
+                     .narrow_input = index % 13 % 4 == 2,
+                     .output = static_cast<Output>(index / 3 % 3)});
+    }
+  }
+}
+
+TEST_P(Ops, ProjectInt4) { check_every_format(target(), CodeKind::int4); }
+TEST_P(Ops, ProjectInt8) { check_every_format(target(), CodeKind::int8); }
+TEST_P(Ops, ProjectFp4) { check_every_format(target(), CodeKind::fp4); }
+TEST_P(Ops, ProjectTable4) { check_every_format(target(), CodeKind::table4); }
+TEST_P(Ops, ProjectFp8) { check_every_format(target(), CodeKind::fp8); }
+
+TEST_P(Ops, ProjectDense) {
+  for (const CodeKind codes : {CodeKind::bf16, CodeKind::f16, CodeKind::f32}) check_every_format(target(), codes);
+}
+
+TEST_P(Ops, ProjectSiblings) {
+  check(target(), {.matrices = {{kGptq, 256, 384}, {kGptq, 64, 384}, {kGptq, 64, 384}}, .norm = true});
+  check(target(), {.matrices = {{kGptq, 96, 256, true}, {kGptq, 40, 256, true}, {kGptq, 40, 256}}, .norm = true});
+  check(target(), {.matrices = {{kBf16, 90, 200, false, true}, {kBf16, 30, 200}, {kBf16, 30, 200}, {kBf16, 3, 200}}});
+  check(target(),
+        {.matrices = {{kAwq, 67, 136, true}, {kInt8, 33, 136, false, true}, {kMxfp4, 5, 136}, {kBf16, 6, 136}},
+         .norm = true});
+  check(target(), {.matrices = {{kGptq, 64, 128}, {kInt8, 64, 128}, {kFp8, 64, 128}, {kNf4, 64, 128}},
+                   .output = Output::float32});
+}
+
+TEST_P(Ops, Gated) {
+  const std::vector<std::pair<Format, Format>> pairs = {{kGptq, kGptq}, {kBf16, kBf16},   {kMxfp4, kMxfp4},
+                                                        {kInt8, kAwq},  {kNvfp4, kNvfp4}, {kBf16, kGptq},
+                                                        {kFp8, kFp8},   {kInt8, kInt8},   {kNf4, kFp8}};
+  for (size_t index = 0; index < pairs.size(); ++index) {
+    const auto& [gate, up] = pairs[index];
+    const int64_t rows = index % 2 == 0 ? 192 : 75;
+    // Inputs that are not normalized are large enough to reach the swish's limits.
+    check(target(),
+          {.matrices = {{gate, rows, 264, index == 3, index % 4 == 2}, {up, rows, 264, index >= 7, index >= 6}},
+           .activation = static_cast<Activation>(index % 3),
+           .norm = index % 2 == 1,
+           .input_size = 5});
+  }
+}
+
+Rotation random_rotation(int size, int64_t before = 0, int64_t after = 0) {
+  const float deviation = 1 / std::sqrt(static_cast<float>(size));
+  const auto matrix = std::make_shared<std::vector<float>>(random_floats(int64_t{size} * size, size, deviation));
+  return {size, matrix, before, after};
+}
+
+TEST_P(Ops, Transforms) {
+  const std::vector<float> factors = random_floats(192, 5, 0.5F, 1);
+  const std::vector<Transforms> all = {{.input_factors = factors},
+                                       {.input = {64}},
+                                       {.output = {32}},
+                                       {.input = random_rotation(48), .output = random_rotation(24)},
+                                       {factors, {16}, random_rotation(96)}};
+  for (size_t index = 0; index < all.size(); ++index) {
+    const MatrixSpec spec = {index % 2 == 0 ? kAwq : kBf16, 96, 192, index == 4, true, all[index]};
+    const MatrixSpec other = {kGptq, 96, 192, false, false, all[(index + 1) % all.size()]};
+    check(target(), {.matrices = {spec}, .narrow_input = true, .output = Output::accumulated});
+    check(target(), {.matrices = {spec, {kAwq, 20, 192}, other, spec}, .norm = true});
+    check(target(), {.matrices = {spec, other}, .activation = Activation::silu, .norm = true});
+  }
+}
+
+TEST_P(Ops, TransformsCutBetweenRanks) {
+  const MatrixSpec cut_input = {kGptq, 70, 256, false, false, {.input = {128, nullptr, 32, 64}}};
+  const MatrixSpec cut_output = {kGptq, 96, 200, false, true, {.output = random_rotation(48, 16, 8)}};
+  check(target(), {.matrices = {cut_input}, .narrow_input = true, .output = Output::accumulated});
+  check(target(), {.matrices = {cut_output, {kInt8, 30, 200}, cut_output}, .norm = true});
+  check(target(), {.matrices = {cut_output, cut_output}, .activation = Activation::gelu_tanh, .norm = true});
+}
+
+struct Layer {
+  Format format;
+  int64_t hidden = 0;
+  std::vector<int64_t> projections;  // q first
+  int64_t width = 0;
+  Activation activation = Activation::silu;
+};
+
+void check_layer(const Target& target, const Layer& layer) {
+  // A CPU's kernels have no regime past a tile of tokens, and large batches take it long.
+  const std::vector<int> batches = target.gpu() ? kBatches : std::vector{1, 9};
+  ProductCase attention = {.norm = true};
+  for (const int64_t rows : layer.projections) attention.matrices.push_back({layer.format, rows, layer.hidden});
+  const MatrixSpec up = {layer.format, layer.width, layer.hidden};
+  check(target, attention, batches);
+  check(target, {.matrices = {up, up}, .activation = layer.activation, .norm = true}, batches);
+  for (const int64_t inputs : {layer.projections[0], layer.width}) {
+    check(target,
+          {.matrices = {{layer.format, layer.hidden, inputs}}, .narrow_input = true, .output = Output::accumulated},
+          batches);
+  }
+}
+
+TEST_P(Ops, ProductsOfLlama8B) { check_layer(target(), {kGptq, 4096, {4096, 1024, 1024}, 14336}); }
+TEST_P(Ops, ProductsOfLaguna) { check_layer(target(), {kBf16, 2048, {6144, 1024, 1024, 48}, 512}); }
+TEST_P(Ops, ProductsOfScout) { check_layer(target(), {kMxfp4, 5120, {5120, 1024, 1024}, 8192}); }
+
+TEST_P(Ops, ProductsOfGemma4) {
+  check_layer(target(), {kGptq, 5376, {16384, 2048}, 21504, Activation::gelu_tanh});
+  check_layer(target(), {kNvfp4, 2816, {4096, 2048, 2048}, 2112, Activation::gelu_tanh});
+}
+
+}  // namespace
+}  // namespace nibble::testing

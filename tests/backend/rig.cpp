@@ -1,0 +1,303 @@
+#include "backend/rig.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdlib>
+#include <numbers>
+#include <numeric>
+
+#include "backend/cpu/kernels.h"
+#include "base/error.h"
+#include "base/numbers.h"
+#include "quant/random_source.h"
+
+namespace nibble::testing {
+namespace {
+
+constexpr int kNarrowFeedInputs = 64;
+
+std::vector<Target> all_targets() {
+  std::vector<Target> targets = cpu_targets();
+  targets.push_back({DeviceKind::cuda, Precision::float32});
+  targets.push_back({DeviceKind::cuda, Precision::fast});
+  return targets;
+}
+
+// Empty if it can be opened.
+std::string why_no_gpu() {
+  try {
+    ThreadPool pool(1);
+    open_backend(DeviceKind::cuda, {.pool = &pool});
+    return "";
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+std::vector<int32_t> scattered_columns(const Encoding& encoding, uint64_t seed) {
+  std::vector<int32_t> order = shuffled(static_cast<int>(encoding.cols), seed);
+  std::ranges::replace_if(order, [&](int32_t input) { return input >= encoding.inputs; }, -1);
+  return order;
+}
+
+}  // namespace
+
+INSTANTIATE_TEST_SUITE_P(, Ops, ::testing::ValuesIn(all_targets()), [](const auto& test) { return test.param.name(); });
+
+std::string Target::name() const {
+  return fmt::format("{}_{}", gpu() ? "cuda" : "cpu_" + instruction_set,
+                     precision == Precision::fast ? "fast" : "float32");
+}
+
+Rounding Target::rounding() const {
+  constexpr double kFloat32 = 0x1p-20;  // sixteen roundings, all the same way
+  constexpr double kF16 = 0x1p-11;
+  constexpr double kBfloat16 = 0x1p-8;
+  if (precision == Precision::float32) return {kFloat32, kFloat32, kFloat32, kFloat32};
+  if (gpu()) return {kFloat32, kBfloat16, kBfloat16, kBfloat16};
+  return {kFloat32, kFloat32, kFloat32, kF16, true};
+}
+
+std::vector<Target> cpu_targets() {
+  std::vector<Target> targets;
+  for (const cpu::Kernels* kernels : cpu::supported_kernels()) {
+    targets.push_back({DeviceKind::cpu, Precision::float32, kernels->name});
+    targets.push_back({DeviceKind::cpu, Precision::fast, kernels->name});
+  }
+  return targets;
+}
+
+void Ops::SetUp() {
+  if (!target().gpu()) return;
+  static const std::string kReason = why_no_gpu();
+  if (kReason.empty()) return;
+  if (std::getenv("NIBBLE_REQUIRE_GPU") != nullptr) FAIL() << kReason;
+  GTEST_SKIP() << kReason;
+}
+
+void run_case(const std::string& name, const std::function<void()>& body) {
+  const char* wanted = std::getenv("NIBBLE_TEST_CASE");
+  if (wanted != nullptr && name.find(wanted) == std::string::npos) return;
+  SCOPED_TRACE("case: " + name);
+  try {
+    body();
+  } catch (const std::exception& error) {
+    ADD_FAILURE() << error.what();
+  }
+}
+
+std::vector<float> random_floats(int64_t count, uint64_t seed, float deviation, float mean) {
+  std::vector<float> values(count);
+  uint64_t counter = mix_bits(seed);
+  for (float& value : values) {
+    const uint64_t bits = mix_bits(counter++);
+    const float radius = std::sqrt(-2 * std::log(static_cast<float>((bits >> 40) + 1) * 0x1p-24F));
+    const float angle = static_cast<float>(bits & 0xFFFFFF) * 0x1p-23F * std::numbers::pi_v<float>;
+    value = mean + deviation * radius * std::cos(angle);
+  }
+  return values;
+}
+
+std::vector<int32_t> shuffled(int count, uint64_t seed) {
+  std::vector<int32_t> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  for (int at = count - 1; at > 0; --at) std::swap(order[at], order[mix_bits(mix_bits(seed) + at) % (at + 1)]);
+  return order;
+}
+
+PlainNorm random_norm(int width, uint64_t seed) { return {random_floats(width, seed, 0.3F, 1), 0.05F}; }
+
+std::vector<Format> all_formats(CodeKind codes) {
+  if (code_bits(codes) > 8) return {{codes}};
+  std::vector<Format> formats;
+  for (const ScaleKind scales : {ScaleKind::f16, ScaleKind::bf16, ScaleKind::f32, ScaleKind::e8m0, ScaleKind::e4m3}) {
+    for (const int group : {kOneGroupPerRow, 16, 32, 64, 128}) {
+      formats.push_back({codes, scales, group});
+      if (codes == CodeKind::int4 || codes == CodeKind::int8) formats.push_back({codes, scales, group, true});
+    }
+  }
+  return formats;
+}
+
+Encoding MatrixSpec::encoding(const Target& target) const {
+  const int multiple = device_costs(target.device, target.precision)->column_multiple();
+  const int64_t cols = round_up(inputs, std::lcm(multiple, std::max(format.group, 1)));
+  return {format.codes, format.scales, format.zeros, format.group, rows, inputs, cols};
+}
+
+std::string MatrixSpec::name() const {
+  constexpr std::array kScales = {"", " f16", " bf16", " f32", " e8m0", " e4m3"};
+  const auto rotation = [](const char* side, const Rotation& turn) {
+    if (!turn) return std::string();
+    return fmt::format(" {} {} {} (cut {}, {})", side, turn.matrix ? "rotation" : "hadamard", turn.size, turn.before,
+                       turn.after);
+  };
+  return fmt::format("{}{}{} {}x{}{}{}{}{}{}", describe({format.codes, format.scales, format.zeros, format.group}),
+                     kScales[static_cast<size_t>(format.scales)], format.zeros ? " zeros" : "", rows, inputs,
+                     scattered ? " scattered" : "", bias ? " bias" : "",
+                     transforms.input_factors.empty() ? "" : " factors", rotation("input", transforms.input),
+                     rotation("output", transforms.output));
+}
+
+TableSource::TableSource(const Target& target, std::span<const float> values, int64_t width) {
+  encoding_ = MatrixSpec{{CodeKind::f32}, std::ssize(values) / width, width}.encoding(target);
+  bytes_.resize(1 + encoding_.rows * encoding_.bytes_per_row());
+  for (int64_t row = 0; row < encoding_.rows; ++row) {
+    std::memcpy(&bytes_[1 + row * encoding_.bytes_per_row()], &values[row * width], width * sizeof(float));
+  }
+}
+
+void TableSource::read(int64_t first_row, int64_t rows, const RowBlock& block) const {
+  std::copy_n(in_place() + first_row * encoding_.bytes_per_row(), rows * encoding_.bytes_per_row(), block.codes);
+}
+
+Work::Work(const Target& target, int most_tokens, int hidden_width)
+    : WorkShape{.tokens = most_tokens,
+                .sequences = most_tokens,
+                .output_rows = 1,
+                .context = most_tokens + 1,
+                .vocab = Rig::kTokens + 1,
+                .hidden = hidden_width},
+      target_(target) {
+  add_head_or_expert({kBf16, vocab, hidden});
+}
+
+void Work::add_products(std::span<const MatrixSpec> siblings) {
+  int64_t rows = 0;
+  int64_t weights = 0;
+  for (const MatrixSpec& spec : siblings) {
+    add_head_or_expert(spec);
+    rows += spec.rows;
+    weights += spec.rows * spec.encoding(target_).cols;
+  }
+  product_rows = std::max(product_rows, rows);
+  product_weights = std::max(product_weights, weights);
+}
+
+void Work::add_head_or_expert(const MatrixSpec& spec) {
+  product_cols = std::max(product_cols, spec.encoding(target_).cols);
+  transforms |= spec.transforms.changes_input() || spec.transforms.output;
+}
+
+void Work::add_narrow_feed(int width) { add_products({{{kBf16, width, kNarrowFeedInputs}}}); }
+
+Rig::Rig(const Target& target, const WorkShape& work, Group* group, int threads) : target_(target), pool_(threads) {
+  if (!target.gpu()) setenv("NIBBLE_CPU_ISA", target.instruction_set.c_str(), 1);
+  backend_ = open_backend(target.device, {.precision = target.precision, .pool = &pool_, .group = group});
+  backend_->reserve(work);
+}
+
+std::vector<LoadedMatrix> Rig::load(std::span<const MatrixSpec> specs, int64_t checked_rows) {
+  std::vector<std::vector<float>> biases(specs.size());
+  std::vector<MatrixLoad> loads;
+  for (size_t index = 0; index < specs.size(); ++index) {
+    const MatrixSpec& spec = specs[index];
+    const Encoding encoding = spec.encoding(target_);
+    auto order = spec.scattered ? scattered_columns(encoding, ++seed_) : std::vector<int32_t>();
+    sources_.push_back(std::make_unique<RandomSource>(encoding, ++seed_, std::move(order)));
+    if (spec.bias) biases[index] = random_floats(spec.rows, ++seed_);
+    const bool transforms = spec.transforms.changes_input() || spec.transforms.output;
+    loads.push_back({sources_.back().get(), biases[index], transforms ? &spec.transforms : nullptr});
+  }
+  const std::vector<const Matrix*> matrices = backend_->load_matrices(loads);
+  std::vector<LoadedMatrix> loaded;
+  for (size_t index = 0; index < specs.size(); ++index) {
+    const MatrixSource& source = *loads[index].source;
+    loaded.push_back({matrices[index], &source, {source, biases[index], specs[index].transforms, checked_rows}});
+  }
+  return loaded;
+}
+
+const Matrix* Rig::load_table(std::span<const float> values, int64_t width) {
+  sources_.push_back(std::make_unique<TableSource>(target_, values, width));
+  return backend_->load_matrices({{{sources_.back().get()}}})[0];
+}
+
+const Vector* Rig::load(const std::vector<float>& values) const {
+  return values.empty() ? nullptr : backend_->load_vector(values);
+}
+
+std::optional<Norm> Rig::load(const std::optional<PlainNorm>& norm) const {
+  if (!norm) return std::nullopt;
+  return Norm{load(norm->weight), norm->epsilon};
+}
+
+Buffer* Rig::buffer(int width, bool float32) const { return backend_->make_buffer({width + 24, float32}); }
+
+Feed Rig::feed(std::vector<float> table, int width) {
+  table.resize(size_t{kTokens + 1} * width, std::numeric_limits<float>::quiet_NaN());
+  const EmbedOp op = {.table = load_table(table, width), .output = buffer(width, true)};
+  return {op.output, width, [this, op] { backend_->embed(op); }};
+}
+
+Feed Rig::random_feed(int width, float deviation) {
+  return feed(random_floats(int64_t{kTokens} * width, ++seed_, deviation), width);
+}
+
+Feed Rig::narrow_feed(int width) {
+  const Feed input = random_feed(kNarrowFeedInputs, 2);
+  const Matrix* matrix = load({{{kBf16, width, kNarrowFeedInputs}}}, 0)[0].matrix;
+  Buffer* output = buffer(width, false);
+  return {output, width, [this, input, matrix, output] {
+            input.issue();
+            backend_->project({.input = input.buffer, .matrices = {&matrix, 1}, .output = output});
+          }};
+}
+
+Step Rig::random_step(int rows) {
+  Step step;
+  for (int row = 0; row < rows; ++row) step.tokens.push_back(static_cast<int32_t>(mix_bits(++seed_) % kTokens));
+  const int prompt = rows <= 64 ? 0 : rows - 3;
+  if (prompt != 0) step.sequences.push_back({.rows = prompt});
+  for (int row = prompt; row < rows; ++row) step.sequences.push_back({row, 1, 1});
+  return step;
+}
+
+Results Rig::read(const Buffer* buffer, int width) const {
+  return {backend_->read_buffer(*buffer, width), static_cast<size_t>(width)};
+}
+
+const Row& Memo::operator()(std::span<const float> input) {
+  const auto [entry, fresh] = known_.try_emplace({input.begin(), input.end()});
+  if (fresh) entry->second = compute_(exact(input));
+  return entry->second;
+}
+
+::testing::AssertionResult matches(const Results& results, double relative_error,
+                                   const std::function<Row(size_t row)>& expected) {
+  const size_t rows = results.values.size() / results.width;
+  std::string first_wrong;
+  size_t compared = 0;
+  size_t wrong = 0;
+  size_t last_row = 0;
+  size_t lowest_col = results.width;
+  size_t highest_col = 0;
+  for (size_t row = 0; row < rows; ++row) {
+    const Row wanted = expected(row);
+    for (size_t col = 0; col < results.width; ++col) {
+      const double found = results.values[row * results.width + col];
+      const bool known = !wanted.empty() && !std::isnan(wanted[col].mean);
+      const Value value = known ? rounded(wanted[col], relative_error) : Value{found};
+      const double tolerance = 6 * std::sqrt(value.variance) + 1e-30;
+      compared += known ? 1 : 0;
+      if (std::fabs(found - value.mean) <= tolerance) continue;
+      if (wrong++ == 0) {
+        first_wrong = fmt::format("row {}, column {} is {:.8g}, not ", row, col, found) +
+                      (known ? fmt::format("{:.8g} +- {:.2g}", value.mean, tolerance) : "finite");
+      }
+      last_row = row;
+      lowest_col = std::min(lowest_col, col);
+      highest_col = std::max(highest_col, col);
+    }
+  }
+  if (wrong == 0 && compared != 0) return ::testing::AssertionSuccess();
+  if (wrong == 0) return ::testing::AssertionFailure() << "there was nothing to compare";
+  return ::testing::AssertionFailure() << fmt::format(
+             "in [{}, {}] results, {}. {} are wrong of {} compared, up to row {} and in columns {} to {}", rows,
+             results.width, first_wrong, wrong, compared, last_row, lowest_col, highest_col);
+}
+
+}  // namespace nibble::testing

@@ -1,0 +1,232 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "backend/rig.h"
+#include "quant/decode_source.h"
+
+namespace nibble::testing {
+namespace {
+
+const std::vector<int> kFewBatches = {1, 7, 130, 1, 7};
+
+void check_embedding(const Target& target, const MatrixSpec& spec, int first_token) {
+  const int width = spec.input_width();
+  Work work(target, 130, width);
+  work.add_head_or_expert(spec);
+  work.vocab = static_cast<int>(spec.rows);
+  Rig rig(target, work);
+  const LoadedMatrix table = rig.load({{spec}}, 0)[0];
+  const EmbedOp op = {table.matrix, first_token, 73.5F, rig.buffer(width, true)};
+  for (const int rows : kFewBatches) {
+    Step step = rig.random_step(rows);
+    for (int32_t& token : step.tokens) token = 5 * token + rows % 5;
+    rig->run(step, [&] { rig->embed(op); });
+    ASSERT_TRUE(matches(rig.read(op.output, width), target.rounding().operand, [&](size_t row) {
+      const int64_t index = step.tokens[row] - first_token;
+      if (index < 0 || index >= spec.rows) return Row(width);
+      Row values = exact(decode_rows(*table.source, index, 1));
+      for (Value& value : values) value.mean *= op.scale;
+      return values;
+    }));
+  }
+}
+
+TEST_P(Ops, Embed) {
+  size_t index = 0;
+  for (int codes = 0; codes <= static_cast<int>(CodeKind::f32); ++codes) {
+    for (const Format& format : all_formats(static_cast<CodeKind>(codes))) {
+      const bool dense = format.scales == ScaleKind::none;
+      if (++index % 3 != 0 && !dense) continue;
+      const MatrixSpec spec = {format, 150, index % 2 == 0 ? 256 : 203, index % 4 == 1 && !dense};
+      run_case(spec.name(), [&] { check_embedding(target(), spec, index % 5 < 2 ? 0 : 20); });
+    }
+  }
+}
+
+void check_add(const Target& target, AddOp op, const std::optional<PlainNorm>& norm) {
+  Rig rig(target, Work(target, 130, op.width));
+  const std::vector<float> earlier = random_floats(int64_t{Rig::kTokens} * op.width, 1);
+  const Feed input = rig.random_feed(op.width, 3);
+  const Feed output = rig.feed(earlier, op.width);
+  op.input = input.buffer;
+  op.output = output.buffer;
+  op.norm = rig.load(norm);
+  const double error = target.rounding().arithmetic;
+  for (const int rows : kFewBatches) {
+    const Step step = rig.random_step(rows);
+    rig->run(step, [&] {
+      input.issue();
+      output.issue();
+      rig->add(op);
+    });
+    const Results given = rig.read(input);
+    ASSERT_TRUE(matches(rig.read(output), error, [&](size_t row) {
+      Row sums;
+      for (int first = 0; first < op.width; first += op.norm_width) {
+        for (const Value value : normalize(exact(given[row].subspan(first, op.norm_width)), norm)) {
+          const double before = op.accumulate ? earlier[size_t{1} * step.tokens[row] * op.width + sums.size()] : 0;
+          sums.push_back((rounded(value, error) + rounded({before}, error)) * Value{op.scale});
+        }
+      }
+      return sums;
+    }));
+  }
+}
+
+TEST_P(Ops, Add) {
+  run_case("plain", [] { check_add(target(), {.width = 75, .norm_width = 75}, std::nullopt); });
+  run_case("norm and scale",
+           [] { check_add(target(), {.width = 5376, .norm_width = 5376, .scale = 0.7F}, random_norm(5376, 1)); });
+  run_case("norm with no weight, replacing", [] {
+    check_add(target(), {.width = 130, .norm_width = 130, .accumulate = false}, PlainNorm{.epsilon = 1e-6F});
+  });
+  run_case("norm in runs", [] { check_add(target(), {.width = 120, .norm_width = 24}, random_norm(24, 2)); });
+}
+
+void check_modulate(const Target& target, Activation activation) {
+  constexpr int kWidth = 75;
+  constexpr int kFirstFactor = 150;
+  Rig rig(target, Work(target, 130, 300));
+  const std::vector<float> gates = random_floats(int64_t{Rig::kTokens} * kWidth, 1, 5);
+  const Feed values = rig.feed(gates, kWidth);
+  const Feed factors = rig.random_feed(300, 5);
+  for (const int rows : kFewBatches) {
+    const Step step = rig.random_step(rows);
+    rig->run(step, [&] {
+      values.issue();
+      factors.issue();
+      rig->modulate({values.buffer, kWidth, activation, factors.buffer, kFirstFactor});
+    });
+    const Results given = rig.read(factors);
+    ASSERT_TRUE(matches(rig.read(values), target.rounding().operand, [&](size_t row) {
+      return activate(activation, exact(std::span(gates).subspan(size_t{kWidth} * step.tokens[row], kWidth)),
+                      exact(given[row].subspan(kFirstFactor, kWidth)));
+    }));
+  }
+}
+
+TEST_P(Ops, Modulate) {
+  run_case("silu", [] { check_modulate(target(), Activation::silu); });
+  run_case("gelu", [] { check_modulate(target(), Activation::gelu_tanh); });
+}
+
+struct HeadCase {
+  MatrixSpec spec;
+  float cap = 0;
+  std::vector<int> batches = kBatches;
+  int64_t checked_rows = 300;
+};
+
+// A step may want logits for every row, for some, or for none.
+std::vector<int32_t> choose_output_rows(int rows, size_t step) {
+  std::vector<int32_t> chosen;
+  if (step == 12) return chosen;
+  for (int row = 0; row < rows; ++row) {
+    if ((rows <= 130 && step < 10) || row % 5 == 2 || row == rows - 1) chosen.push_back(row);
+  }
+  return chosen;
+}
+
+void check_head(const Target& target, const HeadCase& test) {
+  const int hidden = test.spec.input_width();
+  const auto vocab = static_cast<size_t>(test.spec.output_width());
+  Work work(target, std::ranges::max(test.batches), hidden);
+  work.add_head_or_expert(test.spec);
+  work.vocab = static_cast<int>(vocab);
+  work.output_rows = std::min(work.tokens, 130);
+  Rig rig(target, work);
+  const LoadedMatrix head = rig.load({{test.spec}}, test.checked_rows)[0];
+  const PlainNorm norm = random_norm(hidden, 1);
+  const Feed input = rig.random_feed(hidden, 4);
+  const LogitsOp op = {input.buffer, *rig.load(std::optional(norm)), head.matrix, test.cap};
+  const Rounding rounding = target.rounding();
+  Memo reference([&](const Row& row) {
+    Row logits = head.plain.multiply(normalize(row, norm), rounding);
+    if (test.cap == 0) return logits;
+    for (Value& logit : logits) {
+      logit = {test.cap * std::tanh(logit.mean / test.cap), logit.variance + std::pow(test.cap * 0x1p-23, 2)};
+    }
+    return logits;
+  });
+  for (size_t index = 0; index < test.batches.size(); ++index) {
+    SCOPED_TRACE(fmt::format("step {}, of {} rows", index, test.batches[index]));
+    Step step = rig.random_step(test.batches[index]);
+    step.output_rows = choose_output_rows(test.batches[index], index);
+    rig->run(step, [&] {
+      input.issue();
+      rig->logits(op);
+    });
+    const std::span<const BestToken> best = rig->best_tokens();
+    const std::span<const float> all = rig->all_logits();
+    ASSERT_EQ(best.size(), step.output_rows.size());
+    ASSERT_EQ(all.size(), step.output_rows.size() * vocab);
+    if (all.empty()) continue;
+    const Results logits = {{all.begin(), all.end()}, vocab};
+    const Results given = rig.read(input);
+    ASSERT_TRUE(
+        matches(logits, rounding.arithmetic, [&](size_t row) { return reference(given[step.output_rows[row]]); }));
+    for (size_t row = 0; row < best.size(); ++row) {
+      const std::span<const float> values = logits[row];
+      const auto largest = std::ranges::max_element(values);
+      ASSERT_EQ(best[row].token, largest - values.begin()) << "in output row " << row;
+      ASSERT_EQ(best[row].logit, *largest) << "in output row " << row;
+    }
+  }
+}
+
+TEST_P(Ops, Logits) {
+  const std::vector<HeadCase> cases = {
+      {{kBf16, 1003, 200}},
+      {{kBf16, 517, 128}, 1.5F},
+      {{kGptq, 700, 256, true, true}},
+      {{kInt8, 333, 136}, 30},
+      {{kFp8, 64, 64}},
+      {{kNvfp4, 130, 96}},
+      {{kBf16, 300, 128, false, false, {.input = {64}}}},
+      {{kBf16, 100352, target().gpu() ? 2048 : 256}, 30, {1, 3, 17, 1}},
+      {{kBf16, 262144, 64}, 0, {1, 2, 1}},
+  };
+  for (const HeadCase& test : cases) {
+    run_case(fmt::format("{}, cap {}", test.spec.name(), test.cap), [&] { check_head(target(), test); });
+  }
+}
+
+TEST_P(Ops, BestTokenIsTheFirstOfEqualsAndReportsNonFiniteRows) {
+  constexpr int kVocab = 5000;
+  constexpr int kHidden = 128;
+  std::vector<float> weights = random_floats(int64_t{kVocab} * kHidden, 1, 0.01F);
+  for (const int64_t token : {77, 78, 1500, 4999}) std::fill_n(&weights[token * kHidden], kHidden, 1.0F);
+  Work work(target(), 3, kHidden);
+  work.vocab = kVocab;
+  work.output_rows = 3;
+  Rig rig(target(), work);
+  const Feed input = rig.feed(random_floats(int64_t{Rig::kTokens} * kHidden, 2, 0.1F, 1), kHidden);
+  const LogitsOp op = {input.buffer, {}, rig.load_table(weights, kHidden)};
+  Step step = rig.random_step(3);
+  step.tokens[1] = Rig::kPoisonToken;
+  step.output_rows = {0, 1, 2};
+  rig->run(step, [&] {
+    input.issue();
+    rig->logits(op);
+  });
+  const std::span<const BestToken> best = rig->best_tokens();
+  ASSERT_EQ(best.size(), 3);
+  EXPECT_EQ(best[0].token, 77);
+  EXPECT_EQ(best[1].token, kNonFiniteLogits);
+  EXPECT_EQ(best[2].token, 77);
+}
+
+TEST_P(Ops, DescribesItsDevice) {
+  const Rig rig(target(), Work(target(), 1, 64));
+  EXPECT_FALSE(rig->name().empty());
+  EXPECT_GT(rig->memory().free, 0);
+  EXPECT_GE(rig->memory().total, rig->memory().free);
+  const Encoding encoding = MatrixSpec{kGptq, 4096, 4096}.encoding(target());
+  const auto stored = static_cast<double>(encoding.rows * encoding.bytes_per_row());
+  EXPECT_NEAR(static_cast<double>(rig->costs().matrix_bytes(encoding)), stored, 0.05 * stored);
+}
+
+}  // namespace
+}  // namespace nibble::testing
