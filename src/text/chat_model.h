@@ -32,6 +32,7 @@ class ChatModel {
 
   bool has_tokenizer() const;
   bool has_template() const;
+  void require_tokenizer() const;
   const Tokenizer& tokenizer() const;
   const ChatTemplate& chat_template() const;
   // A template from elsewhere, with this model's special tokens and options.

@@ -45,7 +45,4 @@ class StopStrings {
   std::optional<std::string> hit_;
 };
 
-// How many bytes at the end of `text` could grow into `marker`.
-size_t partial_marker_length(std::string_view text, std::string_view marker);
-
 }  // namespace nibble

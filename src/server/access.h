@@ -1,0 +1,34 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/http.h"
+
+namespace nibble {
+
+class ApiKeys {
+ public:
+  // With none, every request is let in.
+  explicit ApiKeys(const std::vector<std::string>& keys);
+
+  // Takes the same time however much of a key is right.
+  bool admit(const HttpRequest& request) const;
+
+ private:
+  using Digest = std::array<unsigned char, 32>;
+
+  static Digest digest(std::string_view key);
+
+  std::vector<Digest> digests_;
+};
+
+// Adds the CORS headers for an allowed origin, and gives the response to a preflight request.
+std::optional<HttpResponse> apply_cors(const std::vector<std::string>& allowed_origins, HttpRequest& request);
+
+// Whether `text` begins with `prefix`, in whatever case.
+bool starts_with_word(std::string_view text, std::string_view lower_case_prefix);
+
+}  // namespace nibble

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "server/http.h"
+#include "server/server.h"
+
+namespace nibble {
+
+// Slow work has threads of its own, so that it never makes short requests wait.
+enum class Lane : uint8_t { quick, slow };
+
+// The listening socket, and the one thread that moves every connection's bytes.
+class EventLoop {
+ public:
+  // Listens at once, or throws.
+  explicit EventLoop(const ServerOptions& options);
+  ~EventLoop();
+
+  std::string url() const;
+  void run(HttpHandler& handler);
+
+  // Any thread may call these. The first stop() lets open requests finish, and a second abandons them.
+  void stop();
+  void offload(Lane lane, Task task);
+  // Gives a function that runs tasks on the loop. It may outlive the loop, and then drops them.
+  std::function<void(Task)> poster() const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace nibble

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace nibble {
+
+inline constexpr size_t kMaxHeaderBytes = size_t{32} << 10;
+inline constexpr size_t kMaxBodyBytes = size_t{32} << 20;
+inline constexpr size_t kMaxBufferedBodyBytes = size_t{1} << 30;  // over all requests
+inline constexpr size_t kMaxUnsentStreamBytes = size_t{16} << 20;
+inline constexpr size_t kMaxConnections = 8192;
+
+using Clock = std::chrono::steady_clock;
+using Task = std::function<void()>;
+using HttpHeaders = std::vector<std::pair<std::string, std::string>>;
+
+inline double seconds_between(Clock::time_point start, Clock::time_point end) {
+  return std::chrono::duration<double>(end - start).count();
+}
+
+struct HttpRequest {
+  std::string method;
+  std::string path;     // without the query
+  HttpHeaders headers;  // names in lower case
+  std::string peer;
+  Clock::time_point arrival;
+  HttpHeaders reply_headers;  // for whatever response it gets
+
+  // Empty if absent.
+  std::string_view header(std::string_view name) const {
+    for (const auto& [key, value] : headers) {
+      if (key == name) return value;
+    }
+    return {};
+  }
+};
+
+// Counts toward kMaxBufferedBodyBytes for as long as it is held.
+using HttpBody = std::shared_ptr<const std::string>;
+
+struct HttpResponse {
+  int status = 200;
+  std::string body;
+  std::string content_type = "application/json";
+};
+
+// The way back to one client, for one response or one stream of events. Only the event loop's thread may use it. Once
+// the client has gone, its calls do nothing.
+class Exchange {
+ public:
+  virtual ~Exchange() = default;
+
+  virtual void respond(HttpResponse response) = 0;
+  virtual void begin_stream() = 0;
+  virtual void send(std::string_view events) = 0;
+  virtual void end_stream() = 0;
+
+  virtual bool is_open() const = 0;
+  // Runs on the event loop if the client goes before the response is complete.
+  virtual void on_abort(Task task) = 0;
+};
+
+// Called on the event loop's thread.
+class HttpHandler {
+ public:
+  virtual ~HttpHandler() = default;
+
+  // Sees the head of a request, and may answer before its body is read.
+  virtual std::optional<HttpResponse> screen(HttpRequest& request) = 0;
+  virtual void handle(const HttpRequest& request, HttpBody body, std::shared_ptr<Exchange> exchange) = 0;
+  virtual void answered(const HttpRequest& request, int status) = 0;
+
+  // A few times a second. False ends the server.
+  virtual bool tick() = 0;
+  // The server is about to end, and open exchanges must be answered now.
+  virtual void abandon() = 0;
+};
+
+}  // namespace nibble

@@ -1,0 +1,157 @@
+#include "server/metrics.h"
+
+#include <prometheus/counter.h>
+#include <prometheus/gauge.h>
+#include <prometheus/histogram.h>
+#include <prometheus/registry.h>
+#include <prometheus/text_serializer.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "base/log.h"
+#include "text/strings.h"
+
+namespace nibble {
+namespace {
+
+using prometheus::Counter;
+using prometheus::Gauge;
+using prometheus::Histogram;
+using Labels = std::map<std::string, std::string>;
+
+// 1, 2, 5, 10, 20, 50... from `first` until `last` is covered.
+std::vector<double> buckets(double first, double last) {
+  std::vector<double> bounds;
+  for (int decade = 1; bounds.empty() || bounds.back() < last; decade *= 10) {
+    for (const int step : {1, 2, 5}) bounds.push_back(first * step * decade);
+  }
+  return bounds;
+}
+
+void raise_to(Counter& counter, int64_t total) { counter.Increment(static_cast<double>(total) - counter.Value()); }
+
+}  // namespace
+
+struct Metrics::State {
+  State(const std::string& model_name, const Generator& engine)
+      : generator(engine), labels{{"model_name", to_valid_utf8(model_name)}, {"engine", "0"}} {}
+
+  Gauge& gauge(const std::string& name, const std::string& help) {
+    return prometheus::BuildGauge().Name("vllm:" + name).Help(help).Register(registry).Add(labels);
+  }
+
+  prometheus::Family<Counter>& counters(const std::string& name, const std::string& help) {
+    return prometheus::BuildCounter().Name("vllm:" + name).Help(help).Labels(labels).Register(registry);
+  }
+
+  Counter& counter(const std::string& name, const std::string& help) { return counters(name, help).Add({}); }
+
+  Histogram& histogram(const std::string& name, const std::string& help) {
+    const std::vector<double> bounds =
+        name.ends_with("seconds") ? buckets(0.001, 1000) : buckets(1, std::min(generator.max_context(), 100'000'000));
+    return prometheus::BuildHistogram().Name("vllm:" + name).Help(help).Register(registry).Add(labels, bounds);
+  }
+
+  Counter& finished(std::string_view reason) { return finishes.Add({{"finished_reason", std::string(reason)}}); }
+
+  const Generator& generator;
+  Labels labels;
+  prometheus::Registry registry;
+
+  Gauge& running = gauge("num_requests_running", "Sequences in the running batch.");
+  Gauge& waiting = gauge("num_requests_waiting", "Sequences that wait for their turn.");
+  Gauge& cache_usage = gauge("kv_cache_usage_perc", "The share of the KV cache in use, from 0 to 1.");
+  Counter& prompt_tokens = counter("prompt_tokens_total", "Prompt tokens read.");
+  Counter& output_tokens = counter("generation_tokens_total", "Tokens generated.");
+  prometheus::Family<Counter>& finishes = counters("request_success_total", "Sequences ended, by reason.");
+  Counter& prefix_queries = counter("prefix_cache_queries_total", "Tokens looked up in the prefix cache.");
+  Counter& prefix_hits = counter("prefix_cache_hits_total", "Tokens found in the prefix cache.");
+  Counter& preemptions = counter("num_preemptions_total", "Sequences set aside for lack of cache.");
+  Histogram& first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.");
+  Histogram& token_gap = histogram("inter_token_latency_seconds", "From one token to the next.");
+  Histogram& mean_gap = histogram("request_time_per_output_token_seconds", "A sequence's mean time between tokens.");
+  Histogram& total_time = histogram("e2e_request_latency_seconds", "From arrival to the last token.");
+  Histogram& queue_time = histogram("request_queue_time_seconds", "Time spent waiting to start.");
+  Histogram& prefill_time = histogram("request_prefill_time_seconds", "From the start to the first token.");
+  Histogram& decode_time = histogram("request_decode_time_seconds", "From the first token to the last.");
+  Histogram& run_time = histogram("request_inference_time_seconds", "From the start to the last token.");
+  Histogram& prompt_length = histogram("request_prompt_tokens", "A sequence's prompt tokens.");
+  Histogram& output_length = histogram("request_generation_tokens", "A sequence's generated tokens.");
+  Histogram& longest_output = histogram("request_max_num_generation_tokens", "A request's longest output.");
+
+  double logged_prompt_tokens = 0;
+  double logged_output_tokens = 0;
+};
+
+Metrics::Metrics(const std::string& model_name, const ServedModel& model)
+    : state_(std::make_unique<State>(model_name, model.generator)) {
+  for (const char* reason : {"stop", "length", "abort", "error"}) state_->finished(reason);
+  const Labels cache = {{"block_size", std::to_string(model.cache_page_tokens)},
+                        {"num_gpu_blocks", std::to_string(model.cache_pages)},
+                        {"engine", "0"}};
+  prometheus::BuildGauge()
+      .Name("vllm:cache_config_info")
+      .Help("The KV cache's layout.")
+      .Register(state_->registry)
+      .Add(cache)
+      .Set(1);
+}
+
+Metrics::~Metrics() = default;
+
+void Metrics::first_output(int64_t prompt_tokens, double seconds) {
+  state_->prompt_tokens.Increment(static_cast<double>(prompt_tokens));
+  state_->first_token.Observe(seconds);
+}
+
+void Metrics::token(double gap) {
+  state_->output_tokens.Increment();
+  if (gap >= 0) state_->token_gap.Observe(gap);
+}
+
+void Metrics::sequence_finished(const SequenceRecord& record) {
+  const auto outputs = static_cast<double>(record.output_tokens);
+  const double decode = record.last_token_at - record.first_token_at;
+  const double prefill = std::max(0.0, record.first_token_at - record.started_at);
+  state_->finished(record.finish_reason == "length" ? "length" : "stop").Increment();
+  state_->total_time.Observe(record.last_token_at);
+  state_->queue_time.Observe(record.queued_for);
+  state_->prefill_time.Observe(prefill);
+  state_->decode_time.Observe(decode);
+  state_->run_time.Observe(prefill + decode);
+  if (outputs > 1) state_->mean_gap.Observe(decode / (outputs - 1));
+  state_->prompt_length.Observe(static_cast<double>(record.prompt_tokens));
+  state_->output_length.Observe(outputs);
+}
+
+void Metrics::sequence_failed(bool by_client) { state_->finished(by_client ? "abort" : "error").Increment(); }
+
+void Metrics::request_finished(int64_t longest_output) {
+  state_->longest_output.Observe(static_cast<double>(longest_output));
+}
+
+std::string Metrics::scrape() {
+  const EngineStats stats = state_->generator.stats();
+  state_->running.Set(stats.running);
+  state_->waiting.Set(stats.waiting);
+  state_->cache_usage.Set(stats.cache_usage);
+  raise_to(state_->prefix_queries, stats.prefix_queried_tokens);
+  raise_to(state_->prefix_hits, stats.prefix_hit_tokens);
+  raise_to(state_->preemptions, stats.preemptions);
+  return prometheus::TextSerializer().Serialize(state_->registry.Collect());
+}
+
+void Metrics::log_activity(double seconds) {
+  const auto rate = [&](const Counter& counter, double& logged) {
+    return (counter.Value() - std::exchange(logged, counter.Value())) / seconds;
+  };
+  const double prompt_rate = rate(state_->prompt_tokens, state_->logged_prompt_tokens);
+  const double output_rate = rate(state_->output_tokens, state_->logged_output_tokens);
+  const EngineStats stats = state_->generator.stats();
+  if (prompt_rate == 0 && output_rate == 0 && stats.running == 0) return;
+  log_info("prompt {:.1f} tokens/s, generation {:.1f} tokens/s, {} running, {} waiting, KV cache {:.1f}% full",
+           prompt_rate, output_rate, stats.running, stats.waiting, 100 * stats.cache_usage);
+}
+
+}  // namespace nibble

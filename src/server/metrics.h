@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "server/server.h"
+
+namespace nibble {
+
+// Times are in seconds since the request arrived.
+struct SequenceRecord {
+  std::string_view finish_reason;
+  int64_t prompt_tokens = 0;
+  int64_t output_tokens = 0;
+  double queued_for = 0;
+  double started_at = 0;
+  double first_token_at = 0;
+  double last_token_at = 0;
+};
+
+// vLLM's Prometheus metrics, and its periodic line in the log. For the event loop's thread.
+class Metrics {
+ public:
+  Metrics(const std::string& model_name, const ServedModel& model);
+  ~Metrics();
+
+  void first_output(int64_t prompt_tokens, double seconds);
+  // `gap` is the time since the token before, or negative for the first.
+  void token(double gap);
+  void sequence_finished(const SequenceRecord& record);
+  void sequence_failed(bool by_client);
+  void request_finished(int64_t longest_output);
+
+  std::string scrape();
+  // Logs the rates over the `seconds` since the last call, unless nothing happened.
+  void log_activity(double seconds);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace nibble

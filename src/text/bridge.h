@@ -1,0 +1,107 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/error.h"
+
+// The C interface of the Rust library in bridge/. A function returns true and may write a result to its sink, or
+// returns false and writes a message there; a panic is one more failure. Spans are borrowed for the length of a call.
+// Any number of threads may share a handle that is passed as const.
+extern "C" {
+
+struct BridgeBytes {
+  const char* data;
+  size_t size;
+};
+
+struct BridgeTokenTexts {
+  const BridgeBytes* data;
+  size_t size;
+};
+
+struct BridgeTokenIds {
+  const int32_t* data;
+  size_t size;
+};
+
+struct BridgeSink {
+  void* target;
+  void (*assign)(void* target, BridgeBytes bytes) noexcept;
+};
+
+struct BridgeTokenizer;
+using BridgeTokenVisitor = void (*)(void* target, uint32_t id, BridgeBytes spelling, bool added, bool special) noexcept;
+bool bridge_tokenizer_new(BridgeBytes json, BridgeTokenizer** handle, BridgeSink sink);
+void bridge_tokenizer_free(BridgeTokenizer* tokenizer);
+// Takes a JSON list of added tokens.
+bool bridge_tokenizer_add(BridgeTokenizer* tokenizer, BridgeBytes json, BridgeSink sink);
+// Writes the decoder's settings as JSON.
+bool bridge_tokenizer_decoder(const BridgeTokenizer* tokenizer, BridgeSink sink);
+// Visits the model's tokens, then the added ones.
+bool bridge_tokenizer_list(const BridgeTokenizer* tokenizer, void* target, BridgeTokenVisitor visit, BridgeSink sink);
+// Writes 32-bit ids.
+bool bridge_tokenizer_encode(const BridgeTokenizer* tokenizer, BridgeBytes text, bool special, BridgeSink sink);
+
+struct BridgeTemplate;
+using BridgePython = bool (*)(BridgeBytes name, BridgeBytes json_arguments, BridgeSink sink) noexcept;
+bool bridge_template_new(BridgeBytes source, uint64_t max_steps, BridgePython python, BridgeTemplate** handle,
+                         BridgeSink sink);
+void bridge_template_free(BridgeTemplate* compiled);
+bool bridge_template_render(const BridgeTemplate* compiled, BridgeBytes json_variables, size_t max_bytes,
+                            BridgeSink sink);
+
+struct BridgeVocabulary;
+// A token whose text begins with the byte 0xFF is special: no text in a grammar matches it.
+bool bridge_vocabulary_new(BridgeTokenTexts tokens, BridgeTokenIds end_tokens, BridgeVocabulary** handle,
+                           BridgeSink sink);
+void bridge_vocabulary_free(BridgeVocabulary* vocabulary);
+
+struct BridgeMatcher;
+// Takes llguidance's JSON list of grammars.
+bool bridge_matcher_new(const BridgeVocabulary* vocabulary, BridgeBytes grammars, size_t stack_bytes,
+                        BridgeMatcher** handle, BridgeSink sink);
+bool bridge_matcher_clone(const BridgeMatcher* matcher, BridgeMatcher** handle, BridgeSink sink);
+void bridge_matcher_free(BridgeMatcher* matcher);
+// Writes 32-bit words with a bit for each token that may come next.
+bool bridge_matcher_mask(BridgeMatcher* matcher, BridgeSink sink);
+bool bridge_matcher_accept(BridgeMatcher* matcher, int32_t token, BridgeSink sink);
+
+}  // extern "C"
+
+namespace nibble::bridge {
+
+inline BridgeBytes lend(std::string_view text) { return {text.data(), text.size()}; }
+inline std::string_view view(BridgeBytes bytes) { return {bytes.data, bytes.size}; }
+
+// Gives what `function` writes, or throws its message after `context`.
+template <class Function, class... Args>
+std::string call(std::string_view context, Function function, Args... args) {
+  std::string written;
+  const auto assign = [](void* target, BridgeBytes bytes) noexcept {
+    *static_cast<std::string*>(target) = view(bytes);
+  };
+  if (!function(args..., BridgeSink{&written, assign})) fail("{}: {}", context, printable(written, 600));
+  return written;
+}
+
+template <class Handle, class Function, class... Args>
+std::shared_ptr<Handle> create(std::string_view context, void (*destroy)(Handle*), Function function, Args... args) {
+  Handle* handle = nullptr;
+  call(context, function, args..., &handle);
+  return {handle, destroy};
+}
+
+template <class Word>
+std::vector<Word> words(std::string_view bytes) {
+  std::vector<Word> result(bytes.size() / sizeof(Word));
+  if (!result.empty()) std::memcpy(result.data(), bytes.data(), bytes.size());
+  return result;
+}
+
+}  // namespace nibble::bridge

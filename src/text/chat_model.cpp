@@ -1,0 +1,217 @@
+#include "text/chat_model.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "text/chat_template.h"
+#include "text/detokenizer.h"
+#include "text/markup.h"
+#include "text/reply_parser.h"
+#include "text/strings.h"
+
+namespace nibble {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A dangling link counts, so that an incomplete download is reported as one.
+bool is_present(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+Json read_object_if_present(const fs::path& path) {
+  if (!is_present(path)) return Json::object();
+  Json object = read_json_file(path);
+  if (!object.is_object()) fail("{} holds {}, but should hold an object", path.string(), object.type_name());
+  return object;
+}
+
+Json read_tokenizer_config(const fs::path& folder) {
+  Json config = read_object_if_present(folder / "tokenizer_config.json");
+  // Older checkpoints keep their special tokens in a file of their own, which then wins.
+  const bool legacy = !config.contains("added_tokens_decoder");
+  const Json special_tokens = read_object_if_present(folder / "special_tokens_map.json");
+  for (const auto& [name, token] : special_tokens.items()) {
+    if (legacy || config[name].is_null()) config[name] = token;
+  }
+  return config;
+}
+
+struct TemplateSources {
+  std::string plain;
+  std::string for_tools;
+};
+
+// One template, or several by name, as a list or as an object.
+TemplateSources read_template_field(const Json& config) {
+  const Json field = config.value("chat_template", Json());
+  if (!field.is_structured()) return {.plain = token_text(field)};
+  TemplateSources sources;
+  for (const auto& [key, entry] : field.items()) {
+    const std::string name = entry.contains("name") ? token_text(entry["name"]) : key;
+    const std::string source = token_text(entry.contains("template") ? entry["template"] : entry);
+    if (name == "default" || field.size() == 1) sources.plain = source;
+    if (name == "tool_use") sources.for_tools = source;
+  }
+  return sources;
+}
+
+TemplateSources read_templates(const fs::path& folder, const Json& config, const std::string& chosen) {
+  if (!chosen.empty()) {
+    if (is_present(chosen)) return {.plain = read_text_file(chosen)};
+    if (contains(chosen, "{")) return {.plain = chosen};
+    fail("--chat-template {} is neither a file nor a template", printable(chosen));
+  }
+  if (const fs::path file = folder / "chat_template.jinja"; is_present(file)) {
+    const fs::path for_tools = folder / "additional_chat_templates" / "tool_use.jinja";
+    return {read_text_file(file), is_present(for_tools) ? read_text_file(for_tools) : ""};
+  }
+  const TemplateSources sources = read_template_field(config);
+  return sources.plain.empty() ? read_template_field(read_object_if_present(folder / "chat_template.json")) : sources;
+}
+
+Json template_variables(const Json& config, const std::string& keywords) {
+  Json variables = Json::object();
+  for (const Json& names : {config, config.value("extra_special_tokens", Json())}) {
+    for (const auto& [name, token] : names.items()) {
+      if (name.ends_with("_token") && !token_text(token).empty()) variables[name] = token_text(token);
+    }
+  }
+  if (keywords.empty()) return variables;
+  const Json given = parse_json(keywords, "--default-chat-template-kwargs");
+  if (!given.is_object()) fail("--default-chat-template-kwargs must be a JSON object, not {}", given.type_name());
+  variables.update(given);
+  return variables;
+}
+
+ContentFormat content_format(std::string_view name) {
+  if (name == "auto") return ContentFormat::automatic;
+  if (name == "string") return ContentFormat::string;
+  if (name == "openai") return ContentFormat::parts;
+  fail("--chat-template-content-format {} is not known; give auto, string or openai", printable(name));
+}
+
+}  // namespace
+
+struct ChatModel::State {
+  std::optional<Tokenizer> tokenizer;
+  std::optional<ChatTemplate> chat_template;
+  std::string why_no_template;
+  Json variables;
+  ContentFormat format = ContentFormat::automatic;
+  Markup markup;
+  std::string end_of_sequence;
+};
+
+ChatModel::ChatModel(const fs::path& folder, const ChatOptions& options) : state_(std::make_unique<State>()) {
+  const Json config = read_tokenizer_config(folder);
+  if (const fs::path file = folder / "tokenizer.json"; is_present(file)) state_->tokenizer.emplace(file, config);
+  state_->end_of_sequence = token_text(config.value("eos_token", Json()));
+  state_->variables = template_variables(config, options.template_kwargs);
+  state_->format = content_format(options.content_format);
+
+  const TemplateSources sources = read_templates(folder, config, options.chat_template);
+  state_->markup = choose_markup(sources.plain + sources.for_tools, has_tokenizer() ? &tokenizer() : nullptr,
+                                 options.tool_call_parser, options.reasoning_parser);
+  if (sources.plain.empty()) {
+    state_->why_no_template =
+        "the model has no chat template in chat_template.jinja or tokenizer_config.json, so it "
+        "may be a base model. Give one with --chat-template, or ask for plain completions.";
+    return;
+  }
+  try {
+    state_->chat_template.emplace(sources.plain, sources.for_tools, state_->variables, state_->format);
+  } catch (const Error& error) {
+    if (!options.chat_template.empty()) throw;
+    state_->why_no_template = fmt::format("{}. Give another with --chat-template.", error.what());
+    log_warning("{}", state_->why_no_template);
+  }
+}
+
+ChatModel::~ChatModel() = default;
+
+bool ChatModel::has_tokenizer() const { return state_->tokenizer.has_value(); }
+
+bool ChatModel::has_template() const { return state_->chat_template.has_value(); }
+
+const Tokenizer& ChatModel::tokenizer() const {
+  require_tokenizer();
+  return *state_->tokenizer;
+}
+
+void ChatModel::require_tokenizer() const {
+  if (has_tokenizer()) return;
+  fail(
+      "the model has no tokenizer.json, so it takes and gives only token ids. Name a folder that has one with "
+      "--tokenizer. transformers writes it from older files: "
+      "AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR)");
+}
+
+const ChatTemplate& ChatModel::chat_template() const {
+  if (state_->chat_template) return *state_->chat_template;
+  fail("{}", state_->why_no_template);
+}
+
+std::unique_ptr<ChatTemplate> ChatModel::compile_template(std::string_view source) const {
+  return std::make_unique<ChatTemplate>(source, "", state_->variables, state_->format);
+}
+
+const Markup& ChatModel::markup() const { return state_->markup; }
+
+std::vector<int32_t> ChatModel::end_tokens(std::vector<int32_t> configured) const {
+  if (!has_tokenizer()) return configured;
+  std::vector<std::string_view> names = {state_->end_of_sequence};
+  if (markup().channels) names.insert(names.end(), {channel_markers::kCall, channel_markers::kReturn});
+  for (const std::string_view name : names) {
+    const std::optional<int32_t> token = tokenizer().find_added(name);
+    if (token && std::ranges::find(configured, *token) == configured.end()) configured.push_back(*token);
+  }
+  return configured;
+}
+
+struct Chat::State {
+  const Markup& markup;
+  const Tokenizer& tokenizer;
+  const ChatTemplate& chat_template;
+  Detokenizer detokenizer{tokenizer, true, markup.marker_tokens(tokenizer, false)};
+  std::unique_ptr<ReplyParser> parser = make_reply_parser({});
+  Conversation conversation;
+  Reply reply;
+};
+
+Chat::Chat(const ChatModel& model)
+    : state_(std::make_unique<State>(model.markup(), model.tokenizer(), model.chat_template())) {}
+
+Chat::~Chat() = default;
+
+std::vector<int32_t> Chat::ask(std::string_view text) {
+  Json& messages = state_->conversation.messages;
+  // A question that got no reply, because it was too long perhaps, is forgotten.
+  if (!messages.empty() && messages.back()["role"] == "user") messages.erase(messages.size() - 1);
+  messages.push_back({{"role", "user"}, {"content", to_valid_utf8(text)}});
+  const std::string prompt = state_->chat_template.render(state_->conversation);
+  state_->parser = make_reply_parser({.markup = state_->markup, .start = reply_start(state_->markup, prompt)});
+  state_->reply = {};
+  return state_->tokenizer.encode(prompt, false);
+}
+
+Reply Chat::hear(int32_t token) {
+  Reply more = state_->parser->push(state_->detokenizer.push(token));
+  state_->reply += more;
+  return more;
+}
+
+Reply Chat::finish() {
+  Reply rest = state_->parser->push(state_->detokenizer.finish());
+  rest += state_->parser->finish(false);
+  state_->reply += rest;
+  Json message = {{"role", "assistant"}, {"content", state_->reply.content}};
+  if (!state_->reply.reasoning.empty()) message["reasoning"] = state_->reply.reasoning;
+  state_->conversation.messages.push_back(std::move(message));
+  return rest;
+}
+
+}  // namespace nibble

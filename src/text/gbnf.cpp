@@ -1,0 +1,130 @@
+#include "text/gbnf.h"
+
+#include <algorithm>
+#include <cctype>
+#include <map>
+#include <vector>
+
+#include "base/error.h"
+#include "text/strings.h"
+
+namespace nibble {
+namespace {
+
+constexpr std::string_view kDefines = "::=";
+
+bool is_name_character(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_' || c == '-'; }
+
+// Takes a name, a string, a character class, a count in braces or an operator. Empty at the end.
+std::string_view take_symbol(std::string_view& text) {
+  while ((text = trim_left(text)).starts_with('#')) text.remove_prefix(std::min(text.find('\n'), text.size()));
+  if (text.empty()) return text;
+  size_t size = text.starts_with(kDefines) ? kDefines.size() : 1;
+  if (is_name_character(text[0])) {
+    while (size < text.size() && is_name_character(text[size])) ++size;
+  } else if (const size_t kind = std::string_view("\"[{").find(text[0]); kind != std::string_view::npos) {
+    while (size < text.size() && text[size] != "\"]}"[kind]) size += text[size] == '\\' ? 2 : 1;
+    ++size;
+  }
+  const std::string_view symbol = text.substr(0, size);
+  text.remove_prefix(symbol.size());
+  return symbol;
+}
+
+struct Rule {
+  size_t number = 0;
+  std::vector<std::string_view> body;
+  std::vector<Rule*> users;
+  size_t open_references = 0;  // to rules that are not known to be regular
+};
+
+using Rules = std::map<std::string_view, Rule>;
+
+Rules read_rules(std::string_view text) {
+  std::vector<std::string_view> symbols;
+  while (!symbols.emplace_back(take_symbol(text)).empty()) {
+  }
+  Rules rules;
+  Rule* rule = nullptr;
+  for (size_t i = 0; i + 1 < symbols.size(); ++i) {
+    if (symbols[i + 1] == kDefines) {
+      if (rules.contains(symbols[i])) fail("the grammar defines '{}' twice", printable(symbols[i]));
+      rule = &rules.emplace(symbols[i], Rule{.number = i}).first->second;
+      ++i;
+    } else if (rule != nullptr) {
+      rule->body.push_back(symbols[i]);
+    }
+  }
+  return rules;
+}
+
+Rule& rule_named(Rules& rules, std::string_view name) {
+  const auto found = rules.find(name);
+  if (found == rules.end()) fail("the grammar has no rule named '{}'", printable(name));
+  return found->second;
+}
+
+// A rule that never leads back to itself is a regular expression, which llguidance matches far faster.
+void find_regular_rules(Rules& rules) {
+  std::vector<Rule*> regular;
+  for (auto& [name, rule] : rules) {
+    for (const std::string_view symbol : rule.body) {
+      if (!is_name_character(symbol[0])) continue;
+      rule_named(rules, symbol).users.push_back(&rule);
+      ++rule.open_references;
+    }
+    if (rule.open_references == 0) regular.push_back(&rule);
+  }
+  for (size_t i = 0; i < regular.size(); ++i) {
+    for (Rule* user : regular[i]->users) {
+      if (--user->open_references == 0) regular.push_back(user);
+    }
+  }
+}
+
+std::string lark_name(const Rule& rule) {
+  return fmt::format("{}_{}", rule.open_references == 0 ? "RULE" : "rule", rule.number);
+}
+
+// Escapes are the same in both, but Rust's classes nest and have operators.
+std::string lark_regex(std::string_view symbol, std::string_view needs_escape) {
+  std::string regex;
+  for (size_t i = 1; i + 1 < symbol.size(); ++i) {
+    if (symbol[i] == '\\') {
+      regex += symbol.substr(i++, 2);
+    } else if (needs_escape.find(symbol[i]) != std::string_view::npos || symbol[i] == '\n' || symbol[i] == '/') {
+      regex += fmt::format("\\x{:02x}", static_cast<int>(symbol[i]));
+    } else {
+      regex += symbol[i];
+    }
+  }
+  return regex;
+}
+
+std::string lark_symbol(std::string_view symbol, Rules& rules) {
+  if (is_name_character(symbol[0])) return lark_name(rule_named(rules, symbol));
+  if (symbol == ".") return "/(?s:.)/";
+  if (symbol[0] == '[') return "/[" + lark_regex(symbol, "[&~") + "]/";
+  if (symbol[0] == '"' && symbol.size() > 2) return "/" + lark_regex(symbol, ".+*?()|[]{}^$") + "/";
+  return std::string(symbol);
+}
+
+}  // namespace
+
+bool is_gbnf(std::string_view text) {
+  take_symbol(text);
+  return take_symbol(text) == kDefines;
+}
+
+std::string gbnf_to_lark(std::string_view text) {
+  Rules rules = read_rules(text);
+  find_regular_rules(rules);
+  std::string lark = "start: " + lark_name(rule_named(rules, "root"));
+  for (const auto& [name, rule] : rules) {
+    lark += "\n" + lark_name(rule) + ":";
+    for (const std::string_view symbol : rule.body) lark += " " + lark_symbol(symbol, rules);
+  }
+  return lark;
+}
+
+}  // namespace nibble

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/json.h"
+
+namespace nibble {
+
+// Reads markers and values from the front of a text. After a failure, where it stands is of no use.
+class LiteralReader {
+ public:
+  static constexpr std::string_view kQuoteToken = "<|\"|>";
+
+  explicit LiteralReader(std::string_view& text) : text_(text) {}
+
+  // These two skip whitespace first.
+  bool next_is(std::string_view marker) const;
+  bool take(std::string_view marker);
+  // The text before `marker`, which is taken too.
+  std::optional<std::string_view> take_until(std::string_view marker);
+  // A function's or a parameter's name; empty if there is none.
+  std::string_view take_name();
+  // JSON or a Python literal. Keys may be bare, and strings may stand unescaped between two kQuoteToken.
+  std::optional<Json> take_value(int depth = 0);
+
+ private:
+  std::optional<Json> take_list(std::string_view close, int depth);
+  std::optional<Json> take_object(int depth);
+  std::optional<std::string> take_string();
+  std::optional<Json> take_word();
+  bool take_escape(std::string& out);
+  std::optional<char32_t> take_hex(size_t digits);
+
+  std::string_view& text_;
+};
+
+// The value that the whole of `text` spells, if it is one.
+std::optional<Json> read_literal(std::string_view text);
+
+}  // namespace nibble

@@ -1,0 +1,123 @@
+#include "text/markup.h"
+
+#include <algorithm>
+#include <string>
+
+#include "base/error.h"
+#include "text/strings.h"
+
+namespace nibble {
+namespace {
+
+constexpr ReasoningSyntax kThinkTags{"<think>", "</think>"};
+constexpr ReasoningSyntax kThinkBrackets{"[THINK]", "[/THINK]"};
+constexpr ReasoningSyntax kThoughtChannel{"<|channel>thought", "<channel|>", true};
+
+// A null syntax stands for channels.
+template <class Syntax>
+struct Known {
+  const Syntax* syntax;
+  std::vector<std::string_view> signs;  // any one, in a template or a vocabulary, shows that it is in use
+  std::vector<std::string_view> parser_names;
+};
+
+// The more particular signs come first.
+const std::vector<Known<CallSyntax>>& known_calls() {
+  static const std::vector<Known<CallSyntax>> kKnown = {
+      {nullptr, {channel_markers::kChannel}, {"openai"}},
+      {&kBracedCalls, {"<|tool_call>"}, {"gemma4"}},
+      {&kKeyValueCalls, {"<arg_key>"}, {"poolside_v1", "glm45", "glm47"}},
+      {&kParameterCalls, {"<parameter="}, {"qwen3_coder", "qwen3_xml"}},
+      {&kTaggedJsonCalls, {"<tool_call>"}, {"hermes"}},
+      {&kPrefixedCalls, {"[TOOL_CALLS]"}, {"mistral"}},
+      {&kSeparatedCalls, {"<｜tool▁calls▁begin｜>"}, {"deepseek_v31"}},
+      {&kBareCalls,
+       {"<|python_tag|>", "<|python_start|>", "ipython"},
+       {"llama3_json", "llama4_json", "llama4_pythonic", "pythonic"}},
+  };
+  return kKnown;
+}
+
+const std::vector<Known<ReasoningSyntax>>& known_reasoning() {
+  static const std::vector<Known<ReasoningSyntax>> kKnown = {
+      {nullptr, {channel_markers::kChannel}, {"openai_gptoss"}},
+      {&kThoughtChannel, {"<channel|>"}, {"gemma4"}},
+      {&kThinkTags, {"</think>", "<think>"}, {"qwen3", "deepseek_r1", "deepseek_v3", "glm45", "poolside_v1"}},
+      {&kThinkBrackets, {"[THINK]"}, {"mistral"}},
+  };
+  return kKnown;
+}
+
+template <class Syntax>
+const Known<Syntax>* find_by_name(const std::vector<Known<Syntax>>& table, std::string_view name,
+                                  std::string_view flag) {
+  std::string names = "none";
+  for (const Known<Syntax>& known : table) {
+    for (const std::string_view candidate : known.parser_names) {
+      if (candidate == name) return &known;
+      names.append(", ").append(candidate);
+    }
+  }
+  if (name == "none") return nullptr;
+  fail("{} {} is not known. Leave the flag out to choose from the model, or give one of: {}", flag, printable(name),
+       names);
+}
+
+template <class Syntax>
+const Known<Syntax>* find_by_signs(const std::vector<Known<Syntax>>& table, std::string_view source,
+                                   const Tokenizer* tokenizer) {
+  for (const bool in_template : {true, false}) {
+    const auto present = [&](std::string_view sign) {
+      return in_template ? contains(source, sign) : tokenizer != nullptr && tokenizer->find_added(sign).has_value();
+    };
+    for (const Known<Syntax>& known : table) {
+      if (std::ranges::any_of(known.signs, present)) return &known;
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+std::vector<int32_t> Markup::marker_tokens(const Tokenizer& tokenizer, bool with_calls) const {
+  using namespace channel_markers;
+  std::vector<std::string_view> markers;
+  if (channels) markers = {kStart, kChannel, kConstrain, kMessage, kEnd, kCall, kReturn};
+  if (reasoning != nullptr) {
+    markers.push_back(reasoning->open.substr(0, reasoning->open.find_first_of(">]") + 1));
+    markers.push_back(reasoning->close);
+  }
+  if (calls != nullptr && with_calls) {
+    markers.push_back(calls->close);
+    markers.insert(markers.end(), calls->opens.begin(), calls->opens.end());
+    markers.insert(markers.end(), calls->inner_markers.begin(), calls->inner_markers.end());
+  }
+  std::vector<int32_t> tokens;
+  for (const std::string_view marker : markers) {
+    if (const auto token = tokenizer.find_added(marker)) tokens.push_back(*token);
+  }
+  return tokens;
+}
+
+Markup choose_markup(std::string_view template_source, const Tokenizer* tokenizer, std::string_view tool_call_parser,
+                     std::string_view reasoning_parser) {
+  const auto choose = [&](const auto& table, std::string_view name, std::string_view flag) {
+    return name.empty() ? find_by_signs(table, template_source, tokenizer) : find_by_name(table, name, flag);
+  };
+  const auto* calls = choose(known_calls(), tool_call_parser, "--tool-call-parser");
+  const auto* reasoning = choose(known_reasoning(), reasoning_parser, "--reasoning-parser");
+  if ((calls != nullptr && calls->syntax == nullptr) || (reasoning != nullptr && reasoning->syntax == nullptr)) {
+    return {.channels = true};
+  }
+  return {.reasoning = reasoning != nullptr ? reasoning->syntax : nullptr,
+          .calls = calls != nullptr ? calls->syntax : nullptr};
+}
+
+ReplyStart reply_start(const Markup& markup, std::string_view prompt) {
+  prompt = trim_right(prompt);
+  if (markup.channels) return prompt.ends_with("<|start|>assistant") ? ReplyStart::undecided : ReplyStart::content;
+  if (markup.reasoning == nullptr || prompt.ends_with(markup.reasoning->close)) return ReplyStart::content;
+  return prompt.ends_with(markup.reasoning->open) ? ReplyStart::reasoning : ReplyStart::undecided;
+}
+
+}  // namespace nibble

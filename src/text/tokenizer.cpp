@@ -1,0 +1,201 @@
+#include "text/tokenizer.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "text/bridge.h"
+#include "text/strings.h"
+
+namespace nibble {
+namespace {
+
+constexpr uint32_t kMaxTokenId = 1 << 22;
+
+struct ListedToken {
+  uint32_t id;
+  std::string spelling;
+  bool added;
+  bool special;
+};
+
+std::vector<ListedToken> list_tokens(const BridgeTokenizer* handle) {
+  std::vector<ListedToken> tokens;
+  const auto visit = [](void* target, uint32_t id, BridgeBytes spelling, bool added, bool special) noexcept {
+    static_cast<std::vector<ListedToken>*>(target)->push_back(
+        {id, std::string(bridge::view(spelling)), added, special});
+  };
+  bridge::call("cannot list the vocabulary", bridge_tokenizer_list, handle, &tokens, visit);
+  return tokens;
+}
+
+// Byte-level vocabularies spell printable bytes as themselves, and number the others from U+0100.
+std::string from_byte_level(std::string_view spelling) {
+  static constexpr auto kBytes = [] {
+    std::array<int, 324> bytes{};
+    bytes.fill(-1);
+    for (int byte = 0, shifted = 256; byte < 256; ++byte) {
+      const bool prints = (byte > 0x20 && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
+      bytes[prints ? byte : shifted++] = byte;
+    }
+    return bytes;
+  }();
+  std::string bytes;
+  for (std::string_view rest = spelling; !rest.empty();) {
+    const char32_t code = take_character(rest);
+    if (code >= kBytes.size() || kBytes[code] < 0) return std::string(spelling);
+    bytes += static_cast<char>(kBytes[code]);
+  }
+  return bytes;
+}
+
+// A tokenizer's decoder, reduced to what it does to each token. That gives a token's exact bytes, which streams,
+// log-probabilities and grammars all need.
+struct Decoder {
+  bool byte_level = false;
+  bool byte_fallback = false;
+  bool joins_with_spaces = false;
+  bool strips_first_space = false;
+  std::vector<std::pair<std::string, std::string>> replacements;
+
+  void add(const Json& step, const std::filesystem::path& file) {
+    if (step.is_null()) {
+      joins_with_spaces = strips_first_space = true;
+      return;
+    }
+    const std::string type = step.at("type");
+    if (type == "Sequence") {
+      for (const Json& inner : step.at("decoders")) add(inner, file);
+    } else if (type == "ByteLevel") {
+      byte_level = true;
+    } else if (type == "ByteFallback") {
+      byte_fallback = true;
+    } else if (type == "Metaspace") {
+      replacements.emplace_back(step.at("replacement"), " ");
+      strips_first_space = step.at("prepend_scheme") != "never";
+    } else if (type == "Replace" && step.at("pattern").contains("String")) {
+      replacements.emplace_back(step.at("pattern").at("String"), step.at("content"));
+    } else if (type == "Strip" && step.at("content") == " " && step.at("start") <= 1 && step.at("stop") == 0) {
+      strips_first_space = step.at("start") == 1;
+    } else if (type != "Fuse") {
+      fail("{} has a decoder that is not supported: {}. Byte-level and SentencePiece vocabularies are.", file.string(),
+           printable(step.dump()));
+    }
+  }
+
+  std::string bytes(const ListedToken& token) const {
+    std::string text = token.spelling;
+    if (byte_fallback && text.size() == 6 && text.starts_with("<0x") && text.ends_with('>')) {
+      uint8_t byte = 0;
+      if (std::from_chars(&text[3], &text[5], byte, 16).ptr == &text[5]) return {static_cast<char>(byte)};
+    }
+    if (byte_level && !token.added) text = from_byte_level(text);
+    for (const auto& [from, to] : replacements) text = replace_all(text, from, to);
+    return joins_with_spaces ? " " + text : text;
+  }
+};
+
+Json added_token(const Json& value, bool special) {
+  const auto flag = [&](const char* key, bool fallback) {
+    return value.contains(key) && value[key].is_boolean() ? value[key].get<bool>() : fallback;
+  };
+  special = special || flag("special", false);
+  return {{"content", token_text(value)},
+          {"single_word", flag("single_word", false)},
+          {"lstrip", flag("lstrip", false)},
+          {"rstrip", flag("rstrip", false)},
+          {"normalized", flag("normalized", !special)},
+          {"special", special}};
+}
+
+// The tokens that tokenizer_config.json defines by id, in that order, then those that it names as special.
+std::vector<Json> configured_tokens(const Json& config) {
+  std::multimap<uint32_t, Json> tokens;
+  for (const auto& [key, value] : config.items()) {
+    if (key == "added_tokens_decoder" && value.is_object()) {
+      for (const auto& [digits, token] : value.items()) {
+        uint32_t id = kMaxTokenId;
+        std::from_chars(digits.data(), digits.data() + digits.size(), id);
+        tokens.emplace(id, added_token(token, false));
+      }
+    } else if (key.ends_with("_token")) {
+      tokens.emplace(kMaxTokenId, added_token(value, true));
+    } else if (key == "additional_special_tokens" || key == "extra_special_tokens") {
+      for (const Json& token : value) tokens.emplace(kMaxTokenId, added_token(token, true));
+    }
+  }
+  std::vector<Json> ordered;
+  for (auto& [id, token] : tokens) {
+    if (!token_text(token).empty()) ordered.push_back(std::move(token));
+  }
+  return ordered;
+}
+
+}  // namespace
+
+std::string token_text(const Json& value) {
+  const Json& text = value.contains("content") ? value["content"] : value;
+  return text.is_string() ? text.get<std::string>() : std::string();
+}
+
+Tokenizer::Tokenizer(const std::filesystem::path& file, const Json& config) {
+  const std::string context = file.string() + " is not a usable tokenizer";
+  const std::string text = read_text_file(file);
+  refuse_lfs_pointer(text, file);
+  handle_ = bridge::create(context, bridge_tokenizer_free, bridge_tokenizer_new, bridge::lend(text));
+  read_vocabulary(file);
+
+  const std::vector<Json> configured = configured_tokens(config);
+  Json missing = Json::array();
+  for (const Json& token : configured) {
+    if (!find_added(token_text(token))) missing.push_back(token);
+  }
+  if (!missing.empty()) {
+    bridge::call(context, bridge_tokenizer_add, handle_.get(), bridge::lend(missing.dump()));
+    read_vocabulary(file);
+  }
+  for (const Json& token : configured) {
+    if (const auto id = find_added(token_text(token)); id && token["special"] == true) tokens_[*id].special = true;
+  }
+}
+
+void Tokenizer::read_vocabulary(const std::filesystem::path& file) {
+  Decoder decoder;
+  decoder.add(Json::parse(bridge::call(file.string(), bridge_tokenizer_decoder, handle_.get())), file);
+  strips_first_space_ = decoder.strips_first_space;
+
+  for (const ListedToken& token : list_tokens(handle_.get())) {
+    if (token.id >= kMaxTokenId)
+      fail("{} has the token id {}; ids must be below {}", file.string(), token.id, kMaxTokenId);
+    if (token.id >= tokens_.size()) tokens_.resize(token.id + 1);
+    tokens_[token.id] = {token.spelling, decoder.bytes(token), token.special};
+    if (token.added) added_[token.spelling] = static_cast<int32_t>(token.id);
+    longest_token_bytes_ = std::max(longest_token_bytes_, tokens_[token.id].bytes.size());
+  }
+}
+
+std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
+  return bridge::words<int32_t>(bridge::call("cannot tokenize the text", bridge_tokenizer_encode, handle_.get(),
+                                             bridge::lend(text), add_special_tokens));
+}
+
+std::string Tokenizer::decode(std::span<const int32_t> tokens) const {
+  std::string text;
+  for (const int32_t token : tokens) text += bytes(token);
+  if (strips_first_space_ && text.starts_with(' ')) text.erase(0, 1);
+  return to_valid_utf8(text);
+}
+
+std::optional<int32_t> Tokenizer::find_added(std::string_view text) const {
+  const auto found = added_.find(std::string(text));
+  return found == added_.end() ? std::nullopt : std::optional(found->second);
+}
+
+const Tokenizer::Entry& Tokenizer::entry(int32_t token) const {
+  static const Entry kNothing;
+  return token >= 0 && token < size() ? tokens_[token] : kNothing;
+}
+
+}  // namespace nibble
