@@ -43,6 +43,16 @@ Config Config::overlaid(const Config& overrides) const {
   return of(std::move(merged), document_->source);
 }
 
+Config Config::filled_from(const Config& other) const {
+  Json merged = *value_;
+  for (const auto& [key, member] : other.members()) {
+    if (!merged.contains(key)) merged[key] = *member.value_;
+  }
+  Config result = of(std::move(merged), document_->source);
+  result.path_ = path_;
+  return result;
+}
+
 Config::operator bool() const { return value_ != nullptr && !value_->is_null(); }
 bool Config::is_null() const { return value_ != nullptr && value_->is_null(); }
 bool Config::is_object() const { return value_ != nullptr && value_->is_object(); }

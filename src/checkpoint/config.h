@@ -26,6 +26,8 @@ class Config {
 
   // Objects merge key by key, and any other value of `overrides` replaces ours.
   Config overlaid(const Config& overrides) const;
+  // Adds the members of `other` that this object lacks. A null stays null.
+  Config filled_from(const Config& other) const;
 
   explicit operator bool() const;
   bool is_null() const;  // present, but as null

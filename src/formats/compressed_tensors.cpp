@@ -1,0 +1,159 @@
+#include <algorithm>
+#include <array>
+
+#include "formats/ct_rotations.h"
+#include "formats/ct_targets.h"
+#include "formats/readers.h"
+#include "formats/scale_grid.h"
+
+namespace nibble {
+namespace {
+
+constexpr std::array<std::string_view, 9> kFormats = {
+    "dense", "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision"};
+
+void check_format(const Config& format) {
+  if (std::ranges::count(kFormats, format.text_or("dense")) == 0) format.refuse("nibble does not read that layout");
+}
+
+struct Scheme {
+  int bits = 0;
+  bool asymmetric = false;
+  bool reorders_groups = false;
+  ScaleHints hints;
+};
+
+Scheme read_scheme(const Config& group) {
+  if (!group.is_object()) return {};  // the name of a preset, with its targets
+  check_format(group["format"]);
+  const Config weights = group["weights"];
+  if (!weights) return {.bits = kUnquantizedBits};
+  Scheme scheme{.bits = weights["num_bits"].size_or(8), .asymmetric = !weights["symmetric"].flag_or(true)};
+  const std::string order = weights["actorder"].json();
+  scheme.reorders_groups = order == "true" || order == "\"group\"" || order == "\"dynamic\"";
+  scheme.hints.add_group(weights["group_size"]);
+  scheme.hints.set_block(weights["block_structure"]);
+  return scheme;
+}
+
+struct Packing {
+  int bits = 0;
+  FieldOrder order = FieldOrder::stream;
+
+  int64_t words(int64_t fields) const {
+    return order == FieldOrder::stream ? ceil_div(fields * bits, 32) : ceil_div(fields, 32 / bits);
+  }
+};
+
+// The width of the words decides; the config only breaks a tie. Releases up to 0.17 padded each word.
+Packing find_packing(const Module& module, const Grid& words, int declared_bits) {
+  for (const int bits : {declared_bits, 4, 8, 2, 3, 5, 6, 7, 1}) {
+    for (const FieldOrder order : {FieldOrder::stream, FieldOrder::padded}) {
+      const Packing packing{bits, order};
+      if (bits >= 1 && bits <= 8 && words.is(module.rows(), packing.words(module.cols()))) return packing;
+    }
+  }
+  module.refuse_shape(words, "pack-quantized matrix");
+}
+
+class CompressedTensors final : public Format {
+ public:
+  CompressedTensors(const Config& config, const Config& model)
+      : ignored_({config.any_of({"ignore", "ignored_layers"})}), rotations_(config["transform_config"]) {
+    check_format(config["format"]);
+    const Config sparsity = config["sparsity_config"]["format"];
+    if (sparsity.text_or("dense") != "dense") sparsity.refuse("nibble does not read sparse layouts");
+    compressed_ = config["quantization_status"].text_or("compressed") == "compressed" && config["format"].text_or("") != "dense";
+    routers_are_linear_ = model["transformers_version"].text_or("5").starts_with("4.");
+
+    std::vector<Config> targets;
+    for (const auto& [name, group] : config["config_groups"].members()) {
+      targets.push_back(group.is_object() ? group["targets"] : group);
+      schemes_.push_back(read_scheme(group));
+      // For a module that the targets miss, because they were written in the exporter's names.
+      const ScaleHints& hints = schemes_.back().hints;
+      unmatched_.hints.groups.insert(unmatched_.hints.groups.end(), hints.groups.begin(), hints.groups.end());
+    }
+    targets_ = CtTargets(targets);
+  }
+
+  std::string_view reason_to_set_aside(std::string_view tensor) const override {
+    if (rotations_.owns(tensor)) return "rotation matrices that are known, folded into the weights, or cancel out";
+    if (!compressed_ && tensor.find(".weight_") != std::string_view::npos) return "scales of weights that are stored uncompressed";
+    return Format::reason_to_set_aside(tensor);
+  }
+
+  bool kv_scales_apply() const override { return !rotations_.rotates_keys(); }
+
+ private:
+  const Scheme& scheme_of(const Module& module) const {
+    const std::optional<int> index = targets_.find(module.name(), module.kind() == ModuleClass::embedding ? ModuleClass::embedding : ModuleClass::linear);
+    return index ? schemes_[*index] : unmatched_;
+  }
+
+  std::optional<QuantMatrix> read_quantized(const Module& module) override {
+    const std::optional<Grid> packed = module.take("weight_packed");
+    const std::optional<Grid> codes = packed ? packed : take_narrow_weight(module);
+    if (!codes) return std::nullopt;
+    const Scheme& scheme = scheme_of(module);
+    module.take("weight_shape");  // the architecture gives it too
+
+    Packing packing;
+    QuantMatrix matrix;
+    if (packed && packed->dtype() == DType::i32) {
+      packing = find_packing(module, *codes, scheme.bits);
+      matrix = module.matrix(codes->packed_along_rows(Element::offset_int, packing.bits, packing.order));
+    } else {
+      matrix = packed ? fp4_matrix(module, *codes) : byte_matrix(module, *codes);
+    }
+
+    const Grid scales = module.need("weight_scale", *codes);
+    attach_scales(module, matrix, scales, scheme.hints);
+    if (matrix.scales.element == Element::e4m3 || module.find("weight_global_scale") != nullptr) {
+      matrix.global_scale = module.need("weight_global_scale", *codes).float_list(1);
+      matrix.global_scale_divides = true;
+    }
+    if (scheme.reorders_groups && scales.cols > 1) module.need("weight_g_idx", *codes);
+    attach_column_groups(module, matrix, "weight_g_idx");
+    if (scheme.asymmetric || module.find("weight_zero_point") != nullptr) {
+      attach_zeros(module, matrix, module.need("weight_zero_point", *codes), scales, packing);
+    }
+    return matrix;
+  }
+
+  static void attach_zeros(const Module& module, QuantMatrix& matrix, const Grid& zeros, const Grid& scales, const Packing& packing) {
+    if (!is_integer(matrix.codes.element)) return;  // old releases stored zeros beside floats, which have no zero point
+    if (packing.bits != 0 && zeros.dtype() == DType::i32 && zeros.is(packing.words(scales.rows), scales.cols)) {
+      matrix.zeros = zeros.packed_down_columns(Element::offset_int, packing.bits, packing.order);
+    } else {
+      attach_plain_zeros(module, matrix, zeros, scales);
+    }
+  }
+
+  void add_transforms(const Module& module, QuantMatrix& matrix) override {
+    const bool was_linear = module.kind() == ModuleClass::bare_router && (routers_are_linear_ || !matrix.dense());
+    rotations_.attach(module, was_linear ? ModuleClass::linear : module.kind(), matrix);
+  }
+
+  int declared_bits(const Module& module) const override {
+    if (!compressed_) return 0;
+    return ignored_.find(module.name(), module.kind()) ? kUnquantizedBits : scheme_of(module).bits;
+  }
+
+  std::vector<Scheme> schemes_;
+  Scheme unmatched_{.bits = kUnquantizedBits};
+  CtTargets targets_;
+  CtTargets ignored_;
+  CtRotations rotations_;
+  bool compressed_ = true;
+  bool routers_are_linear_ = false;  // as they were before transformers 5
+};
+
+}  // namespace
+
+std::unique_ptr<Format> open_compressed_tensors(const QuantSettings& settings) {
+  return std::make_unique<CompressedTensors>(settings.config, settings.model);
+}
+
+}  // namespace nibble

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "formats/ct_targets.h"
+
+namespace nibble {
+
+// The part of compressed-tensors' transform_config that is not already folded into the weights.
+class CtRotations {
+ public:
+  explicit CtRotations(const Config& transform_config);
+
+  void attach(const Module& module, ModuleClass kind, QuantMatrix& matrix);
+
+  // Whether this is one of the stored rotation matrices.
+  bool owns(std::string_view tensor) const;
+  // Rotating both q and k changes no score, so nibble does neither.
+  bool rotates_keys() const { return rotates_keys_; }
+
+ private:
+  struct Rule {
+    std::string scheme;
+    std::string type;
+    std::string location;  // input or output
+    int size = 0;          // 0 is the whole vector
+    bool permuted = false;
+    bool inverse = false;
+    CtTargets targets;
+    CtTargets ignored;
+    std::map<int64_t, DeferredFloats> matrices;  // by size
+  };
+
+  void read_scheme(const std::string& name, const Config& scheme);
+  static DeferredFloats find_matrix(const Rule& rule, int64_t size, Ledger& ledger);
+
+  std::vector<Rule> rules_;
+  std::vector<std::string> schemes_;
+  bool rotates_keys_ = false;
+};
+
+}  // namespace nibble

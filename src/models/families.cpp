@@ -1,0 +1,58 @@
+#include "models/families.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+namespace nibble {
+namespace {
+
+struct Family {
+  std::string_view model_type;
+  DecoderSpec (*describe)(const Config&);
+};
+
+constexpr std::array kFamilies = {
+    Family{"gemma3", describe_gemma3},
+    Family{"gemma4", describe_gemma4},
+    Family{"gemma4_unified", describe_gemma4},
+    Family{"gpt_oss", describe_gpt_oss},
+    Family{"laguna", describe_laguna},
+    Family{"llama", describe_llama},
+    Family{"llama4", describe_llama4},
+    Family{"mistral", describe_mistral},
+    Family{"mixtral", describe_mixtral},
+    Family{"phi3", describe_phi3},
+    Family{"qwen2", describe_qwen2},
+    Family{"qwen3", describe_qwen3},
+    Family{"qwen3_moe", describe_qwen3_moe},
+};
+
+}  // namespace
+
+Config with_defaults(const Config& config, std::string_view json) {
+  return config.filled_from(Config::parse(json, "the family's defaults"));
+}
+
+DecoderSpec describe_decoder(const Config& model) {
+  const Config text = model["text_config"].or_else(model);
+  const Config type = text["model_type"].or_else(model["model_type"]);
+  std::string name = type.text();
+  if (name.ends_with("_text")) name.resize(name.size() - 5);
+  const auto* family = std::ranges::find(kFamilies, name, &Family::model_type);
+  if (family == kFamilies.end()) {
+    std::vector<std::string_view> names;
+    names.reserve(kFamilies.size());
+    for (const Family& known : kFamilies) names.push_back(known.model_type);
+    const std::string wrapper = model["text_config"] ? fmt::format(" (inside {})", model["model_type"].json()) : "";
+    type.refuse(fmt::format("nibble does not serve that family{}. It serves {}", wrapper, fmt::join(names, ", ")));
+  }
+  DecoderSpec spec = family->describe(text);
+  spec.family = name;
+  spec.head_may_be_tied = spec.head_may_be_tied || model["tie_word_embeddings"].flag_or(false);
+  spec.trained_in_bf16 = text.any_of({"dtype", "torch_dtype"}).or_else(model.any_of({"dtype", "torch_dtype"})).text_or("") == "bfloat16";
+  return spec;
+}
+
+}  // namespace nibble

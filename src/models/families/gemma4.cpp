@@ -1,0 +1,116 @@
+#include "models/families.h"
+#include "models/spec_builder.h"
+
+#include <cmath>
+#include <cstdlib>
+#include <map>
+
+namespace nibble {
+
+namespace {
+
+// The keys of per_layer_config are layer numbers, padded with zeros.
+Config overrides_of(const Config& config, int n) {
+  for (const auto& [key, overrides] : config["per_layer_config"].members()) {
+    if (std::strtol(key.c_str(), nullptr, 10) == n) return overrides;
+  }
+  return {};
+}
+
+AttentionOptions attention_options(const SpecBuilder& builder, const Config& config, int n) {
+  const bool bias = config["attention_bias"].flag_or(false);
+  AttentionOptions options{.head_norms = true, .qkv_bias = bias, .output_bias = bias};
+  if (n + 1 < builder.layers()) options.layer_type = builder.layer_type((n + 1) % 6 != 0);
+  const bool full = options.layer_type == kFullAttention;
+  if (full && config["attention_k_eq_v"].flag_or(false)) options.kv_source = KvSource::v_from_k;
+  if (config["per_layer_config"]) {
+    options.head_dim = overrides_of(config, n)["head_dim"].size_or(0);
+    options.kv_heads = overrides_of(config, n)["num_key_value_heads"].size_or(0);
+  } else if (full) {
+    options.head_dim = config["global_head_dim"].size_or(512);
+    if (options.kv_source == KvSource::v_from_k) options.kv_heads = config["num_global_key_value_heads"].size_or(0);
+  }
+  return options;
+}
+
+void add_experts(SpecBuilder& builder, const Config& config, LayerSpec& layer) {
+  const int hidden = builder.spec().hidden;
+  MoeSpec moe = builder.moe({"router.proj"}, ModuleClass::linear, {.modules = {"experts"}, .width = config["moe_intermediate_size"].size()});
+  moe.math.renormalize = true;
+  moe.router_norm = builder.weightless_norm();
+  moe.router_norm->weight = builder.vector({"router.scale"}, hidden, 1 / std::sqrt(static_cast<float>(hidden)));
+  moe.expert_factors = builder.vector({"router.per_expert_scale"}, moe.math.experts);
+  moe.input_norm = builder.norm("pre_feedforward_layernorm_2");
+  moe.output_norm = builder.norm("post_feedforward_layernorm_2");
+  layer.moe = moe;
+  layer.mlp_output_norm = builder.norm("post_feedforward_layernorm_1");
+}
+
+LayerInputsSpec layer_inputs(SpecBuilder& builder, const Config& config) {
+  const DecoderSpec& spec = builder.spec();
+  if (config["vocab_size_per_layer_input"].size_or(spec.vocab) != spec.vocab) {
+    config["vocab_size_per_layer_input"].refuse("it must equal vocab_size");
+  }
+  const int width = config["hidden_size_per_layer_input"].size();
+  const int64_t all = int64_t{width} * builder.layers();
+  LayerInputsSpec inputs{width, builder.matrix("embed_tokens_per_layer", spec.vocab, all, ModuleClass::embedding),
+                         builder.matrix("per_layer_model_projection", all, spec.hidden), builder.norm("per_layer_projection_norm", width)};
+  // The projection is scaled by hidden^-0.5 before its norm, which only makes epsilon count for more.
+  inputs.norm.epsilon *= static_cast<float>(spec.hidden);
+  return inputs;
+}
+
+}  // namespace
+
+DecoderSpec describe_gemma4(const Config& stored) {
+  const Config config = with_defaults(stored, R"({"head_dim": 256, "hidden_activation": "gelu_pytorch_tanh",
+      "max_position_embeddings": 131072, "tie_word_embeddings": true, "sliding_window": 512,
+      "rope_parameters": {"sliding_attention": {"rope_theta": 1e4},
+      "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}})");
+  if (config["use_bidirectional_attention"].json() == "\"all\"") config["use_bidirectional_attention"].refuse("nibble serves only causal models");
+  SpecBuilder builder(config);
+  DecoderSpec& spec = builder.spec();
+  spec.embedding_scale = std::sqrt(static_cast<float>(spec.hidden));
+  spec.logit_cap = static_cast<float>(config["final_logit_softcapping"].positive_or(0));
+  const bool unified = config["model_type"].text_or("").starts_with("gemma4_unified");
+  if (config["hidden_size_per_layer_input"].integer_or(unified ? 0 : 256) != 0) {
+    spec.layer_inputs = layer_inputs(builder, with_defaults(config, R"({"hidden_size_per_layer_input": 256})"));
+  }
+
+  const int64_t first_sharing = builder.layers() - config["num_kv_shared_layers"].integer_or(0);
+  std::map<std::string, int> last_of_type;
+  for (int n = 0; n < builder.layers(); ++n) {
+    LayerSpec& layer = builder.add_layer("pre_feedforward_layernorm");
+    const bool shares = n >= first_sharing;
+    AttentionOptions options = attention_options(builder, config, n);
+    if (shares) {
+      if (!last_of_type.contains(options.layer_type)) config["num_kv_shared_layers"].refuse("then no layer writes the keys that others read");
+      const AttentionMath& writer = spec.layers[last_of_type[options.layer_type]].attention.math;
+      options.kv_heads = writer.kv_heads;
+      options.head_dim = writer.head_dim;
+      options.kv_source = KvSource::other_layer;
+      for (const char* unused : {"self_attn.k_", "self_attn.v_"}) builder.set_aside(unused, "keys and values of layers that read an earlier layer's");
+    } else {
+      last_of_type[options.layer_type] = n;
+    }
+    layer.attention = builder.attention(options);
+    layer.attention.cache_layer = last_of_type[options.layer_type];
+    layer.attention.math.score_scale = 1;
+    if (!shares) layer.attention.v_norm = builder.weightless_norm();
+    layer.attention_output_norm = builder.norm("post_attention_layernorm");
+
+    const int64_t widening = shares && config["use_double_wide_mlp"].flag_or(false) ? 2 : 1;
+    layer.mlp = builder.mlp({"mlp"}, config["intermediate_size"].size() * widening);
+    if (config["enable_moe_block"].flag_or(false)) add_experts(builder, config, layer);
+    layer.feed_forward_output_norm = builder.norm("post_feedforward_layernorm");
+    if (spec.layer_inputs) {
+      const int width = spec.layer_inputs->width;
+      layer.layer_input = {builder.matrix("per_layer_input_gate", width, spec.hidden), builder.matrix("per_layer_projection", spec.hidden, width),
+                           builder.norm("post_per_layer_input_norm")};
+    }
+    layer.scalar = builder.vector({"layer_scalar"}, 1);
+  }
+  return builder.finish();
+}
+
+}  // namespace nibble

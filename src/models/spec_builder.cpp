@@ -1,0 +1,203 @@
+#include "models/spec_builder.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+
+namespace nibble {
+namespace {
+
+int size_up_to(const Config& value, int limit) {
+  if (value.size() > limit) value.refuse(fmt::format("nibble's limit is {}", limit));
+  return value.size();
+}
+
+Activation read_activation(const Config& value) {
+  const std::string name = value.text_or("silu");
+  if (name == "silu" || name == "swish") return Activation::silu;
+  if (name == "gelu_pytorch_tanh" || name == "gelu_new" || name == "gelu_fast") return Activation::gelu_tanh;
+  value.refuse("nibble implements only silu and gelu_pytorch_tanh");
+}
+
+}  // namespace
+
+SpecBuilder::SpecBuilder(Config config, float norm_offset)
+    : config_(std::move(config)),
+      layers_(size_up_to(config_["num_hidden_layers"], kMaxLayers)),
+      epsilon_(static_cast<float>(config_["rms_norm_eps"].positive_or(1e-6))),
+      norm_offset_(norm_offset) {
+  spec_.hidden = config_["hidden_size"].size();
+  spec_.vocab = config_["vocab_size"].size();
+  spec_.max_context = spec_.default_context = config_["max_position_embeddings"].size();
+  spec_.activation = read_activation(config_.any_of({"hidden_activation", "hidden_act"}));
+  spec_.head_may_be_tied = config_["tie_word_embeddings"].flag_or(false);
+  spec_.embedding = matrix("embed_tokens", spec_.vocab, spec_.hidden, ModuleClass::embedding);
+  spec_.head = matrix("lm_head", spec_.vocab, spec_.hidden);
+  spec_.final_norm = norm("norm");
+  spec_.layers.reserve(layers_);
+}
+
+LayerSpec& SpecBuilder::add_layer(std::string_view feed_forward_norm) {
+  ++layer_;
+  LayerSpec& layer = spec_.layers.emplace_back();
+  layer.attention_norm = norm("input_layernorm");
+  layer.feed_forward_norm = norm(feed_forward_norm);
+  return layer;
+}
+
+Config SpecBuilder::layer_entry(const Config& list) const {
+  const std::vector<Config> entries = list.items();
+  if (entries.empty()) return {};
+  if (std::ssize(entries) < layers_) list.refuse(fmt::format("it must have an entry for each of the {} layers", layers_));
+  return entries[layer_];
+}
+
+std::string SpecBuilder::layer_type(bool slides_by_default) const {
+  const Config entry = layer_entry(config_["layer_types"]);
+  std::string type = entry.text_or(slides_by_default ? kSlidingAttention : kFullAttention);
+  if (type != kFullAttention && type != kSlidingAttention && type != kChunkedAttention) {
+    entry.refuse("nibble implements only full, sliding and chunked attention");
+  }
+  return type;
+}
+
+std::string SpecBuilder::name_of(std::string_view name) const {
+  return layer_ == kAbsent ? std::string(name) : fmt::format("layers.{}.{}", layer_, name);
+}
+
+MatrixId SpecBuilder::add_matrix(std::string role, int64_t rows, int64_t cols, std::vector<Place> places, bool bias) {
+  if (std::max(rows, cols) > Config::kMaxSize) {
+    fail("config.json makes {} {} by {}, and nibble's limit is {}", role, rows, cols, Config::kMaxSize);
+  }
+  for (Place& place : places) place.module = name_of(place.module);
+  spec_.matrices.push_back({.layer = layer_, .role = std::move(role), .rows = rows, .cols = cols, .places = std::move(places), .needs_bias = bias});
+  return static_cast<MatrixId>(spec_.matrices.size()) - 1;
+}
+
+MatrixId SpecBuilder::matrix(std::string_view name, int64_t rows, int64_t cols, ModuleClass kind) {
+  return add_matrix(std::string(name), rows, cols, {{std::string(name), {rows, cols, kind}}}, false);
+}
+
+VectorId SpecBuilder::vector(const std::vector<std::string_view>& names, int64_t size, float factor) {
+  VectorSpec& added = spec_.vectors.emplace_back(VectorSpec{.size = size, .factor = factor});
+  for (const std::string_view name : names) added.names.push_back(name_of(name));
+  return static_cast<VectorId>(spec_.vectors.size()) - 1;
+}
+
+NormSpec SpecBuilder::norm(std::string_view module, int size) {
+  const VectorId weight = vector({fmt::format("{}.weight", module)}, size == 0 ? spec_.hidden : size);
+  spec_.vectors.back().offset = norm_offset_;
+  return {weight, epsilon_};
+}
+
+Mask SpecBuilder::mask_of(const std::string& layer_type) const {
+  if (layer_type == kSlidingAttention) return {MaskKind::sliding, config_["sliding_window"].size()};
+  if (layer_type == kChunkedAttention) return {MaskKind::chunked, config_["attention_chunk_size"].size()};
+  return {};
+}
+
+AttentionMath SpecBuilder::attention_math(const AttentionOptions& options) const {
+  AttentionMath math{.mask = mask_of(options.layer_type), .kv_source = options.kv_source, .gate = options.gate};
+  math.q_heads = options.q_heads != 0 ? options.q_heads : config_["num_attention_heads"].size();
+  math.kv_heads = options.kv_heads != 0 ? options.kv_heads : config_["num_key_value_heads"].size_or(math.q_heads);
+  math.head_dim = options.head_dim != 0 ? options.head_dim : config_["head_dim"].size_or(spec_.hidden / math.q_heads);
+  if (math.q_heads > kMaxHeads || math.q_heads % math.kv_heads != 0) {
+    fail("config.json gives layer {} {} query heads (num_attention_heads) and {} KV heads (num_key_value_heads). The "
+         "first must be a multiple of the second, and at most {}", layer_, math.q_heads, math.kv_heads, kMaxHeads);
+  }
+  if (math.head_dim < 2 || math.head_dim > kMaxHeadDim || math.head_dim % 2 != 0) {
+    fail("config.json gives layer {} a head_dim of {}. It must be even, and from 2 to {}", layer_, math.head_dim, kMaxHeadDim);
+  }
+  math.score_scale = 1 / std::sqrt(static_cast<float>(math.head_dim));
+  return math;
+}
+
+AttentionSpec SpecBuilder::attention(const AttentionOptions& options) {
+  AttentionSpec attention{.module = name_of("self_attn"), .math = attention_math(options), .cache_layer = layer_};
+  AttentionMath& math = attention.math;
+  Rope rope = read_rope(options.rope.value_or(rope_parameters(config_, options.layer_type)), config_, math.head_dim);
+  math.rotary = rope.rotary;
+  spec_.max_context = std::max(spec_.max_context, rope.reach);
+  // Long-context frequencies change every answer, so they are used only when asked for.
+  spec_.default_context = rope.table.long_after != 0 ? std::min(rope.table.long_after, spec_.max_context) : spec_.max_context;
+  attention.rope = std::move(rope.table);
+
+  const int64_t hidden = spec_.hidden;
+  int64_t fused_row = 0;
+  const auto projection = [&](const std::string& name, int64_t rows, bool bias) {
+    if (rows == 0) return kAbsent;
+    std::vector<Place> places = {{"self_attn." + name, {rows, hidden}}};
+    if (options.fused) places.insert(places.begin(), {"self_attn.qkv_proj", {math.projected_width(), hidden}, fused_row});
+    fused_row += rows;
+    return add_matrix(name, rows, hidden, std::move(places), bias);
+  };
+  attention.q = projection("q_proj", math.q_width(), options.qkv_bias);
+  attention.k = projection("k_proj", math.k_width(), options.qkv_bias);
+  attention.v = projection("v_proj", math.v_width(), options.qkv_bias);
+  attention.gate = projection("g_proj", math.gate_width(), false);
+  attention.output = add_matrix("o_proj", hidden, math.q_width(), {{"self_attn.o_proj", {hidden, math.q_width()}}}, options.output_bias);
+  if (options.head_norms) {
+    attention.q_norm = norm("self_attn.q_norm", math.head_dim);
+    if (attention.k != kAbsent) attention.k_norm = norm("self_attn.k_norm", math.head_dim);
+  }
+  return attention;
+}
+
+MlpSpec SpecBuilder::mlp(const std::vector<std::string_view>& modules, int64_t width, bool bias) {
+  const int64_t hidden = spec_.hidden;
+  std::vector<Place> gate;
+  std::vector<Place> up;
+  std::vector<Place> down;
+  for (const std::string_view module : modules) {
+    const std::string at(module);
+    gate.insert(gate.end(), {{at + ".gate_proj", {width, hidden}}, {at + ".gate_up_proj", {2 * width, hidden}}});
+    up.insert(up.end(), {{at + ".up_proj", {width, hidden}}, {at + ".gate_up_proj", {2 * width, hidden}, width}});
+    down.push_back({at + ".down_proj", {hidden, width}});
+  }
+  const std::string role = modules.front().find("shared") != std::string_view::npos ? "shared_expert." : "mlp.";
+  return {add_matrix(role + "gate_proj", width, hidden, std::move(gate), bias), add_matrix(role + "up_proj", width, hidden, std::move(up), bias),
+          add_matrix(role + "down_proj", hidden, width, std::move(down), bias)};
+}
+
+MlpSpec SpecBuilder::experts(int count, const ExpertOptions& options) {
+  const int64_t hidden = spec_.hidden;
+  const int64_t width = options.width;
+  // `fused` is where it lies in a module that holds both gate and up, or is alone.
+  const auto projection = [&](const std::string& name, const std::string& numbered, const ModuleShape& shape, const Place& fused) {
+    std::vector<Place> places;
+    for (const std::string& at : options.modules) {
+      Place stacked = fused;
+      stacked.module = fmt::format("{}.{}", at, fused.module);
+      stacked.shape.experts = count;
+      stacked.shape.inputs_first = options.inputs_first;
+      places.insert(places.end(), {{fmt::format("{}.#.{}", at, name), shape}, {fmt::format("{}.#.{}", at, numbered), shape},
+                                   {fmt::format("{}.#.{}", at, fused.module), fused.shape, fused.first_row, fused.row_step}, stacked});
+    }
+    const MatrixId id = add_matrix("experts." + name, shape.rows, shape.cols, std::move(places), options.bias);
+    spec_.matrices[id].copies = count;
+    return id;
+  };
+  const int64_t step = options.interleaved ? 2 : 1;
+  return {projection("gate_proj", "w1", {width, hidden}, {"gate_up_proj", {2 * width, hidden}, 0, step}),
+          projection("up_proj", "w3", {width, hidden}, {"gate_up_proj", {2 * width, hidden}, options.interleaved ? 1 : width, step}),
+          projection("down_proj", "w2", {hidden, width}, {"down_proj", {hidden, width}})};
+}
+
+MoeSpec SpecBuilder::moe(const std::vector<std::string_view>& routers, ModuleClass router_class, const ExpertOptions& options) {
+  MoeSpec moe;
+  moe.math.experts = size_up_to(config_.any_of({"num_experts", "num_local_experts", "n_routed_experts"}), kMaxExperts);
+  moe.math.top_k = size_up_to(config_.any_of({"num_experts_per_tok", "top_k_experts", "experts_per_token"}), std::min(moe.math.experts, kMaxTopK));
+  std::vector<Place> places;
+  places.reserve(routers.size());
+  for (const std::string_view name : routers) places.push_back({std::string(name), {moe.math.experts, spec_.hidden, router_class}});
+  moe.router = add_matrix("router", moe.math.experts, spec_.hidden, std::move(places), options.bias);
+  moe.experts = experts(moe.math.experts, options);
+  return moe;
+}
+
+void SpecBuilder::set_aside(std::string_view prefix, std::string reason) {
+  spec_.unneeded.push_back({name_of(prefix), std::move(reason)});
+}
+
+}  // namespace nibble

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/config.h"
+#include "models/decoder_spec.h"
+#include "models/rope.h"
+
+namespace nibble {
+
+inline constexpr int kMaxLayers = 1024;
+inline constexpr int kMaxHeads = 4096;
+
+inline constexpr std::string_view kFullAttention = "full_attention";
+inline constexpr std::string_view kSlidingAttention = "sliding_attention";
+inline constexpr std::string_view kChunkedAttention = "chunked_attention";
+
+// A size of 0 is taken from the config's usual key.
+struct AttentionOptions {
+  std::string layer_type{kFullAttention};
+  int q_heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+  bool head_norms = false;  // q_norm and k_norm
+  bool qkv_bias = false;
+  bool output_bias = false;
+  bool fused = false;  // stored as one qkv_proj
+  KvSource kv_source = KvSource::projected;
+  OutputGate gate = OutputGate::none;
+  std::optional<Config> rope;  // in place of the layer type's parameters
+};
+
+struct ExpertOptions {
+  std::vector<std::string> modules;  // where the experts may be
+  int width = 0;
+  // How tensors that stack all the experts are laid out.
+  bool inputs_first = false;
+  bool interleaved = false;  // gate and up rows alternate
+  bool bias = false;
+};
+
+// The parts that families share. It starts a spec with the baseline's embedding, final norm and head.
+class SpecBuilder {
+ public:
+  // `norm_offset` is 1 where norms multiply by 1 + weight.
+  explicit SpecBuilder(Config config, float norm_offset = 0);
+
+  DecoderSpec& spec() { return spec_; }
+  DecoderSpec finish() { return std::move(spec_); }
+  int layers() const { return layers_; }
+
+  // From here on, names are relative to the next layer. It has the baseline's two norms.
+  LayerSpec& add_layer(std::string_view feed_forward_norm = "post_attention_layernorm");
+
+  // The next layer's entry in a list that has one for each layer; nothing if there is no list.
+  Config layer_entry(const Config& list) const;
+  // From layer_types, or else sliding if `slides_by_default`.
+  std::string layer_type(bool slides_by_default) const;
+
+  MatrixId matrix(std::string_view name, int64_t rows, int64_t cols, ModuleClass kind = ModuleClass::linear);
+  VectorId vector(const std::vector<std::string_view>& names, int64_t size, float factor = 1);
+  NormSpec norm(std::string_view module, int size = 0);
+  NormSpec weightless_norm() const { return {kAbsent, epsilon_}; }
+
+  AttentionSpec attention(const AttentionOptions& options);
+  // gate_up_proj may hold both gate and up.
+  MlpSpec mlp(const std::vector<std::string_view>& modules, int64_t width, bool bias = false);
+  // Takes the number of experts, and of those chosen, from the config.
+  MoeSpec moe(const std::vector<std::string_view>& routers, ModuleClass router_class, const ExpertOptions& options);
+
+  void set_aside(std::string_view prefix, std::string reason);
+
+ private:
+  std::string name_of(std::string_view name) const;
+  MatrixId add_matrix(std::string role, int64_t rows, int64_t cols, std::vector<Place> places, bool bias);
+  AttentionMath attention_math(const AttentionOptions& options) const;
+  Mask mask_of(const std::string& layer_type) const;
+  MlpSpec experts(int count, const ExpertOptions& options);
+
+  Config config_;
+  DecoderSpec spec_;
+  int layers_;
+  int layer_ = kAbsent;
+  float epsilon_;
+  float norm_offset_;
+};
+
+}  // namespace nibble
