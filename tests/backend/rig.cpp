@@ -47,6 +47,9 @@ std::vector<int32_t> scattered_columns(const Encoding& encoding, uint64_t seed) 
 
 INSTANTIATE_TEST_SUITE_P(, Ops, ::testing::ValuesIn(all_targets()), [](const auto& test) { return test.param.name(); });
 
+INSTANTIATE_TEST_SUITE_P(, CpuOps, ::testing::ValuesIn(cpu_targets()),
+                         [](const auto& test) { return test.param.name(); });
+
 std::string Target::name() const {
   return fmt::format("{}_{}", gpu() ? "cuda" : "cpu_" + instruction_set,
                      precision == Precision::fast ? "fast" : "float32");
@@ -200,7 +203,7 @@ std::vector<LoadedMatrix> Rig::load(std::span<const MatrixSpec> specs, int64_t c
     sources_.push_back(std::make_unique<RandomSource>(encoding, ++seed_, std::move(order)));
     if (spec.bias) biases[index] = random_floats(spec.rows, ++seed_);
     const bool transforms = spec.transforms.changes_input() || spec.transforms.output;
-    loads.push_back({sources_.back().get(), biases[index], transforms ? &spec.transforms : nullptr});
+    loads.push_back({sources_.back().get(), biases[index], transforms ? &spec.transforms : nullptr, spec.head});
   }
   const std::vector<const Matrix*> matrices = backend_->load_matrices(loads);
   std::vector<LoadedMatrix> loaded;
@@ -211,9 +214,9 @@ std::vector<LoadedMatrix> Rig::load(std::span<const MatrixSpec> specs, int64_t c
   return loaded;
 }
 
-const Matrix* Rig::load_table(std::span<const float> values, int64_t width) {
+const Matrix* Rig::load_table(std::span<const float> values, int64_t width, bool head) {
   sources_.push_back(std::make_unique<TableSource>(target_, values, width));
-  return backend_->load_matrices({{{sources_.back().get()}}})[0];
+  return backend_->load_matrices({{{.source = sources_.back().get(), .head = head}}})[0];
 }
 
 const Vector* Rig::load(const std::vector<float>& values) const {

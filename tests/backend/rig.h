@@ -33,6 +33,9 @@ class Ops : public ::testing::TestWithParam<Target> {
   static const Target& target() { return GetParam(); }
 };
 
+// Runs on every instruction set.
+class CpuOps : public Ops {};
+
 // Names the case in any failure, and reports an exception without ending the test. If NIBBLE_TEST_CASE is set, only
 // the cases whose names contain it run.
 void run_case(const std::string& name, const std::function<void()>& body);
@@ -71,6 +74,7 @@ struct MatrixSpec {
   bool scattered = false;  // has a column order
   bool bias = false;
   Transforms transforms;
+  bool head = false;
 
   int input_width() const { return static_cast<int>(inputs - transforms.input.before - transforms.input.after); }
   int output_width() const { return static_cast<int>(rows - transforms.output.before - transforms.output.after); }
@@ -136,7 +140,7 @@ class Rig {
 
   // Random weights. About `checked_rows` of each have a reference.
   std::vector<LoadedMatrix> load(std::span<const MatrixSpec> specs, int64_t checked_rows = 300);
-  const Matrix* load_table(std::span<const float> values, int64_t width);
+  const Matrix* load_table(std::span<const float> values, int64_t width, bool head = false);
   const Vector* load(const std::vector<float>& values) const;
   std::optional<Norm> load(const std::optional<PlainNorm>& norm) const;
   // Wider than asked, as buffers are shared between ops.

@@ -137,7 +137,9 @@ void check_head(const Target& target, const HeadCase& test) {
   work.vocab = static_cast<int>(vocab);
   work.output_rows = std::min(work.tokens, 130);
   Rig rig(target, work);
-  const LoadedMatrix head = rig.load({{test.spec}}, test.checked_rows)[0];
+  MatrixSpec spec = test.spec;
+  spec.head = true;
+  const LoadedMatrix head = rig.load({{spec}}, test.checked_rows)[0];
   const PlainNorm norm = random_norm(hidden, 1);
   const Feed input = rig.random_feed(hidden, 4);
   const LogitsOp op = {input.buffer, *rig.load(std::optional(norm)), head.matrix, test.cap};
@@ -194,16 +196,16 @@ TEST_P(Ops, Logits) {
 }
 
 TEST_P(Ops, BestTokenIsTheFirstOfEqualsAndReportsNonFiniteRows) {
-  constexpr int kVocab = 5000;
+  constexpr int kVocab = 40000;
   constexpr int kHidden = 128;
   std::vector<float> weights = random_floats(int64_t{kVocab} * kHidden, 1, 0.01F);
-  for (const int64_t token : {77, 78, 1500, 4999}) std::fill_n(&weights[token * kHidden], kHidden, 1.0F);
+  for (const int64_t token : {77, 78, 1500, 39999}) std::fill_n(&weights[token * kHidden], kHidden, 1.0F);
   Work work(target(), 3, kHidden);
   work.vocab = kVocab;
   work.output_rows = 3;
   Rig rig(target(), work);
   const Feed input = rig.feed(random_floats(int64_t{Rig::kTokens} * kHidden, 2, 0.1F, 1), kHidden);
-  const LogitsOp op = {input.buffer, {}, rig.load_table(weights, kHidden)};
+  const LogitsOp op = {input.buffer, {}, rig.load_table(weights, kHidden, true)};
   Step step = rig.random_step(3);
   step.tokens[1] = Rig::kPoisonToken;
   step.output_rows = {0, 1, 2};

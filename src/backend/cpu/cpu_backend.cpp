@@ -8,6 +8,7 @@
 #include "backend/cpu/attention.h"
 #include "backend/cpu/experts.h"
 #include "backend/cpu/head.h"
+#include "backend/cpu/sketch.h"
 #include "base/error.h"
 #include "base/system.h"
 
@@ -29,7 +30,7 @@ class CpuCosts final : public DeviceCosts {
 
   int64_t scratch_bytes(const WorkShape& work) const override {
     return Multiplier::scratch_bytes(work) + Attention::scratch_bytes(work) + Mixture::scratch_bytes(work) +
-           Head::scratch_bytes(work);
+           Head::scratch_bytes(work) + (precision_ == Precision::fast ? sketch_bytes(work.vocab, work.hidden) : 0);
   }
 
  private:
@@ -78,7 +79,11 @@ class CpuBackend final : public Backend {
 
   std::vector<const Matrix*> load_matrices(std::span<const MatrixLoad> loads) override {
     std::vector<const Matrix*> matrices;
-    for (auto& matrix : cpu::load_matrices(loads, context_.pool)) matrices.push_back(keep(std::move(matrix)));
+    for (auto& matrix : cpu::load_matrices(loads, context_.pool)) {
+      const MatrixLoad& load = loads[matrices.size()];
+      if (load.head) matrix->sketch = make_sketch(context_, *matrix, *load.source);
+      matrices.push_back(keep(std::move(matrix)));
+    }
     return matrices;
   }
 

@@ -1,5 +1,9 @@
 #include "backend/cpu/head.h"
 
+#include <atomic>
+
+#include "backend/cpu/sketch.h"
+
 namespace nibble::cpu {
 
 int64_t Head::scratch_bytes(const WorkShape& work) {
@@ -39,10 +43,8 @@ std::span<const float> Head::all_logits() {
 
 std::span<const BestToken> Head::best_tokens() {
   if (rows_ == 0 || !best_.empty()) return best_;
-  const int64_t vocab = matrix_->output_width();
-  const float* logits = all_logits().data();
   best_.resize(rows_);
-  context_.for_each(rows_, vocab, [&](int64_t row, int) { best_[row] = best_of(logits + row * vocab); });
+  if (!logits_.empty() || matrix_->sketch == nullptr || !find_best_by_sketch()) find_best(all_logits().data());
   return best_;
 }
 
@@ -61,11 +63,31 @@ float* Head::multiply(const CpuMatrix& matrix) {
   return results;
 }
 
-BestToken Head::best_of(const float* logits) const {
+void Head::find_best(const float* logits) {
   const int64_t vocab = matrix_->output_width();
-  const float largest = context_.kernels.largest(logits, vocab);
-  if (std::isnan(largest)) return {kNonFiniteLogits, largest};
-  return {static_cast<int32_t>(std::find(logits, logits + vocab, largest) - logits), largest};
+  context_.for_each(rows_, vocab, [&](int64_t row, int) {
+    best_[row] = first_largest(context_.kernels, std::span(logits + row * vocab, vocab));
+  });
+}
+
+bool Head::find_best_by_sketch() {
+  const int64_t vocab = matrix_->output_width();
+  const int64_t width = matrix_->input_width();
+  const float* estimates = multiply(*matrix_->sketch->matrix);
+  const auto* inputs = reinterpret_cast<const float*>(inputs_.data());
+  std::atomic<bool> found = true;
+  context_.pool.for_each(rows_, [&](int64_t row, int) {
+    // Past this many, one pass over the whole head costs less.
+    const int64_t most_candidates = vocab / 8 / rows_;
+    const std::optional<BestToken> best = rescore(context_.kernels, *matrix_, inputs + row * width,
+                                                  std::span(estimates + row * vocab, vocab), cap_, most_candidates);
+    if (best) {
+      best_[row] = *best;
+    } else {
+      found = false;
+    }
+  });
+  return found;
 }
 
 }  // namespace nibble::cpu

@@ -22,7 +22,8 @@ class Head {
 
  private:
   float* multiply(const CpuMatrix& matrix);
-  BestToken best_of(const float* logits) const;
+  void find_best(const float* logits);
+  bool find_best_by_sketch();
 
   const Context& context_;
   Multiplier& multiplier_;

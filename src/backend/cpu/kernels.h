@@ -43,8 +43,9 @@ struct Weights {
 // Activations as int8, with a scale for each `block` columns. They lie in tiles of kTileTokens tokens, the last one
 // narrower. A tile is a run of blocks, and a block is BlockHeader [tokens] and then int8 [steps, tokens, kStepColumns].
 struct Quantization {
-  int block = 0;       // 0 leaves activations in float32, row-major
-  int zero_point = 0;  // of the weights' codes, as the dot product sees them
+  int block = 0;        // 0 leaves activations in float32, row-major
+  int zero_point = 0;   // of the weights' codes, as the dot product sees them
+  float largest = 127;  // what a block's largest value becomes
 };
 
 struct BlockHeader {
@@ -87,6 +88,8 @@ struct Kernels {
   void (*multiply_quantized)(const Weights& weights, int64_t slab, const std::byte* tiles, int block, int tokens,
                              float* products);
   void (*multiply_floats)(const Weights& weights, int64_t slab, const float* inputs, int tokens, float* products);
+  // All the columns of a row of dense weights.
+  void (*widen_row)(const Weights& weights, int64_t row, float* values);
 
   // Adds each query's [dim] weighted values to its `sums` [padded_dim]. Queries are in order of position, and do not
   // depend on one another.

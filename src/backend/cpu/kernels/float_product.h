@@ -26,6 +26,9 @@ void decode_step(const Weights& weights, const std::byte* group, int64_t step, f
   constexpr float kMiddle = middle_code(Kind);
   const std::byte* codes = group + weights.codes_offset + step * kStepBytes<Kind>;
   const float* table = weights.table;
+  const std::byte* ahead = codes + kPrefetchDistance;
+  prefetch<kStepBytes<Kind>>(ahead);
+  if (step == 0) prefetch_group_header(weights, group);
   for (int row = 0; row < kSlabRows; row += kLanes) {
     Floats scales = load_scales(weights.scales, group, row) * weights.global_scale;
     if constexpr (Kind == CodeKind::fp8) scales *= kE4m3Factor;
@@ -84,6 +87,18 @@ NIBBLE_INLINE Floats load_dense(const std::byte* from) {
   if constexpr (Kind == CodeKind::bf16) return load_bf16(from);
   if constexpr (Kind == CodeKind::f16) return load_f16(from);
   return load<Floats>(from);
+}
+
+template <CodeKind Kind>
+void widen(const std::byte* codes, int64_t count, float* values) {
+  for (int64_t at = 0; at < count; at += kLanes) store(values + at, load_dense<Kind>(codes + at * code_bits(Kind) / 8));
+}
+
+inline void widen_row(const Weights& weights, int64_t row, float* values) {
+  auto* convert = widen<CodeKind::f32>;
+  if (weights.codes == CodeKind::bf16) convert = widen<CodeKind::bf16>;
+  if (weights.codes == CodeKind::f16) convert = widen<CodeKind::f16>;
+  convert(weights.data + row * (weights.slab_bytes / kSlabRows), weights.cols, values);
 }
 
 inline constexpr int kDenseTileRows = 4;

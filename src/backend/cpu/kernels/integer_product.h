@@ -31,7 +31,7 @@ inline void quantize(const float* values, int64_t cols, Quantization how, std::b
     Ints sizes{};
     for (int col = 0; col < how.block; col += kLanes) sizes = larger(sizes, load<Ints>(values + col) & 0x7FFFFFFF);
     const auto size = bits_as<float>(largest_lane(sizes));
-    const float factor = size > 1e-30F ? 127 / size : 0;
+    const float factor = size > 1e-30F ? how.largest / size : 0;
     std::byte* steps = tile + tile_tokens * sizeof(BlockHeader) + token * kStepColumns;
     Words sums{};
     for (int col = 0; col < how.block; col += kLanes) {
@@ -40,37 +40,40 @@ inline void quantize(const float* values, int64_t cols, Quantization how, std::b
       store_i8(steps + col / kStepColumns * tile_tokens * kStepColumns + col % kStepColumns, rounded);
     }
     const auto offset = static_cast<int32_t>(-how.zero_point * sum_of_lanes(sums));
-    store(tile + token * sizeof(BlockHeader), BlockHeader{size / 127, offset});
+    store(tile + token * sizeof(BlockHeader), BlockHeader{size / how.largest, offset});
     tile += tile_tokens * (sizeof(BlockHeader) + how.block);
   }
 }
 
+inline constexpr int kQuads = std::tuple_size_v<Quads>;
+
 template <CodeKind Kind>
-NIBBLE_INLINE Step load_step(const std::byte* codes, int row) {
-  Step step;
+NIBBLE_INLINE Quads load_quads(const std::byte* codes, int first_quad, int row) {
+  Quads quads;
   NIBBLE_UNROLL
-  for (int quad = 0; quad < 4; ++quad) {
+  for (int index = 0; index < kQuads; ++index) {
+    const int quad = first_quad + index;
     if constexpr (Kind == CodeKind::int8) {
-      step[quad] = present_wide(load_words(codes, quad, row));
+      quads[index] = present_wide(load_words(codes, quad, row));
     } else {
-      step[quad] = load_words(codes, quad / 2, row) >> (quad % 2 * 4) & 0x0F0F0F0F;
-      if constexpr (Kind == CodeKind::fp4) step[quad] = look_up_bytes(kFp4Codes, step[quad]);
+      quads[index] = load_words(codes, quad / 2, row) >> (quad % 2 * 4) & 0x0F0F0F0F;
+      if constexpr (Kind == CodeKind::fp4) quads[index] = look_up_bytes(kFp4Codes, quads[index]);
     }
   }
-  return step;
+  return quads;
 }
 
-NIBBLE_INLINE Step splat_step(const std::byte* values) {
-  Step step;
+NIBBLE_INLINE Quads splat_quads(const std::byte* values) {
+  Quads quads;
   NIBBLE_UNROLL
-  for (int quad = 0; quad < 4; ++quad) step[quad] = bits_as<Words>(splat(load<int32_t>(values + 4 * quad)));
-  return step;
+  for (int quad = 0; quad < kQuads; ++quad) quads[quad] = bits_as<Words>(splat(load<int32_t>(values + 4 * quad)));
+  return quads;
 }
 
 // One block's integer sums for some rows of a slab, held in registers.
 template <CodeKind Kind, int Tokens>
 struct IntegerTile {
-  static constexpr int kVectors = Tokens <= kRegisters / 16 ? 4 : Tokens <= kRegisters / 4 ? kRegisters / 16 : 1;
+  static constexpr int kVectors = kRegisters == 32 ? (Tokens <= 6 ? 4 : 2) : (Tokens == 1 ? 4 : Tokens <= 4 ? 2 : 1);
 
   Ints sums[Tokens][kVectors];
 
@@ -90,29 +93,30 @@ struct IntegerTile {
     }
   }
 
-  NIBBLE_INLINE void add(int token, int vector, const Step& codes, const Step& values) {
+  NIBBLE_INLINE void add(int token, int vector, const Quads& codes, const Quads& values) {
     Ints& sum = sums[token][vector];
     sum = Kind == CodeKind::int8 ? dot_wide(sum, codes, values) : dot_small(sum, codes, values);
   }
 
   // Whichever of the codes and the values are fewer wait in registers while the others pass.
-  NIBBLE_INLINE void add_step(const std::byte* codes, int row, const std::byte* values) {
-    Step held[Tokens < kVectors ? Tokens : kVectors];
+  NIBBLE_INLINE void add_quads(const std::byte* codes, int quad, int row, const std::byte* values) {
+    Quads held[Tokens < kVectors ? Tokens : kVectors];
     if constexpr (Tokens < kVectors) {
       NIBBLE_UNROLL
-      for (int token = 0; token < Tokens; ++token) held[token] = splat_step(values + token * kStepColumns);
+      for (int token = 0; token < Tokens; ++token) held[token] = splat_quads(values + 4 * quad + token * kStepColumns);
       NIBBLE_UNROLL
       for (int vector = 0; vector < kVectors; ++vector) {
-        const Step passing = load_step<Kind>(codes, row + vector * kLanes);
+        const Quads passing = load_quads<Kind>(codes, quad, row + vector * kLanes);
         NIBBLE_UNROLL
         for (int token = 0; token < Tokens; ++token) add(token, vector, passing, held[token]);
       }
     } else {
       NIBBLE_UNROLL
-      for (int vector = 0; vector < kVectors; ++vector) held[vector] = load_step<Kind>(codes, row + vector * kLanes);
+      for (int vector = 0; vector < kVectors; ++vector)
+        held[vector] = load_quads<Kind>(codes, quad, row + vector * kLanes);
       NIBBLE_UNROLL
       for (int token = 0; token < Tokens; ++token) {
-        const Step passing = splat_step(values + token * kStepColumns);
+        const Quads passing = splat_quads(values + 4 * quad + token * kStepColumns);
         NIBBLE_UNROLL
         for (int vector = 0; vector < kVectors; ++vector) add(token, vector, held[vector], passing);
       }
@@ -140,6 +144,7 @@ void multiply_tile(const Weights& weights, int64_t slab, const std::byte* inputs
   const float factor = weights.global_scale * (Kind == CodeKind::fp4 ? 0.5F : 1.0F);
   const std::byte* group = weights.data + slab * weights.slab_bytes;
   for (const std::byte* end = group + weights.slab_bytes; group < end; group += weights.group_bytes) {
+    prefetch_group_header(weights, group);
     alignas(kCacheLine) float scales[kSlabRows];
     for (int row = 0; row < kSlabRows; row += kLanes) {
       store(scales + row, load_scales(weights.scales, group, row) * factor);
@@ -147,14 +152,20 @@ void multiply_tile(const Weights& weights, int64_t slab, const std::byte* inputs
     const std::byte* codes = group + weights.codes_offset;
     for (; codes < group + weights.group_bytes; codes += steps * kStepBytes<Kind>) {
       const std::byte* values = inputs + Tokens * sizeof(BlockHeader);
-#pragma GCC unroll 1
+      const std::byte* ahead = codes + kPrefetchDistance;
       for (int row = 0; row < kSlabRows; row += Tile::kVectors * kLanes) {
         Tile tile;
         tile.start(inputs, weights.has_zeros ? group + weights.zeros_offset + row : nullptr);
         int step = 0;
         do {
-          tile.add_step(codes + step * kStepBytes<Kind>, row, values + step * Tokens * kStepColumns);
+          prefetch<kStepBytes<Kind> * Tile::kVectors / kSlabVectors>(ahead);
+          NIBBLE_UNROLL
+          for (int quad = 0; quad < kStepColumns / 4; quad += kQuads) {
+            tile.add_quads(codes + step * kStepBytes<Kind>, quad, row, values + step * Tokens * kStepColumns);
+          }
         } while (++step < steps);
+        // Otherwise the compiler keeps copies of the products, and spills them.
+        asm volatile("" ::: "memory");
         tile.finish(inputs, scales + row, products + row);
       }
       inputs = values + Tokens * block;

@@ -18,8 +18,9 @@
 // and, if it defines NIBBLE_INTEGER_DOTS:
 //   store_i8                  narrowed from 32 bits
 //   look_up_bytes             16 bytes by each byte
-//   dot_small, dot_wide       for each lane, adds 16 codes times 16 signed bytes. Small codes are below 32. Wide codes
-//                             come through present_wide, which takes kWideShift from each.
+//   Quads                     the vectors, of four bytes a lane, that one dot product takes
+//   dot_small, dot_wide       for each lane, adds codes times signed bytes. Small codes are below 32. Wide codes come
+//                             through present_wide, which takes kWideShift from each.
 //
 // Everything in this folder lives in the namespace NIBBLE_ISA. Otherwise the linker could give a plain caller a copy
 // of an inline function that was compiled with wider instructions.

@@ -18,7 +18,7 @@ inline constexpr int kWideShift = 128;
 using Floats = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));
 using Words = uint32_t __attribute__((vector_size(32)));
-using Step = std::array<Words, 4>;
+using Quads = std::array<Words, 4>;
 
 inline __m128i load_128(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
 
@@ -62,7 +62,7 @@ inline Ints add_pairs(Ints sums, __m256i halves) {
 }
 
 // Eight products of 31 by 127 fit in 16 bits.
-inline Ints dot_small(Ints sums, const Step& codes, const Step& values) {
+inline Ints dot_small(Ints sums, const Quads& codes, const Quads& values) {
   __m256i halves = _mm256_maddubs_epi16(__m256i(codes[0]), __m256i(values[0]));
 #pragma GCC unroll 4
   for (int quad = 1; quad < 4; ++quad) {
@@ -74,7 +74,7 @@ inline Ints dot_small(Ints sums, const Step& codes, const Step& values) {
 inline Words present_wide(Words codes) { return codes ^ 0x80808080; }
 
 // Two products of 255 by 127 would saturate, so the codes are signed and their signs move to the values.
-inline Ints dot_wide(Ints sums, const Step& codes, const Step& values) {
+inline Ints dot_wide(Ints sums, const Quads& codes, const Quads& values) {
 #pragma GCC unroll 4
   for (int quad = 0; quad < 4; ++quad) {
     const auto code = __m256i(codes[quad]);

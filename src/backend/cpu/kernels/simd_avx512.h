@@ -25,7 +25,7 @@ inline constexpr int kWideShift = 0;
 using Floats = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
 using Words = uint32_t __attribute__((vector_size(64)));
-using Step = std::array<Words, 4>;
+using Quads = std::array<Words, 1>;
 
 inline __m128i load_128(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
 inline __m256i load_256(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
@@ -60,13 +60,12 @@ inline Words look_up_bytes(const uint8_t* table, Words indices) {
 
 inline Words present_wide(Words codes) { return codes; }
 
-inline Ints dot_wide(Ints sums, const Step& codes, const Step& values) {
+inline Ints dot_wide(Ints sums, const Quads& codes, const Quads& values) {
   // As an intrinsic, GCC 12 copies each sum to another register and back.
-#pragma GCC unroll 4
-  for (int quad = 0; quad < 4; ++quad) asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes[quad]), "v"(values[quad]));
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes[0]), "v"(values[0]));
   return sums;
 }
 
-inline Ints dot_small(Ints sums, const Step& codes, const Step& values) { return dot_wide(sums, codes, values); }
+inline Ints dot_small(Ints sums, const Quads& codes, const Quads& values) { return dot_wide(sums, codes, values); }
 
 }  // namespace nibble::cpu::avx512

@@ -19,7 +19,7 @@ inline constexpr int kWideShift = 128;
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
 using Words = uint32_t __attribute__((vector_size(16)));
-using Step = std::array<Words, 4>;
+using Quads = std::array<Words, 1>;
 
 inline uint8x8_t load_32(const void* from) {
   uint32_t word = 0;
@@ -62,12 +62,10 @@ inline Words look_up_bytes(const uint8_t* table, Words indices) {
 
 inline Words present_wide(Words codes) { return codes ^ 0x80808080; }
 
-inline Ints dot_wide(Ints sums, const Step& codes, const Step& values) {
-#pragma GCC unroll 4
-  for (int quad = 0; quad < 4; ++quad) sums = vdotq_s32(sums, int8x16_t(codes[quad]), int8x16_t(values[quad]));
-  return sums;
+inline Ints dot_wide(Ints sums, const Quads& codes, const Quads& values) {
+  return vdotq_s32(sums, int8x16_t(codes[0]), int8x16_t(values[0]));
 }
 
-inline Ints dot_small(Ints sums, const Step& codes, const Step& values) { return dot_wide(sums, codes, values); }
+inline Ints dot_small(Ints sums, const Quads& codes, const Quads& values) { return dot_wide(sums, codes, values); }
 
 }  // namespace nibble::cpu::neon

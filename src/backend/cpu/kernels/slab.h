@@ -8,6 +8,23 @@ namespace nibble::cpu::NIBBLE_ISA {
 
 inline constexpr int kSlabVectors = kSlabRows / kLanes;
 
+// The hardware's prefetcher falls behind once arithmetic spaces out the reads.
+inline constexpr int kPrefetchDistance = 6144;
+
+// Fetches the next bytes, and moves past them.
+template <int Bytes>
+NIBBLE_INLINE void prefetch(const std::byte*& ahead) {
+  NIBBLE_UNROLL
+  for (int line = 0; line < Bytes; line += kCacheLine) __builtin_prefetch(ahead + line);
+  ahead += Bytes;
+}
+
+NIBBLE_INLINE void prefetch_group_header(const Weights& weights, const std::byte* group) {
+  for (int line = 0; line < weights.codes_offset; line += kCacheLine) {
+    __builtin_prefetch(group + kPrefetchDistance + line);
+  }
+}
+
 NIBBLE_INLINE Floats load_e8m0(const std::byte* from) {
   const Ints exponents = load_u8(from);
   // The lowest is subnormal and the highest NaN, and both take the first bit of the fraction.

@@ -14,6 +14,7 @@ extern constinit const Kernels kKernels = {
     .multiply_quantized = multiply_quantized,
 #endif
     .multiply_floats = multiply_floats,
+    .widen_row = widen_row,
     .attend = attend,
     .sum_squares = sum_squares,
     .activate = activate,

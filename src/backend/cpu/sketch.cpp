@@ -1,0 +1,134 @@
+#include "backend/cpu/sketch.h"
+
+#include <array>
+#include <numeric>
+
+namespace nibble::cpu {
+namespace {
+
+// Smaller heads stay in the cache.
+constexpr int64_t kFewestWeights = 1 << 22;
+
+// A weight's error is uniform within half a step, so an estimate's is sub-Gaussian, with a deviation of at most
+// step * |input| / sqrt(12). The margin is seven of those: the odds against an error so large are 4e10 to one. Rounding
+// the input to int8 adds a few percent to the deviation.
+constexpr float kMarginInSteps = 2;
+
+Encoding sketch_encoding(int64_t rows, int64_t cols) {
+  return {CodeKind::int4, ScaleKind::f32, false, static_cast<int>(std::gcd(cols, 128)), rows, cols, cols};
+}
+
+class SketchSource final : public MatrixSource {
+ public:
+  SketchSource(const Kernels& kernels, const Weights& head, const MatrixSource& head_source, std::span<float> steps)
+      : kernels_(kernels), head_(head), head_source_(head_source), steps_(steps) {
+    encoding_ = sketch_encoding(head.rows, head.cols);
+  }
+
+  void read(int64_t first_row, int64_t rows, const RowBlock& block) const override {
+    const int64_t group = encoding_.group;
+    const auto block_bytes = static_cast<int64_t>(sizeof(BlockHeader) + group);
+    std::vector<float> values(encoding_.cols);
+    std::vector<std::byte> blocks(encoding_.groups() * block_bytes);
+    std::byte* codes = block.codes;
+    std::byte* scales = block.scales;
+    for (int64_t row = first_row; row < first_row + rows; ++row) {
+      kernels_.widen_row(head_, row, values.data());
+      kernels_.quantize(values.data(), encoding_.cols, {.block = encoding_.group, .largest = 7}, blocks.data(), 0, 1);
+      for (const std::byte* from = blocks.data(); from < blocks.data() + blocks.size(); from += block_bytes) {
+        steps_[row] = std::max(steps_[row], load_unaligned<float>(from));
+        scales = std::copy_n(from, sizeof(float), scales);
+        codes = pack_nibbles(from + sizeof(BlockHeader), group / 2, codes);
+      }
+    }
+    // Greedy decoding never needs most of the head again, so it should not all become resident on the way.
+    constexpr int64_t kRowsBetweenReleases = 4096;
+    if (first_row % kRowsBetweenReleases == 0) release();
+  }
+
+  void release() const override { head_source_.release(); }
+
+ private:
+  static std::byte* pack_nibbles(const std::byte* __restrict values, int64_t pairs, std::byte* __restrict codes) {
+    for (int64_t pair = 0; pair < pairs; ++pair) {
+      const auto both = load_unaligned<uint16_t>(values + 2 * pair);
+      codes[pair] = static_cast<std::byte>(((both & 0x0F) | (both >> 4 & 0xF0)) ^ 0x88);
+    }
+    return codes + pairs;
+  }
+
+  const Kernels& kernels_;
+  const Weights& head_;
+  const MatrixSource& head_source_;
+  std::span<float> steps_;
+};
+
+// By the same kernels as the whole head, and so to the same bits.
+float score(const Kernels& kernels, const Weights& head, const float* input, int64_t token) {
+  Weights row = head;
+  row.data += token * (head.slab_bytes / kSlabRows);
+  row.rows = 1;
+  std::array<float, kSlabRows> products;
+  kernels.multiply_floats(row, 0, input, 1, products.data());
+  return products[0];
+}
+
+}  // namespace
+
+int64_t sketch_bytes(int64_t vocab, int64_t hidden) {
+  if (vocab * hidden < kFewestWeights) return 0;
+  return stored_bytes(sketch_encoding(vocab, round_up(hidden, kColumnMultiple))) + vocab * int64_t{sizeof(float)};
+}
+
+std::shared_ptr<const Sketch> make_sketch(const Context& context, const CpuMatrix& head, const MatrixSource& source) {
+  const Weights& weights = head.weights;
+  const bool plain = weights.scales == ScaleKind::none && weights.cols == head.inputs && head.column_order.empty() &&
+                     head.bias.empty() && !head.transforms.changes_input() && !head.transforms.output;
+  const bool pays = context.kernels.quantize != nullptr && weights.rows * weights.cols >= kFewestWeights;
+  if (context.precision != Precision::fast || !plain || !pays) return nullptr;
+  auto sketch = std::make_shared<Sketch>();
+  sketch->steps.resize(weights.rows);
+  const SketchSource sketched(context.kernels, weights, source, sketch->steps);
+  const MatrixLoad load = {&sketched};
+  sketch->matrix = std::move(load_matrices({&load, 1}, context.pool)[0]);
+  return sketch;
+}
+
+BestToken first_largest(const Kernels& kernels, std::span<const float> logits) {
+  constexpr int64_t kRun = 1024;
+  int64_t best_run = 0;
+  float best = logits[0];
+  for (int64_t run = 0; run < std::ssize(logits); run += kRun) {
+    const float largest = kernels.largest(&logits[run], std::min(kRun, std::ssize(logits) - run));
+    if (std::isnan(largest)) return {kNonFiniteLogits, largest};
+    if (largest > best) best_run = run;
+    best = std::max(best, largest);
+  }
+  return {static_cast<int32_t>(std::find(logits.begin() + best_run, logits.end(), best) - logits.begin()), best};
+}
+
+std::optional<BestToken> rescore(const Kernels& kernels, const CpuMatrix& head, const float* input,
+                                 std::span<const float> estimates, float cap, int64_t most_candidates) {
+  const int32_t favourite = first_largest(kernels, estimates).token;
+  if (favourite == kNonFiniteLogits) return std::nullopt;
+  const float bar = score(kernels, head.weights, input, favourite);
+  const float margin = kMarginInSteps * std::sqrt(kernels.sum_squares(input, head.inputs));
+  const float* steps = head.sketch->steps.data();
+  std::vector<int32_t> candidates;
+  for (int32_t token = 0; token < std::ssize(estimates); ++token) {
+    if (estimates[token] + margin * steps[token] >= bar) [[unlikely]] {
+      candidates.push_back(token);
+    }
+  }
+  if (candidates.empty() || std::ssize(candidates) > most_candidates) return std::nullopt;
+
+  std::vector<float> logits(candidates.size());
+  std::ranges::transform(candidates, logits.begin(),
+                         [&](int32_t token) { return score(kernels, head.weights, input, token); });
+  if (cap != 0) kernels.soft_cap(logits.data(), std::ssize(logits), cap);
+  const BestToken best = first_largest(kernels, logits);
+  if (best.token == kNonFiniteLogits) return std::nullopt;
+  return BestToken{candidates[best.token], best.logit};
+}
+
+}  // namespace nibble::cpu

@@ -1,0 +1,270 @@
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstdlib>
+#include <numeric>
+#include <thread>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/sketch.h"
+#include "backend/rig.h"
+#include "quant/random_source.h"
+#include "support/errors.h"
+
+// What the CPU promises beyond the contract of every backend.
+namespace nibble::testing {
+namespace {
+
+constexpr int kHidden = 136;
+constexpr int kPrompt = 150;
+
+// One layer with every kind of op, in which each sequence has its own pages.
+class SmallModel {
+ public:
+  SmallModel(const Target& target, int threads) : rig_(target, Work(target, 700, kHidden), nullptr, threads) {
+    const std::vector<MatrixSpec> specs = {{kGptq, 96, kHidden}, {kBf16, 48, kHidden}, {kFp8, 48, kHidden},
+                                           {kAwq, kHidden, 96},  {kBf16, 3, kHidden},  {kNvfp4, 70, kHidden},
+                                           {kInt8, 70, kHidden}, {kNf4, kHidden, 70},  {kBf16, 99, kHidden}};
+    for (const LoadedMatrix& loaded : rig_.load(specs, 0)) matrices_.push_back(loaded.matrix);
+    experts_ = rig_->group_experts({{{matrices_[5], matrices_[6], matrices_[7]},
+                                     {matrices_[6], matrices_[5], matrices_[7]},
+                                     {matrices_[5], matrices_[5], matrices_[7]}}});
+    std::iota(pages_.begin(), pages_.end(), 0);
+  }
+
+  // Returns the logits of the prompt's tokens from `first`, run after the `others` rows of another sequence.
+  std::vector<float> run(int first, int count, int others) {
+    Step step = rig_.random_step(others);
+    step.sequences.clear();
+    if (others != 0) step.sequences.push_back({0, others, 0, {{0, std::span(pages_).subspan(20)}}});
+    step.sequences.push_back({others, count, first, {{0, pages_}}});
+    for (int token = 0; token < count; ++token) {
+      step.tokens.push_back((first + token) * 7 % Rig::kTokens);
+      step.output_rows.push_back(others + token);
+    }
+    rig_->run(step, [&] { issue(); });
+    return {rig_->all_logits().begin(), rig_->all_logits().end()};
+  }
+
+ private:
+  void issue() {
+    const Norm norm = {.epsilon = 1e-5F};
+    const std::span<const Matrix* const> matrices = matrices_;
+    hidden_.issue();
+    rig_->project({hidden_.buffer, norm, matrices.first(3), wide_});
+    rig_->attend({.projected = wide_,
+                  .math = {4, 2, 24, 0.3F, {MaskKind::sliding, 100}, {12, false, 12}},
+                  .frequencies = frequencies_,
+                  .cache = cache_,
+                  .output = narrow_});
+    rig_->project({narrow_, {}, matrices.subspan(3, 1), hidden_.buffer, true});
+    rig_->gated({hidden_.buffer, norm, matrices[5], matrices[6], Activation::silu, narrow_});
+    rig_->project({narrow_, {}, matrices.subspan(7, 1), hidden_.buffer, true});
+    rig_->project({hidden_.buffer, norm, matrices.subspan(4, 1), narrow_});
+    rig_->experts(
+        {.input = hidden_.buffer, .router_logits = narrow_, .router = {3, 3}, .experts = experts_, .output = wide_});
+    rig_->logits({wide_, norm, matrices[8], 30});
+  }
+
+  Rig rig_;
+  std::vector<const Matrix*> matrices_;
+  const ExpertSet* experts_ = nullptr;
+  std::array<int32_t, 60> pages_{};
+  Feed hidden_ = rig_.random_feed(kHidden);
+  Buffer* wide_ = rig_.buffer(192, true);
+  Buffer* narrow_ = rig_.buffer(96, true);
+  const Vector* frequencies_ = rig_.load(random_floats(12, 1));
+  KvCache* cache_ = rig_->make_cache({2, 24}, 60, {});
+};
+
+TEST(CpuFloat32, ResultsDoNotDependOnBatchesChunksOrThreads) {
+  for (const Target& target : cpu_targets()) {
+    if (target.precision != Precision::float32) continue;
+    const std::vector<float> whole = SmallModel(target, 1).run(0, kPrompt, 0);
+    ASSERT_TRUE(std::ranges::all_of(whole, [](float logit) { return std::isfinite(logit) && logit != 0; }));
+    for (const auto& [chunk, others] : {std::pair{1, 0}, {1, 5}, {7, 2}, {37, 0}, {64, 1}, {150, 530}}) {
+      SmallModel model(target, 3);
+      std::vector<float> pieces;
+      for (int first = 0; first < kPrompt; first += chunk) {
+        std::ranges::copy(model.run(first, std::min(chunk, kPrompt - first), others), std::back_inserter(pieces));
+      }
+      EXPECT_TRUE(pieces == whole) << target.name() << ", in chunks of " << chunk << " beside " << others << " rows";
+    }
+  }
+}
+
+// With inputs that int8 holds exactly, the integer kernels must be as accurate as the plain ones. Neighbouring blocks
+// differ a thousandfold, as in a model with outliers, and every value of some tokens is at the limit.
+void check_whole_inputs(const Target& target, const Format& format) {
+  constexpr int kInputs = 640;
+  std::vector<float> inputs(size_t{Rig::kTokens} * kInputs);
+  for (size_t at = 0; at < inputs.size(); ++at) {
+    const bool extreme = at % 16 == 3 || at / kInputs % 4 == 0;
+    const int value = extreme ? (at / kInputs % 8 == 0 ? 127 : -127) : static_cast<int>(mix_bits(at) % 255) - 127;
+    inputs[at] = std::ldexp(static_cast<float>(value), at / 128 % 3 == 0 ? 4 : -6);
+  }
+  Rig rig(target, Work(target, 20, kInputs));
+  const LoadedMatrix matrix = rig.load({{{format, 70, kInputs}}})[0];
+  const Feed input = rig.feed(inputs, kInputs);
+  Buffer* output = rig.buffer(70, true);
+  const Rounding plain = Target{.precision = Precision::float32}.rounding();
+  for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 20}) {
+    rig->run(rig.random_step(rows), [&] {
+      input.issue();
+      rig->project({input.buffer, {}, {&matrix.matrix, 1}, output});
+    });
+    const Results given = rig.read(input);
+    ASSERT_TRUE(matches(rig.read(output, 70), plain.arithmetic,
+                        [&](size_t row) { return matrix.plain.multiply(exact(given[row]), plain); }));
+  }
+}
+
+TEST_P(CpuOps, IntegerProductsAreExact) {
+  for (const Format& format : {kGptq, kAwq, kInt8, kMxfp4, kNvfp4, Format{CodeKind::int8, ScaleKind::f32, 0, true}}) {
+    run_case(MatrixSpec{format}.name(), [&] { check_whole_inputs(target(), format); });
+  }
+}
+
+TEST_P(CpuOps, RoundingInputsDoesNotHideNaN) {
+  Rig rig(target(), Work(target(), 1, 128));
+  std::vector<float> inputs = random_floats(128, 1);
+  inputs[77] = std::nanf("");
+  const Feed input = rig.feed(inputs, 128);
+  const Matrix* matrix = rig.load({{{kGptq, 8, 128}}})[0].matrix;
+  Buffer* output = rig.buffer(8, true);
+  rig->run({.tokens = {0}}, [&] {
+    input.issue();
+    rig->project({input.buffer, {}, {&matrix, 1}, output});
+  });
+  for (const float value : rig.read(output, 8).values) EXPECT_TRUE(std::isnan(value));
+}
+
+// Random weights leave many tokens within the sketch's error of the best, so its own favourite is often wrong.
+TEST(CpuSketch, FindsTheBestTokenAmongFewCandidates) {
+  constexpr int kVocab = 16384;
+  constexpr int kWidth = 256;
+  const cpu::Kernels& kernels = *cpu::supported_kernels().back();
+  if (kernels.quantize == nullptr) GTEST_SKIP() << "this processor has no integer kernels";
+  ThreadPool pool(2);
+  const cpu::Context context = {kernels, pool, Precision::fast};
+  const RandomSource source(MatrixSpec{kBf16, kVocab, kWidth}.encoding({}), 1);
+  const auto head = std::move(cpu::load_matrices({{{&source}}}, pool)[0]);
+  head->sketch = cpu::make_sketch(context, *head, source);
+  ASSERT_NE(head->sketch, nullptr);
+  const auto multiply = [&](const cpu::CpuMatrix& matrix, const std::vector<float>& input) {
+    std::vector<float> products(kVocab);
+    for (int64_t slab = 0; slab < matrix.slabs(); ++slab) {
+      kernels.multiply_floats(matrix.weights, slab, input.data(), 1, &products[slab * cpu::kSlabRows]);
+    }
+    return products;
+  };
+  int corrected = 0;
+  for (int seed = 0; seed < 60; ++seed) {
+    std::vector<float> input = random_floats(kWidth, seed);
+    if (seed % 3 == 0) input[seed] = 12;
+    const std::vector<float> logits = multiply(*head, input);
+    const std::vector<float> estimates = multiply(*head->sketch->matrix, input);
+    const auto best = cpu::rescore(kernels, *head, input.data(), estimates, 0, kVocab / 20);
+    ASSERT_TRUE(best.has_value()) << "seed " << seed;
+    EXPECT_EQ(best->token, std::ranges::max_element(logits) - logits.begin());
+    EXPECT_EQ(best->logit, std::ranges::max(logits));
+    corrected += best->token != std::ranges::max_element(estimates) - estimates.begin() ? 1 : 0;
+    EXPECT_FALSE(cpu::rescore(kernels, *head, input.data(), estimates, 0, 0).has_value());
+  }
+  EXPECT_GT(corrected, 0);
+}
+
+// As if a second rank held twice this one's values.
+struct Tripling final : Group {
+  int rank() const override { return 0; }
+  int size() const override { return 2; }
+  void sum(std::span<float> values) override {
+    std::ranges::transform(values, values.begin(), [](float x) { return 3 * x; });
+  }
+  std::vector<Bytes> share(std::span<const std::byte> part) override { return {2, Bytes(part.begin(), part.end())}; }
+};
+
+TEST(CpuBackend, SumsOnlyTheLeadingColumnsOverRanks) {
+  const Target target = cpu_targets().back();
+  Tripling group;
+  Rig rig(target, Work(target, 5, 40), &group);
+  const Feed values = rig.random_feed(40);
+  const Step step = rig.random_step(5);
+  rig->run(step, values.issue);
+  std::vector<float> expected = rig.read(values).values;
+  for (size_t at = 0; at < expected.size(); ++at) expected[at] *= at % 40 < 25 ? 3 : 1;
+  rig->run(step, [&] {
+    values.issue();
+    rig->sum_ranks({values.buffer, 25});
+  });
+  EXPECT_EQ(rig.read(values).values, expected);
+}
+
+TEST(CpuBackend, OneVariableChoosesTheInstructionSet) {
+  for (const cpu::Kernels* kernels : cpu::supported_kernels()) {
+    setenv("NIBBLE_CPU_ISA", kernels->name, 1);
+    EXPECT_EQ(open_cpu_backend({})->name(), fmt::format("CPU ({}, 1 thread)", kernels->name));
+  }
+  setenv("NIBBLE_CPU_ISA", "mmx", 1);
+  EXPECT_TRUE(fails_with([] { open_cpu_backend({}); }, {"NIBBLE_CPU_ISA", "'mmx'", "portable"}));
+  unsetenv("NIBBLE_CPU_ISA");
+  EXPECT_EQ(&cpu::choose_kernels(), cpu::supported_kernels().back());
+}
+
+TEST(CpuBackend, ReleasesEachSourceAfterItsLastRow) {
+  struct Counting final : MatrixSource {
+    explicit Counting(const Encoding& encoding) { encoding_ = encoding; }
+    void read(int64_t /*first_row*/, int64_t rows, const RowBlock& /*block*/) const override { rows_read += rows; }
+    void release() const override { rows_at_release += rows_read; }
+    mutable std::atomic<int64_t> rows_read = 0;
+    mutable std::atomic<int64_t> rows_at_release = 0;
+  };
+  const Counting packed(MatrixSpec{kGptq, 1000, 128}.encoding({}));
+  const Counting dense(MatrixSpec{kBf16, 333, 128}.encoding({}));
+  ThreadPool pool(4);
+  open_cpu_backend({.pool = &pool})->load_matrices({{{&packed}, {&dense}}});
+  EXPECT_EQ(packed.rows_at_release, 1000);
+  EXPECT_EQ(dense.rows_at_release, 333);
+}
+
+TEST(CpuBackend, CachesMayExceedTheMachinesMemory) {
+  const auto backend = open_cpu_backend({});
+  const CacheShape shape = {8, 128};
+  const auto pages = static_cast<int>(2 * backend->memory().total / backend->costs().page_bytes(shape));
+  EXPECT_NE(backend->make_cache(shape, pages, {}), nullptr);
+}
+
+TEST(ThreadPools, RunEachIndexOnceWithMoreThreadsThanCores) {
+  const auto use_pool = [](int threads) {
+    ThreadPool pool(threads);
+    std::vector<std::atomic<int>> inside(threads);
+    for (int job = 0; job < 3000; ++job) {
+      std::vector<int> visits(job % 41);
+      pool.for_each(std::ssize(visits), [&](int64_t index, int thread) {
+        visits[index] += ++inside[thread];
+        --inside[thread];
+      });
+      ASSERT_EQ(std::ranges::count(visits, 1), std::ssize(visits));
+    }
+  };
+  const std::array others = {std::jthread(use_pool, 2), std::jthread(use_pool, 7)};
+  use_pool(33);
+}
+
+TEST(ThreadPools, WakeTheirWorkersAndSurviveFailures) {
+  ThreadPool pool(3);
+  const auto failing = [](int64_t index, int) {
+    if (index % 7 == 6) fail("task failed");
+  };
+  EXPECT_TRUE(fails_with([&] { pool.for_each(100, failing); }, {"task failed"}));
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  // This ends only if all three threads come.
+  std::atomic<int> arrived = 0;
+  pool.for_each(3, [&](int64_t, int) {
+    for (++arrived; arrived < 3;) std::this_thread::yield();
+  });
+  EXPECT_EQ(arrived, 3);
+}
+
+}  // namespace
+}  // namespace nibble::testing
