@@ -2,7 +2,7 @@ use std::ffi::c_void;
 use std::io;
 
 use minijinja::value::{Kwargs, Rest, ValueKind};
-use minijinja::{filters, AutoEscape, Environment, Error, ErrorKind, Value};
+use minijinja::{filters, AutoEscape, Environment, Error, ErrorKind, State, Value};
 
 use crate::{create, destroy, guard, Sink, Span};
 
@@ -56,6 +56,17 @@ fn follow_jinja2(env: &mut Environment<'static>, python: Python) {
     env.add_filter("tojson", move |value: Value, named: Kwargs| {
         call(python, "dumps", &[value, named.into()])
     });
+    for (name, filter) in [
+        ("lower", Value::from_function(filters::lower)),
+        ("upper", Value::from_function(filters::upper)),
+        ("trim", Value::from_function(filters::trim)),
+        ("replace", Value::from_function(filters::replace)),
+    ] {
+        env.add_filter(name, move |state: &State, value: &Value, rest: Rest<Value>| {
+            let text = Value::from(to_text(python, value)?);
+            filter.call(state, &[&[text], &rest[..]].concat())
+        });
+    }
     for name in ["length", "count"] {
         env.add_filter(name, |value: &Value| match value.kind() {
             ValueKind::Undefined => Ok(0),

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "engine/request.h"
+
+namespace nibble::testing {
+
+// Gives every request the same tokens, from a thread of its own. When they run out, the request stalls.
+class FakeGenerator final : public Generator {
+ public:
+  int max_context() const override { return 200'000; }
+  int vocab_size() const override { return 400; }
+  bool healthy() const override { return healthy_; }
+
+  EngineStats stats() const override {
+    const std::scoped_lock lock(mutex_);
+    return {.running = static_cast<int>(running_.size())};
+  }
+
+  RequestId submit(Request request, Listener listener) override {
+    const std::scoped_lock lock(mutex_);
+    submitted_.push_back(request);
+    running_[submitted_.size()] = {std::move(request), std::move(listener)};
+    wake();
+    return submitted_.size();
+  }
+
+  void cancel(RequestId id) override {
+    const std::scoped_lock lock(mutex_);
+    running_.erase(id);
+  }
+
+  // A negative token ends the request with an error.
+  void say(const std::vector<int32_t>& more) {
+    const std::scoped_lock lock(mutex_);
+    script_.insert(script_.end(), more.begin(), more.end());
+    wake();
+  }
+
+  void break_down() { healthy_ = false; }
+
+  Request last_request() const {
+    const std::scoped_lock lock(mutex_);
+    return submitted_.at(submitted_.size() - 1);
+  }
+
+ private:
+  struct Running {
+    Request request;
+    Listener listener;
+    size_t position = 0;
+  };
+
+  void wake() {
+    has_work_ = true;
+    changed_.notify_one();
+  }
+
+  static Progress step(const Request& request, size_t position, int32_t token) {
+    if (token < 0) return {.finish = Finish::error, .error = "the device is on fire"};
+    Progress progress{.token = ScoredToken{token, -0.5F, 1, {{token, -0.5F}}}};
+    if (std::cmp_equal(position + 1, request.max_tokens)) progress.finish = Finish::length;
+    if (std::ranges::count(request.stop_tokens, token) > 0) progress.finish = Finish::stop_token;
+    return progress;
+  }
+
+  void run(const std::stop_token& stop) {
+    std::unique_lock lock(mutex_);
+    while (changed_.wait(lock, stop, [&] { return has_work_; })) {
+      has_work_ = false;
+      for (auto entry = running_.begin(); entry != running_.end();) {
+        Running& one = entry->second;
+        bool finished = false;
+        for (; !finished && one.position < script_.size(); ++one.position) {
+          Progress progress = step(one.request, one.position, script_[one.position]);
+          finished = progress.finish.has_value();
+          one.listener(std::move(progress));
+        }
+        entry = finished ? running_.erase(entry) : std::next(entry);
+      }
+    }
+  }
+
+  mutable std::mutex mutex_;
+  std::condition_variable_any changed_;
+  bool has_work_ = false;
+  std::atomic<bool> healthy_ = true;
+  std::vector<int32_t> script_;
+  std::vector<Request> submitted_;
+  std::map<RequestId, Running> running_;
+  std::jthread thread_{[this](const std::stop_token& stop) { run(stop); }};
+};
+
+}  // namespace nibble::testing

@@ -1,0 +1,262 @@
+#include "server/server.h"
+
+#include <future>
+#include <nlohmann/json.hpp>
+
+#include "server/client.h"
+#include "server/fake_generator.h"
+#include "server/http.h"
+#include "support/errors.h"
+#include "support/files.h"
+#include "text/strings.h"
+
+// What a real engine or a well-behaved client cannot be made to do. tests/api covers the rest.
+namespace nibble::testing {
+namespace {
+
+constexpr std::string_view kCompletions = "/v1/completions";
+constexpr std::string_view kLongStream = R"({"prompt": "a", "max_tokens": 100000, "stream": true})";
+constexpr std::string_view kLongWhole = R"({"prompt": "a", "max_tokens": 100000})";
+
+int status_of(const std::string& response) { return std::stoi(response.substr(9, 3)); }
+Json body_of(const std::string& response) { return Json::parse(response.substr(response.find("\r\n\r\n"))); }
+
+std::vector<Json> events_of(std::string_view response) {
+  std::vector<Json> events;
+  for (size_t at = response.find("data: {"); at != std::string::npos; at = response.find("\ndata: {", at + 1)) {
+    const size_t start = response.find('{', at);
+    events.push_back(Json::parse(response.substr(start, response.find('\n', start) - start)));
+  }
+  return events;
+}
+
+class ServerTest : public ::testing::Test {
+ protected:
+  void start(const std::filesystem::path& folder = data_folder() / "checkpoints/plain-llama") {
+    text.emplace(folder);
+    model.emplace(ServedModel{generator, *text, defaults, cap});
+    server.emplace(options);
+    ending = std::async(std::launch::async, [this] { return server->serve(*model); });
+  }
+
+  void TearDown() override {
+    if (!ending.valid()) return;
+    server->stop();
+    server->stop();
+    ending.get();
+  }
+
+  void say(std::string_view words) { generator.say(text->tokenizer().encode(words, false)); }
+  std::string exchange(std::string_view request) { return Client(server->url()).send(request).read_until(); }
+  std::string post(std::string_view body, std::string_view path = kCompletions) {
+    return exchange(post_text(path, body));
+  }
+
+  bool comes_to_run(int sequences) {
+    for (int i = 0; i < 6000 && generator.stats().running != sequences; ++i) usleep(10'000);
+    return generator.stats().running == sequences;
+  }
+
+  ServerOptions options{.port = 0, .model_names = {"m"}, .log_access = false};
+  GenerationDefaults defaults;
+  std::optional<int> cap;
+  FakeGenerator generator;
+  std::optional<ChatModel> text;
+  std::optional<ServedModel> model;
+  std::optional<Server> server;
+  std::future<Shutdown> ending;
+};
+
+TEST_F(ServerTest, ABusyPortFailsAtOnce) {
+  const Server first(options);
+  options.port = std::stoi(first.url().substr(first.url().rfind(':') + 1));
+  EXPECT_TRUE(fails_with([&] { Server{options}; }, {"in use", "--port"}));
+}
+
+TEST_F(ServerTest, BadOptionsFailAtOnce) {
+  EXPECT_TRUE(fails_with([] { Server({.port = 0, .ssl_certfile = "missing.pem"}); }, {"missing.pem", "no such file"}));
+  EXPECT_TRUE(fails_with([] { Server({.port = 0, .api_keys = {""}}); }, {"--api-key"}));
+}
+
+TEST_F(ServerTest, StreamsNeitherSplitCharactersNorLeakStopStrings) {
+  start();
+  say("é🙂 EN, END!");
+  std::string seen;
+  const std::vector<Json> events =
+      events_of(post(R"({"prompt": "a", "max_tokens": 99, "stream": true, "stop": "END"})"));
+  for (const Json& event : events) seen += event["choices"][0]["text"].get<std::string>();
+  EXPECT_EQ(seen, "é🙂 EN, ");
+  EXPECT_EQ(events.back()["choices"][0]["stop_reason"], "END");
+  EXPECT_TRUE(comes_to_run(0));
+}
+
+TEST_F(ServerTest, TheRequestBeatsTheModelsDefaults) {
+  defaults = {.end_tokens = {9}, .temperature = 0.5F, .top_k = 7, .repetition_penalty = 1.5F, .max_new_tokens = 3};
+  cap = 5;
+  start();
+  say("123456789");
+  const Json chat =
+      body_of(post(R"({"messages": [{"role": "user", "content": "a"}], "top_k": -1, "seed": "4", "n": 2.0})",
+                   "/v1/chat/completions"));
+  const Request request = generator.last_request();
+  EXPECT_EQ(chat["choices"][1]["message"]["content"], "123");
+  EXPECT_EQ(request.sampling.temperature, 0.5F);
+  EXPECT_EQ(request.sampling.repetition_penalty, 1.5F);
+  EXPECT_EQ(request.sampling.top_k, 0);
+  EXPECT_EQ(request.sampling.seed, 5U);
+  EXPECT_EQ(request.stop_tokens, (std::vector<int32_t>{9, 2}));
+  EXPECT_EQ(body_of(post(kLongWhole))["choices"][0]["text"], "12345");
+}
+
+TEST_F(ServerTest, TakesAPromptOfOver131000Tokens) {
+  start();
+  say("</s>");
+  const Json reply = body_of(post(R"({"prompt": ")" + std::string(140'000, '7') + "\"}"));
+  EXPECT_EQ(reply["usage"]["prompt_tokens"], 140'000);
+  EXPECT_EQ(generator.last_request().prompt.size(), 140'000U);
+}
+
+TEST_F(ServerTest, ServesTokenIdsWithoutATokenizer) {
+  const TempFolder empty;
+  start(empty.path());
+  generator.say({399});
+  const Json reply = body_of(post(R"({"prompt": [1], "max_tokens": 1, "logprobs": 0})"));
+  EXPECT_EQ(reply["choices"][0]["logprobs"]["tokens"][0], "token_id:399");
+  EXPECT_TRUE(contains(post(R"({"prompt": "a"})"), "no tokenizer.json"));
+}
+
+TEST_F(ServerTest, AClientThatGoesFreesItsSequences) {
+  start();
+  for (const std::string_view body : {kLongStream, kLongWhole}) {
+    {
+      Client client(server->url());
+      client.send(post_text(kCompletions, body));
+      ASSERT_TRUE(comes_to_run(1));
+    }
+    EXPECT_TRUE(comes_to_run(0));
+  }
+}
+
+TEST_F(ServerTest, AFullQueueIsTold429) {
+  options.max_queued_requests = 2;
+  start();
+  Client first(server->url());
+  first.send(post_text(kCompletions, kLongWhole));
+  ASSERT_TRUE(comes_to_run(1));
+  const std::string refusal = post(R"({"prompt": "a", "n": 2})");
+  EXPECT_EQ(status_of(refusal), 429);
+  EXPECT_TRUE(contains(refusal, "Retry-After"));
+  say("</s>");
+  EXPECT_EQ(status_of(first.read_until()), 200);
+  EXPECT_EQ(status_of(post(R"({"prompt": "a", "n": 3})")), 200);
+}
+
+TEST_F(ServerTest, AnErrorInMidStreamIsAnEvent) {
+  start();
+  generator.say({4, -1});
+  const std::string response = post(kLongStream);
+  EXPECT_EQ(events_of(response).back()["error"]["message"], "the device is on fire");
+  EXPECT_TRUE(response.ends_with("data: [DONE]\n\n"));
+  EXPECT_EQ(status_of(post(kLongWhole)), 500);
+}
+
+TEST_F(ServerTest, AFailedEngineEndsRequestsAndTheServer) {
+  start();
+  Client client(server->url());
+  client.send(post_text(kCompletions, kLongWhole));
+  ASSERT_TRUE(comes_to_run(1));
+  generator.break_down();
+  EXPECT_EQ(status_of(client.read_until()), 500);
+  EXPECT_EQ(ending.get(), Shutdown::engine_failed);
+}
+
+TEST_F(ServerTest, StoppingLetsOpenRequestsFinish) {
+  start();
+  Client idle(server->url());
+  Client busy(server->url());
+  busy.send(post_text(kCompletions, kLongWhole));
+  ASSERT_TRUE(comes_to_run(1));
+  server->stop();
+  EXPECT_EQ(idle.read_until(), "");
+  say("late</s>");
+  EXPECT_EQ(body_of(busy.read_until())["choices"][0]["text"], "late");
+  EXPECT_EQ(ending.get(), Shutdown::requested);
+}
+
+TEST_F(ServerTest, StoppingWaitsOnlySoLong) {
+  options.shutdown_seconds = 0.1;
+  start();
+  Client client(server->url());
+  client.send(post_text(kCompletions, kLongStream));
+  ASSERT_TRUE(comes_to_run(1));
+  server->stop();
+  EXPECT_EQ(events_of(client.read_until()).back()["error"]["code"], 503);
+  EXPECT_EQ(ending.get(), Shutdown::requested);
+}
+
+TEST_F(ServerTest, StalledClientsAreLetGo) {
+  options.client_timeout_seconds = options.keep_alive_seconds = 0.3;
+  start();
+  EXPECT_EQ(exchange(""), "");
+  EXPECT_EQ(status_of(exchange("GET /health HTTP/1.1\r\n\r\n")), 200);
+  EXPECT_EQ(status_of(exchange("GET /health HTTP/1.1\r\nHost")), 408);
+  EXPECT_EQ(status_of(exchange(post_text(kCompletions, kLongWhole).substr(0, 90))), 408);
+
+  Client deaf(server->url());
+  deaf.send(post_text(kCompletions, kLongStream));
+  ASSERT_TRUE(comes_to_run(1));
+  generator.say(std::vector<int32_t>(50'000, 4));
+  EXPECT_TRUE(comes_to_run(0));
+}
+
+TEST_F(ServerTest, SpeaksHttp11) {
+  start();
+  Client client(server->url());
+  client.send(
+      "POST /tokenize?x=1 HTTP/1.1\r\ncontent-type: Application/JSON; charset=utf-8\r\nTransfer-Encoding: "
+      "chunked\r\nExpect: 100-continue\r\n\r\n");
+  EXPECT_EQ(client.read_until("\r\n\r\n"), "HTTP/1.1 100 Continue\r\n\r\n");
+  client.send(
+      "5\r\n{\"pro\r\nb\r\nmpt\": \"12\"}\r\n0\r\n\r\nHEAD /version HTTP/1.1\r\n\r\nGET /nowhere HTTP/1.1\r\n\r\nGET "
+      "/load HTTP/1.1\r\nConnection: close\r\n\r\n");
+  const std::string responses = client.read_until();
+  EXPECT_TRUE(contains(responses, R"("tokens":[20,21])"));
+  EXPECT_FALSE(contains(responses, R"("version")"));
+  EXPECT_TRUE(contains(responses, "HTTP/1.1 404"));
+  EXPECT_TRUE(responses.ends_with(R"({"server_load":0})"));
+}
+
+TEST_F(ServerTest, RefusesWhatIsMalformedOrTooLarge) {
+  start();
+  std::string many_keys = "{";
+  for (int i = 0; i < 5000; ++i) many_keys += fmt::format("\"{}\": 0, ", i);
+  const std::vector<std::tuple<std::string, int, std::string_view>> cases = {
+      {"\x16\x03\x01 not HTTP\r\n\r\n", 400, "not valid HTTP"},
+      {"GET /health HTTP/1.1\r\nA: " + std::string(100'000, 'a') + "\r\n\r\n", 431, "32"},
+      {post_text(kCompletions, std::string(kMaxBodyBytes + 1, ' ')), 413, "32"},
+      {post_text(kCompletions, "{}", "Transfer-Encoding: gzip\r\n"), 400, "Transfer-Encoding"},
+      {post_text(kCompletions, "{}", "Content-Encoding: gzip\r\n"), 415, "compressed"},
+      {"POST /v1/completions HTTP/1.0\r\nContent-Length: 2\r\n\r\n{}", 400, "application/json"},
+      {"GET /v1/completions HTTP/1.0\r\n\r\n", 405, "POST"},
+      {post_text(kCompletions, ""), 400, "not valid JSON"},
+      {post_text(kCompletions, "{\"prompt\": \"\xFF\"}"), 400, "not valid JSON"},
+      {post_text(kCompletions, std::string(100'000, '[')), 400, "nested"},
+      {post_text(kCompletions, many_keys + "\"prompt\": \"a\"}"), 400, "keys"},
+  };
+  for (const auto& [request, status, words] : cases) {
+    const std::string response = exchange(request);
+    EXPECT_EQ(status_of(response), status) << response;
+    EXPECT_TRUE(contains(body_of(response)["error"]["message"].get<std::string>(), words)) << response;
+  }
+}
+
+TEST_F(ServerTest, TextCannotBreakOutOfALabelOrAHeader) {
+  options.model_names = {"a\"b\nc"};
+  start();
+  const std::string response = exchange("GET /metrics HTTP/1.0\r\nX-Request-Id: a\t\x85z\r\n\r\n");
+  EXPECT_TRUE(contains(response, R"(model_name="a\"b\nc")")) << response.substr(0, 600);
+  EXPECT_TRUE(contains(response, "X-Request-Id: a??z\r\n"));
+}
+
+}  // namespace
+}  // namespace nibble::testing

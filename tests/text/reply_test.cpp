@@ -1,0 +1,208 @@
+#include <gtest/gtest.h>
+
+#include <nlohmann/json.hpp>
+#include <random>
+
+#include "text/printers.h"
+#include "text/reply_parser.h"
+#include "text/strings.h"
+
+namespace nibble {
+namespace {
+
+const auto kTools = std::make_shared<const Json>(Json::parse(R"([
+  {"function": {"name": "f", "parameters": {"$defs": {"Name": {"type": "string"}}, "properties": {
+    "s": {"type": "string"}, "n": {"type": "integer"}, "list": {"type": "array"}, "ref": {"$ref": "#/$defs/Name"},
+    "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}}},
+  {"function": {"name": "g"}}])"));
+
+struct Case {
+  std::string_view sign;  // of the markup, as a template would show it
+  std::string text;
+  Reply expected;
+  std::string_view prompt_end = "<|start|>assistant";
+};
+
+const ToolCall kF{"f", R"({"s": "12", "n": 12})"};
+const ToolCall kG{"g", "{}"};
+constexpr std::string_view kTagged = "<tool_call> </think>";
+constexpr std::string_view kKeyValue = "<tool_call> <arg_key> </think>";
+constexpr std::string_view kParameters = "<tool_call> <parameter= </think>";
+constexpr std::string_view kBraced = "<|tool_call> <channel|>";
+constexpr std::string_view kBare = "ipython";
+constexpr std::string_view kPrefixed = "[TOOL_CALLS] [THINK]";
+constexpr std::string_view kChannels = "<|channel|>";
+
+std::vector<Case> cases() {
+  return {
+      {"", " <think>plain</think> \n", {"", " <think>plain</think> \n"}},
+      {kTagged, "\n a < b <tool \n", {"", "\n a < b <tool \n"}},
+      {kTagged, "<think>\nhm\n\nso\n</think>\n\nUse <think> tags.", {"hm\n\nso", "Use <think> tags."}},
+      {kTagged, "<think>never closed ", {"never closed", ""}},
+      {kTagged, "hm</think>yes", {"hm", "yes"}, "<think>\n"},
+      {kTagged, "</think>yes", {"", "yes"}, "</think>"},
+      {kTagged,
+       "Wait.\n<tool_call>\n{\"name\": \"f\", \"arguments\": "
+       "{\"s\":\"12\",\"n\":12}}\n</tool_call>\n<tool_call>{\"name\": \"g\"}</tool_call>\n",
+       {"", "Wait.", {kF, kG}}},
+      {kTagged,
+       R"(<tool_call>{"arguments": {"s": "</tool_call> \ud83d\ude42\d"}, "name": "f"})",
+       {"", "", {{"f", R"({"s": "</tool_call> 🙂\\d"})"}}}},
+      {kTagged,
+       R"(<tool_call>{"name": "f", "argu</tool_call><tool_call>{"name": "g"}</tool_call>)",
+       {"", R"(<tool_call>{"name": "f", "argu</tool_call>)", {kG}}},
+      {kTagged,
+       R"(<think>I could <tool_call>{"name": "g"}</tool_call> but</think>No.)",
+       {R"(I could <tool_call>{"name": "g"}</tool_call> but)", "No."}},
+      {kTagged, R"(<think>Call it. <tool_call>{"name": "g"}</tool_call>)", {"Call it.", "", {kG}}},
+      {kKeyValue,
+       "hm</think><tool_call>f<arg_key>s</arg_key><arg_value>12</arg_value><arg_key>n</arg_key><arg_value>12</"
+       "arg_value></tool_call><tool_call>g</tool_call>",
+       {"hm", "", {kF, kG}},
+       "<think>"},
+      {kKeyValue,
+       "<tool_call>f\n<arg_key>s</arg_key>\n<arg_value> "
+       "a</arg_value>b</tool_call>\n</arg_value>\n<arg_key>list</arg_key>\n<arg_value>[1, "
+       "\"é\"]</arg_value>\n</tool_call>",
+       {"", "", {{"f", R"({"s": " a</arg_value>b</tool_call>\n", "list": [1, "é"]})"}}}},
+      {kKeyValue,
+       "<tool_call>f<arg_key>maybe</arg_key><arg_value>null</arg_value><arg_key>ref</arg_key><arg_value>true</"
+       "arg_value><arg_key>n</arg_key><arg_value>many</arg_value><arg_key>new</arg_key><arg_value>1.5</arg_value></"
+       "tool_call>",
+       {"", "", {{"f", R"({"maybe": null, "ref": "true", "n": "many", "new": 1.5})"}}}},
+      {kKeyValue, "A call begins with <tool_call> here", {"", "A call begins with <tool_call> here"}},
+      {kParameters,
+       "<tool_call>\n<function=f>\n<parameter=s>\n12\n</parameter>\n<parameter=n>\n12\n</parameter>\n</function>\n</"
+       "tool_call>\n<tool_call>\n<function=g>\n</function>\n</tool_call>",
+       {"", "", {kF, kG}}},
+      {kParameters,
+       "<tool_call><function=f><parameter=s>\n\n  x\n\n</parameter></function></tool_call>",
+       {"", "", {{"f", R"({"s": "\n  x\n"})"}}}},
+      {kBraced,
+       "<|channel>thought\nhm\n<channel|><|tool_call>call:f{s:<|\"|>12<|\"|>,n:12}<tool_call|><|tool_call>call:g{}<"
+       "tool_call|>",
+       {"hm", "", {kF, kG}}},
+      {kBraced,
+       R"(<|tool_call>call:f{list:[{a b:true},null,-1e3],s:<|"|>"},\n<|"|>}<tool_call|>)",
+       {"", "", {{"f", R"({"list": [{"a b": true}, null, -1000.0], "s": "\"},\\n"})"}}}},
+      {kBraced, "hm<channel|>one<|channel>thought\n<channel|>two", {"hm", "onetwo"}, "<|channel>thought\n"},
+      {kBare,
+       R"({"name": "f", "parameters": {"s": "12", "n": 12}}; {"name": "g", "parameters": {}})",
+       {"", "", {kF, kG}}},
+      {kBare, R"(<|python_tag|>{"type": "function", "name": "g", "parameters": {}})", {"", "", {kG}}},
+      {kBare, " [f(s='12', n=12), g()]", {"", "", {kF, kG}}},
+      {kBare,
+       R"x(Sure.<|python_start|>[f(list=[True, None, (1,)], s="a)\"")]<|python_end|>)x",
+       {"", "Sure.", {{"f", R"({"list": [true, null, [1]], "s": "a)\""})"}}}},
+      {kBare, R"({"name": "Ada"})", {"", R"({"name": "Ada"})"}},
+      {kBare, "[1] is a note", {"", "[1] is a note"}},
+      {kPrefixed,
+       R"([TOOL_CALLS] [{"name": "f", "arguments": {"s": "12", "n": 12}}, {"name": "g", "arguments": "{}"}])",
+       {"", "", {kF, kG}}},
+      {kPrefixed,
+       R"([THINK]hm[/THINK]So[TOOL_CALLS]f[ARGS]{"s": "12", "n": 12}[TOOL_CALLS]g[CALL_ID]abcdefghi[ARGS]{})",
+       {"hm", "So", {kF, kG}}},
+      {"<｜tool▁calls▁begin｜>",
+       "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>g<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+       {"", "", {kG}}},
+      {kChannels,
+       "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>Yes.",
+       {"hm", "Yes."}},
+      {kChannels,
+       "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant<|channel|>commentary to=functions.f "
+       "<|constrain|>json<|message|>{\"s\":\"12\",\"n\":12}",
+       {"", "Wait.", {kF}}},
+      {kChannels, " to=functions.g<|channel|>commentary json<|message|>{}<|call|>", {"", "", {kG}}},
+      {kChannels,
+       "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>analysis<|message|>b<|end|><|start|>assi",
+       {"a\nb", ""}},
+      {kChannels, " goes on", {"", " goes on"}, "<|message|>It"},
+  };
+}
+
+ReplyRules rules_for(const Case& one) {
+  const Markup markup = choose_markup(one.sign, nullptr, "", "");
+  return {.markup = markup, .start = reply_start(markup, one.prompt_end), .tools = kTools};
+}
+
+Reply parse(const ReplyRules& rules, std::string_view text, std::mt19937* cuts = nullptr, bool cut_short = false) {
+  const auto parser = make_reply_parser(rules);
+  const size_t longest = cuts != nullptr ? 1 + (*cuts)() % 24 : 0;
+  Reply reply;
+  std::string bytes;
+  while (!text.empty()) {
+    const std::string_view piece = text.substr(0, cuts != nullptr ? 1 + (*cuts)() % longest : text.size());
+    text.remove_prefix(piece.size());
+    reply += parser->push(take_whole_characters(bytes.append(piece)));
+  }
+  return reply += parser->finish(cut_short);
+}
+
+TEST(ReplyParser, ReadsEachSyntaxHoweverItIsCut) {
+  std::mt19937 random(1);
+  for (const Case& one : cases()) {
+    SCOPED_TRACE(one.text);
+    EXPECT_EQ(parse(rules_for(one), one.text), one.expected);
+    for (int round = 0; round < 30; ++round)
+      ASSERT_EQ(parse(rules_for(one), one.text, &random), parse(rules_for(one), one.text));
+  }
+}
+
+TEST(ReplyParser, DamagedRepliesDoNotDependOnTheCutsEither) {
+  std::mt19937 random(2);
+  const std::vector<Case> all = cases();
+  for (const Case& one : all) {
+    for (int round = 0; round < 200; ++round) {
+      const std::string& other = round % 4 == 0 ? all[random() % all.size()].text : one.text;
+      const std::string text = to_valid_utf8(one.text.substr(0, random() % (one.text.size() + 1)) +
+                                             other.substr(random() % other.size(), random() % 150));
+      ReplyRules rules = rules_for(one);
+      if (round % 5 == 0) rules.tools = nullptr;
+      const Reply whole = parse(rules, text, nullptr, round % 2 == 0);
+      ASSERT_EQ(parse(rules, text, &random, round % 2 == 0), whole) << text;
+      for (const ToolCall& call : whole.calls) ASSERT_TRUE(Json::parse(call.arguments).is_object());
+    }
+  }
+}
+
+TEST(ReplyParser, ACallThatIsCutShortStaysText) {
+  const std::string text = "<tool_call>f<arg_key>s</arg_key><arg_value>a</arg_value>";
+  EXPECT_EQ(parse(rules_for({kKeyValue}), text, nullptr, true), (Reply{"", text}));
+}
+
+TEST(ReplyParser, GivesTextAndCallsAsSoonAsTheyAreCertain) {
+  const auto parser = make_reply_parser(rules_for({kTagged}));
+  EXPECT_EQ(parser->push("<think>hm </th"), (Reply{"hm"}));
+  EXPECT_EQ(parser->push("ink>So <tool"), (Reply{"", "So"}));
+  EXPECT_EQ(parser->push(R"(_call>{"name": "g"}</tool_call>)"), (Reply{"", "", {kG}}));
+}
+
+TEST(ReplyParser, LooksForNoMarkupInShapedOutput) {
+  ReplyRules rules = rules_for({kBraced});
+  const std::string arguments = R"({"s": "<|channel>thought <|tool_call>call:g{}<tool_call|>"})";
+  rules.form = ReplyForm::verbatim;
+  EXPECT_EQ(parse(rules, "<|channel>thought\nhm<channel|>" + arguments), (Reply{"hm", arguments}));
+  rules.form = ReplyForm::arguments;
+  rules.function = "f";
+  EXPECT_EQ(parse(rules, arguments), (Reply{"", "", {{"f", arguments}}}));
+  rules.form = ReplyForm::call_list;
+  EXPECT_EQ(parse(rules, R"([{"name": "g", "arguments": {}}, {"name": "g", "arguments": {}}])"),
+            (Reply{"", "", {kG, kG}}));
+}
+
+TEST(ReplyParser, SurvivesFloodsOfMarkersAndBrackets) {
+  for (const std::string_view unit : {"<tool_call>", "<tool_call>{\"a\": \"</tool_call>", "["}) {
+    std::string text = "<tool_call>";
+    for (int i = 0; i < 5000; ++i) text += unit;
+    EXPECT_EQ(parse(rules_for({kTagged}), text), (Reply{"", text}));
+  }
+}
+
+TEST(Markup, FlagsOverrideTheModel) {
+  EXPECT_EQ(choose_markup(kTagged, nullptr, "qwen3_coder", "").calls, &kParameterCalls);
+  EXPECT_FALSE(choose_markup(kTagged, nullptr, "", "none").has_reasoning());
+  EXPECT_TRUE(choose_markup("", nullptr, "openai", "").channels);
+}
+
+}  // namespace
+}  // namespace nibble
