@@ -25,8 +25,27 @@ class Unit:
     flags: tuple[str, ...]
 
 
-def compile_flags(command: str) -> tuple[str, ...]:
-    return tuple(shlex.split(re.sub(r" -o \S+ -c .*$", "", command))[1:])
+def cuda_flags(nvcc: Path, flags: list[str], build: Path) -> list[str]:
+    """What lets clang read a source as nvcc would."""
+    toolkit = nvcc.resolve().parent.parent
+    # conda-forge moves the whole toolkit under targets/.
+    toolkit = next((folder.parent for folder in toolkit.glob("targets/*/bin")), toolkit)
+    # clang includes these itself, though they may not be installed.
+    stand_ins = build / "tidy-include"
+    stand_ins.mkdir(exist_ok=True)
+    for header in ("curand_mtgp32_kernel.h", "texture_fetch_functions.h"):
+        (stand_ins / header).touch()
+    return [
+        *("-xcuda", "--cuda-host-only", f"--cuda-path={toolkit}", "-nocudalib", "-std=c++20"),
+        *(f"-isystem{toolkit}/include/cccl", f"-idirafter{stand_ins}"),
+        *(flag for flag in flags if flag.startswith(("-D", "-I", "-isystem"))),
+    ]
+
+
+def compile_flags(source: Path, command: str, build: Path) -> tuple[str, ...]:
+    without_files = re.sub(r" -[oc] .*$", "", command)
+    compiler, *flags = shlex.split(re.sub("-isystem[ =]", "-isystem", without_files))
+    return tuple(cuda_flags(Path(compiler), flags, build) if source.suffix == ".cu" else flags)
 
 
 def plan_units(build: Path, sources: set[Path]) -> list[Unit]:
@@ -34,7 +53,7 @@ def plan_units(build: Path, sources: set[Path]) -> list[Unit]:
     for entry in json.loads((build / "compile_commands.json").read_text()):
         source = Path(entry["file"]).resolve()
         if source in sources:
-            groups[source.parent, compile_flags(entry["command"])].append(source)
+            groups[source.parent, compile_flags(source, entry["command"], build)].append(source)
     return [Unit(tuple(members), flags) for (_, flags), members in groups.items()]
 
 

@@ -11,11 +11,13 @@ Each family is paired with each scheme, in FOLDER/SCHEME-FAMILY. These made the 
 import argparse
 import itertools
 import json
+import multiprocessing
 import shutil
 import sys
 import tempfile
 import traceback
 import zlib
+from concurrent.futures import Executor, ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
@@ -25,13 +27,19 @@ from checkpoints.producers import SCHEMES
 from checkpoints.reference import expectations
 
 
-def make(family: str, scheme_name: str, width: int, folder: Path) -> None:
+def run_producer(scheme_name: str, original: Path, export: Path) -> None:
+    torch.manual_seed(0)
+    with torch.no_grad():
+        SCHEMES[scheme_name].export(original, export)
+
+
+def make(family: str, scheme_name: str, width: int, folder: Path, producer_process: Executor) -> None:
     scheme = SCHEMES[scheme_name]
     torch.manual_seed(zlib.crc32(f"{scheme_name} {family}".encode()))
     with tempfile.TemporaryDirectory() as work:
         original, export = Path(work, "original"), Path(work, "export")
         write_original(family, width, original)
-        scheme.export(original, export)
+        producer_process.submit(run_producer, scheme_name, original, export).result()
         copy_tokenizer(export)
         expected = {
             "about": f"The family {family} at width {width}, in the scheme {scheme_name} of tools/make_checkpoints.py.",
@@ -55,15 +63,18 @@ def main() -> int:
 
     torch.set_grad_enabled(False)
     failures = 0
-    for scheme, family in itertools.product(args.schemes, args.families):
-        folder = args.folder / f"{scheme}-{family}"
-        try:
-            make(family, scheme, args.width, folder)
-            print(f"made {folder}", flush=True)
-        except Exception as error:  # not every producer handles every family
-            traceback.print_exc()
-            print(f"could not make {folder}: {error!r:.300}", flush=True)
-            failures += 1
+    # Producers patch transformers for good, so each is kept apart from the others and from the reference.
+    for _, schemes in itertools.groupby(args.schemes, key=lambda name: SCHEMES[name].package):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            for scheme, family in itertools.product(schemes, args.families):
+                folder = args.folder / f"{scheme}-{family}"
+                try:
+                    make(family, scheme, args.width, folder, process)
+                    print(f"made {folder}", flush=True)
+                except Exception as error:  # not every producer handles every family
+                    traceback.print_exc()
+                    print(f"could not make {folder}: {error!r:.300}", flush=True)
+                    failures += 1
     return 1 if failures else 0
 
 

@@ -1,5 +1,6 @@
 """Each quantizer, driven through its own interface and exporter. They are slow to import, so each is imported late."""
 
+import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -57,11 +58,11 @@ def quark(scheme: str, original: Path, folder: Path, **options: Any) -> None:
 def llm_compressor(preset: str, original: Path, folder: Path, **weights: Any) -> None:
     from compressed_tensors.quantization import preset_name_to_scheme
     from llmcompressor import oneshot
-    from llmcompressor.modeling.moe.linearize import load_quantizable_moe
+    from llmcompressor.modeling.moe.linearize import linearize_moe
     from llmcompressor.modifiers.quantization import QuantizationModifier
 
-    with load_quantizable_moe(model_class(original)):
-        model = load(original)
+    model = load(original)
+    linearize_moe(model)
     scheme = preset_name_to_scheme(preset, ["Linear"])
     scheme.weights = scheme.weights.model_copy(update=weights)
     ignore = ["re:" + glob.replace(".", r"\.").replace("*", ".*") + "$" for glob in FLOAT_MODULES]
@@ -90,6 +91,7 @@ def auto_round(packing: str, original: Path, folder: Path, **options: Any) -> No
 
 
 def gptqmodel(original: Path, folder: Path, **options: Any) -> None:
+    os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")  # its default on two cores is too few for it to start
     from gptqmodel import GPTQModel, QuantizeConfig
 
     config = QuantizeConfig(group_size=32, device="cpu", offload_to_disk=False, **options)

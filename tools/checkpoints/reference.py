@@ -47,13 +47,22 @@ def stack_experts(weights: Tensors, model_type: str) -> Tensors:
     return stacked
 
 
+def fuse_phi3(weights: Tensors) -> Tensors:
+    """GPTQModel cuts its gate_up_proj in two."""
+    for name in [name for name in weights if ".gate_proj." in name]:
+        halves = [weights.pop(name), weights.pop(name.replace(".gate_proj.", ".up_proj."))]
+        weights[name.replace(".gate_proj.", ".gate_up_proj.")] = torch.cat(halves)
+    return weights
+
+
 def load_dequantized(folder: Path, dtype: Any = torch.float32) -> Any:
     config = json.loads((folder / "config.json").read_text())
     config.pop("quantization_config", None)
     with tempfile.TemporaryDirectory() as name:
         plain = Path(name)
         (plain / "config.json").write_text(json.dumps(config))
-        save_file(stack_experts(dequantize(folder), config["model_type"]), plain / "model.safetensors")
+        weights = stack_experts(dequantize(folder), config["model_type"])
+        save_file(fuse_phi3(weights) if config["model_type"] == "phi3" else weights, plain / "model.safetensors")
         model, report = model_class(plain).from_pretrained(
             plain, dtype=dtype, attn_implementation="eager", experts_implementation="eager", output_loading_info=True
         )
