@@ -144,7 +144,7 @@ TEST(CpuSketch, FindsTheBestTokenAmongFewCandidates) {
   constexpr int kVocab = 16384;
   constexpr int kWidth = 256;
   const cpu::Kernels& kernels = *cpu::supported_kernels().back();
-  if (kernels.quantize == nullptr) GTEST_SKIP() << "this processor has no integer kernels";
+  if (!kernels.has_integer_dots) GTEST_SKIP() << "this processor has no integer kernels";
   ThreadPool pool(2);
   const cpu::Context context = {kernels, pool, Precision::fast};
   const RandomSource source(MatrixSpec{kBf16, kVocab, kWidth}.encoding({}), 1);
@@ -152,9 +152,12 @@ TEST(CpuSketch, FindsTheBestTokenAmongFewCandidates) {
   head->sketch = cpu::make_sketch(context, *head, source);
   ASSERT_NE(head->sketch, nullptr);
   const auto multiply = [&](const cpu::CpuMatrix& matrix, const std::vector<float>& input) {
+    const cpu::InputForm form = kernels.input_form(matrix.weights, true);
+    std::vector<std::byte> prepared(form.token_bytes);
+    kernels.prepare(input.data(), form, prepared.data(), 0, 1);
     std::vector<float> products(kVocab);
     for (int64_t slab = 0; slab < matrix.slabs(); ++slab) {
-      kernels.multiply_floats(matrix.weights, slab, input.data(), 1, &products[slab * cpu::kSlabRows]);
+      kernels.multiply(matrix.weights, slab, form, prepared.data(), 1, &products[slab * cpu::kSlabRows]);
     }
     return products;
   };

@@ -174,14 +174,15 @@ Row PlainMatrix::multiply(const Row& input, const Rounding& rounding) const {
 
   double largest = 0;
   for (const Value& value : padded) largest = std::max(largest, std::fabs(value.mean));
-  const double int8_variance = rounding.int8_inputs && !encoding_.dense() ? uniform_variance(largest / 254) : 0;
-  const double summing = 0x1p-24 * std::sqrt(width);
+  const double int8_variance = rounding.narrow_inputs && !encoding_.dense() ? uniform_variance(largest / 254) : 0;
+  const double bf16_error = rounding.narrow_inputs && encoding_.codes == CodeKind::bf16 ? 0x1p-8 : 0;
+  // Of the input and the weight, and of a long float32 sum.
+  const double error = std::hypot(std::numbers::sqrt2 * rounding.operand, bf16_error, 0x1p-24 * std::sqrt(width));
   std::vector<double> means;
   std::vector<double> variances;
   for (const Value& value : padded) {
     means.push_back(value.mean);
-    variances.push_back(rounded(rounded(rounded(value, rounding.operand), rounding.operand), summing).variance +
-                        int8_variance);
+    variances.push_back(rounded(value, error).variance + int8_variance);
   }
 
   Row results(encoding_.rows, {std::numeric_limits<double>::quiet_NaN()});

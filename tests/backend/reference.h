@@ -25,7 +25,8 @@ struct Rounding {
   double operand = 0;     // of an input or a weight, on its way into a product
   double storage = 0;     // in a buffer that is not float32
   double attention = 0;   // of queries, keys, values and softmax weights
-  bool int8_inputs = false;
+  // The CPU's ways of rounding a product's inputs: to int8 for packed weights, and to bf16 for bf16 ones.
+  bool narrow_inputs = false;
 };
 
 Row exact(std::span<const float> values);

@@ -40,12 +40,20 @@ struct Weights {
   const float* table = nullptr;  // the 16 values of fp4 or table4 codes
 };
 
-// Activations as int8, with a scale for each `block` columns. They lie in tiles of kTileTokens tokens, the last one
-// narrower. A tile is a run of blocks, and a block is BlockHeader [tokens] and then int8 [steps, tokens, kStepColumns].
-struct Quantization {
-  int block = 0;        // 0 leaves activations in float32, row-major
+enum class InputType : uint8_t { f32, bf16, int8 };
+
+// How activations are laid out for a product. f32 and bf16 are row-major. int8 has a scale for each `block` columns,
+// and lies in tiles of kTileTokens tokens, the last one narrower: a tile is a run of blocks, and a block is
+// BlockHeader [tokens] and then int8 [steps, tokens, kStepColumns].
+struct InputForm {
+  InputType type = InputType::f32;
+  int64_t cols = 0;
+  int64_t token_bytes = 0;
+  int block = 0;
   int zero_point = 0;   // of the weights' codes, as the dot product sees them
   float largest = 127;  // what a block's largest value becomes
+
+  bool operator==(const InputForm&) const = default;
 };
 
 struct BlockHeader {
@@ -80,14 +88,14 @@ struct QueryState {
 
 struct Kernels {
   const char* name;
+  bool has_integer_dots;
 
-  // How `weights` wants its activations on the fast path.
-  Quantization (*quantization)(const Weights& weights);
-  void (*quantize)(const float* values, int64_t cols, Quantization how, std::byte* tile, int token, int tile_tokens);
-  // Each of these fills `products` for one slab. A token's results do not depend on the other tokens.
-  void (*multiply_quantized)(const Weights& weights, int64_t slab, const std::byte* tiles, int block, int tokens,
-                             float* products);
-  void (*multiply_floats)(const Weights& weights, int64_t slab, const float* inputs, int tokens, float* products);
+  InputForm (*input_form)(const Weights& weights, bool may_round);
+  // Writes one token's columns into its tile.
+  void (*prepare)(const float* values, const InputForm& form, std::byte* tile, int token, int tile_tokens);
+  // Fills `products` for one slab, from the start of a tile. A token's results do not depend on the other tokens.
+  void (*multiply)(const Weights& weights, int64_t slab, const InputForm& form, const std::byte* inputs, int tokens,
+                   float* products);
   // All the columns of a row of dense weights.
   void (*widen_row)(const Weights& weights, int64_t row, float* values);
 

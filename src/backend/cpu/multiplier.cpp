@@ -23,7 +23,7 @@ bool same_rows(const InputRows& a, const InputRows& b) {
 bool same_columns(const CpuMatrix& a, const CpuMatrix& b) {
   const Rotation& first = a.transforms.input;
   const Rotation& second = b.transforms.input;
-  return a.weights.cols == b.weights.cols && a.inputs == b.inputs && a.column_order == b.column_order &&
+  return a.inputs == b.inputs && a.column_order == b.column_order &&
          a.transforms.input_factors == b.transforms.input_factors && first.size == second.size &&
          first.matrix == second.matrix && first.before == second.before;
 }
@@ -102,19 +102,12 @@ void Multiplier::add_job(const Product& product) {
 }
 
 size_t Multiplier::find_operand(const InputRows& input, const CpuMatrix& matrix) {
-  const Quantization wanted =
-      context_.precision == Precision::fast ? context_.kernels.quantization(matrix.weights) : Quantization{};
+  const InputForm form = context_.kernels.input_form(matrix.weights, context_.precision == Precision::fast);
   for (size_t index = operands_.size(); index-- > 0 && same_rows(*operands_[index].input, input);) {
-    const Operand& other = operands_[index];
-    const bool same_form =
-        other.quantization.block == wanted.block && other.quantization.zero_point == wanted.zero_point;
-    if (same_form && same_columns(*other.matrix, matrix)) return index;
+    if (operands_[index].form == form && same_columns(*operands_[index].matrix, matrix)) return index;
   }
-  const int64_t cols = matrix.weights.cols;
-  const auto row_bytes =
-      static_cast<int64_t>(wanted.block == 0 ? cols * sizeof(float) : cols + cols / wanted.block * sizeof(BlockHeader));
-  operands_.push_back({&input, &matrix, wanted, row_bytes, operand_bytes_, prepare_tasks_});
-  operand_bytes_ += round_up(input.count * row_bytes, 64);
+  operands_.push_back({&input, &matrix, form, operand_bytes_, prepare_tasks_});
+  operand_bytes_ += round_up(input.count * form.token_bytes, 64);
   prepare_tasks_ += ceil_div(input.count, kTileTokens);
   return operands_.size() - 1;
 }
@@ -138,22 +131,20 @@ void Multiplier::prepare_tile(const Operand& operand, int first, Memory& scratch
   const CpuMatrix& matrix = *operand.matrix;
   const int64_t cols = matrix.weights.cols;
   const int count = std::min(kTileTokens, operand.input->count - first);
-  const bool quantized = operand.quantization.block != 0;
-  std::byte* tile = operand_memory_.data() + operand.offset + first * operand.row_bytes;
-  auto* spare = scratch.fit<float>(cols + matrix.inputs);
+  std::byte* tile = operand_memory_.data() + operand.offset + first * operand.form.token_bytes;
+  auto* columns = scratch.fit<float>(cols + matrix.inputs);
   for (int token = 0; token < count; ++token) {
-    float* columns = quantized ? spare : reinterpret_cast<float*>(tile) + token * cols;
     if (matrix.column_order.empty()) {
       transform_input(context_, *operand.input, first + token, matrix, columns);
       std::fill(columns + matrix.inputs, columns + cols, 0.0F);
     } else {
-      float* values = spare + cols;
+      float* values = columns + cols;
       transform_input(context_, *operand.input, first + token, matrix, values);
       for (int64_t col = 0; col < cols; ++col) {
         columns[col] = matrix.column_order[col] < 0 ? 0 : values[matrix.column_order[col]];
       }
     }
-    if (quantized) context_.kernels.quantize(columns, cols, operand.quantization, tile, token, count);
+    context_.kernels.prepare(columns, operand.form, tile, token, count);
   }
 }
 
@@ -178,12 +169,8 @@ void Multiplier::run_slab(const Job& job, int64_t task) const {
 
 void Multiplier::multiply(const CpuMatrix& matrix, const Operand& operand, int64_t slab, int first, int count,
                           float* results) const {
-  const std::byte* inputs = operand_memory_.data() + operand.offset + first * operand.row_bytes;
-  if (operand.quantization.block != 0) {
-    context_.kernels.multiply_quantized(matrix.weights, slab, inputs, operand.quantization.block, count, results);
-  } else {
-    context_.kernels.multiply_floats(matrix.weights, slab, reinterpret_cast<const float*>(inputs), count, results);
-  }
+  const std::byte* inputs = operand_memory_.data() + operand.offset + first * operand.form.token_bytes;
+  context_.kernels.multiply(matrix.weights, slab, operand.form, inputs, count, results);
   if (matrix.bias.empty()) return;
   const int64_t width = std::min<int64_t>(kSlabRows, matrix.weights.rows - slab * kSlabRows);
   for (int64_t row = 0; row < count; ++row) {

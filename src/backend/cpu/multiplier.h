@@ -46,8 +46,7 @@ class Multiplier {
   struct Operand {
     const InputRows* input = nullptr;
     const CpuMatrix* matrix = nullptr;
-    Quantization quantization;
-    int64_t row_bytes = 0;
+    InputForm form;
     int64_t offset = 0;  // in operand_memory_
     int64_t first_task = 0;
   };

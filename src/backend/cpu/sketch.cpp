@@ -1,6 +1,7 @@
 #include "backend/cpu/sketch.h"
 
 #include <array>
+#include <functional>
 #include <numeric>
 
 namespace nibble::cpu {
@@ -28,13 +29,14 @@ class SketchSource final : public MatrixSource {
   void read(int64_t first_row, int64_t rows, const RowBlock& block) const override {
     const int64_t group = encoding_.group;
     const auto block_bytes = static_cast<int64_t>(sizeof(BlockHeader) + group);
+    const InputForm form = {.type = InputType::int8, .cols = encoding_.cols, .block = encoding_.group, .largest = 7};
     std::vector<float> values(encoding_.cols);
     std::vector<std::byte> blocks(encoding_.groups() * block_bytes);
     std::byte* codes = block.codes;
     std::byte* scales = block.scales;
     for (int64_t row = first_row; row < first_row + rows; ++row) {
       kernels_.widen_row(head_, row, values.data());
-      kernels_.quantize(values.data(), encoding_.cols, {.block = encoding_.group, .largest = 7}, blocks.data(), 0, 1);
+      kernels_.prepare(values.data(), form, blocks.data(), 0, 1);
       for (const std::byte* from = blocks.data(); from < blocks.data() + blocks.size(); from += block_bytes) {
         steps_[row] = std::max(steps_[row], load_unaligned<float>(from));
         scales = std::copy_n(from, sizeof(float), scales);
@@ -63,15 +65,29 @@ class SketchSource final : public MatrixSource {
   std::span<float> steps_;
 };
 
-// By the same kernels as the whole head, and so to the same bits.
-float score(const Kernels& kernels, const Weights& head, const float* input, int64_t token) {
-  Weights row = head;
-  row.data += token * (head.slab_bytes / kSlabRows);
-  row.rows = 1;
-  std::array<float, kSlabRows> products;
-  kernels.multiply_floats(row, 0, input, 1, products.data());
-  return products[0];
-}
+// Single logits, by the same kernels as the whole head, and so to the same bits.
+class Scorer {
+ public:
+  Scorer(const Kernels& kernels, const Weights& head, const float* input)
+      : kernels_(kernels), head_(head), form_(kernels.input_form(head, true)), input_(form_.token_bytes) {
+    kernels.prepare(input, form_, input_.data(), 0, 1);
+  }
+
+  float operator()(int32_t token) const {
+    Weights row = head_;
+    row.data += token * (head_.slab_bytes / kSlabRows);
+    row.rows = 1;
+    std::array<float, kSlabRows> products;
+    kernels_.multiply(row, 0, form_, input_.data(), 1, products.data());
+    return products[0];
+  }
+
+ private:
+  const Kernels& kernels_;
+  const Weights& head_;
+  InputForm form_;
+  std::vector<std::byte> input_;
+};
 
 }  // namespace
 
@@ -84,7 +100,7 @@ std::shared_ptr<const Sketch> make_sketch(const Context& context, const CpuMatri
   const Weights& weights = head.weights;
   const bool plain = weights.scales == ScaleKind::none && weights.cols == head.inputs && head.column_order.empty() &&
                      head.bias.empty() && !head.transforms.changes_input() && !head.transforms.output;
-  const bool pays = context.kernels.quantize != nullptr && weights.rows * weights.cols >= kFewestWeights;
+  const bool pays = context.kernels.has_integer_dots && weights.rows * weights.cols >= kFewestWeights;
   if (context.precision != Precision::fast || !plain || !pays) return nullptr;
   auto sketch = std::make_shared<Sketch>();
   sketch->steps.resize(weights.rows);
@@ -111,7 +127,8 @@ std::optional<BestToken> rescore(const Kernels& kernels, const CpuMatrix& head, 
                                  std::span<const float> estimates, float cap, int64_t most_candidates) {
   const int32_t favourite = first_largest(kernels, estimates).token;
   if (favourite == kNonFiniteLogits) return std::nullopt;
-  const float bar = score(kernels, head.weights, input, favourite);
+  const Scorer score(kernels, head.weights, input);
+  const float bar = score(favourite);
   const float margin = kMarginInSteps * std::sqrt(kernels.sum_squares(input, head.inputs));
   const float* steps = head.sketch->steps.data();
   std::vector<int32_t> candidates;
@@ -123,8 +140,7 @@ std::optional<BestToken> rescore(const Kernels& kernels, const CpuMatrix& head, 
   if (candidates.empty() || std::ssize(candidates) > most_candidates) return std::nullopt;
 
   std::vector<float> logits(candidates.size());
-  std::ranges::transform(candidates, logits.begin(),
-                         [&](int32_t token) { return score(kernels, head.weights, input, token); });
+  std::ranges::transform(candidates, logits.begin(), std::cref(score));
   if (cap != 0) kernels.soft_cap(logits.data(), std::ssize(logits), cap);
   const BestToken best = first_largest(kernels, logits);
   if (best.token == kNonFiniteLogits) return std::nullopt;

@@ -3,7 +3,7 @@
 #include "backend/cpu/kernels/float_tile.h"
 #include "backend/cpu/kernels/slab.h"
 
-// Products with float32 activations.
+// Products of packed weights with float32 activations.
 namespace nibble::cpu::NIBBLE_ISA {
 
 // Column `col` of a step, before its zero point and scale.
@@ -19,34 +19,65 @@ NIBBLE_INLINE Floats load_codes(const std::byte* codes, int col, int row, const 
   }
 }
 
-// Writes one step's weights as [kStepColumns, kSlabRows].
+// Walks through a slab, a step of columns at a time.
 template <CodeKind Kind>
-void decode_step(const Weights& weights, const std::byte* group, int64_t step, float* decoded) {
-  constexpr bool kInteger = Kind == CodeKind::int4 || Kind == CodeKind::int8;
-  constexpr float kMiddle = middle_code(Kind);
-  const std::byte* codes = group + weights.codes_offset + step * kStepBytes<Kind>;
-  const float* table = weights.table;
-  const std::byte* ahead = codes + kPrefetchDistance;
-  prefetch<kStepBytes<Kind>>(ahead);
-  if (step == 0) prefetch_group_header(weights, group);
-  for (int row = 0; row < kSlabRows; row += kLanes) {
-    Floats scales = load_scales(weights.scales, group, row) * weights.global_scale;
-    if constexpr (Kind == CodeKind::fp8) scales *= kE4m3Factor;
-    const Floats zeros = weights.has_zeros ? to_floats(load_u8(group + weights.zeros_offset + row)) : splat(kMiddle);
-    NIBBLE_UNROLL
-    for (int col = 0; col < kStepColumns; ++col) {
-      const Floats code = load_codes<Kind>(codes, col, row, table);
-      store(decoded + col * kSlabRows + row, (kInteger ? code - zeros : code) * scales);
-    }
+class SlabDecoder {
+ public:
+  SlabDecoder(const Weights& weights, int64_t slab)
+      : weights_(weights),
+        table_(weights.table),
+        codes_(weights.data + slab * weights.slab_bytes),
+        group_end_(codes_) {}
+
+  // Returns the next step's codes.
+  NIBBLE_INLINE const std::byte* advance() {
+    if (codes_ == group_end_) start_group();
+    const std::byte* ahead = codes_ + kPrefetchDistance;
+    prefetch<kStepBytes<Kind>>(ahead);
+    codes_ += kStepBytes<Kind>;
+    return codes_ - kStepBytes<Kind>;
   }
-}
+
+  NIBBLE_INLINE Floats weights_at(const std::byte* codes, int col, int row) const {
+    const Floats code = load_codes<Kind>(codes, col, row, table_);
+    return (kInteger ? code - zeros_[row / kLanes] : code) * scales_[row / kLanes];
+  }
+
+ private:
+  static constexpr bool kInteger = Kind == CodeKind::int4 || Kind == CodeKind::int8;
+  static constexpr float kMiddle = middle_code(Kind);
+
+  NIBBLE_INLINE void start_group() {
+    prefetch_group_header(weights_, codes_);
+    const float factor = weights_.global_scale * (Kind == CodeKind::fp8 ? kE4m3Factor : 1);
+    for (int row = 0; row < kSlabRows; row += kLanes) {
+      scales_[row / kLanes] = load_scales(weights_.scales, codes_, row) * factor;
+      if constexpr (kInteger) {
+        zeros_[row / kLanes] =
+            weights_.has_zeros ? to_floats(load_u8(codes_ + weights_.zeros_offset + row)) : splat(kMiddle);
+      }
+    }
+    group_end_ = codes_ + weights_.group_bytes;
+    codes_ += weights_.codes_offset;
+  }
+
+  Floats scales_[kSlabVectors] = {};
+  Floats zeros_[kSlabVectors] = {};
+  const Weights& weights_;
+  const float* table_;
+  const std::byte* codes_;
+  const std::byte* group_end_;
+};
+
+// Tiles sum this many columns before they add to the products.
+inline constexpr int kChunkColumns = kColumnMultiple;
 
 template <int Tokens>
-void add_decoded_products(const float* decoded, const float* inputs, int64_t cols, float* products) {
+void add_decoded_products(const float* decoded, const float* inputs, int64_t stride, float* products) {
   constexpr int kVectors = kFloatTileVectors<Tokens>;
   for (int row = 0; row < kSlabRows; row += kVectors * kLanes) {
     FloatTile<Tokens, kVectors> tile;
-    tile.add_products(inputs, cols, kColumnMultiple, [&](int col, int vector) {
+    tile.add_products(inputs, stride, kChunkColumns, [&](int col, int vector) {
       return load<Floats>(decoded + col * kSlabRows + row + vector * kLanes);
     });
     tile.for_each([&](int token, int lane, Floats sums) {
@@ -56,106 +87,58 @@ void add_decoded_products(const float* decoded, const float* inputs, int64_t col
   }
 }
 
-// A few columns at a time are decoded into the first-level cache, where all the tokens share them.
-inline void multiply_packed(const Weights& weights, int64_t slab, const float* inputs, int tokens, float* products) {
-  auto* decode = decode_step<CodeKind::table4>;
-  if (weights.codes == CodeKind::int4) decode = decode_step<CodeKind::int4>;
-  if (weights.codes == CodeKind::int8) decode = decode_step<CodeKind::int8>;
-  if (weights.codes == CodeKind::fp8) decode = decode_step<CodeKind::fp8>;
+// The same arithmetic as for many tokens, without storing the weights.
+template <CodeKind Kind>
+void multiply_one_token(SlabDecoder<Kind> decoder, const float* inputs, int64_t cols, float* products) {
+  constexpr int kVectors = 4;
+  for (const float* end = inputs + cols; inputs < end;) {
+    Floats sums[kSlabVectors] = {};
+    for (int part = 0; part < kChunkColumns; part += kStepColumns, inputs += kStepColumns) {
+      const std::byte* codes = decoder.advance();
+      for (int first = 0; first < kSlabVectors; first += kVectors) {
+        NIBBLE_UNROLL
+        for (int col = 0; col < kStepColumns; ++col) {
+          NIBBLE_UNROLL
+          for (int vector = 0; vector < kVectors; ++vector) {
+            Floats& sum = sums[first + vector];
+            sum = multiply_add(splat(inputs[col]), decoder.weights_at(codes, col, (first + vector) * kLanes), sum);
+          }
+        }
+      }
+    }
+    for (int row = 0; row < kSlabRows; row += kLanes)
+      store(products + row, load<Floats>(products + row) + sums[row / kLanes]);
+  }
+}
 
-  alignas(kCacheLine) float decoded[kColumnMultiple * kSlabRows];
+// A few columns at a time are decoded into the first-level cache, where all the tokens share them.
+template <CodeKind Kind>
+void multiply_decoded(const Weights& weights, int64_t slab, const InputForm& form, const std::byte* tokens_start,
+                      int tokens, float* products) {
+  const auto* inputs = reinterpret_cast<const float*>(tokens_start);
+  const int64_t stride = form.token_bytes / int64_t{sizeof(float)};
+  SlabDecoder<Kind> decoder(weights, slab);
   std::memset(products, 0, sizeof(float) * tokens * kSlabRows);
-  const std::byte* group = weights.data + slab * weights.slab_bytes;
-  int64_t step = 0;
-  for (int64_t col = 0; col < weights.cols; col += kColumnMultiple) {
-    for (int part = 0; part < kColumnMultiple; part += kStepColumns) {
-      decode(weights, group, step, decoded + part * kSlabRows);
-      if (++step * kStepColumns == weights.group) {
-        step = 0;
-        group += weights.group_bytes;
+  if (tokens == 1) return multiply_one_token(decoder, inputs, weights.cols, products);
+
+  alignas(kCacheLine) float decoded[kChunkColumns * kSlabRows];
+  for (const float* end = inputs + weights.cols; inputs < end; inputs += kChunkColumns) {
+    for (int part = 0; part < kChunkColumns; part += kStepColumns) {
+      const std::byte* codes = decoder.advance();
+      for (int row = 0; row < kSlabRows; row += kLanes) {
+        NIBBLE_UNROLL
+        for (int col = 0; col < kStepColumns; ++col) {
+          store(decoded + (part + col) * kSlabRows + row, decoder.weights_at(codes, col, row));
+        }
       }
     }
     for_each_tile<kFloatTileRows>(tokens, [&](int first, auto count) {
-      add_decoded_products<count>(decoded, inputs + first * weights.cols + col, weights.cols,
-                                  products + first * kSlabRows);
-    });
-  }
-}
-
-template <CodeKind Kind>
-NIBBLE_INLINE Floats load_dense(const std::byte* from) {
-  if constexpr (Kind == CodeKind::bf16) return load_bf16(from);
-  if constexpr (Kind == CodeKind::f16) return load_f16(from);
-  return load<Floats>(from);
-}
-
-template <CodeKind Kind>
-void widen(const std::byte* codes, int64_t count, float* values) {
-  for (int64_t at = 0; at < count; at += kLanes) store(values + at, load_dense<Kind>(codes + at * code_bits(Kind) / 8));
-}
-
-inline void widen_row(const Weights& weights, int64_t row, float* values) {
-  auto* convert = widen<CodeKind::f32>;
-  if (weights.codes == CodeKind::bf16) convert = widen<CodeKind::bf16>;
-  if (weights.codes == CodeKind::f16) convert = widen<CodeKind::f16>;
-  convert(weights.data + row * (weights.slab_bytes / kSlabRows), weights.cols, values);
-}
-
-inline constexpr int kDenseTileRows = 4;
-inline constexpr int kDenseTileTokens = kRegisters == 32 ? 6 : 3;
-
-// Here lanes are columns, as the weights are row-major. Rows past the matrix's end repeat its last.
-template <CodeKind Kind, int Tokens>
-void multiply_dense_tile(const Weights& weights, int64_t first_row, const float* inputs, float* products) {
-  constexpr int kBytes = code_bits(Kind) / 8;
-  const int64_t cols = weights.cols;
-  const std::byte* rows[kDenseTileRows];
-  for (int row = 0; row < kDenseTileRows; ++row) {
-    rows[row] = weights.data + smaller(first_row + row, weights.rows - 1) * cols * kBytes;
-  }
-  // The next tile is fetched from start to end, as its rows alone are too short for the hardware to run ahead.
-  const std::byte* next = rows[0] + kDenseTileRows * cols * kBytes;
-  Floats sums[Tokens][kDenseTileRows] = {};
-  for (int64_t col = 0; col < cols; col += kLanes) {
-    for (int line = 0; line < kDenseTileRows * kLanes * kBytes; line += kCacheLine) {
-      __builtin_prefetch(next + kDenseTileRows * col * kBytes + line);
-    }
-    Floats row_weights[kDenseTileRows];
-    NIBBLE_UNROLL
-    for (int row = 0; row < kDenseTileRows; ++row) row_weights[row] = load_dense<Kind>(rows[row] + col * kBytes);
-    NIBBLE_UNROLL
-    for (int token = 0; token < Tokens; ++token) {
-      const auto input = load<Floats>(inputs + token * cols + col);
-      NIBBLE_UNROLL
-      for (int row = 0; row < kDenseTileRows; ++row) {
-        sums[token][row] = multiply_add(input, row_weights[row], sums[token][row]);
+      for (int token = first; token < first + count; ++token) {
+        const auto* ahead = reinterpret_cast<const std::byte*>(inputs + token * stride + kChunkColumns);
+        prefetch<kChunkColumns * sizeof(float)>(ahead);
       }
-    }
-  }
-  NIBBLE_UNROLL
-  for (int token = 0; token < Tokens; ++token) {
-    NIBBLE_UNROLL
-    for (int row = 0; row < kDenseTileRows; ++row) products[token * kSlabRows + row] = sum_of_lanes(sums[token][row]);
-  }
-}
-
-template <CodeKind Kind>
-void multiply_dense(const Weights& weights, int64_t slab, const float* inputs, int tokens, float* products) {
-  const int64_t rows = smaller<int64_t>(kSlabRows, weights.rows - slab * kSlabRows);
-  for_each_tile<kDenseTileTokens>(tokens, [&](int first, auto count) {
-    for (int64_t row = 0; row < rows; row += kDenseTileRows) {
-      multiply_dense_tile<Kind, count>(weights, slab * kSlabRows + row, inputs + first * weights.cols,
-                                       products + first * kSlabRows + row);
-    }
-  });
-}
-
-inline void multiply_floats(const Weights& weights, int64_t slab, const float* inputs, int tokens, float* products) {
-  switch (weights.codes) {
-    case CodeKind::bf16: return multiply_dense<CodeKind::bf16>(weights, slab, inputs, tokens, products);
-    case CodeKind::f16: return multiply_dense<CodeKind::f16>(weights, slab, inputs, tokens, products);
-    case CodeKind::f32: return multiply_dense<CodeKind::f32>(weights, slab, inputs, tokens, products);
-    default: return multiply_packed(weights, slab, inputs, tokens, products);
+      add_decoded_products<count>(decoded, inputs + first * stride, stride, products + first * kSlabRows);
+    });
   }
 }
 

@@ -5,43 +5,41 @@
 // Products of int4, int8 and fp4 weights with int8 activations. Sums within a block are exact.
 namespace nibble::cpu::NIBBLE_ISA {
 
-#ifdef NIBBLE_INTEGER_DOTS
-
 inline constexpr int kLargestBlock = 128;
 
 // Twice an fp4 value is a whole number, and this makes it unsigned.
 inline constexpr int kFp4ZeroPoint = 12;
 inline constexpr uint8_t kFp4Codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
-inline Quantization quantization(const Weights& weights) {
+inline InputForm integer_form(const Weights& weights) {
   int block = kLargestBlock;
   while (weights.group % block != 0) block /= 2;
+  int zero_point = weights.codes == CodeKind::int4  ? 8
+                   : weights.codes == CodeKind::fp4 ? kFp4ZeroPoint
+                                                    : 128 - kWideShift;
   // Stored zero points differ from row to row, so the product multiplies by them.
-  switch (weights.codes) {
-    case CodeKind::int4: return {block, weights.has_zeros ? 1 : 8};
-    case CodeKind::int8: return {block, weights.has_zeros ? 1 : 128 - kWideShift};
-    case CodeKind::fp4: return {block, kFp4ZeroPoint};
-    default: return {};
-  }
+  if (weights.has_zeros) zero_point = 1;
+  const int64_t token_bytes = weights.cols + weights.cols / block * int64_t{sizeof(BlockHeader)};
+  return {InputType::int8, weights.cols, token_bytes, block, zero_point};
 }
 
-inline void quantize(const float* values, int64_t cols, Quantization how, std::byte* tile, int token, int tile_tokens) {
-  for (const float* end = values + cols; values < end; values += how.block) {
+inline void quantize(const float* values, const InputForm& form, std::byte* tile, int token, int tile_tokens) {
+  for (const float* end = values + form.cols; values < end; values += form.block) {
     // Compared as integers, NaN is the largest size, so it reaches the scale and from there the product.
     Ints sizes{};
-    for (int col = 0; col < how.block; col += kLanes) sizes = larger(sizes, load<Ints>(values + col) & 0x7FFFFFFF);
+    for (int col = 0; col < form.block; col += kLanes) sizes = larger(sizes, load<Ints>(values + col) & 0x7FFFFFFF);
     const auto size = bits_as<float>(largest_lane(sizes));
-    const float factor = size > 1e-30F ? how.largest / size : 0;
+    const float factor = size > 1e-30F ? form.largest / size : 0;
     std::byte* steps = tile + tile_tokens * sizeof(BlockHeader) + token * kStepColumns;
     Words sums{};
-    for (int col = 0; col < how.block; col += kLanes) {
+    for (int col = 0; col < form.block; col += kLanes) {
       const Ints rounded = round_to_ints(load<Floats>(values + col) * factor);
       sums += bits_as<Words>(rounded);
       store_i8(steps + col / kStepColumns * tile_tokens * kStepColumns + col % kStepColumns, rounded);
     }
-    const auto offset = static_cast<int32_t>(-how.zero_point * sum_of_lanes(sums));
-    store(tile + token * sizeof(BlockHeader), BlockHeader{size / how.largest, offset});
-    tile += tile_tokens * (sizeof(BlockHeader) + how.block);
+    const auto offset = static_cast<int32_t>(-form.zero_point * sum_of_lanes(sums));
+    store(tile + token * sizeof(BlockHeader), BlockHeader{size / form.largest, offset});
+    tile += tile_tokens * (sizeof(BlockHeader) + form.block);
   }
 }
 
@@ -93,34 +91,14 @@ struct IntegerTile {
     }
   }
 
-  NIBBLE_INLINE void add(int token, int vector, const Quads& codes, const Quads& values) {
-    Ints& sum = sums[token][vector];
-    sum = Kind == CodeKind::int8 ? dot_wide(sum, codes, values) : dot_small(sum, codes, values);
-  }
-
-  // Whichever of the codes and the values are fewer wait in registers while the others pass.
   NIBBLE_INLINE void add_quads(const std::byte* codes, int quad, int row, const std::byte* values) {
-    Quads held[Tokens < kVectors ? Tokens : kVectors];
-    if constexpr (Tokens < kVectors) {
-      NIBBLE_UNROLL
-      for (int token = 0; token < Tokens; ++token) held[token] = splat_quads(values + 4 * quad + token * kStepColumns);
-      NIBBLE_UNROLL
-      for (int vector = 0; vector < kVectors; ++vector) {
-        const Quads passing = load_quads<Kind>(codes, quad, row + vector * kLanes);
-        NIBBLE_UNROLL
-        for (int token = 0; token < Tokens; ++token) add(token, vector, passing, held[token]);
-      }
-    } else {
-      NIBBLE_UNROLL
-      for (int vector = 0; vector < kVectors; ++vector)
-        held[vector] = load_quads<Kind>(codes, quad, row + vector * kLanes);
-      NIBBLE_UNROLL
-      for (int token = 0; token < Tokens; ++token) {
-        const Quads passing = splat_quads(values + 4 * quad + token * kStepColumns);
-        NIBBLE_UNROLL
-        for (int vector = 0; vector < kVectors; ++vector) add(token, vector, held[vector], passing);
-      }
-    }
+    const auto input = [&](int token) { return splat_quads(values + 4 * quad + token * kStepColumns); };
+    const auto weight = [&](int vector) { return load_quads<Kind>(codes, quad, row + vector * kLanes); };
+    for_each_pair<Tokens, kVectors>(
+        input, weight, [&](int token, int vector, const Quads& inputs, const Quads& weights) {
+          Ints& sum = sums[token][vector];
+          sum = Kind == CodeKind::int8 ? dot_wide(sum, weights, inputs) : dot_small(sum, weights, inputs);
+        });
   }
 
   NIBBLE_INLINE void finish(const std::byte* headers, const float* scales, float* products) const {
@@ -138,7 +116,8 @@ struct IntegerTile {
 };
 
 template <CodeKind Kind, int Tokens>
-void multiply_tile(const Weights& weights, int64_t slab, const std::byte* inputs, int block, float* products) {
+[[gnu::flatten]] void multiply_tile(const Weights& weights, int64_t slab, const std::byte* inputs, int block,
+                                    float* products) {
   using Tile = IntegerTile<Kind, Tokens>;
   const int steps = block / kStepColumns;
   const float factor = weights.global_scale * (Kind == CodeKind::fp4 ? 0.5F : 1.0F);
@@ -173,24 +152,17 @@ void multiply_tile(const Weights& weights, int64_t slab, const std::byte* inputs
   }
 }
 
-inline void multiply_quantized(const Weights& weights, int64_t slab, const std::byte* tiles, int block, int tokens,
-                               float* products) {
-  const int64_t token_bytes = weights.cols + weights.cols / block * sizeof(BlockHeader);
+inline void multiply_quantized(const Weights& weights, int64_t slab, const InputForm& form, const std::byte* tiles,
+                               int tokens, float* products) {
   std::memset(products, 0, sizeof(float) * tokens * kSlabRows);
   for (int first = 0; first < tokens; first += kTileTokens) {
     with_constant<kTileTokens>(tokens - first, [&](auto count) {
       auto* multiply = multiply_tile<CodeKind::int4, count>;
       if (weights.codes == CodeKind::int8) multiply = multiply_tile<CodeKind::int8, count>;
       if (weights.codes == CodeKind::fp4) multiply = multiply_tile<CodeKind::fp4, count>;
-      multiply(weights, slab, tiles + first * token_bytes, block, products + first * kSlabRows);
+      multiply(weights, slab, tiles + first * form.token_bytes, form.block, products + first * kSlabRows);
     });
   }
 }
-
-#else
-
-inline Quantization quantization(const Weights& /*weights*/) { return {}; }
-
-#endif
 
 }  // namespace nibble::cpu::NIBBLE_ISA

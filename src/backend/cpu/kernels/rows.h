@@ -69,6 +69,16 @@ inline void narrow_to_f16(const float* values, uint16_t* halves, int64_t count) 
   }
 }
 
+// Rounds to the nearest, ties to even.
+inline void narrow_to_bf16(const float* values, std::byte* halves, int64_t count) {
+  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+  for (int64_t at = 0; at < count; at += kLanes) {
+    const auto bits = load<Words>(values + at);
+    const Words rounded = (bits & 0x7FFFFFFF) > 0x7F800000 ? bits | 0x400000 : bits + 0x7FFF + (bits >> 16 & 1);
+    store(halves + 2 * at, __builtin_convertvector(rounded >> 16, Halves));
+  }
+}
+
 inline float largest(const float* values, int64_t count) {
   Floats best = splat(values[0]);
   Floats zero_if_finite{};

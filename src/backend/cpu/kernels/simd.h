@@ -21,6 +21,9 @@
 //   Quads                     the vectors, of four bytes a lane, that one dot product takes
 //   dot_small, dot_wide       for each lane, adds codes times signed bytes. Small codes are below 32. Wide codes come
 //                             through present_wide, which takes kWideShift from each.
+// and, if it defines NIBBLE_BF16_DOTS:
+//   has_bf16_dots             whether this processor does
+//   dot_bf16                  for each lane, adds the products of two pairs
 //
 // Everything in this folder lives in the namespace NIBBLE_ISA. Otherwise the linker could give a plain caller a copy
 // of an inline function that was compiled with wider instructions.
@@ -53,6 +56,14 @@ NIBBLE_INLINE T load(const void* from) {
 template <class T>
 NIBBLE_INLINE void store(void* to, T value) {
   std::memcpy(to, &value, sizeof(T));
+}
+
+// Fetches the next bytes, and moves past them.
+template <int Bytes>
+NIBBLE_INLINE void prefetch(const std::byte*& ahead) {
+  NIBBLE_UNROLL
+  for (int line = 0; line < Bytes; line += kCacheLine) __builtin_prefetch(ahead + line);
+  ahead += Bytes;
 }
 
 template <class To, class From>
@@ -125,6 +136,24 @@ NIBBLE_INLINE Floats exponential(Floats x) {
   }
   const auto power = bits_as<Floats>((bits_as<Words>(shifted) + 127) << 23);
   return x < kLowest ? Floats{} : series * power;
+}
+
+// Calls visit(i, j, left(i), right(j)) for every pair. The side with fewer waits in registers while the other passes.
+template <int Lefts, int Rights, class Left, class Right, class Visit>
+NIBBLE_INLINE void for_each_pair(const Left& left, const Right& right, const Visit& visit) {
+  if constexpr (Lefts < Rights) {
+    for_each_pair<Rights, Lefts>(right, left, [&](int j, int i, const auto& b, const auto& a) { visit(i, j, a, b); });
+  } else {
+    decltype(right(0)) held[Rights];
+    NIBBLE_UNROLL
+    for (int j = 0; j < Rights; ++j) held[j] = right(j);
+    NIBBLE_UNROLL
+    for (int i = 0; i < Lefts; ++i) {
+      const auto passing = left(i);
+      NIBBLE_UNROLL
+      for (int j = 0; j < Rights; ++j) visit(i, j, passing, held[j]);
+    }
+  }
 }
 
 // Calls `body` with `count`, from 1 to Most, as a constant.

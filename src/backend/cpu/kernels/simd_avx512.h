@@ -14,6 +14,7 @@
 
 #define NIBBLE_ISA avx512
 #define NIBBLE_INTEGER_DOTS
+#define NIBBLE_BF16_DOTS
 
 namespace nibble::cpu::avx512 {
 
@@ -67,5 +68,12 @@ inline Ints dot_wide(Ints sums, const Quads& codes, const Quads& values) {
 }
 
 inline Ints dot_small(Ints sums, const Quads& codes, const Quads& values) { return dot_wide(sums, codes, values); }
+
+inline bool has_bf16_dots() { return __builtin_cpu_supports("avx512bf16"); }
+
+inline Floats dot_bf16(Floats a, Floats b, Floats sums) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
 
 }  // namespace nibble::cpu::avx512

@@ -11,14 +11,6 @@ inline constexpr int kSlabVectors = kSlabRows / kLanes;
 // The hardware's prefetcher falls behind once arithmetic spaces out the reads.
 inline constexpr int kPrefetchDistance = 6144;
 
-// Fetches the next bytes, and moves past them.
-template <int Bytes>
-NIBBLE_INLINE void prefetch(const std::byte*& ahead) {
-  NIBBLE_UNROLL
-  for (int line = 0; line < Bytes; line += kCacheLine) __builtin_prefetch(ahead + line);
-  ahead += Bytes;
-}
-
 NIBBLE_INLINE void prefetch_group_header(const Weights& weights, const std::byte* group) {
   for (int line = 0; line < weights.codes_offset; line += kCacheLine) {
     __builtin_prefetch(group + kPrefetchDistance + line);

@@ -1,19 +1,79 @@
 // Compiled once for each instruction set.
 #include "backend/cpu/kernels/attention.h"
+#include "backend/cpu/kernels/dense_product.h"
 #include "backend/cpu/kernels/float_product.h"
-#include "backend/cpu/kernels/integer_product.h"
 #include "backend/cpu/kernels/rows.h"
 
+#ifdef NIBBLE_INTEGER_DOTS
+#include "backend/cpu/kernels/integer_product.h"
+#endif
+
 namespace nibble::cpu::NIBBLE_ISA {
+namespace {
+
+// A line of padding keeps the tokens of a tile out of one another's cache sets.
+InputForm row_major_form(InputType type, int64_t cols) {
+  return {type, cols, cols * (type == InputType::f32 ? 4 : 2) + kCacheLine};
+}
+
+InputForm input_form(const Weights& weights, bool may_round) {
+  if (may_round) {
+#ifdef NIBBLE_INTEGER_DOTS
+    if (weights.codes == CodeKind::int4 || weights.codes == CodeKind::int8 || weights.codes == CodeKind::fp4) {
+      return integer_form(weights);
+    }
+#endif
+#ifdef NIBBLE_BF16_DOTS
+    if (weights.codes == CodeKind::bf16 && has_bf16_dots()) return row_major_form(InputType::bf16, weights.cols);
+#endif
+  }
+  return row_major_form(InputType::f32, weights.cols);
+}
+
+void prepare(const float* values, const InputForm& form, std::byte* tile, int token, [[maybe_unused]] int tile_tokens) {
+#ifdef NIBBLE_INTEGER_DOTS
+  if (form.type == InputType::int8) return quantize(values, form, tile, token, tile_tokens);
+#endif
+  std::byte* row = tile + token * form.token_bytes;
+  if (form.type == InputType::bf16) return narrow_to_bf16(values, row, form.cols);
+  std::memcpy(row, values, form.cols * sizeof(float));
+}
+
+auto* product_kernel(CodeKind codes, [[maybe_unused]] InputType inputs) {
+#ifdef NIBBLE_INTEGER_DOTS
+  if (inputs == InputType::int8) return multiply_quantized;
+#endif
+#ifdef NIBBLE_BF16_DOTS
+  if (inputs == InputType::bf16) return multiply_dense<Bf16Dot>;
+#endif
+  switch (codes) {
+    case CodeKind::int4: return multiply_decoded<CodeKind::int4>;
+    case CodeKind::int8: return multiply_decoded<CodeKind::int8>;
+    case CodeKind::fp4:
+    case CodeKind::table4: return multiply_decoded<CodeKind::table4>;
+    case CodeKind::fp8: return multiply_decoded<CodeKind::fp8>;
+    case CodeKind::bf16: return multiply_dense<WidenedDot<CodeKind::bf16>>;
+    case CodeKind::f16: return multiply_dense<WidenedDot<CodeKind::f16>>;
+    case CodeKind::f32: break;
+  }
+  return multiply_dense<WidenedDot<CodeKind::f32>>;
+}
+
+void multiply(const Weights& weights, int64_t slab, const InputForm& form, const std::byte* inputs, int tokens,
+              float* products) {
+  product_kernel(weights.codes, form.type)(weights, slab, form, inputs, tokens, products);
+}
+
+}  // namespace
 
 extern constinit const Kernels kKernels = {
     .name = kName,
-    .quantization = quantization,
 #ifdef NIBBLE_INTEGER_DOTS
-    .quantize = quantize,
-    .multiply_quantized = multiply_quantized,
+    .has_integer_dots = true,
 #endif
-    .multiply_floats = multiply_floats,
+    .input_form = input_form,
+    .prepare = prepare,
+    .multiply = multiply,
     .widen_row = widen_row,
     .attend = attend,
     .sum_squares = sum_squares,
