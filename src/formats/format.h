@@ -19,6 +19,8 @@ class Format {
 
   // The module as its tensors have it, quantized or not, with its bias. Config that they contradict becomes a note.
   QuantMatrix read(const Module& module, FindingList& notes);
+  // What must run around the module's product. read() includes it; a tied head has nothing else to read.
+  virtual void add_transforms(const Module& /*module*/, QuantMatrix& /*matrix*/) {}
 
   // Why a tensor that no module took is not needed, or empty if that is not known.
   virtual std::string_view reason_to_set_aside(std::string_view tensor) const;
@@ -30,7 +32,6 @@ class Format {
   virtual std::optional<QuantMatrix> read_quantized(const Module& module) = 0;
   // The bits that the config gives the module's weights: 16 if it leaves them alone, 0 if it does not say.
   virtual int declared_bits(const Module& module) const = 0;
-  virtual void add_transforms(const Module& /*module*/, QuantMatrix& /*matrix*/) {}
 
   // The module's `weight`, unless it is absent or ordinary floats.
   static std::optional<Grid> take_narrow_weight(const Module& module);

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <span>
+#include <string_view>
 #include <vector>
 
 namespace nibble {
@@ -21,6 +22,11 @@ class Group {
   virtual void sum(std::span<float> values) = 0;
   // Every rank's part, in rank order. Parts may differ in length.
   virtual std::vector<Bytes> share(std::span<const std::byte> part) = 0;
+  // Likewise, but only rank 0 is sure to get them.
+  virtual std::vector<Bytes> gather(std::span<const std::byte> part) { return share(part); }
+
+  // Says that this rank will make no more calls, and why.
+  virtual void abandon(std::string_view /*cause*/) {}
 };
 
 }  // namespace nibble

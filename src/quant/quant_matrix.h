@@ -61,6 +61,7 @@ struct QuantMatrix {
   Plane input_factors;  // [inputs, 1]
 
   bool dense() const { return !scales; }
+  bool has_transforms() const { return input_factors || rows.rotation_size != 0 || cols.rotation_size != 0; }
 
   // Ranges count within width(). A step other than 1 takes every step-th row from range.first.
   QuantMatrix slice_rows(Range range, int64_t step = 1) const;

@@ -1,0 +1,16 @@
+#include "backend/devices.h"
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cuda/loader.h"
+
+namespace nibble {
+
+std::unique_ptr<DeviceCosts> device_costs(DeviceKind device, Precision precision) {
+  return device == DeviceKind::cpu ? cpu_costs(precision) : cuda_costs(precision);
+}
+
+std::unique_ptr<Backend> open_backend(DeviceKind device, const BackendOptions& options) {
+  return device == DeviceKind::cpu ? open_cpu_backend(options) : open_cuda_backend(options);
+}
+
+}  // namespace nibble

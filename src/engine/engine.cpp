@@ -1,0 +1,248 @@
+#include "engine/engine.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/numbers.h"
+
+namespace nibble {
+namespace {
+
+bool must_not_stop(const Sequence& sequence) { return sequence.generated() < sequence.request.min_tokens; }
+
+bool needs_logits(const Turn& turn) {
+  const Request& request = turn.sequence->request;
+  if (turn.outputs > (turn.yields_token ? 1 : 0)) return true;
+  return turn.yields_token && (request.logprobs || request.filter || !is_plain_greedy(request.sampling) || must_not_stop(*turn.sequence));
+}
+
+}  // namespace
+
+Engine::Engine(Forward& model, ThreadPool& pool, const MemoryPlan& memory, const EngineOptions& options)
+    : model_(model), pool_(pool), options_(options), context_(memory.limits.context), scheduler_(memory, options.share_prefixes),
+      samplers_(pool.size()), thread_([this] { work(); }) {}
+
+Engine::~Engine() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  mail_.notify_one();
+  thread_.join();
+}
+
+EngineStats Engine::stats() const {
+  const std::scoped_lock lock(mutex_);
+  EngineStats stats = stats_;
+  stats.waiting += static_cast<int>(arrivals_.size());
+  return stats;
+}
+
+void Engine::check(const Request& request) const {
+  const int64_t length = std::ssize(request.prompt);
+  if (length == 0) fail("the prompt is empty");
+  if (request.max_tokens < 0) fail("max_tokens is {}, but must not be negative", request.max_tokens);
+  if (length + request.max_tokens > context_) {
+    fail("this model's maximum context length is {} tokens, but the prompt has {} and {} more were asked for", context_, length, request.max_tokens);
+  }
+  const auto check_token = [&](int32_t token, std::string_view place) {
+    if (token < 0 || token >= options_.vocab) fail("token {} in {} is outside the vocabulary of {}", token, place, options_.vocab);
+  };
+  for (const int32_t token : request.prompt) check_token(token, "the prompt");
+  for (const auto& [token, bias] : request.sampling.logit_bias) check_token(token, "logit_bias");
+}
+
+RequestId Engine::submit(Request request, Listener listener) {
+  check(request);
+  auto sequence = std::make_shared<Sequence>();
+  sequence->tokens = std::move(request.prompt);
+  sequence->prompt_length = static_cast<int>(sequence->tokens.size());
+  sequence->request = std::move(request);
+  sequence->listener = std::move(listener);
+
+  const std::scoped_lock lock(mutex_);
+  sequence->id = ++last_id_;
+  sequence->seed = sequence->request.sampling.seed.value_or(mix_bits(options_.seed) + sequence->id);
+  arrivals_.push_back(std::move(sequence));
+  mail_.notify_one();
+  return last_id_;
+}
+
+void Engine::cancel(RequestId id) {
+  const std::scoped_lock lock(mutex_);
+  cancellations_.push_back(id);
+  mail_.notify_one();
+}
+
+bool Engine::take_mail(bool wait) {
+  std::vector<RequestId> cancellations;
+  bool stopping = false;
+  {
+    std::unique_lock lock(mutex_);
+    stats_ = scheduler_.stats();
+    if (wait) mail_.wait(lock, [&] { return stopping_ || !arrivals_.empty() || !cancellations_.empty(); });
+    for (std::shared_ptr<Sequence>& sequence : arrivals_) scheduler_.add(std::move(sequence));
+    arrivals_.clear();
+    stats_ = scheduler_.stats();
+    cancellations.swap(cancellations_);
+    stopping = stopping_;
+  }
+  for (const RequestId id : cancellations) {
+    if (const std::shared_ptr<Sequence> sequence = scheduler_.find(id)) {
+      scheduler_.retire(*sequence);
+      sequence->listener = nullptr;
+    }
+  }
+  return !stopping;
+}
+
+void Engine::work() {
+  std::string cause = "the engine is shutting down";
+  try {
+    run_steps();
+  } catch (const std::exception& error) {
+    cause = fmt::format("the engine failed: {}", error.what());
+    log_error("{}", cause);
+    healthy_ = false;
+  }
+  for (bool more = true; more;) {
+    more = take_mail(scheduler_.idle() && outbox_.empty());
+    for (const std::shared_ptr<Sequence>& sequence : scheduler_.all()) end(sequence, cause);
+    deliver();
+  }
+}
+
+// While a GPU runs one step, this thread reports the one before and plans the next.
+void Engine::run_steps() {
+  Batch batch;
+  for (bool more = true; more;) {
+    const Step step = scheduler_.launch(batch);
+    if (batch.empty()) {
+      deliver();
+      more = take_mail(scheduler_.idle());
+      batch = scheduler_.plan();
+      continue;
+    }
+    if (!model_.overlaps()) deliver();
+    model_.start(step, std::ranges::any_of(batch, needs_logits));
+    deliver();
+    more = take_mail(false);
+    std::vector<Row> rows = rows_of(batch);
+    Batch next = scheduler_.plan();
+
+    const StepOutput output = model_.finish();
+    const auto vocab = static_cast<size_t>(output.logits.empty() ? 0 : options_.vocab);
+    const auto decide_row = [&](int64_t row, int thread) {
+      decide(rows[row], output.best[row], output.logits.subspan(row * vocab, vocab), samplers_[thread]);
+    };
+    if (vocab == 0 || rows.size() == 1) {
+      for (int64_t row = 0; row < std::ssize(rows); ++row) decide_row(row, 0);
+    } else {
+      pool_.for_each(std::ssize(rows), decide_row);
+    }
+    conclude(batch, rows);
+    batch = std::move(next);
+  }
+}
+
+std::vector<Engine::Row> Engine::rows_of(const Batch& batch) {
+  std::vector<Row> rows;
+  for (const Turn& turn : batch) {
+    Sequence& sequence = *turn.sequence;
+    for (int position = turn.end_position() - turn.outputs; position < turn.end_position(); ++position) {
+      rows.push_back({&sequence, position});
+    }
+    if (!turn.yields_token) continue;
+    rows.back().yields_token = true;
+    try {
+      if (sequence.request.filter && !sequence.done) rows.back().allowed = sequence.request.filter->allowed();
+    } catch (const Error& error) {
+      rows.back().error = error.what();
+    }
+  }
+  return rows;
+}
+
+void Engine::decide(Row& row, const BestToken& best, std::span<const float> logits, Sampler& sampler) const {
+  const Sequence& sequence = *row.sequence;
+  const Request& request = sequence.request;
+  if (sequence.done || !row.error.empty()) return;
+  if (best.token == kNonFiniteLogits) {
+    row.error = fmt::format("the model gave non-finite logits at position {}. `nibble check --deep` finds the weights at fault", row.position);
+    return;
+  }
+  if (!row.yields_token) {
+    row.result = sampler.score(logits, sequence.tokens[row.position + 1], std::min(*request.prompt_logprobs, options_.vocab));
+    return;
+  }
+  if (request.max_tokens == 0) return;
+  row.result.token = best.token;
+  const std::span<const int32_t> forbidden = must_not_stop(sequence) ? std::span(request.stop_tokens) : std::span<const int32_t>();
+  try {
+    if (!is_plain_greedy(request.sampling) || !row.allowed.empty() || !forbidden.empty()) {
+      row.result.token = sampler.sample(logits, {request.sampling, sequence.tokens, sequence.prompt_length, sequence.seed, row.allowed, forbidden});
+    }
+    if (request.logprobs) row.result = sampler.score(logits, row.result.token, std::min(*request.logprobs, options_.vocab));
+  } catch (const Error& error) {
+    row.error = error.what();
+  }
+}
+
+void Engine::conclude(const Batch& batch, std::vector<Row>& rows) {
+  auto row = rows.begin();
+  for (const Turn& turn : batch) {
+    for (const auto last = row + turn.outputs; row != last; ++row) {
+      if (turn.sequence->done) continue;
+      if (!row->error.empty()) {
+        end(turn.sequence, std::move(row->error));
+      } else if (row->yields_token) {
+        advance(turn.sequence, *row);
+      } else {
+        turn.sequence->opening.prompt.push_back(std::move(row->result));
+      }
+    }
+  }
+}
+
+void Engine::advance(const std::shared_ptr<Sequence>& sequence, Row& row) {
+  const Request& request = sequence->request;
+  Progress progress = std::exchange(sequence->opening, {});
+  sequence->awaits_token = false;
+  if (request.max_tokens > 0) {
+    const int32_t token = row.result.token;
+    sequence->tokens.push_back(token);
+    progress.token = std::move(row.result);
+    if (std::ranges::count(request.stop_tokens, token) != 0) progress.finish = Finish::stop_token;
+  }
+  if (!progress.finish && sequence->generated() >= request.max_tokens) progress.finish = Finish::length;
+  try {
+    if (request.filter && !progress.finish) request.filter->accept(sequence->tokens.back());
+  } catch (const Error& error) {
+    return end(sequence, error.what());
+  }
+  if (progress.finish) scheduler_.retire(*sequence);
+  outbox_.emplace_back(sequence, std::move(progress));
+}
+
+void Engine::end(const std::shared_ptr<Sequence>& sequence, std::string error) {
+  scheduler_.retire(*sequence);
+  outbox_.emplace_back(sequence, Progress{.finish = Finish::error, .error = std::move(error)});
+}
+
+void Engine::deliver() {
+  if (outbox_.empty()) return;
+  {
+    // Whoever hears that a request is over finds its pages free.
+    const std::scoped_lock lock(mutex_);
+    stats_ = scheduler_.stats();
+  }
+  for (auto& [sequence, progress] : outbox_) {
+    const bool last = progress.finish.has_value();
+    if (sequence->listener) sequence->listener(std::move(progress));
+    if (last) sequence->listener = nullptr;
+  }
+  outbox_.clear();
+}
+
+}  // namespace nibble

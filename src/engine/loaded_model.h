@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "engine/rank.h"
+#include "parallel/mpi_launch.h"
+
+namespace nibble {
+
+// A plan carried out: rank 0, with the other ranks as threads of this process or as processes of mpirun.
+class LoadedModel final : public Forward {
+ public:
+  // The plan has no problems, and outlives the model.
+  LoadedModel(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options);
+  ~LoadedModel() override;
+  LoadedModel(const LoadedModel&) = delete;
+  LoadedModel& operator=(const LoadedModel&) = delete;
+
+  Rank& leader() { return *leader_; }
+
+  bool overlaps() const override { return leader_->overlaps(); }
+  void start(const Step& step, bool with_logits) override;
+  StepOutput finish() override;
+
+ private:
+  void start_followers(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options, const RankSeat& seat);
+  // Called in a catch block. Tells the other ranks, and rethrows with the name of the rank that failed.
+  [[noreturn]] void give_up();
+
+  std::vector<std::unique_ptr<Group>> groups_;  // rank 0's first
+  std::vector<std::jthread> followers_;
+  std::unique_ptr<Rank> leader_;
+  bool failed_ = false;
+};
+
+// The whole life of a process that mpirun started as any rank but 0.
+void follow_mpi_leader(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options, const MpiLaunch& launch);
+
+}  // namespace nibble

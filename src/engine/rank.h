@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "engine/decoder.h"
+#include "engine/forward.h"
+#include "engine/placement.h"
+
+namespace nibble {
+
+struct RankSeat {
+  Group* group = nullptr;  // null when there is one rank
+  int local_rank = 0;
+  int local_ranks = 1;
+  int threads = 1;
+};
+
+// One rank's device and its share of the model. Rank 0 leads each step, and the others follow it.
+class Rank final : public Forward {
+ public:
+  // Every rank of the group must be constructed. Problems with memory are thrown on rank 0 alone.
+  Rank(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options, const RankSeat& seat);
+
+  const MemoryPlan& memory() const { return memory_; }
+  Backend& backend() { return *backend_; }
+  ThreadPool& pool() { return pool_; }
+
+  bool overlaps() const override { return memory_.budget.gpu; }
+  void start(const Step& step, bool with_logits) override;
+  StepOutput finish() override;
+
+  // On the other ranks: runs steps until rank 0 calls dismiss().
+  void follow();
+  void dismiss();
+
+ private:
+  int index() const { return group_ == nullptr ? 0 : group_->rank(); }
+  MemoryBudget agree_on_budget(const Placement& placement, const RankSeat& seat);
+  void join_best(const std::vector<Bytes>& parts);
+  void join_logits(const std::vector<Bytes>& parts);
+
+  const LoadPlan& plan_;
+  Group* group_;
+  ThreadPool pool_;
+  std::unique_ptr<Backend> backend_;
+  MemoryPlan memory_;
+  std::optional<Decoder> decoder_;
+  bool with_logits_ = false;
+  std::vector<BestToken> best_;
+  std::vector<float> logits_;
+};
+
+}  // namespace nibble

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "engine/request.h"
+
+namespace nibble {
+
+// Everything but the logits that decides a sequence's next token.
+struct Draw {
+  const Sampling& sampling;
+  std::span<const int32_t> tokens;  // the prompt, then the output so far
+  int prompt_length = 0;
+  uint64_t seed = 0;
+  std::span<const uint32_t> allowed;  // as TokenFilter gives it
+  std::span<const int32_t> forbidden;
+};
+
+// Whether the token is simply the one with the largest logit.
+bool is_plain_greedy(const Sampling& sampling);
+
+// Holds scratch memory, so each thread needs its own.
+class Sampler {
+ public:
+  // The same draw gives the same token. Throws an Error if every token is forbidden.
+  int32_t sample(std::span<const float> logits, const Draw& draw);
+
+  // With the `alternatives` likeliest tokens.
+  ScoredToken score(std::span<const float> logits, int32_t token, int alternatives);
+
+ private:
+  void adjust(const Draw& draw);
+  int32_t pick(float floor, double target) const;
+
+  std::vector<float> values_;
+  std::vector<int32_t> seen_;
+};
+
+}  // namespace nibble

@@ -1,0 +1,29 @@
+#include "parallel/mpi_launch.h"
+
+#include <cstdlib>
+
+#include "base/shared_module.h"
+
+namespace nibble {
+namespace {
+
+int number_in(const char* variable, int fallback) {
+  const char* text = std::getenv(variable);
+  return text == nullptr ? fallback : static_cast<int>(std::strtol(text, nullptr, 10));
+}
+
+}  // namespace
+
+std::optional<MpiLaunch> find_mpi_launch() {
+  const MpiLaunch launch{number_in("OMPI_COMM_WORLD_RANK", 0), number_in("OMPI_COMM_WORLD_SIZE", 1),
+                         number_in("OMPI_COMM_WORLD_LOCAL_RANK", 0), number_in("OMPI_COMM_WORLD_LOCAL_SIZE", 1)};
+  if (launch.size < 2) return std::nullopt;
+  return launch;
+}
+
+std::unique_ptr<Group> open_mpi_group() {
+  void* entry = find_module_entry("libnibble_mpi.so", "nibble_open_mpi_group", "Install Open MPI (libopenmpi-dev) and build again");
+  return std::unique_ptr<Group>(reinterpret_cast<Group* (*)()>(entry)());
+}
+
+}  // namespace nibble

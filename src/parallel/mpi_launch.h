@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "parallel/group.h"
+
+namespace nibble {
+
+// This process's place among those that mpirun started.
+struct MpiLaunch {
+  int rank = 0;
+  int size = 0;
+  int local_rank = 0;  // on this machine
+  int local_size = 0;
+};
+
+// From the variables that Open MPI sets. Nothing for a single process.
+std::optional<MpiLaunch> find_mpi_launch();
+
+// Opens the MPI module that lies beside the program. If a rank dies, mpirun ends the others.
+std::unique_ptr<Group> open_mpi_group();
+
+}  // namespace nibble

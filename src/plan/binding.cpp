@@ -1,0 +1,205 @@
+#include "plan/binding.h"
+
+#include <algorithm>
+#include <set>
+
+#include "formats/format.h"
+#include "plan/tensor_names.h"
+
+namespace nibble {
+namespace {
+
+class Binder {
+ public:
+  Binder(const DecoderSpec& spec, const TensorStore& store, Format& format, Findings& findings)
+      : spec_(spec), format_(format), findings_(findings), ledger_(store), prefix_(find_decoder_prefix(store)) {}
+
+  Binding bind(bool fp8_cache) {
+    binding_.matrices.resize(spec_.matrices.size());
+    bind_ends();
+    for (MatrixId id = 0; id < std::ssize(spec_.matrices); ++id) {
+      if (id != spec_.embedding && id != spec_.head) bind_matrix(id, modules_of(spec_.matrices[id]));
+    }
+    for (const VectorSpec& vector : spec_.vectors) {
+      Plane& plane = binding_.vectors.emplace_back();
+      findings_.attempt([&] { plane = read_vector(vector); });
+      binding_.parameters += vector.size;
+    }
+    binding_.kv_scales.resize(spec_.layers.size());
+    if (fp8_cache) bind_kv_scales();
+    account_for_the_rest();
+    return std::move(binding_);
+  }
+
+ private:
+  std::vector<Place> modules_of(const MatrixSpec& matrix) const {
+    std::vector<Place> places = matrix.places;
+    for (Place& place : places) place.module.insert(0, prefix_);
+    return places;
+  }
+
+  Module module_at(const Place& place, int expert) {
+    std::string name = place.module;
+    if (const size_t mark = name.rfind('#'); mark != std::string::npos) name.replace(mark, 1, std::to_string(expert));
+    ModuleShape shape = place.shape;
+    shape.expert = expert;
+    return {ledger_, std::move(name), shape};
+  }
+
+  bool any_exists(const std::vector<Place>& places) {
+    return std::ranges::any_of(places, [&](const Place& place) { return module_at(place, 0).exists(); });
+  }
+
+  // The head sits beside the decoder, or beside any module that wraps it. A stored head is used even where the
+  // config ties it, as it may differ.
+  void bind_ends() {
+    const Place& bare_head = spec_.matrices[spec_.head].places.front();
+    std::vector<Place> heads = {bare_head};
+    for (size_t dot = prefix_.find('.'); dot != std::string::npos; dot = prefix_.find('.', dot + 1)) {
+      heads.push_back({prefix_.substr(0, dot + 1) + bare_head.module, bare_head.shape});
+    }
+    if (prefix_.starts_with("language_model.")) std::swap(heads[0], heads[1]);
+    std::vector<Place> tables = modules_of(spec_.matrices[spec_.embedding]);
+    const bool tied = spec_.head_may_be_tied && !(any_exists(heads) && any_exists(tables));
+    if (tied) tables.insert(tables.end(), heads.begin(), heads.end());
+
+    bind_matrix(spec_.embedding, tables);
+    if (!tied) return bind_matrix(spec_.head, heads);
+    QuantMatrix& head = binding_.matrices[spec_.head].emplace_back(binding_.matrices[spec_.embedding].front());
+    findings_.attempt([&] { format_.add_transforms(module_at(heads.front(), 0), head); });
+    binding_.head_is_embedding = !head.has_transforms();
+  }
+
+  void bind_matrix(MatrixId id, const std::vector<Place>& places) {
+    const MatrixSpec& wanted = spec_.matrices[id];
+    binding_.matrices[id].resize(wanted.copies);
+    binding_.parameters += wanted.rows * wanted.cols * wanted.copies;
+    size_t usual = 0;  // where the last expert was
+    for (int expert = 0; expert < wanted.copies; ++expert) {
+      findings_.attempt([&] {
+        for (size_t attempt = 0; attempt < places.size(); ++attempt) {
+          const size_t index = (usual + attempt) % places.size();
+          const Module module = module_at(places[index], expert);
+          if (!module.exists()) continue;
+          usual = index;
+          binding_.matrices[id][expert] = read_matrix(wanted, places[index], module);
+          return;
+        }
+        refuse_missing(module_at(places[usual], expert).name(), {".weight", ".qweight", ".weight_packed"});
+      });
+    }
+  }
+
+  QuantMatrix read_matrix(const MatrixSpec& wanted, const Place& place, const Module& module) {
+    try {
+      const QuantMatrix matrix = format_.read(module, findings_.notes);
+      if (wanted.needs_bias && !matrix.bias) refuse_missing(module.name() + ".bias", {""});
+      if (module.kind() == ModuleClass::embedding && (matrix.bias || matrix.has_transforms())) {
+        fail("{} is an embedding with a bias or input factors, which nibble does not implement", module.name());
+      }
+      return matrix.slice_rows({place.first_row, wanted.rows}, place.row_step);
+    } catch (const Error&) {
+      refused_modules_.insert(module.name());
+      throw;
+    }
+  }
+
+  Plane read_vector(const VectorSpec& vector) {
+    for (const std::string& name : vector.names) {
+      if (const Tensor* tensor = ledger_.take(prefix_ + name)) return Grid::of(*tensor).float_list(vector.size);
+    }
+    refuse_missing(prefix_ + vector.names.front(), {""});
+  }
+
+  [[noreturn]] void refuse_missing(const std::string& name, std::initializer_list<const char*> endings) const {
+    std::string promise;
+    for (const char* ending : endings) promise += ledger_.store().explain_absence(name + ending);
+    fail("{} is missing, and a {} model with this config needs it. {}The export or the download is incomplete", name, spec_.family, promise);
+  }
+
+  const Tensor* take_kv_scale(const std::string& attention, char part) {
+    for (const std::string& name : {fmt::format("{}_scale", part), fmt::format("{0}_proj.{0}_scale", part), fmt::format("{}_proj.output_scale", part),
+                                    fmt::format("attn.{}_scale", part), std::string("kv_scale")}) {
+      if (const Tensor* tensor = ledger_.take(fmt::format("{}{}.{}", prefix_, attention, name))) {
+        findings_.attempt([&] { static_cast<void>(Grid::of(*tensor).float_list(tensor->elements())); });
+        return tensor;
+      }
+    }
+    return nullptr;
+  }
+
+  void bind_kv_scales() {
+    for (int layer = 0; layer < std::ssize(spec_.layers); ++layer) {
+      const AttentionSpec& attention = spec_.layers[layer].attention;
+      if (attention.cache_layer != layer) continue;
+      KvScaleTensors& scales = binding_.kv_scales[layer];
+      scales = {take_kv_scale(attention.module, 'k'), take_kv_scale(attention.module, 'v')};
+      if (!format_.kv_scales_apply()) scales.key = nullptr;
+      if (scales.key == nullptr || scales.value == nullptr) {
+        findings_.notes.add(fmt::format("layer {} lacks a usable KV scale, so its FP8 cache runs at scale 1", layer));
+      }
+    }
+  }
+
+  // The tensors of a module that was refused are no further news.
+  bool already_refused(std::string_view name) const {
+    for (size_t end = name.size(); end != std::string_view::npos && end != 0; end = name.find_last_of("._", end - 1)) {
+      if (refused_modules_.contains(name.substr(0, end))) return true;
+    }
+    return false;
+  }
+
+  void account_for_the_rest() {
+    for (const Tensor& tensor : ledger_.store().tensors()) {
+      if (ledger_.used(tensor)) {
+        binding_.stored_bytes += std::ssize(tensor.bytes);
+        continue;
+      }
+      std::string_view reason = reason_never_needed(tensor.name, prefix_, spec_);
+      if (reason.empty()) reason = format_.reason_to_set_aside(tensor.name);
+      if (!reason.empty()) {
+        set_aside(tensor, reason);
+      } else if (!already_refused(tensor.name)) {
+        findings_.problems.add(fmt::format(
+            "{} ({}) is stored in {}, but a {} model with this config has no use for it, and ignoring it could give wrong "
+            "answers. Check that config.json belongs to these weights", tensor.name, tensor.form(), tensor.file, spec_.family));
+      }
+    }
+  }
+
+  void set_aside(const Tensor& tensor, std::string_view reason) {
+    auto entry = std::ranges::find(binding_.set_aside, reason, &SetAside::reason);
+    if (entry == binding_.set_aside.end()) entry = binding_.set_aside.insert(entry, {std::string(reason), printable(tensor.name)});
+    ++entry->tensors;
+    entry->bytes += std::ssize(tensor.bytes);
+  }
+
+  const DecoderSpec& spec_;
+  Format& format_;
+  Findings& findings_;
+  Ledger ledger_;
+  std::string prefix_;
+  std::set<std::string, std::less<>> refused_modules_;
+  Binding binding_;
+};
+
+}  // namespace
+
+Binding bind_weights(const DecoderSpec& spec, const TensorStore& store, Format& format, bool fp8_cache, Findings& findings) {
+  return Binder(spec, store, format, findings).bind(fp8_cache);
+}
+
+Binding imagine_weights(const DecoderSpec& spec) {
+  Binding binding{.head_is_embedding = spec.head_may_be_tied};
+  for (const MatrixSpec& matrix : spec.matrices) {
+    binding.matrices.emplace_back(matrix.copies, QuantMatrix{.rows = {matrix.rows}, .cols = {matrix.cols}, .codes = {.element = Element::bf16, .bits = 16}});
+    binding.parameters += matrix.rows * matrix.cols * matrix.copies;
+  }
+  if (binding.head_is_embedding) binding.parameters -= int64_t{spec.vocab} * spec.hidden;
+  binding.stored_bytes = 2 * binding.parameters;
+  binding.vectors.resize(spec.vectors.size());
+  binding.kv_scales.resize(spec.layers.size());
+  return binding;
+}
+
+}  // namespace nibble

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/findings.h"
+#include "checkpoint/tensor_store.h"
+#include "models/decoder_spec.h"
+#include "quant/quant_matrix.h"
+
+namespace nibble {
+
+class Format;
+
+struct SetAside {
+  std::string reason;
+  std::string example;
+  int64_t tensors = 0;
+  int64_t bytes = 0;
+};
+
+// One layer's; either may be null.
+struct KvScaleTensors {
+  const Tensor* key = nullptr;
+  const Tensor* value = nullptr;
+};
+
+// The tensors behind a spec's weights. They point into a TensorStore.
+struct Binding {
+  std::vector<std::vector<QuantMatrix>> matrices;  // by MatrixId, then by expert
+  std::vector<Plane> vectors;                      // by VectorId
+  std::vector<KvScaleTensors> kv_scales;           // by layer
+  bool head_is_embedding = false;                  // the two are one matrix in memory
+  int64_t stored_bytes = 0;                        // of the tensors that are used
+  int64_t parameters = 0;
+  std::vector<SetAside> set_aside;
+};
+
+// Every weight that the spec needs must be stored, and every stored tensor must be used or set aside with a reason.
+// Anything else is a problem, and leaves a matrix without codes.
+Binding bind_weights(const DecoderSpec& spec, const TensorStore& store, Format& format, bool fp8_cache, Findings& findings);
+
+// For random weights where there is only a config: every matrix is BF16, and has no data.
+Binding imagine_weights(const DecoderSpec& spec);
+
+}  // namespace nibble

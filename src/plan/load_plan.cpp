@@ -1,0 +1,55 @@
+#include "plan/load_plan.h"
+
+#include <algorithm>
+
+#include "formats/format.h"
+#include "models/families.h"
+
+namespace nibble {
+namespace {
+
+bool has_safetensors(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  return std::ranges::any_of(std::filesystem::directory_iterator(folder, ignored),
+                             [](const std::filesystem::directory_entry& entry) { return entry.path().extension() == ".safetensors"; });
+}
+
+Config read_model_config(const std::filesystem::path& folder, const Config& overrides) {
+  const Config config = Config::read(folder / "config.json");
+  if (!config) fail("{} has no config.json. Name the folder of a Hugging Face checkpoint, or a Hub id", folder.string());
+  return config.overlaid(overrides);
+}
+
+}  // namespace
+
+LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& options) {
+  LoadPlan plan{.options = options};
+  Findings& findings = plan.findings;
+
+  Config model;
+  std::optional<QuantSettings> settings;
+  std::unique_ptr<Format> format;
+  if (findings.attempt([&] { model = read_model_config(folder, options.overrides); })) {
+    findings.attempt([&] { plan.spec = describe_decoder(model); });
+    findings.attempt([&] {
+      settings = find_quant_settings(folder, model, findings);
+      plan.quantization = describe(*settings);
+      format = open_format(*settings, findings.notes);
+    });
+  }
+  if (plan.spec) findings.attempt([&] { plan.shares = split_model(*plan.spec, options.ranks, options.expert_parallel); });
+
+  if (options.random_weights && plan.spec && format && settings->method.empty() && !has_safetensors(folder)) {
+    plan.binding = imagine_weights(*plan.spec);
+    return plan;
+  }
+  // With a file unread, its tensors would all be reported as missing.
+  const size_t earlier_problems = findings.problems.items().size();
+  plan.store = std::make_unique<TensorStore>(folder, findings);
+  if (plan.spec && format && findings.problems.items().size() == earlier_problems) {
+    plan.binding = bind_weights(*plan.spec, *plan.store, *format, options.fp8_cache, findings);
+  }
+  return plan;
+}
+
+}  // namespace nibble

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/findings.h"
+#include "checkpoint/config.h"
+#include "plan/binding.h"
+#include "plan/sharding.h"
+
+namespace nibble {
+
+struct PlanOptions {
+  Config overrides;  // laid over config.json
+  int ranks = 1;
+  bool expert_parallel = false;
+  bool fp8_cache = false;
+  bool random_weights = false;
+};
+
+// What will be loaded from where, worked out from configs and headers alone. `check` prints it and `serve` carries
+// it out. With problems, it holds as much as could be found.
+struct LoadPlan {
+  PlanOptions options;
+  Findings findings;
+  std::string quantization;
+  std::optional<DecoderSpec> spec;
+  std::unique_ptr<TensorStore> store;  // backends may use its files in place
+  std::optional<Binding> binding;
+  std::vector<RankShare> shares;
+};
+
+LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& options);
+
+}  // namespace nibble

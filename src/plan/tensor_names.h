@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "checkpoint/tensor_store.h"
+#include "models/decoder_spec.h"
+
+// What a tensor's name alone tells.
+namespace nibble {
+
+// What precedes "layers.N." in the decoder's names. Re-saving a model changes it, so the config cannot say.
+std::string find_decoder_prefix(const TensorStore& store);
+
+// Why no text decoder needs this tensor, or empty if that is not known.
+std::string_view reason_never_needed(std::string_view name, std::string_view prefix, const DecoderSpec& spec);
+
+}  // namespace nibble
