@@ -149,8 +149,8 @@ TEST(CpuSketch, FindsTheBestTokenAmongFewCandidates) {
   const cpu::Context context = {kernels, pool, Precision::fast};
   const RandomSource source(MatrixSpec{kBf16, kVocab, kWidth}.encoding({}), 1);
   const auto head = std::move(cpu::load_matrices({{{&source}}}, pool)[0]);
-  head->sketch = cpu::make_sketch(context, *head, source);
-  ASSERT_NE(head->sketch, nullptr);
+  const std::optional<cpu::Sketch> sketch = cpu::make_sketch(context, *head);
+  ASSERT_TRUE(sketch.has_value());
   const auto multiply = [&](const cpu::CpuMatrix& matrix, const std::vector<float>& input) {
     const cpu::InputForm form = kernels.input_form(matrix.weights, true);
     std::vector<std::byte> prepared(form.token_bytes);
@@ -166,13 +166,13 @@ TEST(CpuSketch, FindsTheBestTokenAmongFewCandidates) {
     std::vector<float> input = random_floats(kWidth, seed);
     if (seed % 3 == 0) input[seed] = 12;
     const std::vector<float> logits = multiply(*head, input);
-    const std::vector<float> estimates = multiply(*head->sketch->matrix, input);
-    const auto best = cpu::rescore(kernels, *head, input.data(), estimates, 0, kVocab / 20);
+    const std::vector<float> estimates = multiply(*sketch->matrix, input);
+    const auto best = cpu::rescore(kernels, *head, *sketch, input.data(), estimates, 0, kVocab / 20);
     ASSERT_TRUE(best.has_value()) << "seed " << seed;
     EXPECT_EQ(best->token, std::ranges::max_element(logits) - logits.begin());
     EXPECT_EQ(best->logit, std::ranges::max(logits));
     corrected += best->token != std::ranges::max_element(estimates) - estimates.begin() ? 1 : 0;
-    EXPECT_FALSE(cpu::rescore(kernels, *head, input.data(), estimates, 0, 0).has_value());
+    EXPECT_FALSE(cpu::rescore(kernels, *head, *sketch, input.data(), estimates, 0, 0).has_value());
   }
   EXPECT_GT(corrected, 0);
 }

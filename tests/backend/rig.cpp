@@ -203,7 +203,7 @@ std::vector<LoadedMatrix> Rig::load(std::span<const MatrixSpec> specs, int64_t c
     sources_.push_back(std::make_unique<RandomSource>(encoding, ++seed_, std::move(order)));
     if (spec.bias) biases[index] = random_floats(spec.rows, ++seed_);
     const bool transforms = spec.transforms.changes_input() || spec.transforms.output;
-    loads.push_back({sources_.back().get(), biases[index], transforms ? &spec.transforms : nullptr, spec.head});
+    loads.push_back({sources_.back().get(), biases[index], transforms ? &spec.transforms : nullptr});
   }
   const std::vector<const Matrix*> matrices = backend_->load_matrices(loads);
   std::vector<LoadedMatrix> loaded;
@@ -214,9 +214,9 @@ std::vector<LoadedMatrix> Rig::load(std::span<const MatrixSpec> specs, int64_t c
   return loaded;
 }
 
-const Matrix* Rig::load_table(std::span<const float> values, int64_t width, bool head) {
+const Matrix* Rig::load_table(std::span<const float> values, int64_t width) {
   sources_.push_back(std::make_unique<TableSource>(target_, values, width));
-  return backend_->load_matrices({{{.source = sources_.back().get(), .head = head}}})[0];
+  return backend_->load_matrices({{{sources_.back().get()}}})[0];
 }
 
 const Vector* Rig::load(const std::vector<float>& values) const {

@@ -74,7 +74,6 @@ struct MatrixSpec {
   bool scattered = false;  // has a column order
   bool bias = false;
   Transforms transforms;
-  bool head = false;
 
   int input_width() const { return static_cast<int>(inputs - transforms.input.before - transforms.input.after); }
   int output_width() const { return static_cast<int>(rows - transforms.output.before - transforms.output.after); }
@@ -140,7 +139,7 @@ class Rig {
 
   // Random weights. About `checked_rows` of each have a reference.
   std::vector<LoadedMatrix> load(std::span<const MatrixSpec> specs, int64_t checked_rows = 300);
-  const Matrix* load_table(std::span<const float> values, int64_t width, bool head = false);
+  const Matrix* load_table(std::span<const float> values, int64_t width);
   const Vector* load(const std::vector<float>& values) const;
   std::optional<Norm> load(const std::optional<PlainNorm>& norm) const;
   // Wider than asked, as buffers are shared between ops.

@@ -137,9 +137,7 @@ void check_head(const Target& target, const HeadCase& test) {
   work.vocab = static_cast<int>(vocab);
   work.output_rows = std::min(work.tokens, 130);
   Rig rig(target, work);
-  MatrixSpec spec = test.spec;
-  spec.head = true;
-  const LoadedMatrix head = rig.load({{spec}}, test.checked_rows)[0];
+  const LoadedMatrix head = rig.load({{test.spec}}, test.checked_rows)[0];
   const PlainNorm norm = random_norm(hidden, 1);
   const Feed input = rig.random_feed(hidden, 4);
   const LogitsOp op = {input.buffer, *rig.load(std::optional(norm)), head.matrix, test.cap};
@@ -156,11 +154,16 @@ void check_head(const Target& target, const HeadCase& test) {
     SCOPED_TRACE(fmt::format("step {}, of {} rows", index, test.batches[index]));
     Step step = rig.random_step(test.batches[index]);
     step.output_rows = choose_output_rows(test.batches[index], index);
-    rig->run(step, [&] {
-      input.issue();
-      rig->logits(op);
-    });
-    const std::span<const BestToken> best = rig->best_tokens();
+    // A backend may find the best tokens another way when nothing asks for the logits.
+    std::vector<BestToken> best;
+    for (int repeat = 0; repeat < 2; ++repeat) {
+      rig->run(step, [&] {
+        input.issue();
+        rig->logits(op);
+      });
+      const std::span<const BestToken> found = rig->best_tokens();
+      best.assign(found.begin(), found.end());
+    }
     const std::span<const float> all = rig->all_logits();
     ASSERT_EQ(best.size(), step.output_rows.size());
     ASSERT_EQ(all.size(), step.output_rows.size() * vocab);
@@ -205,7 +208,7 @@ TEST_P(Ops, BestTokenIsTheFirstOfEqualsAndReportsNonFiniteRows) {
   work.output_rows = 3;
   Rig rig(target(), work);
   const Feed input = rig.feed(random_floats(int64_t{Rig::kTokens} * kHidden, 2, 0.1F, 1), kHidden);
-  const LogitsOp op = {input.buffer, {}, rig.load_table(weights, kHidden, true)};
+  const LogitsOp op = {input.buffer, {}, rig.load_table(weights, kHidden)};
   Step step = rig.random_step(3);
   step.tokens[1] = Rig::kPoisonToken;
   step.output_rows = {0, 1, 2};

@@ -79,11 +79,7 @@ class CpuBackend final : public Backend {
 
   std::vector<const Matrix*> load_matrices(std::span<const MatrixLoad> loads) override {
     std::vector<const Matrix*> matrices;
-    for (auto& matrix : cpu::load_matrices(loads, context_.pool)) {
-      const MatrixLoad& load = loads[matrices.size()];
-      if (load.head) matrix->sketch = make_sketch(context_, *matrix, *load.source);
-      matrices.push_back(keep(std::move(matrix)));
-    }
+    for (auto& matrix : cpu::load_matrices(loads, context_.pool)) matrices.push_back(keep(std::move(matrix)));
     return matrices;
   }
 

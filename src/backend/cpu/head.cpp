@@ -1,8 +1,7 @@
 #include "backend/cpu/head.h"
 
 #include <atomic>
-
-#include "backend/cpu/sketch.h"
+#include <utility>
 
 namespace nibble::cpu {
 
@@ -12,15 +11,17 @@ int64_t Head::scratch_bytes(const WorkShape& work) {
 
 void Head::forget() {
   rows_ = 0;
-  logits_ = {};
+  logits_ = nullptr;
   best_.clear();
 }
 
 void Head::start(const LogitsOp& op, std::span<const int32_t> output_rows) {
   forget();
+  if (matrix_ != own(op.head)) sketch_ = make_sketch(context_, *own(op.head));
   matrix_ = own(op.head);
   cap_ = op.cap;
   rows_ = static_cast<int>(output_rows.size());
+  if (rows_ != 0) all_were_wanted_ = std::exchange(all_wanted_, false);
   const int64_t width = matrix_->input_width();
   auto* inputs = inputs_.fit<float>(rows_ * width);
   context_.for_each(rows_, width, [&](int64_t row, int) {
@@ -29,7 +30,13 @@ void Head::start(const LogitsOp& op, std::span<const int32_t> output_rows) {
 }
 
 std::span<const float> Head::all_logits() {
-  if (rows_ == 0 || !logits_.empty()) return logits_;
+  if (rows_ == 0) return {};
+  all_wanted_ = true;
+  return {compute_all(), static_cast<size_t>(rows_ * matrix_->output_width())};
+}
+
+const float* Head::compute_all() {
+  if (logits_ != nullptr) return logits_;
   float* logits = multiply(*matrix_);
   const int64_t count = rows_ * matrix_->output_width();
   constexpr int64_t kRun = 4096;
@@ -38,13 +45,14 @@ std::span<const float> Head::all_logits() {
       context_.kernels.soft_cap(logits + run * kRun, std::min(kRun, count - run * kRun), cap_);
     });
   }
-  return logits_ = std::span(logits, count);
+  return logits_ = logits;
 }
 
 std::span<const BestToken> Head::best_tokens() {
   if (rows_ == 0 || !best_.empty()) return best_;
   best_.resize(rows_);
-  if (!logits_.empty() || matrix_->sketch == nullptr || !find_best_by_sketch()) find_best(all_logits().data());
+  const bool use_sketch = sketch_ && !all_wanted_ && !all_were_wanted_;
+  if (!use_sketch || !find_best_by_sketch()) find_best(compute_all());
   return best_;
 }
 
@@ -73,13 +81,13 @@ void Head::find_best(const float* logits) {
 bool Head::find_best_by_sketch() {
   const int64_t vocab = matrix_->output_width();
   const int64_t width = matrix_->input_width();
-  const float* estimates = multiply(*matrix_->sketch->matrix);
+  const float* estimates = multiply(*sketch_->matrix);
   const auto* inputs = reinterpret_cast<const float*>(inputs_.data());
   std::atomic<bool> found = true;
   context_.pool.for_each(rows_, [&](int64_t row, int) {
     // Past this many, one pass over the whole head costs less.
     const int64_t most_candidates = vocab / 8 / rows_;
-    const std::optional<BestToken> best = rescore(context_.kernels, *matrix_, inputs + row * width,
+    const std::optional<BestToken> best = rescore(context_.kernels, *matrix_, *sketch_, inputs + row * width,
                                                   std::span(estimates + row * vocab, vocab), cap_, most_candidates);
     if (best) {
       best_[row] = *best;

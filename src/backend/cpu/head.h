@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backend/cpu/multiplier.h"
+#include "backend/cpu/sketch.h"
 
 namespace nibble::cpu {
 
@@ -21,6 +22,7 @@ class Head {
   static int64_t scratch_bytes(const WorkShape& work);
 
  private:
+  const float* compute_all();
   float* multiply(const CpuMatrix& matrix);
   void find_best(const float* logits);
   bool find_best_by_sketch();
@@ -28,9 +30,13 @@ class Head {
   const Context& context_;
   Multiplier& multiplier_;
   const CpuMatrix* matrix_ = nullptr;
+  std::optional<Sketch> sketch_;
+  // Whoever asked for all the logits of one step is likely to ask for the next step's, after its best tokens.
+  bool all_wanted_ = false;
+  bool all_were_wanted_ = false;
   float cap_ = 0;
   int rows_ = 0;
-  std::span<const float> logits_;
+  const float* logits_ = nullptr;
   std::vector<BestToken> best_;
   Memory inputs_;  // normalized
   Memory results_;

@@ -8,8 +8,6 @@
 
 namespace nibble::cpu {
 
-struct Sketch;
-
 struct CpuMatrix final : Matrix {
   Weights weights;
   int64_t inputs = 0;
@@ -17,8 +15,7 @@ struct CpuMatrix final : Matrix {
   std::vector<float> bias;
   Transforms transforms;
   CodeTable table{};
-  std::shared_ptr<Memory> memory;        // shared by the matrices that were loaded together
-  std::shared_ptr<const Sketch> sketch;  // some heads have one
+  std::shared_ptr<Memory> memory;  // shared by the matrices that were loaded together
 
   int64_t slabs() const { return ceil_div(weights.rows, kSlabRows); }
   // The columns that it takes from one buffer and gives to another.

@@ -4,11 +4,14 @@
 #include <functional>
 #include <numeric>
 
+#include "base/mapped_file.h"
+
 namespace nibble::cpu {
 namespace {
 
 // Smaller heads stay in the cache.
 constexpr int64_t kFewestWeights = 1 << 22;
+constexpr int64_t kRowsBetweenEvictions = 2048;
 
 // A weight's error is uniform within half a step, so an estimate's is sub-Gaussian, with a deviation of at most
 // step * |input| / sqrt(12). The margin is seven of those: the odds against an error so large are 4e10 to one. Rounding
@@ -21,8 +24,8 @@ Encoding sketch_encoding(int64_t rows, int64_t cols) {
 
 class SketchSource final : public MatrixSource {
  public:
-  SketchSource(const Kernels& kernels, const Weights& head, const MatrixSource& head_source, std::span<float> steps)
-      : kernels_(kernels), head_(head), head_source_(head_source), steps_(steps) {
+  SketchSource(const Kernels& kernels, const Weights& head, std::span<float> steps)
+      : kernels_(kernels), head_(head), steps_(steps) {
     encoding_ = sketch_encoding(head.rows, head.cols);
   }
 
@@ -43,12 +46,13 @@ class SketchSource final : public MatrixSource {
         codes = pack_nibbles(from + sizeof(BlockHeader), group / 2, codes);
       }
     }
-    // Greedy decoding never needs most of the head again, so it should not all become resident on the way.
-    constexpr int64_t kRowsBetweenReleases = 4096;
-    if (first_row % kRowsBetweenReleases == 0) release();
+    // Greedy decoding never needs most of the head again. Reading also maps some pages on either side.
+    const int64_t row_bytes = head_.slab_bytes / kSlabRows;
+    const int64_t end = first_row + rows;
+    if (end % kRowsBetweenEvictions != 0 && end != head_.rows) return;
+    const int64_t start = std::max<int64_t>(0, end - 2 * kRowsBetweenEvictions);
+    MappedFile::evict(std::span(head_.data + start * row_bytes, (end - start) * row_bytes));
   }
-
-  void release() const override { head_source_.release(); }
 
  private:
   static std::byte* pack_nibbles(const std::byte* __restrict values, int64_t pairs, std::byte* __restrict codes) {
@@ -61,7 +65,6 @@ class SketchSource final : public MatrixSource {
 
   const Kernels& kernels_;
   const Weights& head_;
-  const MatrixSource& head_source_;
   std::span<float> steps_;
 };
 
@@ -96,17 +99,17 @@ int64_t sketch_bytes(int64_t vocab, int64_t hidden) {
   return stored_bytes(sketch_encoding(vocab, round_up(hidden, kColumnMultiple))) + vocab * int64_t{sizeof(float)};
 }
 
-std::shared_ptr<const Sketch> make_sketch(const Context& context, const CpuMatrix& head, const MatrixSource& source) {
+std::optional<Sketch> make_sketch(const Context& context, const CpuMatrix& head) {
   const Weights& weights = head.weights;
   const bool plain = weights.scales == ScaleKind::none && weights.cols == head.inputs && head.column_order.empty() &&
                      head.bias.empty() && !head.transforms.changes_input() && !head.transforms.output;
   const bool pays = context.kernels.has_integer_dots && weights.rows * weights.cols >= kFewestWeights;
-  if (context.precision != Precision::fast || !plain || !pays) return nullptr;
-  auto sketch = std::make_shared<Sketch>();
-  sketch->steps.resize(weights.rows);
-  const SketchSource sketched(context.kernels, weights, source, sketch->steps);
+  if (context.precision != Precision::fast || !plain || !pays) return std::nullopt;
+  Sketch sketch;
+  sketch.steps.resize(weights.rows);
+  const SketchSource sketched(context.kernels, weights, sketch.steps);
   const MatrixLoad load = {&sketched};
-  sketch->matrix = std::move(load_matrices({&load, 1}, context.pool)[0]);
+  sketch.matrix = std::move(load_matrices({&load, 1}, context.pool)[0]);
   return sketch;
 }
 
@@ -123,14 +126,15 @@ BestToken first_largest(const Kernels& kernels, std::span<const float> logits) {
   return {static_cast<int32_t>(std::find(logits.begin() + best_run, logits.end(), best) - logits.begin()), best};
 }
 
-std::optional<BestToken> rescore(const Kernels& kernels, const CpuMatrix& head, const float* input,
-                                 std::span<const float> estimates, float cap, int64_t most_candidates) {
+std::optional<BestToken> rescore(const Kernels& kernels, const CpuMatrix& head, const Sketch& sketch,
+                                 const float* input, std::span<const float> estimates, float cap,
+                                 int64_t most_candidates) {
   const int32_t favourite = first_largest(kernels, estimates).token;
   if (favourite == kNonFiniteLogits) return std::nullopt;
   const Scorer score(kernels, head.weights, input);
   const float bar = score(favourite);
   const float margin = kMarginInSteps * std::sqrt(kernels.sum_squares(input, head.inputs));
-  const float* steps = head.sketch->steps.data();
+  const float* steps = sketch.steps.data();
   std::vector<int32_t> candidates;
   for (int32_t token = 0; token < std::ssize(estimates); ++token) {
     if (estimates[token] + margin * steps[token] >= bar) [[unlikely]] {

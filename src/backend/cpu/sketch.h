@@ -19,14 +19,15 @@ struct Sketch {
 // At most.
 int64_t sketch_bytes(int64_t vocab, int64_t hidden);
 
-// Null where a sketch would not pay.
-std::shared_ptr<const Sketch> make_sketch(const Context& context, const CpuMatrix& head, const MatrixSource& source);
+// Nothing where a sketch would not pay.
+std::optional<Sketch> make_sketch(const Context& context, const CpuMatrix& head);
 
 BestToken first_largest(const Kernels& kernels, std::span<const float> logits);
 
 // The token and logit that the whole head would give, from the sketch's `estimates`. Nothing if they leave too many
 // candidates or any value is not finite.
-std::optional<BestToken> rescore(const Kernels& kernels, const CpuMatrix& head, const float* input,
-                                 std::span<const float> estimates, float cap, int64_t most_candidates);
+std::optional<BestToken> rescore(const Kernels& kernels, const CpuMatrix& head, const Sketch& sketch,
+                                 const float* input, std::span<const float> estimates, float cap,
+                                 int64_t most_candidates);
 
 }  // namespace nibble::cpu
