@@ -5,28 +5,10 @@
 #include <nlohmann/json.hpp>
 
 #include "server/api_error.h"
+#include "text/client_json.h"
 
 namespace nibble {
 namespace {
-
-void check_key_counts(std::string_view text, std::string_view source) {
-  std::vector<int> counts = {0};
-  int total = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < text.size() && counts.size() <= kMaxJsonDepth + 1; ++i) {
-    const char c = text[i];
-    if (c == '"') in_string = !in_string;
-    if (in_string) {
-      i += c == '\\' ? 1 : 0;
-    } else if (c == '{') {
-      counts.push_back(0);
-    } else if (c == '}' && counts.size() > 1) {
-      counts.pop_back();
-    } else if (c == ':' && (++counts.back() > kMaxKeysInObject || ++total > kMaxKeysInBody)) {
-      fail("{} has more than {} keys in one object, or {} in all", source, kMaxKeysInObject, kMaxKeysInBody);
-    }
-  }
-}
 
 // A number or a boolean that came in quotes is taken out of them.
 Json scalar(const Json& value) {
@@ -84,8 +66,7 @@ Json parse_body(std::string_view text, std::string_view source) {
         text.substr(0, 2).find('\0') != std::string_view::npos) {
       fail("{} is UTF-16; send it as UTF-8", source);
     }
-    check_key_counts(text, source);
-    Json body = parse_json(text, source);
+    Json body = parse_client_json(text, source);
     if (!body.is_object()) fail("{} must be a JSON object, not {}", source, describe(body));
     return body;
   } catch (const Error& error) {

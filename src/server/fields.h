@@ -11,10 +11,6 @@
 
 namespace nibble {
 
-// Adding a key to an ordered object takes time in proportion to its size.
-inline constexpr int kMaxKeysInObject = 4096;
-inline constexpr int kMaxKeysInBody = 500'000;
-
 // A request's body, or a field that holds JSON as text. It must be an object.
 Json parse_body(std::string_view text, std::string_view source = "the request's body");
 

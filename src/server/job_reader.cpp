@@ -16,6 +16,7 @@ constexpr size_t kMaxStopStrings = 64;
 constexpr size_t kMaxStopTokens = 1024;
 constexpr size_t kMaxBadWords = 1024;
 constexpr size_t kMaxPhraseBytes = 1024;
+constexpr size_t kMaxEchoBytes = size_t{64} << 20;
 
 std::vector<int32_t> encode_bounded(const Tokenizer& tokenizer, std::string_view text, bool add_special_tokens) {
   if (text.size() > kMaxTextBytes) refuse("prompt", "the prompt is longer than {}", format_bytes(kMaxTextBytes));
@@ -31,6 +32,17 @@ TokenSequences read_bad_words(const Fields& fields, const ChatModel& text) {
     for (const std::string& form : {bare, " " + bare}) sequences.push_back(text.tokenizer().encode(form, false));
   }
   return sequences;
+}
+
+// For prompts that came as tokens, or were truncated.
+void add_echoes(const Tokenizer& tokenizer, Job& job) {
+  size_t bytes = 0;
+  for (Prompt& prompt : job.prompts) {
+    if (prompt.echo.empty()) prompt.echo = tokenizer.decode(prompt.tokens);
+    bytes += prompt.echo.size() * job.samples;
+    if (bytes > kMaxEchoBytes)
+      refuse("echo", "the prompts, times n, are more than {} to echo", format_bytes(kMaxEchoBytes));
+  }
 }
 
 void check_size(const Job& job) {
@@ -109,9 +121,7 @@ std::vector<Prompt> JobReader::read_prompts(const Fields& fields) const {
       return Prompt{encode(fields, text, false), echo ? text : ""};
     }
     if (!one.is_array()) fields.refuse_value("prompt", kExpected);
-    Prompt prompt{read_tokens(one, "prompt", model_.generator.vocab_size())};
-    if (echo && model_.text.has_tokenizer()) prompt.echo = model_.text.tokenizer().decode(prompt.tokens);
-    return prompt;
+    return Prompt{read_tokens(one, "prompt", model_.generator.vocab_size())};
   };
   if (!given.is_array() || given.empty() || given.front().is_number()) return {read_one(given)};
   if (given.size() * fields.integer("n", 1, kMaxSamples).value_or(1) > kMaxChoices) {
@@ -183,7 +193,7 @@ int JobReader::fit_to_context(const Fields& fields, const Job& job, Prompt& prom
     if (excess > 0) {
       const auto first = side == "left" ? prompt.tokens.begin() : prompt.tokens.end() - excess;
       prompt.tokens.erase(first, first + excess);
-      if (!job.chat && !prompt.echo.empty()) prompt.echo = model_.text.tokenizer().decode(prompt.tokens);
+      if (!job.chat) prompt.echo.clear();
     }
   }
   if (prompt.tokens.empty()) refuse(prompt_field, "the prompt is empty");
@@ -250,6 +260,7 @@ void JobReader::add_requests(const Fields& fields, const std::optional<Grammar>&
     job.requests.insert(job.requests.end(), job.samples, common);
   }
   check_size(job);
+  if (job.echo && !job.chat && model_.text.has_tokenizer()) add_echoes(model_.text.tokenizer(), job);
   const std::vector<FilterPointer> filters = make_filters(fields, job, grammar);
   for (size_t choice = 0; choice < job.requests.size(); ++choice) {
     Request& request = job.requests[choice];

@@ -29,6 +29,12 @@ std::vector<double> buckets(double first, double last) {
   return bounds;
 }
 
+std::vector<double> step_buckets() {
+  std::vector<double> bounds;
+  for (size_t i = 0; i + 1 < EngineStats().steps_by_size.size(); ++i) bounds.push_back(1 << i);
+  return bounds;
+}
+
 void raise_to(Counter& counter, int64_t total) { counter.Increment(static_cast<double>(total) - counter.Value()); }
 
 }  // namespace
@@ -48,8 +54,12 @@ struct Metrics::State {
   Counter& counter(const std::string& name, const std::string& help) { return counters(name, help).Add({}); }
 
   Histogram& histogram(const std::string& name, const std::string& help) {
-    const std::vector<double> bounds =
-        name.ends_with("seconds") ? buckets(0.001, 1000) : buckets(1, std::min(generator.max_context(), 100'000'000));
+    return histogram(
+        name, help,
+        name.ends_with("seconds") ? buckets(0.001, 1000) : buckets(1, std::min(generator.max_context(), 100'000'000)));
+  }
+
+  Histogram& histogram(const std::string& name, const std::string& help, const std::vector<double>& bounds) {
     return prometheus::BuildHistogram().Name("vllm:" + name).Help(help).Register(registry).Add(labels, bounds);
   }
 
@@ -79,7 +89,9 @@ struct Metrics::State {
   Histogram& prompt_length = histogram("request_prompt_tokens", "A sequence's prompt tokens.");
   Histogram& output_length = histogram("request_generation_tokens", "A sequence's generated tokens.");
   Histogram& longest_output = histogram("request_max_num_generation_tokens", "A request's longest output.");
+  Histogram& step_size = histogram("iteration_tokens_total", "Tokens in one step of the engine.", step_buckets());
 
+  EngineStats scraped;
   double logged_prompt_tokens = 0;
   double logged_output_tokens = 0;
 };
@@ -139,6 +151,10 @@ std::string Metrics::scrape() {
   raise_to(state_->prefix_queries, stats.prefix_queried_tokens);
   raise_to(state_->prefix_hits, stats.prefix_hit_tokens);
   raise_to(state_->preemptions, stats.preemptions);
+  const EngineStats before = std::exchange(state_->scraped, stats);
+  std::vector<double> new_steps(stats.steps_by_size.size());
+  std::ranges::transform(stats.steps_by_size, before.steps_by_size, new_steps.begin(), std::minus());
+  state_->step_size.ObserveMultiple(new_steps, static_cast<double>(stats.step_tokens - before.step_tokens));
   return prometheus::TextSerializer().Serialize(state_->registry.Collect());
 }
 

@@ -65,7 +65,9 @@ const Json& find_tool(const Json& tools, const std::string& name) {
 
 void refuse_unsupported(const Fields& fields) {
   for (const char* name : {"suffix", "prompt_embeds", "logits_processors", "audio"}) {
-    if (!fields.get(name).empty() && fields.get(name) != "") refuse(name, "'{}' is not supported", name);
+    const Json& value = fields.get(name);
+    if (value.is_string() ? !value.get_ref<const std::string&>().empty() : !value.empty())
+      refuse(name, "'{}' is not supported", name);
   }
   if (fields.flag("use_beam_search", false)) refuse("use_beam_search", "beam search is not supported");
   if (fields.bits("priority").value_or(0) != 0)

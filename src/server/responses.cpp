@@ -278,15 +278,15 @@ std::string ResponseWriter::events(size_t choice, const Output& output, const Us
   std::string text;
   const bool first = !written_[choice].begun;
   std::vector<Json> all = deltas(choice, output.reply);
-  for (Json& delta : all) {
+  for (size_t i = 0; i < all.size(); ++i) {
     Json object = roomy_object();
     object["index"] = choice;
-    object["delta"] = std::move(delta);
+    object["delta"] = std::move(all[i]);
     object["logprobs"] = nullptr;
     object["finish_reason"] = nullptr;
-    if (&delta == &all.back()) add_choice_fields(choice, output, object);
+    if (i + 1 == all.size()) add_choice_fields(choice, output, object);
     Json chunk = chunk_of(std::move(object));
-    if (job_.token_ids && first && text.empty()) chunk["prompt_token_ids"] = job_.prompts.front().tokens;
+    if (job_.token_ids && first && i == 0) chunk["prompt_token_ids"] = job_.prompts.front().tokens;
     text += event(chunk);
   }
   return text;

@@ -4,6 +4,7 @@
 #include <ctime>
 
 #include "text/bridge.h"
+#include "text/client_json.h"
 #include "text/python_text.h"
 #include "text/strings.h"
 
@@ -72,20 +73,20 @@ void parse_call_arguments(Json& calls) {
     Json& arguments = call["function"]["arguments"];
     if (arguments.is_string()) {
       const std::string text = arguments;
-      arguments = trim(text).empty() ? Json() : parse_json(text, "'arguments' of a tool call in a message");
+      arguments = trim(text).empty() ? Json() : parse_client_json(text, "'arguments' of a tool call in a message");
     }
     if (arguments.is_null()) arguments = Json::object();
   }
 }
 
 // Templates differ in which of these names they read.
-void alias_reasoning(Json& message) {
+void alias_reasoning(Json& message, bool has_text) {
   for (const char* name : {"reasoning", "reasoning_content", "thinking"}) {
     if (!message.contains(name)) continue;
     const Json text = message[name];
     for (const char* alias : {"reasoning", "reasoning_content"}) message[alias] = text;
     // The templates that read "thinking" refuse a tool call that has content as well.
-    if (!message.contains("tool_calls") || message["content"] == "") message["thinking"] = text;
+    if (!message.contains("tool_calls") || !has_text) message["thinking"] = text;
     return;
   }
 }
@@ -173,7 +174,8 @@ void ChatTemplate::normalize_message(Json& message) const {
     for (const Json& part : content) joined.append(&part == &content.front() ? "" : "\n").append(text_of_part(part));
     content = std::move(joined);
   }
-  alias_reasoning(message);
+  alias_reasoning(message, std::any_of(content.begin(), content.end(),
+                                       [](const Json& part) { return !text_of_part(part).empty(); }));
 }
 
 Json ChatTemplate::variables_for(Conversation conversation) const {

@@ -118,16 +118,17 @@ Grammar structural_tag_grammar(const Json& specification) {
     fail("a structural tag needs 'structures' and 'triggers'; the form with 'format' is not supported");
   }
   const Json& triggers = specification["triggers"];
+  const auto head_of = [](const Json& trigger) { return trigger.is_string() ? trigger.get<std::string>() : ""; };
   std::string names;
   std::string rules;
   int count = 0;
   for (const Json& structure : specification["structures"]) {
     const std::string begin = string_member(structure, "begin");
     const auto trigger = std::find_if(triggers.begin(), triggers.end(), [&](const Json& one) {
-      return one.is_string() && one != "" && begin.starts_with(one.get_ref<const std::string&>());
+      return !head_of(one).empty() && begin.starts_with(head_of(one));
     });
     if (trigger == triggers.end()) fail("no trigger of the structural tag begins '{}'", printable(begin));
-    const std::string head = *trigger;
+    const std::string head = head_of(*trigger);
     names += fmt::format("{}tag_{}", count > 0 ? " | " : "", count);
     rules += fmt::format("tag_{0}: lead_{0} {1} {2} {3}\nlead_{0}[lazy]: TEXT {4}\n", count++,
                          literal(begin.substr(head.size())), inline_json(structure.value("schema", Json::object())),

@@ -13,6 +13,7 @@ namespace nibble {
 namespace {
 
 constexpr uint32_t kMaxTokenId = 1 << 22;
+constexpr size_t kMaxDecodedBytes = size_t{64} << 20;
 
 struct ListedToken {
   uint32_t id;
@@ -183,7 +184,10 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_t
 
 std::string Tokenizer::decode(std::span<const int32_t> tokens) const {
   std::string text;
-  for (const int32_t token : tokens) text += bytes(token);
+  for (const int32_t token : tokens) {
+    text += bytes(token);
+    if (text.size() > kMaxDecodedBytes) fail("the tokens spell more than {} of text", format_bytes(kMaxDecodedBytes));
+  }
   if (strips_first_space_ && text.starts_with(' ')) text.erase(0, 1);
   return to_valid_utf8(text);
 }
