@@ -48,7 +48,7 @@ ScratchSizes Costs::scratch_sizes(const WorkShape& work) const {
           .staged = inputs * activation_bytes(),
           .partial_sums = precision_ == Precision::fast ? kPartialSumBytes : 0,
           .rotation = work.transforms ? std::max(inputs, outputs) * kWordBytes : 0,
-          .queries = tokens * work.q_width * activation_bytes(),
+          .queries = tokens * (work.q_width + (work.head_dim % 16 == 0 ? 0 : 16 * work.q_heads)) * activation_bytes(),
           .routing = (6 * choices + 4) * kWordBytes,
           .expert_hidden = choices * work.expert_width * activation_bytes(),
           .expert_outputs = choices * hidden * activation_bytes(),

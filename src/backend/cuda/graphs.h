@@ -1,0 +1,26 @@
+#pragma once
+
+#include <map>
+#include <utility>
+
+#include "backend/cuda/gpu.h"
+#include "base/function_ref.h"
+
+namespace nibble::cuda {
+
+// Batches share graphs by being padded to one of a few sizes.
+int graph_rows(int rows);
+
+// Records the launches of each shape of step, and replays them. What it does depends only on the steps so far, so
+// every rank records and replays together, as NCCL requires.
+class Graphs {
+ public:
+  using Shape = std::pair<int, int>;
+
+  void run(cudaStream_t stream, const Shape& shape, FunctionRef<void()> launches);
+
+ private:
+  std::map<Shape, Owned<cudaGraphExec_t, cudaGraphExecDestroy>> graphs_;
+};
+
+}  // namespace nibble::cuda

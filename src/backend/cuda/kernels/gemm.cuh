@@ -1,0 +1,395 @@
+#pragma once
+
+#include "backend/cuda/kernels/gemm.h"
+#include "backend/cuda/kernels/product_io.cuh"
+
+// All of the product for many rows but its inner loop, which differs between GPUs. See gemm.h.
+namespace nibble::cuda {
+
+// Consumer warp w has tile first_tile[h] + w of matrix[h], for each half h.
+struct GemmItem {
+  const MatrixView* matrix[2];
+  int first_tile[2];
+  int first_col;
+  int first_unit;
+  int end_unit;
+  int first_row;  // in Routing::sorted_rows, if routed
+  int rows;
+  int split;
+
+  __device__ __forceinline__ bool empty() const { return first_tile[0] >= matrix[0]->tiles(); }
+};
+
+template <int kRows>
+class GemmItems {
+ public:
+  __device__ __forceinline__ explicit GemmItems(const GemmArgs& args)
+      : args_(args),
+        row_tiles_(args.product.matrices.routed() ? *args.product.matrices.routing.tile_count
+                                                  : divide_up(args.product.rows, kRows)) {}
+
+  __device__ __forceinline__ int count() const {
+    return row_tiles_ * args_.splits * args_.first_strip[args_.product.matrices.jobs()];
+  }
+
+  // Neighbouring items share weights, which so come from memory once.
+  __device__ __forceinline__ GemmItem operator[](int index) const {
+    const Matrices& matrices = args_.product.matrices;
+    const int row_tile = index % row_tiles_;
+    const int split = index / row_tiles_ % args_.splits;
+    const int strip = index / row_tiles_ / args_.splits;
+    const RowTile rows = matrices.routed()
+                             ? matrices.routing.tiles[row_tile]
+                             : RowTile{0, row_tile * kRows, min(kRows, args_.product.rows - row_tile * kRows)};
+    const int job = job_of_block(args_.first_strip, matrices.jobs(), strip);
+    const MatrixView* matrix = &matrices.view(job, rows.expert);
+    const int tile = (strip - args_.first_strip[job]) * (matrices.paired ? kGemmConsumerWarps : kGemmItemTiles);
+    return {.matrix = {matrix, matrices.paired ? &matrices.view(1, rows.expert) : matrix},
+            .first_tile = {tile, matrices.paired ? tile : tile + kGemmConsumerWarps},
+            .first_col = matrices.first_col[job],
+            .first_unit = matrix->units_per_tile() * split / args_.splits,
+            .end_unit = matrix->units_per_tile() * (split + 1) / args_.splits,
+            .first_row = rows.first,
+            .rows = rows.count,
+            .split = split};
+  }
+
+ private:
+  const GemmArgs& args_;
+  int row_tiles_;
+};
+
+__device__ __forceinline__ int product_row(const GemmArgs& args, const GemmItem& item, int row) {
+  const Matrices& matrices = args.product.matrices;
+  return matrices.routed() ? matrices.routing.sorted_rows[item.first_row + row] : item.first_row + row;
+}
+
+// A place in the ring of stages. Each stage has a barrier that says it is full, and one that says it is free.
+class StageCursor {
+ public:
+  __device__ __forceinline__ explicit StageCursor(const GemmArgs& args)
+      : args_(args), ring_(dynamic_shared() + (0U - shared_address(dynamic_shared())) % kPanelAlignment) {}
+
+  __device__ __forceinline__ std::byte* input() const { return ring_ + stage_ * args_.stage_bytes; }
+  __device__ __forceinline__ std::byte* weights() const { return input() + args_.weights_at; }
+  __device__ __forceinline__ uint32_t full_barrier() const {
+    return shared_address(ring_) + args_.stages * args_.stage_bytes + 16 * stage_;
+  }
+  __device__ __forceinline__ uint32_t free_barrier() const { return full_barrier() + 8; }
+  __device__ __forceinline__ void await_full() const { await_phase(full_barrier(), parity_); }
+  __device__ __forceinline__ void await_free() const { await_phase(free_barrier(), parity_ ^ 1); }
+
+  __device__ __forceinline__ void advance() {
+    if (++stage_ < args_.stages) return;
+    stage_ = 0;
+    parity_ ^= 1;
+  }
+
+ private:
+  const GemmArgs& args_;
+  std::byte* ring_;
+  int stage_ = 0;
+  int parity_ = 0;
+};
+
+// The start of the kernel, for all its threads.
+__device__ __forceinline__ void begin_gemm(const GemmArgs& args) {
+  allow_next_kernel();
+  if (thread_index() == 0) {
+    StageCursor cursor(args);
+    for (int stage = 0; stage < args.stages; ++stage, cursor.advance()) {
+      init_barrier(cursor.full_barrier(), kGemmProducerWarps * kWarpLanes);
+      init_barrier(cursor.free_barrier(), kGemmConsumerWarps);
+    }
+  }
+  if (args.product.matrices.routed()) await_earlier_kernels();
+}
+
+// Copies an item's weights. Tiles beyond the matrix are left as they are, and their results dropped.
+template <bool kBulk>
+class WeightCopier {
+ public:
+  __device__ __forceinline__ explicit WeightCopier(const GemmItem& item) : unit_bytes_(item.matrix[0]->layout.bytes) {
+    const bool second = slot() >= kGemmConsumerWarps;
+    const MatrixView& matrix = second ? *item.matrix[1] : *item.matrix[0];
+    const int tile = (second ? item.first_tile[1] : item.first_tile[0]) + slot() % kGemmConsumerWarps;
+    tile_ = tile < matrix.tiles() ? matrix.unit(tile, 0) : nullptr;
+  }
+
+  __device__ __forceinline__ void copy(const StageCursor& cursor, int unit) const {
+    if (tile_ == nullptr) return;
+    const std::byte* from = tile_ + unit * unit_bytes_;
+    const uint32_t to = shared_address(cursor.weights()) + slot() * unit_bytes_;
+    if constexpr (kBulk) {
+      if (thread_index() % kSlotThreads == 0) copy_bulk(to, from, unit_bytes_, cursor.full_barrier());
+    } else {
+#pragma unroll 4
+      for (int at = thread_index() % kSlotThreads * kChunkBytes; at < unit_bytes_; at += kSlotThreads * kChunkBytes) {
+        copy_chunk(to + at, from + at);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kSlotThreads = kGemmProducerWarps * kWarpLanes / kGemmItemTiles;
+
+  __device__ __forceinline__ static int slot() { return thread_index() / kSlotThreads % kGemmItemTiles; }
+
+  const std::byte* tile_;
+  int unit_bytes_;
+};
+
+// Copies an item's input. A thread has the same chunk of every 16th row.
+template <int kRows>
+class InputCopier {
+ public:
+  __device__ __forceinline__ InputCopier(const GemmArgs& args, const GemmItem& item)
+      : data_(args.product.input.rows.data),
+        width_(input_width(args.product.input, *item.matrix[0])),
+        panels_(unit_cols(item.matrix[0]->layout.codes) / kPanelCols) {
+    const ProductInput& input = args.product.input;
+#pragma unroll
+    for (int i = 0; i < kRows / 16; ++i) {
+      const int row = first_row() + 16 * i;
+      row_chunks_[i] = row < item.rows ? input.source_row(product_row(args, item, row)) * (input.rows.stride / 8) : -1;
+    }
+  }
+
+  __device__ __forceinline__ void copy(const StageCursor& cursor, int unit) const {
+    const int chunk = thread_index() % 8;
+    uint32_t to =
+        shared_address(cursor.input()) + first_row() * kPanelRowBytes + (chunk ^ first_row() % 8) * kChunkBytes;
+    for (int panel = 0; panel < panels_; ++panel, to += kRows * kPanelRowBytes) {
+      const int col = (unit * panels_ + panel) * kPanelCols + 8 * chunk;
+      const int bytes = 2 * min(max(width_ - col, 0), 8);
+      const std::byte* from = data_ + (bytes > 0 ? 2 * col : 0);
+#pragma unroll
+      for (int i = 0; i < kRows / 16; ++i) {
+        if (row_chunks_[i] >= 0)
+          copy_chunk(to + 16 * i * kPanelRowBytes, from + int64_t{row_chunks_[i]} * kChunkBytes, bytes);
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static int first_row() { return thread_index() / 8 % 16; }
+
+  const std::byte* data_;
+  int width_;
+  int panels_;
+  int row_chunks_[kRows / 16];
+};
+
+template <int kRows, bool kBulk>
+__device__ __forceinline__ void produce(const GemmArgs& args) {
+  const GemmItems<kRows> items(args);
+  StageCursor cursor(args);
+  // The first weights need not wait for the kernels before.
+  int early_stages = 0;
+  if (!args.product.matrices.routed()) {
+    const GemmItem item = items[static_cast<int>(blockIdx.x)];
+    const WeightCopier<kBulk> weights(item);
+    early_stages = min(args.stages, item.end_unit - item.first_unit);
+    StageCursor early(args);
+    for (int stage = 0; stage < early_stages; ++stage, early.advance()) weights.copy(early, item.first_unit + stage);
+    await_earlier_kernels();
+  }
+  for (int index = static_cast<int>(blockIdx.x); index < items.count(); index += static_cast<int>(gridDim.x)) {
+    const GemmItem item = items[index];
+    if (item.empty()) continue;
+    const WeightCopier<kBulk> weights(item);
+    const InputCopier<kRows> input(args, item);
+#pragma unroll 1
+    for (int unit = item.first_unit; unit < item.end_unit; ++unit, cursor.advance()) {
+      cursor.await_free();
+      if (early_stages > 0) {
+        --early_stages;
+      } else {
+        weights.copy(cursor, unit);
+      }
+      input.copy(cursor, unit);
+      arrive_after_copies(cursor.full_barrier());
+    }
+  }
+  commit_copies();
+  await_copies<0>();
+}
+
+// What a consumer's inner loop needs to know of an item.
+struct ItemWeights {
+  LaneDecoding decoding;
+  UnitLayout layout;
+  int stages;
+};
+
+// A consumer's reader of one tile in a stage. Its operands are scaled, and so rounded to bf16.
+template <class F>
+class ScaledReader {
+ public:
+  __device__ __forceinline__ ScaledReader(const StageCursor& cursor, const ItemWeights& weights, int half)
+      : reader_(cursor.weights() + (half * kGemmConsumerWarps + warp_index()) * weights.layout.bytes,
+                weights.decoding) {}
+
+  __device__ __forceinline__ void read_step(int step, uint32_t (&a)[4]) {
+    reader_.read_step(step, a);
+    if constexpr (F::kScaled) {
+      if (step % F::kGroupSteps == 0) scales_ = reader_.bf16_scales(step / F::kGroupSteps);
+#pragma unroll
+      for (int reg = 0; reg < 4; ++reg)
+        a[reg] = multiply_bf16(a[reg], __byte_perm(scales_, 0, reg % 2 == 0 ? 0x1010 : 0x3232));
+    }
+  }
+
+ private:
+  UnitReader<F> reader_;
+  uint32_t scales_ = 0;
+};
+
+// Where a step's columns are in row 0 of a stage's input, before swizzling.
+template <int kRows>
+constexpr int step_offset(int step) {
+  constexpr int kPanelSteps = kPanelCols / kStepCols;
+  return step / kPanelSteps * kRows * kPanelRowBytes + step % kPanelSteps * kStepCols * 2;
+}
+
+// [half][8 rows of the input][as mma() has them]
+template <int kRows>
+using GemmSums = float[2][kRows / 8][4];
+
+// Finishes and stores a lane's sums: for each half, two neighbouring columns of the output.
+template <int kRows>
+class ResultWriter {
+ public:
+  __device__ __forceinline__ ResultWriter(const GemmArgs& args, const GemmItem& item) : args_(args), item_(item) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const MatrixView& matrix = *item.matrix[half];
+      const int matrix_row = (item.first_tile[half] + warp_index()) * kTileRows + lane_index() / 4 * 2;
+      col_[half] = item.first_col + matrix_row;
+      cols_[half] = min(matrix.rows - matrix_row, 2);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        scale_[half][i] = i < cols_[half] ? row_scale(matrix, matrix_row + i) : 0;
+        bias_[half][i] = i < cols_[half] && item.split == 0 ? bias_at(matrix, matrix_row + i) : 0;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void write(GemmSums<kRows>& sums) const {
+    const ProductOutput& output = args_.product.output;
+    const bool paired = args_.product.matrices.paired;
+    const bool in_pairs = (output.rows.stride | item_.first_col | item_.matrix[0]->rows) % 2 == 0;
+    if (!in_pairs || output.mode == OutputMode::gate || (paired && output.rows.float32)) return write_singly(sums);
+    if (paired) {
+      for_each_row(sums, [&](int row, float2 gate, float2 value) {
+        if (cols_[0] <= 0) return;
+        (&as<uint32_t>(output.rows.data))[pair_index(row, 0)] =
+            pack_bf16(activate(output.gating, gate.x, value.x), activate(output.gating, gate.y, value.y));
+      });
+    } else if (output.mode == OutputMode::accumulate) {
+      for_each_pair(sums, [&](int64_t index, float2 pair) { add_pair(&as<float2>(output.rows.data) + index, pair); });
+    } else if (output.rows.float32) {
+      for_each_pair(sums, [&](int64_t index, float2 pair) { (&as<float2>(output.rows.data))[index] = pair; });
+    } else {
+      for_each_pair(sums, [&](int64_t index, float2 pair) {
+        (&as<uint32_t>(output.rows.data))[index] = pack_bf16(pair.x, pair.y);
+      });
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static void add_pair(float2* to, float2 pair) {
+#if NIBBLE_HOPPER
+    atomicAdd(to, pair);
+#else
+    atomicAdd(&to->x, pair.x);
+    atomicAdd(&to->y, pair.y);
+#endif
+  }
+
+  __device__ __forceinline__ int64_t pair_index(int row, int half) const {
+    return int64_t{row} * (args_.product.output.rows.stride >> 1) + (col_[half] >> 1);
+  }
+
+  // Calls take(output row, first half's pair, second half's pair) for the lane's two rows of a group of eight.
+  template <class Take>
+  __device__ __forceinline__ void finish_group(int group, const float (&first)[4], const float (&second)[4],
+                                               const Take& take) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int item_row = group * 8 + lane_index() % 4 * 2 + i;
+      if (item_row >= item_.rows) continue;
+      const int row = product_row(args_, item_, item_row);
+      const float factor = row_factor(args_.product.output, row);
+      const auto finish = [&](int half, const float(&sums)[4]) {
+        return float2{sums[i] * factor * scale_[half][0] + bias_[half][0],
+                      sums[i + 2] * factor * scale_[half][1] + bias_[half][1]};
+      };
+      take(row + item_.split * args_.product.rows, finish(0, first), finish(1, second));
+    }
+  }
+
+  template <class Take>
+  __device__ __forceinline__ void for_each_row(const GemmSums<kRows>& sums, const Take& take) const {
+#pragma unroll
+    for (int group = 0; group < kRows / 8; ++group) finish_group(group, sums[0][group], sums[1][group], take);
+  }
+
+  template <class Take>
+  __device__ __forceinline__ void for_each_pair(const GemmSums<kRows>& sums, const Take& take) const {
+    for_each_row(sums, [&](int row, float2 first, float2 second) {
+      if (cols_[0] > 0) take(pair_index(row, 0), first);
+      if (cols_[1] > 0) take(pair_index(row, 1), second);
+    });
+  }
+
+  // The rare cases share one rolled loop. Registers cannot be indexed, so it moves the sums down as it goes.
+  __device__ __forceinline__ void write_singly(GemmSums<kRows>& sums) const {
+    const ProductOutput& output = args_.product.output;
+    const auto emit_pair = [&](int row, int half, float2 pair) {
+      if (cols_[half] > 0) emit(output, row, col_[half], pair.x);
+      if (cols_[half] > 1) emit(output, row, col_[half] + 1, pair.y);
+    };
+#pragma unroll 1
+    for (int group = 0; group * 8 < item_.rows; ++group) {
+      finish_group(group, sums[0][0], sums[1][0], [&](int row, float2 first, float2 second) {
+        if (args_.product.matrices.paired) {
+          first = {activate(output.gating, first.x, second.x), activate(output.gating, first.y, second.y)};
+        } else {
+          emit_pair(row, 1, second);
+        }
+        emit_pair(row, 0, first);
+      });
+#pragma unroll
+      for (int i = 0; i < kRows / 2 - 4; ++i) {
+        sums[0][i / 4][i % 4] = sums[0][i / 4 + 1][i % 4];
+        sums[1][i / 4][i % 4] = sums[1][i / 4 + 1][i % 4];
+      }
+    }
+  }
+
+  const GemmArgs& args_;
+  const GemmItem& item_;
+  int col_[2];
+  int cols_[2];  // how many of the two are in the matrix
+  float scale_[2][2];
+  float bias_[2][2];
+};
+
+// multiply(weights, cursor, sums) takes an item's stages from the ring.
+template <int kRows, class Multiply>
+__device__ __forceinline__ void consume(const GemmArgs& args, const Multiply& multiply) {
+  await_earlier_kernels();
+  const GemmItems<kRows> items(args);
+  StageCursor cursor(args);
+  for (int index = static_cast<int>(blockIdx.x); index < items.count(); index += static_cast<int>(gridDim.x)) {
+    const GemmItem item = items[index];
+    if (item.empty()) continue;
+    const ItemWeights weights{LaneDecoding(*item.matrix[0]), item.matrix[0]->layout, item.end_unit - item.first_unit};
+    GemmSums<kRows> sums = {};
+    multiply(weights, cursor, sums);
+    ResultWriter<kRows>(args, item).write(sums);
+  }
+}
+
+}  // namespace nibble::cuda

@@ -1,0 +1,47 @@
+#include "backend/cuda/kernels/launcher.h"
+
+#include <cstdlib>
+#include <string>
+
+#include "base/error.h"
+
+namespace nibble::cuda {
+
+void check(cudaError_t result, const char* doing) {
+  if (result == cudaSuccess) return;
+  cudaGetLastError();  // or it would be reported again by the next call
+  fail("CUDA failed while {}: {}", doing, cudaGetErrorString(result));
+}
+
+int tune(const char* name, int fallback) {
+  const char* value = std::getenv((std::string("T_") + name).c_str());
+  return value == nullptr ? fallback : std::atoi(value);
+}
+
+void Launcher::launch_untyped(const void* kernel, const LaunchShape& shape, void* args) {
+  if (shape.blocks.x == 0 || shape.blocks.y == 0 || shape.blocks.z == 0) return;
+  if (configured_.insert(kernel).second) configure(kernel);
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = tune("PDL", 1);
+  const cudaLaunchConfig_t config{.gridDim = shape.blocks,
+                                  .blockDim = dim3(shape.threads),
+                                  .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
+                                  .stream = stream_,
+                                  .attrs = &overlap,
+                                  .numAttrs = limits_.hopper ? 1U : 0U};
+  check(cudaLaunchKernelExC(&config, kernel, &args), "launching a kernel");
+}
+
+void Launcher::configure(const void* kernel) {
+  constexpr const char* kDoing = "preparing a kernel";
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), kDoing);
+  const int dynamic_bytes = limits_.block_shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes), kDoing);
+  // Kernels can share a multiprocessor only if they agree on how it divides its memory.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+        kDoing);
+}
+
+}  // namespace nibble::cuda

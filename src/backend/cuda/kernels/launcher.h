@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <unordered_set>
+
+namespace nibble::cuda {
+
+// Throws an Error that says what was being done, unless the call succeeded.
+void check(cudaError_t result, const char* doing);
+
+int tune(const char* name, int fallback);
+
+struct GpuLimits {
+  int multiprocessors = 0;
+  int block_shared_bytes = 0;  // the most that one block may have
+  bool hopper = false;         // kernels may overlap, and use wgmma and bulk copies
+
+  // What a block may have if two are to share a multiprocessor, each with the kilobyte that the system reserves.
+  int half_shared_bytes() const { return (block_shared_bytes - 1024) / 2; }
+};
+
+struct LaunchShape {
+  dim3 blocks;
+  int threads = 0;
+  int shared_bytes = 0;
+};
+
+// Puts kernels on a stream. On Hopper each may start while those before it still run, so it must call
+// await_earlier_kernels() before it ends, and until then read only what no kernel of the step writes.
+class Launcher {
+ public:
+  Launcher(cudaStream_t stream, const GpuLimits& limits) : stream_(stream), limits_(limits) {}
+
+  cudaStream_t stream() const { return stream_; }
+  const GpuLimits& limits() const { return limits_; }
+
+  template <class Args>
+  void launch(void (*kernel)(Args), const LaunchShape& shape, Args args) {
+    launch_untyped(reinterpret_cast<const void*>(kernel), shape, &args);
+  }
+
+ private:
+  void launch_untyped(const void* kernel, const LaunchShape& shape, void* args);
+  void configure(const void* kernel);
+
+  cudaStream_t stream_;
+  GpuLimits limits_;
+  std::unordered_set<const void*> configured_;
+};
+
+}  // namespace nibble::cuda

@@ -1,0 +1,206 @@
+#pragma once
+
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define NIBBLE_HOPPER 1
+#else
+#define NIBBLE_HOPPER 0
+#endif
+
+// Single instructions that CUDA C++ has no name for.
+namespace nibble::cuda {
+
+// Code for any other GPU leaves out the Hopper instructions, and the host does not ask it for them.
+inline constexpr bool kHopperCode = NIBBLE_HOPPER;
+
+__device__ __forceinline__ std::byte* dynamic_shared() {
+  extern __shared__ __align__(128) std::byte dynamic_shared_memory[];
+  return dynamic_shared_memory;
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Overlapping kernels.
+
+__device__ __forceinline__ void allow_next_kernel() {
+#if NIBBLE_HOPPER
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void await_earlier_kernels() {
+#if NIBBLE_HOPPER
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Copies from global to shared memory, in the background.
+
+__device__ __forceinline__ void copy_chunk(uint32_t to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Reads `bytes` of the chunk, and fills the rest with zeros.
+__device__ __forceinline__ void copy_chunk(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most this many of the thread's newest commits are unfinished.
+template <int kPending>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// The same for a count that is not known until run time. It is at least 1.
+__device__ __forceinline__ void await_copies(int pending) {
+  asm volatile(
+      "{ .reg .pred p; cp.async.wait_group 5;"
+      "setp.lt.s32 p, %0, 5; @p cp.async.wait_group 3;"
+      "setp.lt.s32 p, %0, 3; @p cp.async.wait_group 1; }" ::"r"(pending)
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Both the address and the length are multiples of 16.
+__device__ __forceinline__ void prefetch_bulk([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
+#if NIBBLE_HOPPER
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+#endif
+}
+
+// Barriers in shared memory, each 8 bytes. One completes a phase when it has had all its arrivals.
+
+__device__ __forceinline__ void init_barrier(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// A branch among wgmma instructions would make the assembler serialize them.
+__device__ __forceinline__ void arrive_if(bool condition, uint32_t barrier) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b64 state; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(
+          barrier),
+      "r"(uint32_t{condition})
+      : "memory");
+}
+
+__device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// A new barrier counts as having just completed a phase of parity 1.
+__device__ __forceinline__ void await_phase(uint32_t barrier, int parity) {
+  uint32_t done = 0;
+  do {
+    asm volatile(
+#if NIBBLE_HOPPER
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+#else
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; @!p nanosleep.u32 20; selp.u32 %0, 1, 0, p; "
+        "}"
+#endif
+        : "=r"(done)
+        : "r"(barrier), "r"(parity)
+        : "memory");
+  } while (done == 0);
+}
+
+// Hopper only. The barrier's phase does not complete until the bytes have landed; the thread must not have arrived yet.
+__device__ __forceinline__ void copy_bulk([[maybe_unused]] uint32_t to, [[maybe_unused]] const void* from,
+                                          [[maybe_unused]] int bytes, [[maybe_unused]] uint32_t barrier) {
+#if NIBBLE_HOPPER
+  asm volatile(
+      "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier)
+      : "memory");
+#endif
+}
+
+// Tensor cores.
+
+// Loads four 8 x 8 matrices of 16-bit values. Lane 8m + r gives the address of row r of matrix m.
+__device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
+__device__ __forceinline__ void load_matrices_transposed(uint32_t (&to)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
+// sums[16, 8] += a[16, 16] b[16, 8], in bf16. Lane 4g + t holds columns 2t and 2t + 1 of rows g and g + 8 of the sums.
+__device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Arithmetic. A uint32_t holds two bf16 values.
+
+__device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ __forceinline__ uint32_t add_bf16(uint32_t a, uint32_t b) {
+  uint32_t sum;
+#if NIBBLE_HOPPER
+  asm("add.rn.bf16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
+#else
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(0x3F803F80), "r"(b));
+#endif
+  return sum;
+}
+
+__device__ __forceinline__ uint32_t multiply_bf16(uint32_t a, uint32_t b) {
+  uint32_t product;
+#if NIBBLE_HOPPER
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+#else
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
+#endif
+  return product;
+}
+
+// (bits & mask) ^ flips. Left to itself, the compiler spends an instruction on each constant.
+__device__ __forceinline__ uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flips) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(bits), "r"(mask), "r"(flips));
+  return result;
+}
+
+__device__ __forceinline__ float fast_exp2(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+
+__device__ __forceinline__ float from_f16(uint32_t bits) {
+  return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
+}
+
+// Rounds to the nearest, and saturates.
+__device__ __forceinline__ uint8_t to_e4m3(float value) {
+  return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E4M3);
+}
+
+}  // namespace nibble::cuda

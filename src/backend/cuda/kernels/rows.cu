@@ -1,0 +1,127 @@
+#include <algorithm>
+
+#include "backend/cuda/kernels/decode.cuh"
+#include "backend/cuda/kernels/rows.h"
+
+namespace nibble::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kMostAddThreads = 512;
+constexpr int kHeld = 12;  // values that a thread of add_kernel keeps, which covers most rows
+constexpr int kLogitsPerThread = 8;
+
+__device__ __forceinline__ int own_column() { return static_cast<int>(blockIdx.y) * kThreads + thread_index(); }
+
+__global__ void __launch_bounds__(kThreads) embed_kernel(const __grid_constant__ Embedding args) {
+  begin_kernel();
+  const int row = static_cast<int>(blockIdx.x);
+  const int col = own_column();
+  const MatrixView& table = args.table;
+  if (col >= table.cols) return;
+  const int input = table.column_order == nullptr ? col : table.column_order[col];
+  if (input < 0 || input >= table.inputs) return;
+  const int entry = args.tokens[row] - args.first_token;
+  const bool present = entry >= 0 && entry < table.rows;
+  store(args.output, row, input, present ? weight_at(table, entry, col) * row_scale(table, entry) * args.scale : 0);
+}
+
+// A block takes one run of one row.
+__global__ void __launch_bounds__(kMostAddThreads, 2) add_kernel(const __grid_constant__ Addition args) {
+  const int row = static_cast<int>(blockIdx.x);
+  const int first = static_cast<int>(blockIdx.y) * args.run_width;
+  const int width = min(args.run_width, args.width - first);
+  const float* input = &as<float>(args.input.at(row, first));
+  float* output = &as<float>(args.output.at(row, first));
+  const auto column = [](int i) { return i * block_threads() + thread_index(); };
+  float weighted[kHeld];
+  float old[kHeld];
+  allow_next_kernel();
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) weighted[i] = column(i) < width ? norm_weight(args.norm, column(i)) : 0;
+  await_earlier_kernels();
+
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    const float value = column(i) < width ? input[column(i)] : 0;
+    old[i] = column(i) < width && args.accumulate ? output[column(i)] : 0;
+    squares += value * value;
+    weighted[i] *= value;
+  }
+  for (int col = column(kHeld); col < width; col += block_threads()) squares += input[col] * input[col];
+  const float factor = args.norm.enabled ? norm_factor(args.norm, block_sum(squares), width) : 1;
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    if (column(i) < width) output[column(i)] = (old[i] + weighted[i] * factor) * args.scale;
+  }
+  for (int col = column(kHeld); col < width; col += block_threads()) {
+    output[col] =
+        ((args.accumulate ? output[col] : 0) + input[col] * norm_weight(args.norm, col) * factor) * args.scale;
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) modulate_kernel(const __grid_constant__ Modulation args) {
+  begin_kernel();
+  const int row = static_cast<int>(blockIdx.x);
+  const int col = own_column();
+  if (col >= args.width) return;
+  store(args.values, row, col, activate(args.gating, load(args.values, row, col), load(args.factors, row, col)));
+}
+
+// A candidate is its logit's sort key and then its token, inverted so that the first wins. All ones means not finite.
+__global__ void __launch_bounds__(kThreads) find_best_kernel(const __grid_constant__ BestSearch args) {
+  begin_kernel();
+  const int row = static_cast<int>(blockIdx.x);
+  float* logits = &as<float>(args.logits.at(row, 0));
+  uint32_t best_key = 0;
+  uint32_t best_token = 0;
+  const int stride = static_cast<int>(gridDim.y) * kThreads;
+  for (int first = own_column(); first < args.vocab; first += kLogitsPerThread * stride) {
+    float values[kLogitsPerThread];
+#pragma unroll
+    for (int i = 0; i < kLogitsPerThread; ++i) values[i] = logits[min(first + i * stride, args.vocab - 1)];
+#pragma unroll
+    for (int i = 0; i < kLogitsPerThread; ++i) {
+      const int token = first + i * stride;
+      if (token >= args.vocab) continue;
+      float logit = values[i];
+      if (args.cap != 0) logits[token] = logit = args.cap * tanhf(logit / args.cap);
+      const uint32_t key = fabsf(logit) < kInfinity ? sort_key(logit) : ~0U;
+      if (key <= best_key) continue;
+      best_key = key;
+      best_token = ~static_cast<uint32_t>(token);
+    }
+  }
+  const uint32_t key = __reduce_max_sync(kAllLanes, best_key);
+  const uint32_t token = __reduce_max_sync(kAllLanes, best_key == key ? best_token : 0);
+  BestSoFar& so_far = args.so_far[row];
+  if (lane_index() == 0) atomicMax(&so_far.packed, static_cast<unsigned long long>(key) << 32 | token);
+  if (!is_last_block(&so_far.blocks_done, static_cast<int>(gridDim.y)) || thread_index() != 0) return;
+  const uint64_t best = atomicExch(&so_far.packed, 0);
+  const auto winner = static_cast<uint32_t>(best >> 32);
+  args.best[row] = {winner == ~0U ? kNonFiniteLogits : static_cast<int32_t>(~best), from_sort_key(winner)};
+}
+
+}  // namespace
+
+void embed_rows(Launcher& launcher, const Embedding& embedding, int rows) {
+  launcher.launch(embed_kernel, {dim3(rows, divide_up(embedding.table.cols, kThreads)), kThreads}, embedding);
+}
+
+void add_rows(Launcher& launcher, const Addition& addition, int rows) {
+  const int threads = std::min(align_up(divide_up(addition.run_width, 4), kWarpLanes), int{kMostAddThreads});
+  launcher.launch(add_kernel, {dim3(rows, divide_up(addition.width, addition.run_width)), threads}, addition);
+}
+
+void modulate_rows(Launcher& launcher, const Modulation& modulation, int rows) {
+  launcher.launch(modulate_kernel, {dim3(rows, divide_up(modulation.width, kThreads)), kThreads}, modulation);
+}
+
+void find_best(Launcher& launcher, const BestSearch& search, int rows) {
+  const int blocks = std::min(divide_up(search.vocab, kThreads * kLogitsPerThread),
+                              divide_up(8 * launcher.limits().multiprocessors, rows));
+  launcher.launch(find_best_kernel, {dim3(rows, blocks), kThreads}, search);
+}
+
+}  // namespace nibble::cuda

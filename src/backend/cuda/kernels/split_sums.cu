@@ -1,0 +1,46 @@
+#include <algorithm>
+
+#include "backend/cuda/kernels/gemm.h"
+#include "backend/cuda/kernels/product_io.cuh"
+
+namespace nibble::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+
+__device__ __forceinline__ float4 add_up(const SplitSums& args, int row, int col) {
+  float4 total{};
+#pragma unroll 4
+  for (int split = 0; split < args.splits; ++split) {
+    const float4 part = __ldcg(&as<float4>(args.sums.at(row + split * args.rows, col)));
+    total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+  }
+  return total;
+}
+
+__global__ void __launch_bounds__(kThreads) add_splits_kernel(const __grid_constant__ SplitSums args) {
+  begin_kernel();
+  const int row = static_cast<int>(blockIdx.y);
+  const int col = 4 * (static_cast<int>(blockIdx.x) * kThreads + thread_index());
+  if (col >= args.cols) return;
+  float4 sums = add_up(args, row, col);
+  if (args.value_col != 0) {
+    const Gating& gating = args.output.gating;
+    const float4 values = add_up(args, row, args.value_col + col);
+    sums = {activate(gating, sums.x, values.x), activate(gating, sums.y, values.y), activate(gating, sums.z, values.z),
+            activate(gating, sums.w, values.w)};
+  }
+  const float results[4] = {sums.x, sums.y, sums.z, sums.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (col + i < args.cols) emit(args.output, row, col + i, results[i]);
+  }
+}
+
+}  // namespace
+
+void add_splits(Launcher& launcher, const SplitSums& args) {
+  launcher.launch(add_splits_kernel, {dim3(divide_up(args.cols, 4 * kThreads), args.rows), kThreads}, args);
+}
+
+}  // namespace nibble::cuda

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <span>
+
+#include "backend/cuda/kernels/rows.h"
+#include "backend/cuda/multiplier.h"
+#include "backend/cuda/step_upload.h"
+
+namespace nibble::cuda {
+
+// Works out a step's logits, and keeps them on the GPU until they are asked for.
+class OutputHead {
+ public:
+  OutputHead(Gpu& gpu, Multiplier& multiplier, int most_rows, int64_t logit_bytes);
+
+  void run(const LogitsOp& op, const UploadedStep& step);
+
+  // These wait for the GPU.
+  std::span<const BestToken> best_tokens(size_t rows);
+  std::span<const float> all_logits(size_t rows);
+
+ private:
+  Gpu& gpu_;
+  Multiplier& multiplier_;
+  int most_rows_;
+  int64_t logit_bytes_;
+  int vocab_ = 0;
+  std::byte* logits_;
+  BestSoFar* so_far_;
+  PinnedBytes best_;  // the kernel writes here itself, which saves a copy
+  PinnedBytes host_logits_;
+  size_t host_logit_count_ = 0;
+};
+
+}  // namespace nibble::cuda

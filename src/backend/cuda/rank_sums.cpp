@@ -1,0 +1,130 @@
+#include "backend/cuda/rank_sums.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <vector>
+
+#include "base/error.h"
+
+namespace nibble::cuda {
+namespace {
+
+constexpr const char* kCopying = "copying values to sum over ranks";
+
+// The little of NCCL's interface that is needed, which has not changed since its version 2.
+struct Nccl {
+  struct Id {
+    std::array<std::byte, 128> bytes;
+  };
+  using Communicator = void*;
+  static constexpr int kFloat32 = 7;
+  static constexpr int kSum = 0;
+
+  int (*get_unique_id)(Id*) = nullptr;
+  int (*init_rank)(Communicator*, int ranks, Id id, int rank) = nullptr;
+  int (*all_reduce)(const void* from, void* to, size_t count, int type, int op, Communicator, cudaStream_t) = nullptr;
+  int (*abort)(Communicator) = nullptr;
+  const char* (*error_string)(int) = nullptr;
+
+  Nccl() {
+    void* library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
+    if (library == nullptr) {
+      fail("several GPUs need NCCL: {}. Install libnccl2, or add its folder to LD_LIBRARY_PATH", printable(dlerror()));
+    }
+    const auto find = [&]<class Function>(Function*& function, const char* name) {
+      function = reinterpret_cast<Function*>(dlsym(library, name));
+      if (function == nullptr) fail("libnccl.so.2 has no {}. Install NCCL 2.9 or later", name);
+    };
+    find(get_unique_id, "ncclGetUniqueId");
+    find(init_rank, "ncclCommInitRank");
+    find(all_reduce, "ncclAllReduce");
+    find(abort, "ncclCommAbort");
+    find(error_string, "ncclGetErrorString");
+  }
+
+  void check(int result, const char* doing) const {
+    if (result != 0) fail("NCCL failed while {}: {}. NCCL_DEBUG=WARN shows more", doing, error_string(result));
+  }
+};
+
+class NcclSums final : public RankSums {
+ public:
+  NcclSums(Gpu& gpu, Group& group) : gpu_(gpu), packed_(gpu, 0) {
+    Nccl::Id id{};
+    if (group.rank() == 0) nccl_.check(nccl_.get_unique_id(&id), "starting");
+    std::ranges::copy(group.share(id.bytes)[0], id.bytes.begin());
+    nccl_.check(nccl_.init_rank(&communicator_, group.size(), id, group.rank()), "connecting the ranks");
+  }
+
+  // Unlike destroying it, this does not wait for ranks that may have failed.
+  ~NcclSums() override { nccl_.abort(communicator_); }
+  NcclSums(const NcclSums&) = delete;
+  NcclSums& operator=(const NcclSums&) = delete;
+
+  bool can_be_recorded() const override { return true; }
+
+  void sum(const Rows& values, int rows, int width) override {
+    const size_t count = size_t{1} * rows * width;
+    if (rows == 1 || width == values.stride) return reduce(values.data, count);
+    const size_t row_bytes = width * sizeof(float);
+    const size_t pitch = values.stride * sizeof(float);
+    std::byte* packed = packed_.take(static_cast<int64_t>(rows * row_bytes));
+    check(cudaMemcpy2DAsync(packed, row_bytes, values.data, pitch, row_bytes, rows, cudaMemcpyDefault, gpu_.stream()),
+          kCopying);
+    reduce(packed, count);
+    check(cudaMemcpy2DAsync(values.data, pitch, packed, row_bytes, row_bytes, rows, cudaMemcpyDefault, gpu_.stream()),
+          kCopying);
+  }
+
+ private:
+  void reduce(std::byte* values, size_t count) {
+    nccl_.check(nccl_.all_reduce(values, values, count, Nccl::kFloat32, Nccl::kSum, communicator_, gpu_.stream()),
+                "summing over ranks");
+  }
+
+  Gpu& gpu_;
+  Nccl nccl_;
+  Nccl::Communicator communicator_ = nullptr;
+  ScratchArea packed_;
+};
+
+class HostSums final : public RankSums {
+ public:
+  HostSums(Gpu& gpu, Group& group) : gpu_(gpu), group_(group) {}
+
+  bool can_be_recorded() const override { return false; }
+
+  void sum(const Rows& values, int rows, int width) override {
+    host_.resize(size_t{1} * rows * width);
+    const size_t row_bytes = width * sizeof(float);
+    const size_t pitch = values.stride * sizeof(float);
+    check(cudaMemcpy2DAsync(host_.data(), row_bytes, values.data, pitch, row_bytes, rows, cudaMemcpyDefault,
+                            gpu_.stream()),
+          kCopying);
+    gpu_.wait();
+    group_.sum(host_);
+    check(cudaMemcpy2DAsync(values.data, pitch, host_.data(), row_bytes, row_bytes, rows, cudaMemcpyDefault,
+                            gpu_.stream()),
+          kCopying);
+    gpu_.wait();
+  }
+
+ private:
+  Gpu& gpu_;
+  Group& group_;
+  std::vector<float> host_;
+};
+
+}  // namespace
+
+std::unique_ptr<RankSums> connect_ranks(Gpu& gpu, Group& group) {
+  const std::vector<Bytes> gpus = group.share(gpu.uuid());
+  const bool shared = std::ranges::any_of(gpus, [&](const Bytes& one) { return std::ranges::count(gpus, one) > 1; });
+  if (shared) return std::make_unique<HostSums>(gpu, group);
+  return std::make_unique<NcclSums>(gpu, group);
+}
+
+}  // namespace nibble::cuda

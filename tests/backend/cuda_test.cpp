@@ -1,0 +1,98 @@
+#include <cstdlib>
+#include <thread>
+
+#include "backend/cuda/layout.h"
+#include "backend/cuda/loader.h"
+#include "backend/rig.h"
+#include "parallel/thread_group.h"
+#include "support/errors.h"
+
+// What the CUDA backend promises beyond the contract of every backend.
+namespace nibble::testing {
+namespace {
+
+const Target kGpu = {DeviceKind::cuda, Precision::fast};
+
+class Gpu : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (cuda_device_count() != 0) return;
+    if (std::getenv("NIBBLE_REQUIRE_GPU") != nullptr) FAIL() << "there is no GPU";
+    GTEST_SKIP() << "there is no GPU";
+  }
+};
+
+TEST(CudaLayout, GivesEveryCodeOfAUnitItsOwnBits) {
+  for (const CodeKind codes : {CodeKind::int4, CodeKind::fp4, CodeKind::int8, CodeKind::bf16, CodeKind::f32}) {
+    const uint32_t ones = ~0U >> (32 - code_bits(codes));
+    std::vector<uint32_t> used(cuda::unit_code_bytes(codes) / 4);
+    for (int row = 0; row < cuda::kTileRows; ++row) {
+      for (int col = 0; col < cuda::unit_cols(codes); ++col) {
+        const cuda::FragmentPlace place = cuda::fragment_place(row, col);
+        ASSERT_EQ(std::pair(place.row(), place.col()), std::pair(row, col));
+        uint32_t& word = used.at(cuda::word_offset(place.lane, cuda::code_word(codes, place)) / 4);
+        const uint32_t bits = cuda::place_code(codes, place, ones);
+        ASSERT_EQ(word & bits, 0);
+        word |= bits;
+        const uint32_t code = (row * 131 + col) * 0x9E3779B1 & ones;
+        ASSERT_EQ(cuda::extract_code(codes, place, cuda::place_code(codes, place, code) | ~bits), code);
+      }
+    }
+    EXPECT_EQ(used, std::vector(used.size(), ~0U));
+  }
+}
+
+TEST(CudaCosts, KeepWeightsAsSmallAsTheyAreStored) {
+  for (const Format& format : {kGptq, kAwq, kInt8, kMxfp4, kNvfp4, kFp8, kNf4, kBf16}) {
+    const Encoding encoding = MatrixSpec{format, 512, 2048}.encoding(kGpu);
+    EXPECT_EQ(cuda_costs(Precision::fast)->matrix_bytes(encoding), encoding.rows * encoding.bytes_per_row());
+  }
+}
+
+TEST(CudaLoader, SaysWhyAGpuCannotBeUsed) {
+  ThreadPool pool(1);
+  EXPECT_TRUE(fails_with([&] { open_cuda_backend({.pool = &pool, .gpu = 999}); },
+                         {cuda_device_count() != 0 ? "there is no GPU 999" : "--device cpu"}));
+}
+
+// Sums the leading `width` of 40 columns, in steps whose shapes recur, as those that a graph replays do.
+void check_sums(Group& group, int width) {
+  constexpr int kWidth = 40;
+  Rig rig(kGpu, Work(kGpu, 130, kWidth), &group);
+  std::vector<float> table(size_t{Rig::kTokens} * kWidth);
+  for (size_t index = 0; index < table.size(); ++index) table[index] = static_cast<float>(index * (group.rank() + 1));
+  const Feed values = rig.feed(table, kWidth);
+  for (const int rows : {1, 7, 130, 1, 7, 1, 7}) {
+    const Step step = rig.random_step(rows);
+    rig->run(step, [&] {
+      values.issue();
+      rig->sum_ranks({values.buffer, width});
+    });
+    std::vector<float> expected;
+    for (const int32_t token : step.tokens) {
+      for (int col = 0; col < kWidth; ++col) {
+        const int factor = col < width ? group.size() * (group.size() + 1) / 2 : group.rank() + 1;
+        expected.push_back(static_cast<float>((token * kWidth + col) * factor));
+      }
+    }
+    EXPECT_EQ(rig.read(values).values, expected) << rows << " rows on rank " << group.rank();
+  }
+}
+
+TEST_F(Gpu, SumsRanksThatShareIt) {
+  const std::vector<std::unique_ptr<Group>> groups = make_thread_group(3);
+  std::vector<std::jthread> ranks;
+  for (const std::unique_ptr<Group>& group : groups) ranks.emplace_back([&group] { check_sums(*group, 25); });
+}
+
+TEST_F(Gpu, SumsOneRankThroughNccl) {
+  try {
+    check_sums(*make_thread_group(1)[0], 25);
+  } catch (const Error& error) {
+    if (std::string_view(error.what()).starts_with("several GPUs need NCCL")) GTEST_SKIP() << error.what();
+    throw;
+  }
+}
+
+}  // namespace
+}  // namespace nibble::testing
