@@ -6,10 +6,15 @@
 #include <thread>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/multiplier.h"
 #include "backend/cpu/sketch.h"
 #include "backend/rig.h"
 #include "quant/random_source.h"
 #include "support/errors.h"
+
+namespace nibble::cpu::avx512 {
+Kernels emulated_amx_kernels();
+}
 
 // What the CPU promises beyond the contract of every backend.
 namespace nibble::testing {
@@ -152,7 +157,7 @@ TEST(CpuSketch, FindsTheBestTokenAmongFewCandidates) {
   const std::optional<cpu::Sketch> sketch = cpu::make_sketch(context, *head);
   ASSERT_TRUE(sketch.has_value());
   const auto multiply = [&](const cpu::CpuMatrix& matrix, const std::vector<float>& input) {
-    const cpu::InputForm form = kernels.input_form(matrix.weights, true);
+    const cpu::InputForm form = kernels.input_form(matrix.weights, 1, true);
     std::vector<std::byte> prepared(form.token_bytes);
     kernels.prepare(input.data(), form, prepared.data(), 0, 1);
     std::vector<float> products(kVocab);
@@ -176,6 +181,32 @@ TEST(CpuSketch, FindsTheBestTokenAmongFewCandidates) {
   }
   EXPECT_GT(corrected, 0);
 }
+
+#if defined(__x86_64__)
+TEST(CpuAmx, EmulatedProductsEqualThoseOfAvx512) {
+  const cpu::Kernels& plain = *cpu::supported_kernels().back();
+  if (std::string_view(plain.name) != "avx512") GTEST_SKIP() << "the AMX kernels need AVX-512 around them";
+  const cpu::Kernels emulated = cpu::avx512::emulated_amx_kernels();
+  ThreadPool pool(2);
+  for (const Format& format : {kGptq, kAwq, kInt8, Format{CodeKind::fp4, ScaleKind::e8m0, 64},
+                               Format{CodeKind::int8, ScaleKind::f32, kOneGroupPerRow, true}}) {
+    const RandomSource source(MatrixSpec{format, 70, 384}.encoding({}), 1);
+    const auto matrix = std::move(cpu::load_matrices({{{&source}}}, pool)[0]);
+    ASSERT_EQ(emulated.input_form(matrix->weights, 16, true).type, cpu::InputType::int8_rows);
+    for (const int tokens : {15, 16, 17, 50, 259}) {
+      const std::vector<float> inputs = random_floats(int64_t{tokens} * 384, tokens);
+      const auto multiply = [&](const cpu::Kernels& kernels) {
+        std::vector<float> results(size_t{70} * tokens);
+        const cpu::Product product = {
+            .input = {inputs.data(), 384, tokens}, .matrix = matrix.get(), .output = results.data(), .stride = 70};
+        cpu::Multiplier({kernels, pool, Precision::fast}).run({&product, 1});
+        return results;
+      };
+      EXPECT_TRUE(multiply(emulated) == multiply(plain)) << MatrixSpec{format}.name() << ", " << tokens << " tokens";
+    }
+  }
+}
+#endif
 
 // As if a second rank held twice this one's values.
 struct Tripling final : Group {

@@ -4,7 +4,11 @@
 #include "backend/cpu/kernels.h"
 #include "base/error.h"
 
-#if defined(__aarch64__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
 
@@ -19,10 +23,28 @@ extern const Kernels kKernels;
 }
 namespace avx512 {
 extern const Kernels kKernels;
-}
+const Kernels& amx_kernels();
+}  // namespace avx512
 namespace neon {
 extern const Kernels kKernels;
 }
+
+#if defined(__x86_64__)
+namespace {
+
+// Linux lets a process use the tile registers only once it has asked.
+bool may_use_amx() {
+  constexpr unsigned kTilesAndInt8 = 3U << 24;
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  unsigned unused = 0;
+  unsigned features = 0;
+  return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
+         (features & kTilesAndInt8) == kTilesAndInt8 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+
+}  // namespace
+#endif
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> supported = {&portable::kKernels};
@@ -32,6 +54,8 @@ std::vector<const Kernels*> supported_kernels() {
   supported.push_back(&avx2::kKernels);
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    // AMX has run only against an emulation, so it is used only when NIBBLE_CPU_ISA names it.
+    if (may_use_amx()) supported.push_back(&avx512::amx_kernels());
     supported.push_back(&avx512::kKernels);
   }
 #elif defined(__aarch64__)

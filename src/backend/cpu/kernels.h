@@ -17,6 +17,8 @@ inline constexpr int kColumnMultiple = 32;
 // Integer products take this many columns at a time, for a tile of at most this many tokens.
 inline constexpr int kStepColumns = 16;
 inline constexpr int kTileTokens = 8;
+// A product may read, and ignore, the room for further tokens up to a multiple of this.
+inline constexpr int kPaddedTokens = 16;
 
 // Dense weights are row-major, so that a file's bytes serve as they are.
 //
@@ -40,11 +42,12 @@ struct Weights {
   const float* table = nullptr;  // the 16 values of fp4 or table4 codes
 };
 
-enum class InputType : uint8_t { f32, bf16, int8 };
+enum class InputType : uint8_t { f32, bf16, int8, int8_rows };
 
 // How activations are laid out for a product. f32 and bf16 are row-major. int8 has a scale for each `block` columns,
 // and lies in tiles of kTileTokens tokens, the last one narrower: a tile is a run of blocks, and a block is
-// BlockHeader [tokens] and then int8 [steps, tokens, kStepColumns].
+// BlockHeader [tokens] and then int8 [steps, tokens, kStepColumns]. int8_rows, for AMX, has a row for each token: its
+// values and then its headers.
 struct InputForm {
   InputType type = InputType::f32;
   int64_t cols = 0;
@@ -90,7 +93,7 @@ struct Kernels {
   const char* name;
   bool has_integer_dots;
 
-  InputForm (*input_form)(const Weights& weights, bool may_round);
+  InputForm (*input_form)(const Weights& weights, int tokens, bool may_round);
   // Writes one token's columns into its tile.
   void (*prepare)(const float* values, const InputForm& form, std::byte* tile, int token, int tile_tokens);
   // Fills `products` for one slab, from the start of a tile. A token's results do not depend on the other tokens.
@@ -114,10 +117,10 @@ struct Kernels {
   int32_t (*read_through)(const std::byte* data, int64_t bytes, int streams);
 };
 
-// Those that this processor can run, from the plainest to the fastest.
+// Those that this processor can run, from the least preferred to the most.
 std::vector<const Kernels*> supported_kernels();
 
-// The fastest, or the ones that NIBBLE_CPU_ISA names.
+// The most preferred, or the ones that NIBBLE_CPU_ISA names.
 const Kernels& choose_kernels();
 
 }  // namespace nibble::cpu

@@ -9,7 +9,7 @@ namespace {
 constexpr int kTaskRows = 256;
 // The results of this many rows stay in the first-level cache.
 constexpr int kBatchRows = 48;
-static_assert(kTaskRows % kTileTokens == 0 && kBatchRows % kTileTokens == 0);
+static_assert(kTaskRows % kPaddedTokens == 0 && kBatchRows % kPaddedTokens == 0 && kPaddedTokens % kTileTokens == 0);
 
 bool rotates_output(const Product& product) {
   return product.matrix->transforms.output || (product.up != nullptr && product.up->transforms.output);
@@ -102,7 +102,8 @@ void Multiplier::add_job(const Product& product) {
 }
 
 size_t Multiplier::find_operand(const InputRows& input, const CpuMatrix& matrix) {
-  const InputForm form = context_.kernels.input_form(matrix.weights, context_.precision == Precision::fast);
+  const InputForm form =
+      context_.kernels.input_form(matrix.weights, input.count, context_.precision == Precision::fast);
   for (size_t index = operands_.size(); index-- > 0 && same_rows(*operands_[index].input, input);) {
     if (operands_[index].form == form && same_columns(*operands_[index].matrix, matrix)) return index;
   }
@@ -113,7 +114,9 @@ size_t Multiplier::find_operand(const InputRows& input, const CpuMatrix& matrix)
 }
 
 void Multiplier::run_jobs() {
-  operand_memory_.fit<std::byte>(operand_bytes_);
+  int64_t padding = 0;
+  for (const Operand& operand : operands_) padding = std::max(padding, kPaddedTokens * operand.form.token_bytes);
+  operand_memory_.fit<std::byte>(operand_bytes_ + padding);
   context_.pool.for_each(prepare_tasks_, [&](int64_t task, int thread) {
     const Operand& operand = owner_of(operands_, task);
     prepare_tile(operand, static_cast<int>(task - operand.first_task) * kTileTokens, row_scratch_[thread]);

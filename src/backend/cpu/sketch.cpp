@@ -72,7 +72,7 @@ class SketchSource final : public MatrixSource {
 class Scorer {
  public:
   Scorer(const Kernels& kernels, const Weights& head, const float* input)
-      : kernels_(kernels), head_(head), form_(kernels.input_form(head, true)), input_(form_.token_bytes) {
+      : kernels_(kernels), head_(head), form_(kernels.input_form(head, 1, true)), input_(form_.token_bytes) {
     kernels.prepare(input, form_, input_.data(), 0, 1);
   }
 

@@ -23,24 +23,34 @@ inline InputForm integer_form(const Weights& weights) {
   return {InputType::int8, weights.cols, token_bytes, block, zero_point};
 }
 
+// Writes a block's values, with `stride` bytes from each step to the next.
+NIBBLE_INLINE BlockHeader quantize_block(const float* values, const InputForm& form, std::byte* steps, int stride) {
+  // Compared as integers, NaN is the largest size, so it reaches the scale and from there the product.
+  Ints sizes{};
+  for (int col = 0; col < form.block; col += kLanes) sizes = larger(sizes, load<Ints>(values + col) & 0x7FFFFFFF);
+  const auto size = bits_as<float>(largest_lane(sizes));
+  const float factor = size > 1e-30F ? form.largest / size : 0;
+  Words sums{};
+  for (int col = 0; col < form.block; col += kLanes) {
+    const Ints rounded = round_to_ints(load<Floats>(values + col) * factor);
+    sums += bits_as<Words>(rounded);
+    store_i8(steps + col / kStepColumns * stride + col % kStepColumns, rounded);
+  }
+  return {size / form.largest, static_cast<int32_t>(-form.zero_point * sum_of_lanes(sums))};
+}
+
 inline void quantize(const float* values, const InputForm& form, std::byte* tile, int token, int tile_tokens) {
   for (const float* end = values + form.cols; values < end; values += form.block) {
-    // Compared as integers, NaN is the largest size, so it reaches the scale and from there the product.
-    Ints sizes{};
-    for (int col = 0; col < form.block; col += kLanes) sizes = larger(sizes, load<Ints>(values + col) & 0x7FFFFFFF);
-    const auto size = bits_as<float>(largest_lane(sizes));
-    const float factor = size > 1e-30F ? form.largest / size : 0;
     std::byte* steps = tile + tile_tokens * sizeof(BlockHeader) + token * kStepColumns;
-    Words sums{};
-    for (int col = 0; col < form.block; col += kLanes) {
-      const Ints rounded = round_to_ints(load<Floats>(values + col) * factor);
-      sums += bits_as<Words>(rounded);
-      store_i8(steps + col / kStepColumns * tile_tokens * kStepColumns + col % kStepColumns, rounded);
-    }
-    const auto offset = static_cast<int32_t>(-form.zero_point * sum_of_lanes(sums));
-    store(tile + token * sizeof(BlockHeader), BlockHeader{size / form.largest, offset});
+    store(tile + token * sizeof(BlockHeader), quantize_block(values, form, steps, tile_tokens * kStepColumns));
     tile += tile_tokens * (sizeof(BlockHeader) + form.block);
   }
+}
+
+NIBBLE_INLINE void load_integer_scales(const Weights& weights, const std::byte* group, float* scales) {
+  const float factor = weights.global_scale * (weights.codes == CodeKind::fp4 ? 0.5F : 1.0F);
+  for (int row = 0; row < kSlabRows; row += kLanes)
+    store(scales + row, load_scales(weights.scales, group, row) * factor);
 }
 
 inline constexpr int kQuads = std::tuple_size_v<Quads>;
@@ -120,14 +130,11 @@ template <CodeKind Kind, int Tokens>
                                     float* products) {
   using Tile = IntegerTile<Kind, Tokens>;
   const int steps = block / kStepColumns;
-  const float factor = weights.global_scale * (Kind == CodeKind::fp4 ? 0.5F : 1.0F);
   const std::byte* group = weights.data + slab * weights.slab_bytes;
   for (const std::byte* end = group + weights.slab_bytes; group < end; group += weights.group_bytes) {
     prefetch_group_header(weights, group);
     alignas(kCacheLine) float scales[kSlabRows];
-    for (int row = 0; row < kSlabRows; row += kLanes) {
-      store(scales + row, load_scales(weights.scales, group, row) * factor);
-    }
+    load_integer_scales(weights, group, scales);
     const std::byte* codes = group + weights.codes_offset;
     for (; codes < group + weights.group_bytes; codes += steps * kStepBytes<Kind>) {
       const std::byte* values = inputs + Tokens * sizeof(BlockHeader);

@@ -16,7 +16,7 @@ InputForm row_major_form(InputType type, int64_t cols) {
   return {type, cols, cols * (type == InputType::f32 ? 4 : 2) + kCacheLine};
 }
 
-InputForm input_form(const Weights& weights, bool may_round) {
+InputForm input_form(const Weights& weights, int /*tokens*/, bool may_round) {
   if (may_round) {
 #ifdef NIBBLE_INTEGER_DOTS
     if (weights.codes == CodeKind::int4 || weights.codes == CodeKind::int8 || weights.codes == CodeKind::fp4) {

@@ -1,0 +1,212 @@
+"""Random models of one shape in two forms: a GPTQ checkpoint for nibble and a GGUF file for llama.cpp."""
+
+import json
+import math
+import os
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+GROUP = 128
+WEIGHT_SIZE = 0.02
+
+Tensor = tuple[str, str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    bits: int
+    layers: int
+    kv_heads: int
+    head_dim: int
+    width: int
+    vocab: int
+    experts: int = 0
+    top_k: int = 0
+    hidden: int = 2048
+    heads: int = 32
+
+    @property
+    def tied(self) -> bool:
+        return not self.experts
+
+    def attention(self) -> dict[str, tuple[int, int]]:
+        q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        return {"q": (q, self.hidden), "k": (kv, self.hidden), "v": (kv, self.hidden), "o": (self.hidden, q)}
+
+    def mlp(self) -> dict[str, tuple[int, int]]:
+        return {"gate": (self.width, self.hidden), "up": (self.width, self.hidden), "down": (self.hidden, self.width)}
+
+    def layer_weights_per_step(self, streams: int) -> float:
+        used = self.experts * (1 - (1 - self.top_k / self.experts) ** streams) if self.experts else 1
+        attention, mlp = (sum(map(math.prod, part.values())) for part in (self.attention(), self.mlp()))
+        return float(self.layers * (attention + used * mlp))
+
+    def cache_bytes(self, tokens: int) -> int:
+        return tokens * self.layers * self.kv_heads * self.head_dim * 2 * 2
+
+
+# Llama 3.2 1B, and Qwen3-30B-A3B with 8 of its 48 layers.
+LLAMA_INT4 = Shape("llama-1b-int4", bits=4, layers=16, kv_heads=8, head_dim=64, width=8192, vocab=128256)
+LLAMA_INT8 = Shape("llama-1b-int8", bits=8, layers=16, kv_heads=8, head_dim=64, width=8192, vocab=128256)
+MOE_INT4 = Shape("moe-int4", bits=4, layers=8, kv_heads=4, head_dim=128, width=768, vocab=151936, experts=128, top_k=8)
+
+
+def code_scale(bits: int) -> float:
+    return WEIGHT_SIZE * math.sqrt(12) / (1 << bits)
+
+
+def gptq_tensors(name: str, rows: int, cols: int, bits: int) -> Iterator[Tensor]:
+    yield f"{name}.qweight", "I32", (cols * bits // 32, rows)
+    yield f"{name}.qzeros", "I32", (cols // GROUP, rows * bits // 32)
+    yield f"{name}.scales", "F16", (cols // GROUP, rows)
+
+
+def checkpoint_tensors(shape: Shape) -> Iterator[Tensor]:
+    for name in ["model.embed_tokens"] if shape.tied else ["model.embed_tokens", "lm_head"]:
+        yield f"{name}.weight", "BF16", (shape.vocab, shape.hidden)
+    yield "model.norm.weight", "BF16", (shape.hidden,)
+    for layer in range(shape.layers):
+        at = f"model.layers.{layer}"
+        for name in ("input", "post_attention"):
+            yield f"{at}.{name}_layernorm.weight", "BF16", (shape.hidden,)
+        for name, size in shape.attention().items():
+            yield from gptq_tensors(f"{at}.self_attn.{name}_proj", *size, shape.bits)
+        if shape.experts:
+            yield f"{at}.mlp.gate.weight", "BF16", (shape.experts, shape.hidden)
+            for name in "qk":
+                yield f"{at}.self_attn.{name}_norm.weight", "BF16", (shape.head_dim,)
+        for mlp in [f"mlp.experts.{expert}" for expert in range(shape.experts)] or ["mlp"]:
+            for name, size in shape.mlp().items():
+                yield from gptq_tensors(f"{at}.{mlp}.{name}_proj", *size, shape.bits)
+
+
+def byte_count(tensor: Tensor) -> int:
+    return math.prod(tensor[2]) * (4 if tensor[1] == "I32" else 2)
+
+
+def random_bytes(rng: np.random.Generator, tensor: Tensor, bits: int) -> bytes:
+    name, dtype, size = tensor
+    if name.endswith("qweight"):
+        return bytes(rng.bytes(byte_count(tensor)))
+    if name.endswith("qzeros"):
+        return (b"\x77" if bits == 4 else b"\x7f") * byte_count(tensor)
+    if dtype == "F16":
+        return bytes((rng.choice([-1, 1], size) * code_scale(bits)).astype(np.float16).tobytes())
+    values = rng.standard_normal(size, np.float32) * WEIGHT_SIZE if len(size) == 2 else np.ones(size, np.float32)
+    return bytes(values.view(np.uint16)[..., 1::2].tobytes())
+
+
+def checkpoint_config(shape: Shape) -> dict[str, Any]:
+    config = {
+        "model_type": "qwen3_moe" if shape.experts else "llama",
+        "hidden_size": shape.hidden,
+        "intermediate_size": shape.width,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "vocab_size": shape.vocab,
+        "max_position_embeddings": 32768,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 5e5,
+        "tie_word_embeddings": shape.tied,
+        "quantization_config": {"quant_method": "gptq", "bits": shape.bits, "group_size": GROUP, "sym": True},
+    }
+    routing = {"num_experts": shape.experts, "num_experts_per_tok": shape.top_k, "norm_topk_prob": True}
+    return config | routing | {"moe_intermediate_size": shape.width} if shape.experts else config
+
+
+def write_checkpoint(shape: Shape, folder: Path) -> None:
+    tensors = list(checkpoint_tensors(shape))
+    header, end = {}, 0
+    for tensor in tensors:
+        header[tensor[0]] = {"dtype": tensor[1], "shape": tensor[2], "data_offsets": [end, end + byte_count(tensor)]}
+        end += byte_count(tensor)
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    rng = np.random.default_rng(0)
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(checkpoint_config(shape), indent=2))
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for tensor in tensors:
+            file.write(random_bytes(rng, tensor, shape.bits))
+
+
+def add_gguf_sizes(writer: gguf.GGUFWriter, shape: Shape) -> None:
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(shape.vocab)
+    writer.add_context_length(32768)
+    writer.add_block_count(shape.layers)
+    writer.add_embedding_length(shape.hidden)
+    writer.add_feed_forward_length(shape.width)
+    writer.add_head_count(shape.heads)
+    writer.add_head_count_kv(shape.kv_heads)
+    writer.add_key_length(shape.head_dim)
+    writer.add_value_length(shape.head_dim)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_rope_freq_base(5e5)
+    if shape.experts:
+        writer.add_expert_count(shape.experts)
+        writer.add_expert_used_count(shape.top_k)
+        writer.add_expert_feed_forward_length(shape.width)
+
+
+def write_gguf(shape: Shape, path: Path) -> None:
+    """Pure Q4_0 or Q8_0, head included, which is llama.cpp's fastest case."""
+    rng = np.random.default_rng(0)
+    writer = gguf.GGUFWriter(path, "qwen3moe" if shape.experts else "llama")
+    add_gguf_sizes(writer, shape)
+    kind = gguf.GGMLQuantizationType.Q4_0 if shape.bits == 4 else gguf.GGMLQuantizationType.Q8_0
+
+    def add_matrix(name: str, *size: int) -> None:
+        count = math.prod(size) // 32
+        blocks = rng.integers(1 << 16, size=(count, 1 + 2 * shape.bits), dtype=np.uint16)
+        blocks[:, 0] = (rng.choice([-1, 1], count) * code_scale(shape.bits)).astype(np.float16).view(np.uint16)
+        writer.add_tensor(f"{name}.weight", blocks.view(np.uint8).reshape(*size[:-1], -1), raw_dtype=kind)
+
+    def add_norm(name: str, size: int) -> None:
+        writer.add_tensor(f"{name}.weight", np.ones(size, np.float32))
+
+    for name in ["token_embd"] if shape.tied else ["token_embd", "output"]:
+        add_matrix(name, shape.vocab, shape.hidden)
+    add_norm("output_norm", shape.hidden)
+    for layer in range(shape.layers):
+        at = f"blk.{layer}"
+        add_norm(f"{at}.attn_norm", shape.hidden)
+        add_norm(f"{at}.ffn_norm", shape.hidden)
+        for name, size in shape.attention().items():
+            add_matrix(f"{at}.attn_{'output' if name == 'o' else name}", *size)
+        for name, size in shape.mlp().items():
+            if shape.experts:
+                add_matrix(f"{at}.ffn_{name}_exps", shape.experts, *size)
+            else:
+                add_matrix(f"{at}.ffn_{name}", *size)
+        if shape.experts:
+            router = rng.standard_normal((shape.experts, shape.hidden), np.float32) * WEIGHT_SIZE
+            writer.add_tensor(f"{at}.ffn_gate_inp.weight", router)
+            for name in "qk":
+                add_norm(f"{at}.attn_{name}_norm", shape.head_dim)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def make_models(shape: Shape, folder: Path) -> tuple[Path, Path]:
+    """The checkpoint and the GGUF file, which are written unless they are already there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = folder / shape.name, folder / f"{shape.name}.gguf"
+    for path, write in zip(paths, (write_checkpoint, write_gguf), strict=True):
+        if not path.exists():
+            unfinished = path.with_name(f"{path.name}.{os.getpid()}.part")
+            write(shape, unfinished)
+            unfinished.rename(path)
+    return paths
