@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "checkpoint/config.h"
-
 namespace nibble {
 
 GenerationDefaults read_generation_defaults(const std::filesystem::path& folder) {
@@ -18,17 +16,20 @@ GenerationDefaults read_generation_defaults(const std::filesystem::path& folder)
       }
     }
   }
-  const auto number = [&](std::string_view key) -> std::optional<float> {
-    if (!generation[key]) return std::nullopt;
-    return static_cast<float>(generation[key].number());
+  apply_generation_config(generation, defaults);
+  return defaults;
+}
+
+void apply_generation_config(const Config& generation, GenerationDefaults& defaults) {
+  const auto take = [&](std::string_view key, std::optional<float>& setting) {
+    if (generation[key]) setting = static_cast<float>(generation[key].number());
   };
-  defaults.temperature = number("temperature");
-  defaults.top_p = number("top_p");
-  defaults.min_p = number("min_p");
-  defaults.repetition_penalty = number("repetition_penalty");
+  take("temperature", defaults.temperature);
+  take("top_p", defaults.top_p);
+  take("min_p", defaults.min_p);
+  take("repetition_penalty", defaults.repetition_penalty);
   if (generation["top_k"]) defaults.top_k = generation["top_k"].integer() > 0 ? generation["top_k"].size() : 0;
   if (generation["max_new_tokens"]) defaults.max_new_tokens = generation["max_new_tokens"].size();
-  return defaults;
 }
 
 }  // namespace nibble

@@ -30,14 +30,17 @@ std::string_view header_text(std::span<const std::byte> content, std::string_vie
   const std::string_view text(reinterpret_cast<const char*>(content.data()), content.size());
   refuse_lfs_pointer(text, file);
   if (text.starts_with("GGUF")) fail("{} is a GGUF file, whatever its name says. nibble reads safetensors", file);
-  if (text.starts_with("PK\x03\x04")) fail("{} is a pickle archive, whatever its name says. nibble reads safetensors", file);
+  if (text.starts_with("PK\x03\x04"))
+    fail("{} is a pickle archive, whatever its name says. nibble reads safetensors", file);
   if (text.size() < 8) fail("{} is truncated: it has only {} bytes. Download it again", file, text.size());
   const auto length = load_unaligned<uint64_t>(text.data());
   if (length > kMaxHeaderBytes) {
-    fail("{} is not a safetensors file: its header would be {} bytes, and the limit is {}", file, length, kMaxHeaderBytes);
+    fail("{} is not a safetensors file: its header would be {} bytes, and the limit is {}", file, length,
+         kMaxHeaderBytes);
   }
   if (length > text.size() - 8) {
-    fail("{} is truncated: it has {} bytes, and its header alone needs {}. Download it again", file, text.size(), length + 8);
+    fail("{} is truncated: it has {} bytes, and its header alone needs {}. Download it again", file, text.size(),
+         length + 8);
   }
   return text.substr(8, length);
 }
@@ -80,11 +83,12 @@ void read_entry(dom::element entry, Tensor& tensor, std::vector<int64_t>& offset
     fail("{}: {} lacks a valid dtype, shape or data_offsets. {}", tensor.file, tensor.name, kDownloadAgain);
   }
   const std::optional<DType> dtype = parse_dtype(type);
-  if (!dtype) fail("{}: {} has the dtype '{}', which nibble does not read", tensor.file, tensor.name, printable(type, 40));
+  if (!dtype)
+    fail("{}: {} has the dtype '{}', which nibble does not read", tensor.file, tensor.name, printable(type, 40));
   tensor.dtype = *dtype;
   if (offsets[1] - offsets[0] != stored_bytes(tensor)) {
-    fail("{}: {} is {}, which takes {} bytes, but its offsets are {} to {}. {}", tensor.file, tensor.name, tensor.form(),
-         stored_bytes(tensor), offsets[0], offsets[1], kDownloadAgain);
+    fail("{}: {} is {}, which takes {} bytes, but its offsets are {} to {}. {}", tensor.file, tensor.name,
+         tensor.form(), stored_bytes(tensor), offsets[0], offsets[1], kDownloadAgain);
   }
 }
 
@@ -94,8 +98,10 @@ void place_tensors(std::vector<Extent>& extents, std::span<const std::byte> data
   for (const Extent& extent : extents) {
     Tensor& tensor = tensors[extent.tensor];
     if (extent.end > std::ssize(data)) {
-      fail("{} is truncated: {} lies past its end. It holds {} bytes of data, and the header describes {}. Download it again",
-           tensor.file, tensor.name, data.size(), std::max(extent.end, extents.back().end));
+      fail(
+          "{} is truncated: {} lies past its end. It holds {} bytes of data, and the header describes {}. Download it "
+          "again",
+          tensor.file, tensor.name, data.size(), std::max(extent.end, extents.back().end));
     }
     if (extent.begin == extent.end) continue;
     if (previous != nullptr && extent.begin < previous->end) {

@@ -17,9 +17,24 @@ struct DTypeFacts {
 
 // In the order of DType.
 constexpr std::array<DTypeFacts, 18> kDTypes = {{
-    {"BOOL", 8}, {"U8", 8}, {"I8", 8}, {"U16", 16}, {"I16", 16}, {"U32", 32}, {"I32", 32}, {"U64", 64}, {"I64", 64},
-    {"F4", 4}, {"F8_E4M3", 8}, {"F8_E4M3FNUZ", 8}, {"F8_E5M2", 8}, {"F8_E8M0", 8}, {"F16", 16}, {"BF16", 16},
-    {"F32", 32}, {"F64", 64},
+    {"BOOL", 8},
+    {"U8", 8},
+    {"I8", 8},
+    {"U16", 16},
+    {"I16", 16},
+    {"U32", 32},
+    {"I32", 32},
+    {"U64", 64},
+    {"I64", 64},
+    {"F4", 4},
+    {"F8_E4M3", 8},
+    {"F8_E4M3FNUZ", 8},
+    {"F8_E5M2", 8},
+    {"F8_E8M0", 8},
+    {"F16", 16},
+    {"BF16", 16},
+    {"F32", 32},
+    {"F64", 64},
 }};
 
 float float_at(const Tensor& tensor, const std::byte* at) {

@@ -11,7 +11,24 @@
 namespace nibble {
 
 enum class DType : uint8_t {
-  boolean, u8, i8, u16, i16, u32, i32, u64, i64, f4, f8_e4m3, f8_e4m3_fnuz, f8_e5m2, f8_e8m0, f16, bf16, f32, f64,
+  boolean,
+  u8,
+  i8,
+  u16,
+  i16,
+  u32,
+  i32,
+  u64,
+  i64,
+  f4,
+  f8_e4m3,
+  f8_e4m3_fnuz,
+  f8_e5m2,
+  f8_e8m0,
+  f16,
+  bf16,
+  f32,
+  f64,
 };
 
 // As safetensors spells them.

@@ -32,7 +32,8 @@ std::vector<std::string> ending_with(std::vector<std::string> names, std::string
 
 // Mistral's own format repeats the weights under other names, and an adapter is no model.
 std::vector<std::string> without_other_formats(std::vector<std::string> names) {
-  std::erase_if(names, [](const std::string& name) { return name.starts_with("consolidated") || name.starts_with("adapter_"); });
+  std::erase_if(
+      names, [](const std::string& name) { return name.starts_with("consolidated") || name.starts_with("adapter_"); });
   return names;
 }
 
@@ -43,8 +44,10 @@ std::vector<std::string> without_other_formats(std::vector<std::string> names) {
   }
   for (const std::string_view suffix : {".bin", ".pt", ".pth", ".ckpt"}) {
     if (const auto found = ending_with(names, suffix); !found.empty()) {
-      fail("{} has {} and no safetensors files. Pickle files can run code, so nibble does not read them: convert the "
-           "weights to safetensors", folder.string(), found.front());
+      fail(
+          "{} has {} and no safetensors files. Pickle files can run code, so nibble does not read them: convert the "
+          "weights to safetensors",
+          folder.string(), found.front());
     }
   }
   fail("{} has no weights: expected model.safetensors, or shards with an index", folder.string());
@@ -107,7 +110,8 @@ const Tensor* TensorStore::find(std::string_view name) const {
 }
 
 std::string TensorStore::explain_absence(std::string_view name) const {
-  const auto found = std::ranges::lower_bound(promised_, name, {}, [](const auto& promise) -> std::string_view { return promise.first; });
+  const auto found = std::ranges::lower_bound(promised_, name, {},
+                                              [](const auto& promise) -> std::string_view { return promise.first; });
   if (found == promised_.end() || found->first != name) return "";
   return fmt::format("{} places it in {}, which lacks it. ", index_name_, found->second);
 }

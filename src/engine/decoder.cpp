@@ -9,9 +9,14 @@ namespace nibble {
 
 using enum BufferRole;
 
-Decoder::Decoder(const LoadPlan& plan, const MemoryPlan& memory, int rank, Precision precision, Backend& backend, ThreadPool& pool)
-    : spec_(*plan.spec), share_(plan.shares[rank]), split_(plan.options.ranks > 1), context_(memory.limits.context),
-      backend_(backend), weights_(plan, rank, backend, pool) {
+Decoder::Decoder(const LoadPlan& plan, const MemoryPlan& memory, int rank, Precision precision, Backend& backend,
+                 ThreadPool& pool)
+    : spec_(*plan.spec),
+      share_(plan.shares[rank]),
+      split_(plan.options.ranks > 1),
+      context_(memory.limits.context),
+      backend_(backend),
+      weights_(plan, rank, backend, pool) {
   backend.reserve(with_limits(model_work(plan, rank, weights_.encodings()), memory.limits));
   const auto shapes = buffer_shapes(spec_, share_);
   for (size_t role = 0; role < kBufferRoles; ++role) {
@@ -19,7 +24,8 @@ Decoder::Decoder(const LoadPlan& plan, const MemoryPlan& memory, int rank, Preci
   }
 
   const bool rounds = spec_.trained_in_bf16 && precision == Precision::fast;
-  add_embedding(spec_.embedding, rounds ? bf16_to_float(float_to_bf16(spec_.embedding_scale)) : spec_.embedding_scale, stream);
+  add_embedding(spec_.embedding, rounds ? bf16_to_float(float_to_bf16(spec_.embedding_scale)) : spec_.embedding_scale,
+                stream);
   if (spec_.layer_inputs) add_layer_inputs(*spec_.layer_inputs);
   std::vector<KvCache*> caches(spec_.layers.size());
   for (int n = 0; n < std::ssize(spec_.layers); ++n) {
@@ -42,7 +48,9 @@ void Decoder::run(const Step& step) {
   });
 }
 
-const Vector* Decoder::load_vector(VectorId id) { return id == kAbsent ? nullptr : backend_.load_vector(weights_.read_vector(id)); }
+const Vector* Decoder::load_vector(VectorId id) {
+  return id == kAbsent ? nullptr : backend_.load_vector(weights_.read_vector(id));
+}
 
 Norm Decoder::load_norm(const NormSpec& norm) { return {load_vector(norm.weight), norm.epsilon}; }
 
@@ -52,7 +60,10 @@ std::optional<Norm> Decoder::load_norm(const std::optional<NormSpec>& norm) {
 
 void Decoder::add_embedding(MatrixId table, float scale, BufferRole output) {
   const MatrixShare& share = share_.matrices[table];
-  const EmbedOp op{.table = weights_.matrix(table), .first_token = static_cast<int>(share.rows.first), .scale = scale, .output = buffer(output)};
+  const EmbedOp op{.table = weights_.matrix(table),
+                   .first_token = static_cast<int>(share.rows.first),
+                   .scale = scale,
+                   .output = buffer(output)};
   ops_.emplace_back([this, op] { backend_.embed(op); });
   add_rank_sum(output, static_cast<int>(share.cols.count));
 }
@@ -60,8 +71,12 @@ void Decoder::add_embedding(MatrixId table, float scale, BufferRole output) {
 void Decoder::add_layer_inputs(const LayerInputsSpec& inputs) {
   add_embedding(inputs.table, std::sqrt(static_cast<float>(inputs.width)), layer_inputs);
   add_product(stream, std::nullopt, {inputs.projection}, layer_work);
-  const AddOp op{.input = buffer(layer_work), .width = static_cast<int>(spec_.matrices[inputs.table].cols), .norm = load_norm(inputs.norm),
-                 .norm_width = inputs.width, .output = buffer(layer_inputs), .scale = 1 / std::numbers::sqrt2_v<float>};
+  const AddOp op{.input = buffer(layer_work),
+                 .width = static_cast<int>(spec_.matrices[inputs.table].cols),
+                 .norm = load_norm(inputs.norm),
+                 .norm_width = inputs.width,
+                 .output = buffer(layer_inputs),
+                 .scale = 1 / std::numbers::sqrt2_v<float>};
   ops_.emplace_back([this, op] { backend_.add(op); });
 }
 
@@ -69,12 +84,19 @@ void Decoder::add_attention(int layer, KvCache* cache) {
   const LayerSpec& spec = spec_.layers[layer];
   const AttentionSpec& attention = spec.attention;
   const AttentionShare& share = share_.attention[layer];
-  add_product(stream, load_norm(spec.attention_norm), {attention.q, attention.k, attention.v, attention.gate}, projected);
+  add_product(stream, load_norm(spec.attention_norm), {attention.q, attention.k, attention.v, attention.gate},
+              projected);
 
-  AttentionOp op{.projected = buffer(projected), .math = share.math, .q_norm = load_norm(attention.q_norm), .k_norm = load_norm(attention.k_norm),
-                 .v_norm = load_norm(attention.v_norm), .cache = cache, .output = buffer(attended)};
+  AttentionOp op{.projected = buffer(projected),
+                 .math = share.math,
+                 .q_norm = load_norm(attention.q_norm),
+                 .k_norm = load_norm(attention.k_norm),
+                 .v_norm = load_norm(attention.v_norm),
+                 .cache = cache,
+                 .output = buffer(attended)};
   if (const RopeTable& rope = attention.rope; !rope.frequencies.empty()) {
-    op.frequencies = backend_.load_vector(rope.long_after != 0 && context_ > rope.long_after ? rope.long_frequencies : rope.frequencies);
+    op.frequencies = backend_.load_vector(rope.long_after != 0 && context_ > rope.long_after ? rope.long_frequencies
+                                                                                             : rope.frequencies);
   }
   if (attention.sinks != kAbsent) {
     const std::vector<float> sinks = weights_.read_vector(attention.sinks);
@@ -87,8 +109,12 @@ void Decoder::add_attention(int layer, KvCache* cache) {
 void Decoder::add_feed_forward(const LayerSpec& layer, float scale) {
   const Norm norm = load_norm(layer.feed_forward_norm);
   if (layer.mlp) {
-    const GatedOp op{.input = buffer(stream), .norm = norm, .gate = weights_.matrix(layer.mlp->gate), .up = weights_.matrix(layer.mlp->up),
-                     .activation = spec_.activation, .output = buffer(hidden)};
+    const GatedOp op{.input = buffer(stream),
+                     .norm = norm,
+                     .gate = weights_.matrix(layer.mlp->gate),
+                     .up = weights_.matrix(layer.mlp->up),
+                     .activation = spec_.activation,
+                     .output = buffer(hidden)};
     ops_.emplace_back([this, op] { backend_.gated(op); });
   }
   if (!layer.moe) return add_closing_product(hidden, layer.mlp->down, layer.feed_forward_output_norm, scale);
@@ -113,11 +139,18 @@ void Decoder::add_experts(const LayerSpec& layer, const Norm& norm) {
   add_product(stream, load_norm(moe.router_norm).value_or(norm), {moe.router}, router);
   std::vector<Expert> experts(moe.math.experts);
   for (int expert = 0; expert < moe.math.experts; ++expert) {
-    experts[expert] = {weights_.matrix(moe.experts.gate, expert), weights_.matrix(moe.experts.up, expert), weights_.matrix(moe.experts.down, expert)};
+    experts[expert] = {weights_.matrix(moe.experts.gate, expert), weights_.matrix(moe.experts.up, expert),
+                       weights_.matrix(moe.experts.down, expert)};
   }
-  const ExpertsOp op{.input = buffer(stream), .norm = load_norm(moe.input_norm).value_or(norm), .router_logits = buffer(router), .router = moe.math,
-                     .selection_bias = load_vector(moe.selection_bias), .expert_factors = load_vector(moe.expert_factors),
-                     .experts = backend_.group_experts(experts), .activation = spec_.activation, .output = buffer(branch)};
+  const ExpertsOp op{.input = buffer(stream),
+                     .norm = load_norm(moe.input_norm).value_or(norm),
+                     .router_logits = buffer(router),
+                     .router = moe.math,
+                     .selection_bias = load_vector(moe.selection_bias),
+                     .expert_factors = load_vector(moe.expert_factors),
+                     .experts = backend_.group_experts(experts),
+                     .activation = spec_.activation,
+                     .output = buffer(branch)};
   ops_.emplace_back([this, op] { backend_.experts(op); });
 }
 
@@ -126,24 +159,36 @@ void Decoder::add_layer_input(int layer, float scale) {
   const LayerInputSpec& input = *spec_.layers[layer].layer_input;
   const int width = spec_.layer_inputs->width;
   add_product(stream, std::nullopt, {input.gate}, layer_work);
-  const ModulateOp op{.values = buffer(layer_work), .width = width, .activation = spec_.activation, .factors = buffer(layer_inputs), .first_factor = layer * width};
+  const ModulateOp op{.values = buffer(layer_work),
+                      .width = width,
+                      .activation = spec_.activation,
+                      .factors = buffer(layer_inputs),
+                      .first_factor = layer * width};
   ops_.emplace_back([this, op] { backend_.modulate(op); });
   add_product(layer_work, std::nullopt, {input.projection}, branch);
   add_sum(branch, input.norm, stream, scale);
 }
 
 void Decoder::add_logits() {
-  const LogitsOp op{.input = buffer(stream), .norm = load_norm(spec_.final_norm), .head = weights_.matrix(spec_.head), .cap = spec_.logit_cap};
+  const LogitsOp op{.input = buffer(stream),
+                    .norm = load_norm(spec_.final_norm),
+                    .head = weights_.matrix(spec_.head),
+                    .cap = spec_.logit_cap};
   ops_.emplace_back([this, op] { backend_.logits(op); });
 }
 
-void Decoder::add_product(BufferRole input, const std::optional<Norm>& norm, std::initializer_list<MatrixId> ids, BufferRole output, bool accumulate) {
+void Decoder::add_product(BufferRole input, const std::optional<Norm>& norm, std::initializer_list<MatrixId> ids,
+                          BufferRole output, bool accumulate) {
   std::vector<const Matrix*> matrices;
   for (const MatrixId id : ids) {
     if (id != kAbsent) matrices.push_back(weights_.matrix(id));
   }
   ops_.emplace_back([=, this] {
-    backend_.project({.input = buffer(input), .norm = norm, .matrices = matrices, .output = buffer(output), .accumulate = accumulate});
+    backend_.project({.input = buffer(input),
+                      .norm = norm,
+                      .matrices = matrices,
+                      .output = buffer(output),
+                      .accumulate = accumulate});
   });
 }
 
@@ -158,9 +203,15 @@ void Decoder::add_rank_sum(BufferRole values, int width) {
   if (split_) ops_.emplace_back([this, op = SumRanksOp{buffer(values), width}] { backend_.sum_ranks(op); });
 }
 
-void Decoder::add_sum(BufferRole input, const std::optional<NormSpec>& norm, BufferRole output, float scale, bool accumulate) {
-  const AddOp op{.input = buffer(input), .width = spec_.hidden, .norm = load_norm(norm), .norm_width = spec_.hidden,
-                 .output = buffer(output), .accumulate = accumulate, .scale = scale};
+void Decoder::add_sum(BufferRole input, const std::optional<NormSpec>& norm, BufferRole output, float scale,
+                      bool accumulate) {
+  const AddOp op{.input = buffer(input),
+                 .width = spec_.hidden,
+                 .norm = load_norm(norm),
+                 .norm_width = spec_.hidden,
+                 .output = buffer(output),
+                 .accumulate = accumulate,
+                 .scale = scale};
   ops_.emplace_back([this, op] { backend_.add(op); });
 }
 

@@ -14,7 +14,8 @@ namespace nibble {
 // Runs any spec on any device. The spec is turned into a list of ops once, and every step issues that list.
 class Decoder {
  public:
-  Decoder(const LoadPlan& plan, const MemoryPlan& memory, int rank, Precision precision, Backend& backend, ThreadPool& pool);
+  Decoder(const LoadPlan& plan, const MemoryPlan& memory, int rank, Precision precision, Backend& backend,
+          ThreadPool& pool);
 
   void run(const Step& step);
 
@@ -32,11 +33,13 @@ class Decoder {
   void add_layer_input(int layer, float scale);
   void add_logits();
 
-  void add_product(BufferRole input, const std::optional<Norm>& norm, std::initializer_list<MatrixId> ids, BufferRole output, bool accumulate = false);
+  void add_product(BufferRole input, const std::optional<Norm>& norm, std::initializer_list<MatrixId> ids,
+                   BufferRole output, bool accumulate = false);
   // The stream becomes (stream + norm(the product)) * scale.
   void add_closing_product(BufferRole input, MatrixId id, const std::optional<NormSpec>& norm, float scale);
   void add_rank_sum(BufferRole values, int width);
-  void add_sum(BufferRole input, const std::optional<NormSpec>& norm, BufferRole output, float scale = 1, bool accumulate = true);
+  void add_sum(BufferRole input, const std::optional<NormSpec>& norm, BufferRole output, float scale = 1,
+               bool accumulate = true);
 
   const DecoderSpec& spec_;
   const RankShare& share_;

@@ -14,14 +14,20 @@ bool must_not_stop(const Sequence& sequence) { return sequence.generated() < seq
 bool needs_logits(const Turn& turn) {
   const Request& request = turn.sequence->request;
   if (turn.outputs > (turn.yields_token ? 1 : 0)) return true;
-  return turn.yields_token && (request.logprobs || request.filter || !is_plain_greedy(request.sampling) || must_not_stop(*turn.sequence));
+  return turn.yields_token &&
+         (request.logprobs || request.filter || !is_plain_greedy(request.sampling) || must_not_stop(*turn.sequence));
 }
 
 }  // namespace
 
 Engine::Engine(Forward& model, ThreadPool& pool, const MemoryPlan& memory, const EngineOptions& options)
-    : model_(model), pool_(pool), options_(options), context_(memory.limits.context), scheduler_(memory, options.share_prefixes),
-      samplers_(pool.size()), thread_([this] { work(); }) {}
+    : model_(model),
+      pool_(pool),
+      options_(options),
+      context_(memory.limits.context),
+      scheduler_(memory, options.share_prefixes),
+      samplers_(pool.size()),
+      thread_([this] { work(); }) {}
 
 Engine::~Engine() {
   {
@@ -44,10 +50,12 @@ void Engine::check(const Request& request) const {
   if (length == 0) fail("the prompt is empty");
   if (request.max_tokens < 0) fail("max_tokens is {}, but must not be negative", request.max_tokens);
   if (length + request.max_tokens > context_) {
-    fail("this model's maximum context length is {} tokens, but the prompt has {} and {} more were asked for", context_, length, request.max_tokens);
+    fail("this model's maximum context length is {} tokens, but the prompt has {} and {} more were asked for", context_,
+         length, request.max_tokens);
   }
   const auto check_token = [&](int32_t token, std::string_view place) {
-    if (token < 0 || token >= options_.vocab) fail("token {} in {} is outside the vocabulary of {}", token, place, options_.vocab);
+    if (token < 0 || token >= options_.vocab)
+      fail("token {} in {} is outside the vocabulary of {}", token, place, options_.vocab);
   };
   for (const int32_t token : request.prompt) check_token(token, "the prompt");
   for (const auto& [token, bias] : request.sampling.logit_bias) check_token(token, "logit_bias");
@@ -169,21 +177,27 @@ void Engine::decide(Row& row, const BestToken& best, std::span<const float> logi
   const Request& request = sequence.request;
   if (sequence.done || !row.error.empty()) return;
   if (best.token == kNonFiniteLogits) {
-    row.error = fmt::format("the model gave non-finite logits at position {}. `nibble check --deep` finds the weights at fault", row.position);
+    row.error =
+        fmt::format("the model gave non-finite logits at position {}. `nibble check --deep` finds the weights at fault",
+                    row.position);
     return;
   }
   if (!row.yields_token) {
-    row.result = sampler.score(logits, sequence.tokens[row.position + 1], std::min(*request.prompt_logprobs, options_.vocab));
+    row.result =
+        sampler.score(logits, sequence.tokens[row.position + 1], std::min(*request.prompt_logprobs, options_.vocab));
     return;
   }
   if (request.max_tokens == 0) return;
   row.result.token = best.token;
-  const std::span<const int32_t> forbidden = must_not_stop(sequence) ? std::span(request.stop_tokens) : std::span<const int32_t>();
+  const std::span<const int32_t> forbidden =
+      must_not_stop(sequence) ? std::span(request.stop_tokens) : std::span<const int32_t>();
   try {
     if (!is_plain_greedy(request.sampling) || !row.allowed.empty() || !forbidden.empty()) {
-      row.result.token = sampler.sample(logits, {request.sampling, sequence.tokens, sequence.prompt_length, sequence.seed, row.allowed, forbidden});
+      row.result.token = sampler.sample(
+          logits, {request.sampling, sequence.tokens, sequence.prompt_length, sequence.seed, row.allowed, forbidden});
     }
-    if (request.logprobs) row.result = sampler.score(logits, row.result.token, std::min(*request.logprobs, options_.vocab));
+    if (request.logprobs)
+      row.result = sampler.score(logits, row.result.token, std::min(*request.logprobs, options_.vocab));
   } catch (const Error& error) {
     row.error = error.what();
   }

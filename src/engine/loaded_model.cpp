@@ -11,7 +11,8 @@ namespace {
 RankSeat mpi_seat(Group& group, const Placement& placement, const MpiLaunch& launch) {
   // mpirun may have bound this process to some cores, or left all of them to all the ranks.
   const int fair_share = std::max(1, static_cast<int>(std::thread::hardware_concurrency()) / launch.local_size);
-  return {&group, launch.local_rank, launch.local_size, placement.threads != 0 ? placement.threads : std::min(usable_cores(), fair_share)};
+  return {&group, launch.local_rank, launch.local_size,
+          placement.threads != 0 ? placement.threads : std::min(usable_cores(), fair_share)};
 }
 
 void follow(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options, const RankSeat& seat) {
@@ -28,7 +29,8 @@ void follow(const LoadPlan& plan, const Placement& placement, const MemoryOption
 
 LoadedModel::LoadedModel(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options) {
   const int ranks = plan.options.ranks;
-  RankSeat seat{.local_ranks = ranks, .threads = std::max(1, (placement.threads != 0 ? placement.threads : usable_cores()) / ranks)};
+  RankSeat seat{.local_ranks = ranks,
+                .threads = std::max(1, (placement.threads != 0 ? placement.threads : usable_cores()) / ranks)};
   try {
     if (const std::optional<MpiLaunch> launch = find_mpi_launch()) {
       seat = mpi_seat(*groups_.emplace_back(open_mpi_group()), placement, *launch);
@@ -44,16 +46,18 @@ LoadedModel::LoadedModel(const LoadPlan& plan, const Placement& placement, const
   }
 }
 
-void LoadedModel::start_followers(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options, const RankSeat& seat) {
+void LoadedModel::start_followers(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options,
+                                  const RankSeat& seat) {
   for (int rank = 1; rank < plan.options.ranks; ++rank) {
-    followers_.emplace_back([&plan, placement, options, seat = RankSeat{groups_[rank].get(), rank, seat.local_ranks, seat.threads}] {
-      if (placement.device == DeviceKind::cpu) stay_on_numa_node(seat.local_rank);
-      try {
-        follow(plan, placement, options, seat);
-      } catch (const Error&) {
-        return;  // the group carries the cause to rank 0
-      }
-    });
+    followers_.emplace_back(
+        [&plan, placement, options, seat = RankSeat{groups_[rank].get(), rank, seat.local_ranks, seat.threads}] {
+          if (placement.device == DeviceKind::cpu) stay_on_numa_node(seat.local_rank);
+          try {
+            follow(plan, placement, options, seat);
+          } catch (const Error&) {
+            return;  // the group carries the cause to rank 0
+          }
+        });
   }
 }
 
@@ -94,7 +98,8 @@ StepOutput LoadedModel::finish() {
   }
 }
 
-void follow_mpi_leader(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options, const MpiLaunch& launch) {
+void follow_mpi_leader(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options,
+                       const MpiLaunch& launch) {
   const std::unique_ptr<Group> group = open_mpi_group();
   follow(plan, placement, options, mpi_seat(*group, placement, launch));
 }

@@ -25,7 +25,8 @@ class LoadedModel final : public Forward {
   StepOutput finish() override;
 
  private:
-  void start_followers(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options, const RankSeat& seat);
+  void start_followers(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options,
+                       const RankSeat& seat);
   // Called in a catch block. Tells the other ranks, and rethrows with the name of the rank that failed.
   [[noreturn]] void give_up();
 
@@ -36,6 +37,7 @@ class LoadedModel final : public Forward {
 };
 
 // The whole life of a process that mpirun started as any rank but 0.
-void follow_mpi_leader(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options, const MpiLaunch& launch);
+void follow_mpi_leader(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options,
+                       const MpiLaunch& launch);
 
 }  // namespace nibble

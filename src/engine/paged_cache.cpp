@@ -39,7 +39,8 @@ PageClaim PagedCache::new_claim(std::string_view salt) const {
 void PagedCache::hash_pages(PageClaim& claim, std::span<const int32_t> tokens) {
   for (size_t page = claim.keys.size() - 1; page < tokens.size() / kPageTokens; ++page) {
     PrefixKey key = claim.keys.back();
-    for (const int32_t token : tokens.subspan(page * kPageTokens, kPageTokens)) absorb(key, static_cast<uint64_t>(token));
+    for (const int32_t token : tokens.subspan(page * kPageTokens, kPageTokens))
+      absorb(key, static_cast<uint64_t>(token));
     claim.keys.push_back(key);
   }
 }
@@ -72,7 +73,8 @@ int PagedCache::reuse_prefix(PageClaim& claim, std::span<const int32_t> tokens) 
 bool PagedCache::has_room(const PageClaim& claim, int length, int step_tokens) const {
   for (size_t g = 0; g < groups_.size(); ++g) {
     const PageClaim::Run& run = claim.runs[g];
-    const int64_t most = std::min(pages_held(groups_[g].mask, length, step_tokens), ceil_div(length, kPageTokens) - run.first);
+    const int64_t most =
+        std::min(pages_held(groups_[g].mask, length, step_tokens), ceil_div(length, kPageTokens) - run.first);
     if (most - std::ssize(run.pages) > groups_[g].pool.available()) return false;
   }
   return true;
@@ -109,7 +111,8 @@ void PagedCache::publish(PageClaim& claim, std::span<const int32_t> computed) {
 void PagedCache::release(PageClaim& claim) {
   for (size_t g = 0; g < groups_.size(); ++g) {
     // Last first, so that a prefix is forgotten from its end.
-    for (auto page = claim.runs[g].pages.rbegin(); page != claim.runs[g].pages.rend(); ++page) groups_[g].pool.release(*page);
+    for (auto page = claim.runs[g].pages.rbegin(); page != claim.runs[g].pages.rend(); ++page)
+      groups_[g].pool.release(*page);
     claim.runs[g] = {};
   }
   claim.published = 0;
@@ -117,7 +120,8 @@ void PagedCache::release(PageClaim& claim) {
 
 double PagedCache::usage() const {
   double fullest = 0;
-  for (const Group& group : groups_) fullest = std::max(fullest, static_cast<double>(group.pool.held()) / group.pool.size());
+  for (const Group& group : groups_)
+    fullest = std::max(fullest, static_cast<double>(group.pool.held()) / group.pool.size());
   return fullest;
 }
 

@@ -14,7 +14,9 @@ constexpr double kCpuUtilization = 0.95;
 }  // namespace
 
 MemoryBudget memory_budget(const Placement& placement, const DeviceMemory& memory, int local_rank, int local_ranks) {
-  const auto part_of = [](int64_t bytes, double share) { return static_cast<int64_t>(static_cast<double>(bytes) * share); };
+  const auto part_of = [](int64_t bytes, double share) {
+    return static_cast<int64_t>(static_cast<double>(bytes) * share);
+  };
   const bool imagined = placement.device_memory != 0;
   if (placement.device == DeviceKind::cpu) {
     return {.bytes = (imagined ? placement.device_memory : part_of(memory.free, kCpuUtilization)) / local_ranks};

@@ -10,9 +10,14 @@
 namespace nibble {
 
 Rank::Rank(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options, const RankSeat& seat)
-    : plan_(plan), group_(seat.group), pool_(seat.threads),
-      backend_(open_backend(placement.device, {.precision = placement.precision, .pool = &pool_, .group = group_,
-                                               .gpu = placement.gpu_of(seat.local_rank), .graphs = placement.graphs})) {
+    : plan_(plan),
+      group_(seat.group),
+      pool_(seat.threads),
+      backend_(open_backend(placement.device, {.precision = placement.precision,
+                                               .pool = &pool_,
+                                               .group = group_,
+                                               .gpu = placement.gpu_of(seat.local_rank),
+                                               .graphs = placement.graphs})) {
   Findings findings;
   memory_ = plan_memory(plan, backend_->costs(), agree_on_budget(placement, seat), options, findings);
   if (index() == 0) {
@@ -30,7 +35,8 @@ MemoryBudget Rank::agree_on_budget(const Placement& placement, const RankSeat& s
   if (group_ == nullptr) return budget;
   const std::vector<Bytes> all = group_->share(std::as_bytes(std::span(&budget, 1)));
   budget = load_unaligned<MemoryBudget>(all.front().data());
-  for (const Bytes& other : all) budget.bytes = std::min(budget.bytes, load_unaligned<MemoryBudget>(other.data()).bytes);
+  for (const Bytes& other : all)
+    budget.bytes = std::min(budget.bytes, load_unaligned<MemoryBudget>(other.data()).bytes);
   return budget;
 }
 
@@ -76,7 +82,8 @@ void Rank::join_logits(const std::vector<Bytes>& parts) {
   for (size_t rank = 0; rank < parts.size(); ++rank) {
     const Range tokens = plan_.shares[rank].matrices[plan_.spec->head].rows;
     const size_t bytes = tokens.count * sizeof(float);
-    for (size_t row = 0; row < best_.size(); ++row) std::memcpy(&logits_[row * vocab + tokens.first], &parts[rank][row * bytes], bytes);
+    for (size_t row = 0; row < best_.size(); ++row)
+      std::memcpy(&logits_[row * vocab + tokens.first], &parts[rank][row * bytes], bytes);
   }
 }
 

@@ -23,7 +23,8 @@ inline float exp_non_positive(float x) {
   const float shifted = bounded * 1.44269504F + kRounder;
   const float whole = shifted - kRounder;
   const float r = bounded - whole * 0.693359375F + whole * 2.12194440e-4F;
-  const float series = 1 + r * (1 + r * (0.5F + r * (1.0F / 6 + r * (1.0F / 24 + r * (1.0F / 120 + r * (1.0F / 720))))));
+  const float series =
+      1 + r * (1 + r * (0.5F + r * (1.0F / 6 + r * (1.0F / 24 + r * (1.0F / 120 + r * (1.0F / 720))))));
   const float power = std::bit_cast<float>((std::bit_cast<uint32_t>(shifted) + 127) << 23);
   return x < -87.0F ? 0 : series * power;
 }
@@ -107,7 +108,8 @@ void Sampler::adjust(const Draw& draw) {
     if (token >= 0 && token < std::ssize(values_)) values_[token] = kForbidden;
   }
   for (size_t token = 0; !draw.allowed.empty() && token < values_.size(); ++token) {
-    if (token / 32 >= draw.allowed.size() || (draw.allowed[token / 32] >> (token % 32) & 1) == 0) values_[token] = kForbidden;
+    if (token / 32 >= draw.allowed.size() || (draw.allowed[token / 32] >> (token % 32) & 1) == 0)
+      values_[token] = kForbidden;
   }
 }
 
@@ -122,7 +124,8 @@ int32_t Sampler::pick(float floor, double target) const {
     target -= block;
   }
   int32_t chosen = 0;
-  for (size_t token = chosen_block; token < chosen_block + block_at(values_, chosen_block).size() && target >= 0; ++token) {
+  for (size_t token = chosen_block; token < chosen_block + block_at(values_, chosen_block).size() && target >= 0;
+       ++token) {
     if (values_[token] < floor) continue;
     chosen = static_cast<int32_t>(token);
     target -= values_[token];
@@ -136,11 +139,13 @@ int32_t Sampler::sample(std::span<const float> logits, const Draw& draw) {
   adjust(draw);
   const float most = largest(values_);
   if (most == kForbidden) fail("the request's constraints leave no token to choose");
-  if (sampling.temperature < kLowestTemperature) return static_cast<int32_t>(std::ranges::find(values_, most) - values_.begin());
+  if (sampling.temperature < kLowestTemperature)
+    return static_cast<int32_t>(std::ranges::find(values_, most) - values_.begin());
 
   to_weights(values_, most, 1 / sampling.temperature);
   float floor = std::clamp(sampling.min_p, std::numeric_limits<float>::min(), 1.0F);
-  if (sampling.top_k > 0 && sampling.top_k < std::ssize(values_)) floor = std::max(floor, values_[leaders(values_, sampling.top_k).back()]);
+  if (sampling.top_k > 0 && sampling.top_k < std::ssize(values_))
+    floor = std::max(floor, values_[leaders(values_, sampling.top_k).back()]);
   double remaining = mass(values_, floor);
   const double nucleus = remaining * sampling.top_p;
   // Top-p without sorting: a token is in the nucleus if the likelier ones do not fill it. One that is not rules
@@ -163,8 +168,10 @@ ScoredToken Sampler::score(std::span<const float> logits, int32_t token, int alt
   const auto logprob = [&](int32_t index) { return logits[index] - most - log_total; };
 
   ScoredToken scored{.token = token, .logprob = logprob(token)};
-  scored.rank = 1 + static_cast<int>(std::ranges::count_if(logits, [own = logits[token]](float logit) { return logit > own; }));
-  for (const int32_t index : leaders(logits, static_cast<size_t>(alternatives))) scored.top.push_back({index, logprob(index)});
+  scored.rank =
+      1 + static_cast<int>(std::ranges::count_if(logits, [own = logits[token]](float logit) { return logit > own; }));
+  for (const int32_t index : leaders(logits, static_cast<size_t>(alternatives)))
+    scored.top.push_back({index, logprob(index)});
   return scored;
 }
 

@@ -4,7 +4,8 @@
 
 namespace nibble {
 
-Scheduler::Scheduler(const MemoryPlan& memory, bool share_prefixes) : limits_(memory.limits), cache_(memory.groups, share_prefixes) {}
+Scheduler::Scheduler(const MemoryPlan& memory, bool share_prefixes)
+    : limits_(memory.limits), cache_(memory.groups, share_prefixes) {}
 
 void Scheduler::add(std::shared_ptr<Sequence> sequence) {
   sequence->claim = cache_.new_claim(sequence->request.cache_salt);
@@ -41,7 +42,9 @@ Turn Scheduler::turn_for(const std::shared_ptr<Sequence>& sequence, const Room& 
   return turn;
 }
 
-bool Scheduler::claim_pages(const Turn& turn) { return cache_.extend(turn.sequence->claim, turn.first_position, turn.end_position()); }
+bool Scheduler::claim_pages(const Turn& turn) {
+  return cache_.extend(turn.sequence->claim, turn.first_position, turn.end_position());
+}
 
 void Scheduler::preempt_youngest() {
   std::shared_ptr<Sequence> sequence = std::move(running_.back());
@@ -70,7 +73,8 @@ Batch Scheduler::plan() {
   }
   // After a preemption, the next in line is the one just turned out.
   if (totals_.preemptions != earlier_preemptions && !batch.empty()) return batch;
-  while (room.tokens > 0 && room.outputs > 0 && std::ssize(running_) < limits_.sequences && admit_next(room, batch)) take(batch.back());
+  while (room.tokens > 0 && room.outputs > 0 && std::ssize(running_) < limits_.sequences && admit_next(room, batch))
+    take(batch.back());
   return batch;
 }
 
@@ -115,6 +119,7 @@ Step Scheduler::launch(Batch& batch) {
     sequence.awaits_token = turn.yields_token;
     cache_.publish(sequence.claim, computed);
   }
+  totals_.count_step(step.tokens.size());
   return step;
 }
 

@@ -13,7 +13,8 @@ std::vector<int32_t> encode_step(const Step& step, bool with_logits) {
   add_list(step.tokens);
   add_list(step.output_rows);
   for (const StepSequence& sequence : step.sequences) {
-    words.insert(words.end(), {sequence.first_row, sequence.rows, sequence.first_position, static_cast<int32_t>(sequence.tables.size())});
+    words.insert(words.end(), {sequence.first_row, sequence.rows, sequence.first_position,
+                               static_cast<int32_t>(sequence.tables.size())});
     for (const PageTable& table : sequence.tables) {
       words.push_back(table.first);
       add_list(table.pages);

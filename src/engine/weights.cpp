@@ -1,10 +1,10 @@
 #include "engine/weights.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <iterator>
 
+#include "plan/deep_check.h"
 #include "quant/random_source.h"
 #include "quant/repacker.h"
 
@@ -23,15 +23,6 @@ Rotation stand_in(const Axis& axis) {
   for (size_t i = 0; i < size; ++i) identity[i * size + i] = 1;
   rotation.matrix = std::make_shared<const std::vector<float>>(std::move(identity));
   return rotation;
-}
-
-float largest_scale(const Tensor* scales) {
-  if (scales == nullptr) return 1;
-  const std::vector<float> values = scales->floats();
-  for (const float value : values) {
-    if (!std::isfinite(value) || value <= 0) fail("{} holds {}, but a KV scale must be finite and above 0", scales->name, value);
-  }
-  return std::ranges::max(values);
 }
 
 }  // namespace
@@ -103,7 +94,8 @@ void Weights::prepare(Job& job, int column_multiple) const {
     transforms = repacker->values().transforms();
     job.source = std::move(repacker);
   }
-  if (transforms.changes_input() || transforms.output) job.transforms = std::make_unique<const Transforms>(std::move(transforms));
+  if (transforms.changes_input() || transforms.output)
+    job.transforms = std::make_unique<const Transforms>(std::move(transforms));
 }
 
 void Weights::load(std::vector<Job>& jobs, Backend& backend, ThreadPool& pool) {
@@ -133,7 +125,7 @@ std::vector<float> Weights::read_vector(VectorId id) const {
 CacheScales Weights::read_cache_scales(int layer) const {
   if (plan_.options.random_weights) return {};
   const KvScaleTensors& tensors = plan_.binding->kv_scales[layer];
-  return {largest_scale(tensors.key), largest_scale(tensors.value)};
+  return {read_kv_scale(tensors.key), read_kv_scale(tensors.value)};
 }
 
 }  // namespace nibble

@@ -16,18 +16,22 @@ WordLayout layout_of(const Config& packing) {
 
 void require_integer_weights(const Config& rule) {
   if (rule["bits"].number_or(0) >= kUnquantizedBits) return;
-  if (const std::string type = rule["data_type"].lowercase_or("int"); type != "int" && type != "int_sym" && type != "int_asym") {
-    rule["data_type"].refuse("nibble reads only AutoRound's integer weights. Export with --format llm_compressor instead");
+  if (const std::string type = rule["data_type"].lowercase_or("int");
+      type != "int" && type != "int_sym" && type != "int_asym") {
+    rule["data_type"].refuse(
+        "nibble reads only AutoRound's integer weights. Export with --format llm_compressor instead");
   }
 }
 
 class AutoRound final : public Format {
  public:
   explicit AutoRound(const Config& config)
-      : words_{.layout = layout_of(config.any_of({"packing_format", "backend"})), .symmetric = config["sym"].flag_or(false)},
+      : words_{.layout = layout_of(config.any_of({"packing_format", "backend"})),
+               .symmetric = config["sym"].flag_or(false)},
         bits_(config["bits"].size_or(4)) {
     require_integer_weights(config);
-    if (config["act_bits"].number_or(16) <= 8) config["act_bits"].refuse("nibble reads only AutoRound's weight-only exports");
+    if (config["act_bits"].number_or(16) <= 8)
+      config["act_bits"].refuse("nibble reads only AutoRound's weight-only exports");
     words_.hints.add_group(config["group_size"]);
     for (const auto& [name, rule] : config["extra_config"].members()) {
       require_integer_weights(rule);
@@ -52,6 +56,8 @@ class AutoRound final : public Format {
 
 }  // namespace
 
-std::unique_ptr<Format> open_auto_round(const QuantSettings& settings) { return std::make_unique<AutoRound>(settings.config); }
+std::unique_ptr<Format> open_auto_round(const QuantSettings& settings) {
+  return std::make_unique<AutoRound>(settings.config);
+}
 
 }  // namespace nibble

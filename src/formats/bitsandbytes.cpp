@@ -11,7 +11,8 @@ namespace {
 // would take more than the header.
 int64_t block_size(const Module& module, const Grid& grid, int64_t count) {
   const auto size = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(ceil_div(count, grid.size()))));
-  if (ceil_div(count, size) != grid.size() || grid.cols != 1) module.refuse_shape(grid, "bitsandbytes block size in a matrix");
+  if (ceil_div(count, size) != grid.size() || grid.cols != 1)
+    module.refuse_shape(grid, "bitsandbytes block size in a matrix");
   return size;
 }
 
@@ -28,7 +29,8 @@ struct FlatScales {
   int64_t nested_block = 0;
 
   std::shared_ptr<const std::vector<float>> operator()() const {
-    const Config settings = Config::parse({reinterpret_cast<const char*>(state->bytes.data()), state->bytes.size()}, state->name);
+    const Config settings =
+        Config::parse({reinterpret_cast<const char*>(state->bytes.data()), state->bytes.size()}, state->name);
     if (cells * cell > block && settings["blocksize"].size() != block) {
       settings["blocksize"].refuse(fmt::format("the length of {} gives {}", absmax.name, block));
     }
@@ -36,8 +38,9 @@ struct FlatScales {
     std::vector<float> scales(cells);
     for (int64_t i = 0; i < cells; ++i) {
       const int64_t at = i * cell / block;
-      scales[i] = nested_table ? nested_table.value(absmax.field(at, 0), 0) * nested_absmax.value(at / nested_block, 0) + offset
-                               : absmax.value(at, 0);
+      scales[i] = nested_table
+                      ? nested_table.value(absmax.field(at, 0), 0) * nested_absmax.value(at / nested_block, 0) + offset
+                      : absmax.value(at, 0);
     }
     return std::make_shared<const std::vector<float>>(std::move(scales));
   }
@@ -46,9 +49,16 @@ struct FlatScales {
 QuantMatrix read_four_bits(const Module& module, const Grid& codes) {
   const int64_t weights = module.rows() * module.cols();
   // Another bnb_4bit_quant_storage only relabels the bytes.
-  if (std::ssize(codes.tensor->bytes) * 2 != weights || module.cols() % 2 != 0) module.refuse_shape(codes, "4-bit bitsandbytes matrix");
-  QuantMatrix matrix = module.matrix({.data = codes.data, .name = codes.tensor->name.c_str(), .line_stride = module.cols() / 2,
-                                      .word_stride = 1, .element = Element::table, .order = FieldOrder::high_first, .bits = 4, .word_bytes = 1});
+  if (std::ssize(codes.tensor->bytes) * 2 != weights || module.cols() % 2 != 0)
+    module.refuse_shape(codes, "4-bit bitsandbytes matrix");
+  QuantMatrix matrix = module.matrix({.data = codes.data,
+                                      .name = codes.tensor->name.c_str(),
+                                      .line_stride = module.cols() / 2,
+                                      .word_stride = 1,
+                                      .element = Element::table,
+                                      .order = FieldOrder::high_first,
+                                      .bits = 4,
+                                      .word_bytes = 1});
   matrix.table = module.need("weight.quant_map", codes).float_list(16);
 
   std::optional<Grid> state = module.take("weight.quant_state.bitsandbytes__fp4");
@@ -70,7 +80,8 @@ QuantMatrix read_four_bits(const Module& module, const Grid& codes) {
   matrix.rows.block = 1;
   matrix.cols.block = scales.cell;
   matrix.groups = module.cols() / scales.cell;
-  matrix.scales = {.name = scales.absmax.name, .line_stride = 4 * matrix.groups, .word_stride = 4, .bits = 32, .word_bytes = 4};
+  matrix.scales = {
+      .name = scales.absmax.name, .line_stride = 4 * matrix.groups, .word_stride = 4, .bits = 32, .word_bytes = 4};
   matrix.make_scales = scales;
   return matrix;
 }
@@ -88,7 +99,8 @@ QuantMatrix read_eight_bits(const Module& module, const Grid& codes) {
 class BitsAndBytes final : public Format {
   std::optional<QuantMatrix> read_quantized(const Module& module) override {
     const Tensor* weight = module.find("weight");
-    if (weight == nullptr || (is_wide_float(weight->dtype) && module.find("weight.absmax") == nullptr)) return std::nullopt;
+    if (weight == nullptr || (is_wide_float(weight->dtype) && module.find("weight.absmax") == nullptr))
+      return std::nullopt;
     const Grid codes = *module.take("weight");
     const bool eight_bits = codes.dtype() == DType::i8 && codes.is(module.rows(), module.cols());
     return eight_bits ? read_eight_bits(module, codes) : read_four_bits(module, codes);
@@ -99,6 +111,8 @@ class BitsAndBytes final : public Format {
 
 }  // namespace
 
-std::unique_ptr<Format> open_bitsandbytes(const QuantSettings& /*settings*/) { return std::make_unique<BitsAndBytes>(); }
+std::unique_ptr<Format> open_bitsandbytes(const QuantSettings& /*settings*/) {
+  return std::make_unique<BitsAndBytes>();
+}
 
 }  // namespace nibble

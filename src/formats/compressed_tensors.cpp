@@ -10,8 +10,9 @@ namespace nibble {
 namespace {
 
 constexpr std::array<std::string_view, 9> kFormats = {
-    "dense", "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized",
-    "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision"};
+    "dense",           "pack-quantized",       "int-quantized",        "float-quantized",
+    "naive-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized",
+    "mixed-precision"};
 
 void check_format(const Config& format) {
   if (std::ranges::count(kFormats, format.text_or("dense")) == 0) format.refuse("nibble does not read that layout");
@@ -64,7 +65,8 @@ class CompressedTensors final : public Format {
     check_format(config["format"]);
     const Config sparsity = config["sparsity_config"]["format"];
     if (sparsity.text_or("dense") != "dense") sparsity.refuse("nibble does not read sparse layouts");
-    compressed_ = config["quantization_status"].text_or("compressed") == "compressed" && config["format"].text_or("") != "dense";
+    compressed_ =
+        config["quantization_status"].text_or("compressed") == "compressed" && config["format"].text_or("") != "dense";
     routers_are_linear_ = model["transformers_version"].text_or("5").starts_with("4.");
 
     std::vector<Config> targets;
@@ -80,7 +82,8 @@ class CompressedTensors final : public Format {
 
   std::string_view reason_to_set_aside(std::string_view tensor) const override {
     if (rotations_.owns(tensor)) return "rotation matrices that are known, folded into the weights, or cancel out";
-    if (!compressed_ && tensor.find(".weight_") != std::string_view::npos) return "scales of weights that are stored uncompressed";
+    if (!compressed_ && tensor.find(".weight_") != std::string_view::npos)
+      return "scales of weights that are stored uncompressed";
     return Format::reason_to_set_aside(tensor);
   }
 
@@ -88,7 +91,8 @@ class CompressedTensors final : public Format {
 
  private:
   const Scheme& scheme_of(const Module& module) const {
-    const std::optional<int> index = targets_.find(module.name(), module.kind() == ModuleClass::embedding ? ModuleClass::embedding : ModuleClass::linear);
+    const std::optional<int> index = targets_.find(
+        module.name(), module.kind() == ModuleClass::embedding ? ModuleClass::embedding : ModuleClass::linear);
     return index ? schemes_[*index] : unmatched_;
   }
 
@@ -122,7 +126,8 @@ class CompressedTensors final : public Format {
     return matrix;
   }
 
-  static void attach_zeros(const Module& module, QuantMatrix& matrix, const Grid& zeros, const Grid& scales, const Packing& packing) {
+  static void attach_zeros(const Module& module, QuantMatrix& matrix, const Grid& zeros, const Grid& scales,
+                           const Packing& packing) {
     if (!is_integer(matrix.codes.element)) return;  // old releases stored zeros beside floats, which have no zero point
     if (packing.bits != 0 && zeros.dtype() == DType::i32 && zeros.is(packing.words(scales.rows), scales.cols)) {
       matrix.zeros = zeros.packed_down_columns(Element::offset_int, packing.bits, packing.order);

@@ -11,7 +11,8 @@
 namespace nibble {
 namespace {
 
-constexpr std::array<std::string_view, 6> kLocations = {"input", "output", "q_attn", "k_cache", "weight_input", "weight_output"};
+constexpr std::array<std::string_view, 6> kLocations = {"input",   "output",       "q_attn",
+                                                        "k_cache", "weight_input", "weight_output"};
 
 std::string tensor_ending(std::string_view scheme, std::string_view location, std::string_view part) {
   return fmt::format(".{}_{}.{}", scheme, location, part);
@@ -76,11 +77,12 @@ void CtRotations::read_scheme(const std::string& name, const Config& scheme) {
     }
     const bool inverse = apply["inverse"].flag_or(false);
     if (location == "q_attn" || location == "k_cache") {
-      head_rules[location == "q_attn" ? 0 : 1].push_back(fmt::format("{} {} {}", apply["targets"].json(), apply["ignore"].json(), inverse));
+      head_rules[location == "q_attn" ? 0 : 1].push_back(
+          fmt::format("{} {} {}", apply["targets"].json(), apply["ignore"].json(), inverse));
       rotates_keys_ = true;
     } else {
-      rules_.push_back({name, type, location, scheme["head_dim"].size_or(0), scheme["randomize"].flag_or(false), inverse,
-                        CtTargets({apply["targets"]}), CtTargets({apply["ignore"]})});
+      rules_.push_back({name, type, location, scheme["head_dim"].size_or(0), scheme["randomize"].flag_or(false),
+                        inverse, CtTargets({apply["targets"]}), CtTargets({apply["ignore"]})});
     }
   }
   if (head_rules[0] != head_rules[1] || (!head_rules[0].empty() && type == "random-matrix")) {
@@ -94,8 +96,10 @@ void CtRotations::attach(const Module& module, ModuleClass kind, QuantMatrix& ma
     Axis& axis = rule.location == "input" ? matrix.cols : matrix.rows;
     const int64_t size = rule.size == 0 ? axis.count : rule.size;
     if (kind == ModuleClass::embedding || axis.rotation_size != 0 || axis.count % size != 0) {
-      fail("transform_config's '{}' cannot be applied to the {} of {}: nibble runs one rotation there, of a size that "
-           "divides {}, and none on an embedding", rule.scheme, rule.location, module.name(), axis.count);
+      fail(
+          "transform_config's '{}' cannot be applied to the {} of {}: nibble runs one rotation there, of a size that "
+          "divides {}, and none on an embedding",
+          rule.scheme, rule.location, module.name(), axis.count);
     }
     axis.rotation_size = static_cast<int>(size);
     if (rule.type == "hadamard" && !rule.permuted && std::has_single_bit(static_cast<uint64_t>(size))) continue;
@@ -120,14 +124,17 @@ DeferredFloats CtRotations::find_matrix(const Rule& rule, int64_t size, Ledger& 
     fail("transform_config's '{}' needs a tensor *{} of size {}, and none is stored. The export is incomplete",
          rule.scheme, tensor_ending(rule.scheme, rule.location, part), size);
   };
-  return read_once({.matrix = find("weight", {size, size}), .permutation = hadamard && rule.permuted ? find("perm", {size}) : nullptr,
-                    .transposed = hadamard && rule.inverse, .normalized = hadamard});
+  return read_once({.matrix = find("weight", {size, size}),
+                    .permutation = hadamard && rule.permuted ? find("perm", {size}) : nullptr,
+                    .transposed = hadamard && rule.inverse,
+                    .normalized = hadamard});
 }
 
 bool CtRotations::owns(std::string_view tensor) const {
   return std::ranges::any_of(schemes_, [&](const std::string& scheme) {
     return std::ranges::any_of(kLocations, [&](std::string_view location) {
-      return tensor.ends_with(tensor_ending(scheme, location, "weight")) || tensor.ends_with(tensor_ending(scheme, location, "perm"));
+      return tensor.ends_with(tensor_ending(scheme, location, "weight")) ||
+             tensor.ends_with(tensor_ending(scheme, location, "perm"));
     });
   });
 }

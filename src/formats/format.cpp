@@ -27,10 +27,12 @@ void note_contradiction(const Module& module, const QuantMatrix& matrix, int dec
   const int stored = matrix.dense() ? kUnquantizedBits : matrix.codes.bits;
   if (declared == 0 || declared == stored) return;
   // No producer touches these unasked, so their lists often leave them out.
-  const bool usually_plain = module.kind() != ModuleClass::linear || module.name().ends_with("lm_head") || module.rows() < 32;
+  const bool usually_plain =
+      module.kind() != ModuleClass::linear || module.name().ends_with("lm_head") || module.rows() < 32;
   if (matrix.dense() && usually_plain) return;
-  notes.add(fmt::format("{} is stored as {}, though the config {}. The tensors decide", module.name(), matrix.describe(),
-                        declared == kUnquantizedBits ? "leaves it unquantized" : fmt::format("gives it {} bits", declared)));
+  notes.add(
+      fmt::format("{} is stored as {}, though the config {}. The tensors decide", module.name(), matrix.describe(),
+                  declared == kUnquantizedBits ? "leaves it unquantized" : fmt::format("gives it {} bits", declared)));
 }
 
 }  // namespace
@@ -46,9 +48,11 @@ QuantMatrix Format::read(const Module& module, FindingList& notes) {
 
 std::string_view Format::reason_to_set_aside(std::string_view tensor) const {
   constexpr std::array<std::string_view, 9> kActivationScales = {
-      "input_scale", "input_zero_point", "input_global_scale", "activation_scale", "input_scale_ub",
-      "output_scale", "output_zero_point", "q_scale", "prob_output_scale"};
-  const bool scales_activations = std::ranges::any_of(kActivationScales, [&](std::string_view end) { return tensor.ends_with(end); });
+      "input_scale",       "input_zero_point", "input_global_scale",
+      "activation_scale",  "input_scale_ub",   "output_scale",
+      "output_zero_point", "q_scale",          "prob_output_scale"};
+  const bool scales_activations =
+      std::ranges::any_of(kActivationScales, [&](std::string_view end) { return tensor.ends_with(end); });
   return scales_activations ? "scales for quantizing activations, which nibble keeps more exact" : "";
 }
 

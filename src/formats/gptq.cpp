@@ -7,7 +7,8 @@ namespace {
 
 WordLayout layout_of(const Config& config) {
   if (config["is_marlin_format"].flag_or(false)) {
-    config["is_marlin_format"].refuse("nibble does not read weights that were repacked for Marlin. Use the GPTQ original");
+    config["is_marlin_format"].refuse(
+        "nibble does not read weights that were repacked for Marlin. Use the GPTQ original");
   }
   const Config format = config.any_of({"checkpoint_format", "format"});
   const std::string name = format.lowercase_or("gptq");

@@ -17,8 +17,13 @@ Grid Grid::of(const Tensor& tensor, size_t first_axis, int64_t byte_offset) {
 }
 
 Plane Grid::packed_along_rows(Element element, int bits, FieldOrder order) const {
-  return {.data = data, .name = tensor->name.c_str(), .line_stride = row_stride, .word_stride = col_stride,
-          .element = element, .order = order, .bits = static_cast<uint8_t>(bits),
+  return {.data = data,
+          .name = tensor->name.c_str(),
+          .line_stride = row_stride,
+          .word_stride = col_stride,
+          .element = element,
+          .order = order,
+          .bits = static_cast<uint8_t>(bits),
           .word_bytes = static_cast<uint8_t>(word_bits() / 8)};
 }
 

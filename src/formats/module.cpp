@@ -8,7 +8,8 @@
 namespace nibble {
 
 bool Module::exists() const {
-  constexpr std::array<std::string_view, 7> kSuffixes = {"weight", "weight_packed", "qweight", "blocks", "weight_scale", "scales", "qzeros"};
+  constexpr std::array<std::string_view, 7> kSuffixes = {"weight",       "weight_packed", "qweight", "blocks",
+                                                         "weight_scale", "scales",        "qzeros"};
   return std::ranges::any_of(kSuffixes, [&](std::string_view suffix) { return find(suffix) != nullptr; });
 }
 
@@ -51,12 +52,13 @@ QuantMatrix Module::matrix(const Plane& codes) const {
 
 void Module::expect(const Grid& grid, int64_t rows, int64_t cols, std::string_view layout) const {
   if (grid.is(rows, cols)) return;
-  grid.refuse(fmt::format("{} of {} outputs and {} inputs needs [{}, {}]{}. The weights do not match the config", layout,
-                          shape_.rows, shape_.cols, rows, cols, shape_.experts == 0 ? "" : " for each expert"));
+  grid.refuse(fmt::format("{} of {} outputs and {} inputs needs [{}, {}]{}. The weights do not match the config",
+                          layout, shape_.rows, shape_.cols, rows, cols, shape_.experts == 0 ? "" : " for each expert"));
 }
 
 void Module::refuse_shape(const Grid& grid, std::string_view layout) const {
-  grid.refuse(fmt::format("that fits no {} of {} outputs and {} inputs. The weights do not match the config", layout, rows(), cols()));
+  grid.refuse(fmt::format("that fits no {} of {} outputs and {} inputs. The weights do not match the config", layout,
+                          rows(), cols()));
 }
 
 }  // namespace nibble

@@ -68,7 +68,8 @@ std::optional<int> NameRules::find(const std::string& name) const {
       }
     }
   } catch (const Error& error) {
-    failure_ = fmt::format("the quantization config (config.json or its side file) must be simplified: {}", error.what());
+    failure_ =
+        fmt::format("the quantization config (config.json or its side file) must be simplified: {}", error.what());
     throw Error(failure_);
   }
   seconds_spent_ += stopwatch.seconds();

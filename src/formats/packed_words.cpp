@@ -37,12 +37,14 @@ std::optional<QuantMatrix> read_packed_words(const Module& module, const WordSet
                                          : codes.packed_along_rows(Element::unsigned_int, bits));
 
   const Grid scales = module.need("scales", *words);
-  if (scales.cols != module.rows() || !is_wide_float(scales.dtype())) module.refuse_shape(scales, "float scales in a matrix");
+  if (scales.cols != module.rows() || !is_wide_float(scales.dtype()))
+    module.refuse_shape(scales, "float scales in a matrix");
   attach_scales(module, matrix, scales.transposed(), settings.hints);
 
   const Grid zeros = module.need("qzeros", *words);
   if (zeros.dtype() != words->dtype()) zeros.refuse("it must have the type of qweight");
-  module.expect(zeros, scales.rows, ceil_div(module.rows() * bits, zeros.word_bits()), "the zero points' tensor in a matrix");
+  module.expect(zeros, scales.rows, ceil_div(module.rows() * bits, zeros.word_bits()),
+                "the zero points' tensor in a matrix");
   matrix.zeros = zeros.transposed().packed_down_columns(Element::unsigned_int, bits, order);
   matrix.zeros.less_one = settings.layout == WordLayout::gptq_v1;
   matrix.symmetric = settings.symmetric;

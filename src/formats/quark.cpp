@@ -15,8 +15,13 @@ struct WeightType {
 };
 
 constexpr std::array<WeightType, 8> kWeightTypes = {{
-    {"fp4", Element::e2m1, 4}, {"fp6_e2m3", Element::e2m3, 6}, {"fp6_e3m2", Element::e3m2, 6}, {"fp8_e4m3", Element::e4m3, 8},
-    {"int4", Element::signed_int, 4}, {"uint4", Element::unsigned_int, 4}, {"int8", Element::signed_int, 8},
+    {"fp4", Element::e2m1, 4},
+    {"fp6_e2m3", Element::e2m3, 6},
+    {"fp6_e3m2", Element::e3m2, 6},
+    {"fp8_e4m3", Element::e4m3, 8},
+    {"int4", Element::signed_int, 4},
+    {"uint4", Element::unsigned_int, 4},
+    {"int8", Element::signed_int, 8},
     {"uint8", Element::unsigned_int, 8},
 }};
 
@@ -65,7 +70,8 @@ class Quark final : public Format {
     refuse_online_rotations(config["algo_config"]);
     const Config exported = config["export"];
     const std::string pack_method = exported["pack_method"].text_or("reorder");
-    if (pack_method != "order" && pack_method != "reorder") exported["pack_method"].refuse("it must be order or reorder");
+    if (pack_method != "order" && pack_method != "reorder")
+      exported["pack_method"].refuse("it must be order or reorder");
     order_ = pack_method == "order" ? FieldOrder::stream : FieldOrder::interleaved;
     if (exported["weight_format"].text_or("real_quantized") != "real_quantized") {
       exported["weight_format"].refuse("nibble reads only real_quantized exports");
@@ -92,13 +98,15 @@ class Quark final : public Format {
 
     QuantMatrix matrix = is_fp8 ? byte_matrix(module, *codes) : read_packed_floats(module, *codes, scheme);
     attach_scales(module, matrix, module.need("weight_scale", *codes), scheme.hints);
-    if (matrix.scales.element == Element::e4m3) matrix.global_scale = module.need("weight_scale_2", *codes).float_list(1);
+    if (matrix.scales.element == Element::e4m3)
+      matrix.global_scale = module.need("weight_scale_2", *codes).float_list(1);
     return matrix;
   }
 
   static QuantMatrix read_packed_floats(const Module& module, const Grid& codes, const Scheme& scheme) {
     if (scheme.type.bits == 4) return fp4_matrix(module, codes);
-    if (scheme.type.bits != 6 || codes.dtype() != DType::u8) codes.refuse("its scheme in the config has no such weights");
+    if (scheme.type.bits != 6 || codes.dtype() != DType::u8)
+      codes.refuse("its scheme in the config has no such weights");
     module.expect(codes, module.rows(), ceil_div(module.cols() * 6, 8), "an FP6 matrix");
     return module.matrix(codes.packed_along_rows(scheme.type.element, 6));
   }
@@ -112,9 +120,10 @@ class Quark final : public Format {
       stored.refuse(fmt::format("the config makes it {}, which is not stored so", scheme.type.name));
     }
     const int64_t lines = scheme.grouped ? module.cols() : module.rows();
-    module.expect(stored, lines, ceil_div(module.rows() + module.cols() - lines, per_word), fmt::format("an {} matrix", scheme.type.name));
+    module.expect(stored, lines, ceil_div(module.rows() + module.cols() - lines, per_word),
+                  fmt::format("an {} matrix", scheme.type.name));
     const Grid codes = upright(stored);
-    QuantMatrix matrix = module.matrix(per_word == 1 ? codes.packed_along_rows(element, 8)
+    QuantMatrix matrix = module.matrix(per_word == 1    ? codes.packed_along_rows(element, 8)
                                        : scheme.grouped ? codes.packed_down_columns(element, 4, order_)
                                                         : codes.packed_along_rows(element, 4, order_));
 

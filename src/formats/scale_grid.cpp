@@ -16,8 +16,10 @@ int64_t group_size(const Module& module, const Grid& scales, const ScaleHints& h
   if (scales.cols == 1) return kWholeAxis;
   const int64_t even = inputs / scales.cols;
   if (inputs % scales.cols != 0) module.refuse_shape(scales, "declared group size in a matrix");
-  if (const auto padded = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(even))); padded != even && fits(padded)) {
-    scales.refuse(fmt::format("the config does not say whether its groups hold {} or {} inputs. Correct group_size", even, padded));
+  if (const auto padded = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(even)));
+      padded != even && fits(padded)) {
+    scales.refuse(fmt::format("the config does not say whether its groups hold {} or {} inputs. Correct group_size",
+                              even, padded));
   }
   return even;
 }
@@ -58,11 +60,13 @@ void attach_scales(const Module& module, QuantMatrix& matrix, const Grid& scales
   if (scales.rows == module.rows()) {
     matrix.rows.block = 1;
     matrix.cols.block = group_size(module, scales, hints);
-  } else if (scales.is(ceil_div(module.rows(), hints.block_rows), ceil_div(module.cols(), hints.block_cols)) && scales.size() > 1) {
+  } else if (scales.is(ceil_div(module.rows(), hints.block_rows), ceil_div(module.cols(), hints.block_cols)) &&
+             scales.size() > 1) {
     matrix.rows.block = hints.block_rows;
     matrix.cols.block = hints.block_cols;
   } else if (scales.size() > 1) {
-    module.refuse_shape(scales, fmt::format("scales per tensor, row, group or {}x{} block in a matrix", hints.block_rows, hints.block_cols));
+    module.refuse_shape(scales, fmt::format("scales per tensor, row, group or {}x{} block in a matrix",
+                                            hints.block_rows, hints.block_cols));
   }
 }
 

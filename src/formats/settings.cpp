@@ -33,8 +33,11 @@ void compare_sources(const Config& main, const Config& side, Findings& findings)
   for (const auto& [key, theirs] : side.members()) {
     const Config ours = main[key];
     if (!ours || !theirs || ours.is_object() || ours.is_list() || key == "quant_method") continue;
-    if (ours.is_text() && theirs.is_text() ? ours.lowercase_or("") == theirs.lowercase_or("") : ours.json() == theirs.json()) continue;
-    const std::string conflict = fmt::format("{} is {}, but {} is {}", ours.where(), ours.json(), theirs.where(), theirs.json());
+    if (ours.is_text() && theirs.is_text() ? ours.lowercase_or("") == theirs.lowercase_or("")
+                                           : ours.json() == theirs.json())
+      continue;
+    const std::string conflict =
+        fmt::format("{} is {}, but {} is {}", ours.where(), ours.json(), theirs.where(), theirs.json());
     if (std::ranges::count(kBinding, key) != 0) {
       findings.problems.add(conflict + ". The tensors cannot tell which is right: correct one of the files");
     } else {
@@ -47,11 +50,13 @@ void compare_sources(const Config& main, const Config& side, Findings& findings)
 
 QuantSettings find_quant_settings(const std::filesystem::path& folder, const Config& model, Findings& findings) {
   QuantSettings settings{.model = model};
-  settings.config = model.any_of({"quantization_config", "compression_config"}).or_else(model["text_config"]["quantization_config"]);
+  settings.config =
+      model.any_of({"quantization_config", "compression_config"}).or_else(model["text_config"]["quantization_config"]);
   if (!settings.config && model["quantization"].is_object()) settings.config = model["quantization"];
   if (settings.config) settings.method = method_of(settings.config, model);
 
-  for (const char* name : {"quantize_config.json", "quant_config.json", "quantization_config.json", "hf_quant_config.json"}) {
+  for (const char* name :
+       {"quantize_config.json", "quant_config.json", "quantization_config.json", "hf_quant_config.json"}) {
     const Config side = read_side_file(folder / name);
     if (!side || !side.any_of({"quant_method", "quant_algo", "bits", "w_bit", "wbits"})) continue;
     if (settings.method.empty()) {

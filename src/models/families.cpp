@@ -6,6 +6,22 @@
 #include <array>
 
 namespace nibble {
+
+// One for each file in families/. Each takes the text model's own part of the config.
+DecoderSpec describe_gemma3(const Config& config);
+DecoderSpec describe_gemma4(const Config& config);
+DecoderSpec describe_glm4_moe(const Config& config);
+DecoderSpec describe_gpt_oss(const Config& config);
+DecoderSpec describe_laguna(const Config& config);
+DecoderSpec describe_llama(const Config& config);
+DecoderSpec describe_llama4(const Config& config);
+DecoderSpec describe_mistral(const Config& config);
+DecoderSpec describe_mixtral(const Config& config);
+DecoderSpec describe_phi3(const Config& config);
+DecoderSpec describe_qwen2(const Config& config);
+DecoderSpec describe_qwen3(const Config& config);
+DecoderSpec describe_qwen3_moe(const Config& config);
+
 namespace {
 
 struct Family {
@@ -17,6 +33,7 @@ constexpr std::array kFamilies = {
     Family{"gemma3", describe_gemma3},
     Family{"gemma4", describe_gemma4},
     Family{"gemma4_unified", describe_gemma4},
+    Family{"glm4_moe", describe_glm4_moe},
     Family{"gpt_oss", describe_gpt_oss},
     Family{"laguna", describe_laguna},
     Family{"llama", describe_llama},
@@ -51,7 +68,8 @@ DecoderSpec describe_decoder(const Config& model) {
   DecoderSpec spec = family->describe(text);
   spec.family = name;
   spec.head_may_be_tied = spec.head_may_be_tied || model["tie_word_embeddings"].flag_or(false);
-  spec.trained_in_bf16 = text.any_of({"dtype", "torch_dtype"}).or_else(model.any_of({"dtype", "torch_dtype"})).text_or("") == "bfloat16";
+  spec.trained_in_bf16 =
+      text.any_of({"dtype", "torch_dtype"}).or_else(model.any_of({"dtype", "torch_dtype"})).text_or("") == "bfloat16";
   return spec;
 }
 

@@ -14,7 +14,9 @@ constexpr double kTurn = 2 * std::numbers::pi;
 class RopeReader {
  public:
   RopeReader(Config parameters, Config config, int head_dim)
-      : parameters_(std::move(parameters)), config_(std::move(config)), head_dim_(head_dim),
+      : parameters_(std::move(parameters)),
+        config_(std::move(config)),
+        head_dim_(head_dim),
         theta_(key("rope_theta").positive_or(10000)) {
     const Config share = key("partial_rotary_factor");
     const double dims = head_dim * share.positive_or(1);
@@ -28,7 +30,8 @@ class RopeReader {
     // Proportional RoPE keeps the spacing and the pairing of the whole head.
     start(type == "proportional" ? head_dim_ : dims_);
     if (type == "linear" || type == "proportional") {
-      slow_down([](size_t, double) { return 1.0; }, type == "linear" ? parameters_["factor"].positive() : parameters_["factor"].positive_or(1));
+      slow_down([](size_t, double) { return 1.0; },
+                type == "linear" ? parameters_["factor"].positive() : parameters_["factor"].positive_or(1));
     } else if (type == "llama3") {
       scale_llama3();
     } else if (type == "longrope" || type == "su" || (type == "yarn" && parameters_["short_factor"])) {
@@ -71,11 +74,13 @@ class RopeReader {
     const double low = parameters_["low_freq_factor"].positive();
     const double high = parameters_["high_freq_factor"].positive();
     const double trained = trained_context();
-    slow_down([&](size_t, double frequency) {
-      const double turns = trained * frequency / kTurn;
-      if (turns <= low) return 1.0;
-      return turns >= high ? 0.0 : (high - turns) / (high - low);
-    }, parameters_["factor"].positive());
+    slow_down(
+        [&](size_t, double frequency) {
+          const double turns = trained * frequency / kTurn;
+          if (turns <= low) return 1.0;
+          return turns >= high ? 0.0 : (high - turns) / (high - low);
+        },
+        parameters_["factor"].positive());
   }
 
   void scale_yarn() {
@@ -95,7 +100,8 @@ class RopeReader {
     low = std::max(low, 0.0);
     high = std::min(high, dims_ - 1.0);
     const double width = high == low ? 0.001 : high - low;
-    slow_down([&](size_t pair, double) { return std::clamp((static_cast<double>(pair) - low) / width, 0.0, 1.0); }, factor);
+    slow_down([&](size_t pair, double) { return std::clamp((static_cast<double>(pair) - low) / width, 0.0, 1.0); },
+              factor);
 
     const auto gain = [&](double weight) { return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor); };
     const double own = parameters_["mscale"].number_or(0);
@@ -109,11 +115,13 @@ class RopeReader {
       const std::vector<Config> factors = list.items();
       std::vector<float> frequencies = rope_.table.frequencies;
       if (factors.size() != frequencies.size()) list.refuse(fmt::format("it must list {} factors", frequencies.size()));
-      for (size_t pair = 0; pair < factors.size(); ++pair) frequencies[pair] /= static_cast<float>(factors[pair].positive());
+      for (size_t pair = 0; pair < factors.size(); ++pair)
+        frequencies[pair] /= static_cast<float>(factors[pair].positive());
       return frequencies;
     };
     const double trained = std::clamp<double>(trained_context(), 2, Config::kMaxSize);
-    rope_.table = {divided(parameters_["short_factor"]), divided(parameters_["long_factor"]), static_cast<int64_t>(trained)};
+    rope_.table = {divided(parameters_["short_factor"]), divided(parameters_["long_factor"]),
+                   static_cast<int64_t>(trained)};
     const double factor = parameters_["factor"].positive_or(context() / trained);
     set_amplitude(factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(trained)));
   }

@@ -49,7 +49,8 @@ LayerSpec& SpecBuilder::add_layer(std::string_view feed_forward_norm) {
 Config SpecBuilder::layer_entry(const Config& list) const {
   const std::vector<Config> entries = list.items();
   if (entries.empty()) return {};
-  if (std::ssize(entries) < layers_) list.refuse(fmt::format("it must have an entry for each of the {} layers", layers_));
+  if (std::ssize(entries) < layers_)
+    list.refuse(fmt::format("it must have an entry for each of the {} layers", layers_));
   return entries[layer_];
 }
 
@@ -71,7 +72,12 @@ MatrixId SpecBuilder::add_matrix(std::string role, int64_t rows, int64_t cols, s
     fail("config.json makes {} {} by {}, and nibble's limit is {}", role, rows, cols, Config::kMaxSize);
   }
   for (Place& place : places) place.module = name_of(place.module);
-  spec_.matrices.push_back({.layer = layer_, .role = std::move(role), .rows = rows, .cols = cols, .places = std::move(places), .needs_bias = bias});
+  spec_.matrices.push_back({.layer = layer_,
+                            .role = std::move(role),
+                            .rows = rows,
+                            .cols = cols,
+                            .places = std::move(places),
+                            .needs_bias = bias});
   return static_cast<MatrixId>(spec_.matrices.size()) - 1;
 }
 
@@ -103,11 +109,14 @@ AttentionMath SpecBuilder::attention_math(const AttentionOptions& options) const
   math.kv_heads = options.kv_heads != 0 ? options.kv_heads : config_["num_key_value_heads"].size_or(math.q_heads);
   math.head_dim = options.head_dim != 0 ? options.head_dim : config_["head_dim"].size_or(spec_.hidden / math.q_heads);
   if (math.q_heads > kMaxHeads || math.q_heads % math.kv_heads != 0) {
-    fail("config.json gives layer {} {} query heads (num_attention_heads) and {} KV heads (num_key_value_heads). The "
-         "first must be a multiple of the second, and at most {}", layer_, math.q_heads, math.kv_heads, kMaxHeads);
+    fail(
+        "config.json gives layer {} {} query heads (num_attention_heads) and {} KV heads (num_key_value_heads). The "
+        "first must be a multiple of the second, and at most {}",
+        layer_, math.q_heads, math.kv_heads, kMaxHeads);
   }
   if (math.head_dim < 2 || math.head_dim > kMaxHeadDim || math.head_dim % 2 != 0) {
-    fail("config.json gives layer {} a head_dim of {}. It must be even, and from 2 to {}", layer_, math.head_dim, kMaxHeadDim);
+    fail("config.json gives layer {} a head_dim of {}. It must be even, and from 2 to {}", layer_, math.head_dim,
+         kMaxHeadDim);
   }
   math.score_scale = 1 / std::sqrt(static_cast<float>(math.head_dim));
   return math;
@@ -120,7 +129,8 @@ AttentionSpec SpecBuilder::attention(const AttentionOptions& options) {
   math.rotary = rope.rotary;
   spec_.max_context = std::max(spec_.max_context, rope.reach);
   // Long-context frequencies change every answer, so they are used only when asked for.
-  spec_.default_context = rope.table.long_after != 0 ? std::min(rope.table.long_after, spec_.max_context) : spec_.max_context;
+  spec_.default_context =
+      rope.table.long_after != 0 ? std::min(rope.table.long_after, spec_.max_context) : spec_.max_context;
   attention.rope = std::move(rope.table);
 
   const int64_t hidden = spec_.hidden;
@@ -128,7 +138,8 @@ AttentionSpec SpecBuilder::attention(const AttentionOptions& options) {
   const auto projection = [&](const std::string& name, int64_t rows, bool bias) {
     if (rows == 0) return kAbsent;
     std::vector<Place> places = {{"self_attn." + name, {rows, hidden}}};
-    if (options.fused) places.insert(places.begin(), {"self_attn.qkv_proj", {math.projected_width(), hidden}, fused_row});
+    if (options.fused)
+      places.insert(places.begin(), {"self_attn.qkv_proj", {math.projected_width(), hidden}, fused_row});
     fused_row += rows;
     return add_matrix(name, rows, hidden, std::move(places), bias);
   };
@@ -136,7 +147,8 @@ AttentionSpec SpecBuilder::attention(const AttentionOptions& options) {
   attention.k = projection("k_proj", math.k_width(), options.qkv_bias);
   attention.v = projection("v_proj", math.v_width(), options.qkv_bias);
   attention.gate = projection("g_proj", math.gate_width(), false);
-  attention.output = add_matrix("o_proj", hidden, math.q_width(), {{"self_attn.o_proj", {hidden, math.q_width()}}}, options.output_bias);
+  attention.output = add_matrix("o_proj", hidden, math.q_width(), {{"self_attn.o_proj", {hidden, math.q_width()}}},
+                                options.output_bias);
   if (options.head_norms) {
     attention.q_norm = norm("self_attn.q_norm", math.head_dim);
     if (attention.k != kAbsent) attention.k_norm = norm("self_attn.k_norm", math.head_dim);
@@ -156,7 +168,8 @@ MlpSpec SpecBuilder::mlp(const std::vector<std::string_view>& modules, int64_t w
     down.push_back({at + ".down_proj", {hidden, width}});
   }
   const std::string role = modules.front().find("shared") != std::string_view::npos ? "shared_expert." : "mlp.";
-  return {add_matrix(role + "gate_proj", width, hidden, std::move(gate), bias), add_matrix(role + "up_proj", width, hidden, std::move(up), bias),
+  return {add_matrix(role + "gate_proj", width, hidden, std::move(gate), bias),
+          add_matrix(role + "up_proj", width, hidden, std::move(up), bias),
           add_matrix(role + "down_proj", hidden, width, std::move(down), bias)};
 }
 
@@ -164,15 +177,19 @@ MlpSpec SpecBuilder::experts(int count, const ExpertOptions& options) {
   const int64_t hidden = spec_.hidden;
   const int64_t width = options.width;
   // `fused` is where it lies in a module that holds both gate and up, or is alone.
-  const auto projection = [&](const std::string& name, const std::string& numbered, const ModuleShape& shape, const Place& fused) {
+  const auto projection = [&](const std::string& name, const std::string& numbered, const ModuleShape& shape,
+                              const Place& fused) {
     std::vector<Place> places;
     for (const std::string& at : options.modules) {
       Place stacked = fused;
       stacked.module = fmt::format("{}.{}", at, fused.module);
       stacked.shape.experts = count;
       stacked.shape.inputs_first = options.inputs_first;
-      places.insert(places.end(), {{fmt::format("{}.#.{}", at, name), shape}, {fmt::format("{}.#.{}", at, numbered), shape},
-                                   {fmt::format("{}.#.{}", at, fused.module), fused.shape, fused.first_row, fused.row_step}, stacked});
+      places.insert(places.end(),
+                    {{fmt::format("{}.#.{}", at, name), shape},
+                     {fmt::format("{}.#.{}", at, numbered), shape},
+                     {fmt::format("{}.#.{}", at, fused.module), fused.shape, fused.first_row, fused.row_step},
+                     stacked});
     }
     const MatrixId id = add_matrix("experts." + name, shape.rows, shape.cols, std::move(places), options.bias);
     spec_.matrices[id].copies = count;
@@ -180,17 +197,21 @@ MlpSpec SpecBuilder::experts(int count, const ExpertOptions& options) {
   };
   const int64_t step = options.interleaved ? 2 : 1;
   return {projection("gate_proj", "w1", {width, hidden}, {"gate_up_proj", {2 * width, hidden}, 0, step}),
-          projection("up_proj", "w3", {width, hidden}, {"gate_up_proj", {2 * width, hidden}, options.interleaved ? 1 : width, step}),
+          projection("up_proj", "w3", {width, hidden},
+                     {"gate_up_proj", {2 * width, hidden}, options.interleaved ? 1 : width, step}),
           projection("down_proj", "w2", {hidden, width}, {"down_proj", {hidden, width}})};
 }
 
-MoeSpec SpecBuilder::moe(const std::vector<std::string_view>& routers, ModuleClass router_class, const ExpertOptions& options) {
+MoeSpec SpecBuilder::moe(const std::vector<std::string_view>& routers, ModuleClass router_class,
+                         const ExpertOptions& options) {
   MoeSpec moe;
   moe.math.experts = size_up_to(config_.any_of({"num_experts", "num_local_experts", "n_routed_experts"}), kMaxExperts);
-  moe.math.top_k = size_up_to(config_.any_of({"num_experts_per_tok", "top_k_experts", "experts_per_token"}), std::min(moe.math.experts, kMaxTopK));
+  moe.math.top_k = size_up_to(config_.any_of({"num_experts_per_tok", "top_k_experts", "experts_per_token"}),
+                              std::min(moe.math.experts, kMaxTopK));
   std::vector<Place> places;
   places.reserve(routers.size());
-  for (const std::string_view name : routers) places.push_back({std::string(name), {moe.math.experts, spec_.hidden, router_class}});
+  for (const std::string_view name : routers)
+    places.push_back({std::string(name), {moe.math.experts, spec_.hidden, router_class}});
   moe.router = add_matrix("router", moe.math.experts, spec_.hidden, std::move(places), options.bias);
   moe.experts = experts(moe.math.experts, options);
   return moe;

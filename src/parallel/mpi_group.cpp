@@ -26,7 +26,8 @@ void wait_for(MPI_Request& request) {
 }
 
 int count_of(size_t size) {
-  if (size > INT_MAX) fail("a message between ranks has {} elements, and MPI allows {}. Lower --max-num-seqs", size, INT_MAX);
+  if (size > INT_MAX)
+    fail("a message between ranks has {} elements, and MPI allows {}. Lower --max-num-seqs", size, INT_MAX);
   return static_cast<int>(size);
 }
 
@@ -74,9 +75,11 @@ class MpiGroup final : public Group {
     std::exclusive_scan(lengths.begin(), lengths.end(), starts.begin(), 0);
     Bytes joined(receives ? total : 0);
     if (to_all) {
-      MPI_Allgatherv(part.data(), length, MPI_BYTE, joined.data(), lengths.data(), starts.data(), MPI_BYTE, MPI_COMM_WORLD);
+      MPI_Allgatherv(part.data(), length, MPI_BYTE, joined.data(), lengths.data(), starts.data(), MPI_BYTE,
+                     MPI_COMM_WORLD);
     } else {
-      MPI_Gatherv(part.data(), length, MPI_BYTE, joined.data(), lengths.data(), starts.data(), MPI_BYTE, 0, MPI_COMM_WORLD);
+      MPI_Gatherv(part.data(), length, MPI_BYTE, joined.data(), lengths.data(), starts.data(), MPI_BYTE, 0,
+                  MPI_COMM_WORLD);
     }
     std::vector<Bytes> parts;
     for (int other = 0; receives && other < size_; ++other) {

@@ -22,7 +22,8 @@ std::optional<MpiLaunch> find_mpi_launch() {
 }
 
 std::unique_ptr<Group> open_mpi_group() {
-  void* entry = find_module_entry("libnibble_mpi.so", "nibble_open_mpi_group", "Install Open MPI (libopenmpi-dev) and build again");
+  void* entry = find_module_entry("libnibble_mpi.so", "nibble_open_mpi_group",
+                                  "Install Open MPI (libopenmpi-dev) and build again");
   return std::unique_ptr<Group>(reinterpret_cast<Group* (*)()>(entry)());
 }
 

@@ -79,21 +79,25 @@ class ThreadRank final : public Group {
       const float* addend = meeting_->values[other].data() + mine.first;
       for (int64_t i = 0; i < mine.count; ++i) total[i] += addend[i];
     }
-    for (int other = 1; other < size(); ++other) std::copy_n(total, mine.count, meeting_->values[other].data() + mine.first);
+    for (int other = 1; other < size(); ++other)
+      std::copy_n(total, mine.count, meeting_->values[other].data() + mine.first);
     meeting_->barrier.wait();
   }
 
   std::vector<Bytes> share(std::span<const std::byte> part) override { return exchange(part, true); }
   std::vector<Bytes> gather(std::span<const std::byte> part) override { return exchange(part, rank_ == 0); }
 
-  void abandon(std::string_view cause) override { meeting_->barrier.break_with(fmt::format("rank {}: {}", rank_, cause)); }
+  void abandon(std::string_view cause) override {
+    meeting_->barrier.break_with(fmt::format("rank {}: {}", rank_, cause));
+  }
 
  private:
   std::vector<Bytes> exchange(std::span<const std::byte> part, bool receives) {
     meeting_->parts[rank_] = part;
     meeting_->barrier.wait();
     std::vector<Bytes> parts;
-    for (int other = 0; receives && other < size(); ++other) parts.emplace_back(meeting_->parts[other].begin(), meeting_->parts[other].end());
+    for (int other = 0; receives && other < size(); ++other)
+      parts.emplace_back(meeting_->parts[other].begin(), meeting_->parts[other].end());
     meeting_->barrier.wait();
     return parts;
   }

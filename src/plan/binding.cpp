@@ -114,12 +114,14 @@ class Binder {
   [[noreturn]] void refuse_missing(const std::string& name, std::initializer_list<const char*> endings) const {
     std::string promise;
     for (const char* ending : endings) promise += ledger_.store().explain_absence(name + ending);
-    fail("{} is missing, and a {} model with this config needs it. {}The export or the download is incomplete", name, spec_.family, promise);
+    fail("{} is missing, and a {} model with this config needs it. {}The export or the download is incomplete", name,
+         spec_.family, promise);
   }
 
   const Tensor* take_kv_scale(const std::string& attention, char part) {
-    for (const std::string& name : {fmt::format("{}_scale", part), fmt::format("{0}_proj.{0}_scale", part), fmt::format("{}_proj.output_scale", part),
-                                    fmt::format("attn.{}_scale", part), std::string("kv_scale")}) {
+    for (const std::string& name :
+         {fmt::format("{}_scale", part), fmt::format("{0}_proj.{0}_scale", part),
+          fmt::format("{}_proj.output_scale", part), fmt::format("attn.{}_scale", part), std::string("kv_scale")}) {
       if (const Tensor* tensor = ledger_.take(fmt::format("{}{}.{}", prefix_, attention, name))) {
         findings_.attempt([&] { static_cast<void>(Grid::of(*tensor).float_list(tensor->elements())); });
         return tensor;
@@ -160,16 +162,19 @@ class Binder {
       if (!reason.empty()) {
         set_aside(tensor, reason);
       } else if (!already_refused(tensor.name)) {
-        findings_.problems.add(fmt::format(
-            "{} ({}) is stored in {}, but a {} model with this config has no use for it, and ignoring it could give wrong "
-            "answers. Check that config.json belongs to these weights", tensor.name, tensor.form(), tensor.file, spec_.family));
+        findings_.problems.add(
+            fmt::format("{} ({}) is stored in {}, but a {} model with this config has no use for it, and ignoring it "
+                        "could give wrong "
+                        "answers. Check that config.json belongs to these weights",
+                        tensor.name, tensor.form(), tensor.file, spec_.family));
       }
     }
   }
 
   void set_aside(const Tensor& tensor, std::string_view reason) {
     auto entry = std::ranges::find(binding_.set_aside, reason, &SetAside::reason);
-    if (entry == binding_.set_aside.end()) entry = binding_.set_aside.insert(entry, {std::string(reason), printable(tensor.name)});
+    if (entry == binding_.set_aside.end())
+      entry = binding_.set_aside.insert(entry, {std::string(reason), printable(tensor.name)});
     ++entry->tensors;
     entry->bytes += std::ssize(tensor.bytes);
   }
@@ -185,14 +190,17 @@ class Binder {
 
 }  // namespace
 
-Binding bind_weights(const DecoderSpec& spec, const TensorStore& store, Format& format, bool fp8_cache, Findings& findings) {
+Binding bind_weights(const DecoderSpec& spec, const TensorStore& store, Format& format, bool fp8_cache,
+                     Findings& findings) {
   return Binder(spec, store, format, findings).bind(fp8_cache);
 }
 
 Binding imagine_weights(const DecoderSpec& spec) {
   Binding binding{.head_is_embedding = spec.head_may_be_tied};
   for (const MatrixSpec& matrix : spec.matrices) {
-    binding.matrices.emplace_back(matrix.copies, QuantMatrix{.rows = {matrix.rows}, .cols = {matrix.cols}, .codes = {.element = Element::bf16, .bits = 16}});
+    binding.matrices.emplace_back(
+        matrix.copies,
+        QuantMatrix{.rows = {matrix.rows}, .cols = {matrix.cols}, .codes = {.element = Element::bf16, .bits = 16}});
     binding.parameters += matrix.rows * matrix.cols * matrix.copies;
   }
   if (binding.head_is_embedding) binding.parameters -= int64_t{spec.vocab} * spec.hidden;

@@ -39,7 +39,8 @@ struct Binding {
 
 // Every weight that the spec needs must be stored, and every stored tensor must be used or set aside with a reason.
 // Anything else is a problem, and leaves a matrix without codes.
-Binding bind_weights(const DecoderSpec& spec, const TensorStore& store, Format& format, bool fp8_cache, Findings& findings);
+Binding bind_weights(const DecoderSpec& spec, const TensorStore& store, Format& format, bool fp8_cache,
+                     Findings& findings);
 
 // For random weights where there is only a config: every matrix is BF16, and has no data.
 Binding imagine_weights(const DecoderSpec& spec);

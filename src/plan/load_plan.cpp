@@ -10,13 +10,15 @@ namespace {
 
 bool has_safetensors(const std::filesystem::path& folder) {
   std::error_code ignored;
-  return std::ranges::any_of(std::filesystem::directory_iterator(folder, ignored),
-                             [](const std::filesystem::directory_entry& entry) { return entry.path().extension() == ".safetensors"; });
+  return std::ranges::any_of(
+      std::filesystem::directory_iterator(folder, ignored),
+      [](const std::filesystem::directory_entry& entry) { return entry.path().extension() == ".safetensors"; });
 }
 
 Config read_model_config(const std::filesystem::path& folder, const Config& overrides) {
   const Config config = Config::read(folder / "config.json");
-  if (!config) fail("{} has no config.json. Name the folder of a Hugging Face checkpoint, or a Hub id", folder.string());
+  if (!config)
+    fail("{} has no config.json. Name the folder of a Hugging Face checkpoint, or a Hub id", folder.string());
   return config.overlaid(overrides);
 }
 
@@ -37,7 +39,8 @@ LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& optio
       format = open_format(*settings, findings.notes);
     });
   }
-  if (plan.spec) findings.attempt([&] { plan.shares = split_model(*plan.spec, options.ranks, options.expert_parallel); });
+  if (plan.spec)
+    findings.attempt([&] { plan.shares = split_model(*plan.spec, options.ranks, options.expert_parallel); });
 
   if (options.random_weights && plan.spec && format && settings->method.empty() && !has_safetensors(folder)) {
     plan.binding = imagine_weights(*plan.spec);

@@ -29,20 +29,25 @@ int64_t largest_that(int64_t most, const Predicate& acceptable) {
 
 class MemoryPlanner {
  public:
-  MemoryPlanner(const LoadPlan& plan, const DeviceCosts& costs, const MemoryBudget& budget, const MemoryOptions& options)
+  MemoryPlanner(const LoadPlan& plan, const DeviceCosts& costs, const MemoryBudget& budget,
+                const MemoryOptions& options)
       : plan_(plan), spec_(*plan.spec), costs_(costs), options_(options), result_{.budget = budget} {
     group_layers();
     for (int rank = 0; rank < plan.options.ranks; ++rank) ranks_.push_back(measure_rank(rank));
   }
 
   MemoryPlan finish(Findings& findings) {
-    const int64_t allowed = options_.allow_long_context ? std::max(spec_.max_context, options_.context) : spec_.max_context;
-    result_.longest_context = largest_that(allowed, [&](int64_t context) { return fits(context, 0, options_.cache_bytes); });
+    const int64_t allowed =
+        options_.allow_long_context ? std::max(spec_.max_context, options_.context) : spec_.max_context;
+    result_.longest_context =
+        largest_that(allowed, [&](int64_t context) { return fits(context, 0, options_.cache_bytes); });
     int64_t context = options_.context;
     if (context == 0) context = std::min(spec_.default_context, std::max<int64_t>(result_.longest_context, 1));
     if (context > allowed) {
-      findings.problems.add(fmt::format("--max-model-len is {}, but the model's config allows {}. Beyond that it may answer badly; "
-                                        "set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to go on regardless", context, allowed));
+      findings.problems.add(
+          fmt::format("--max-model-len is {}, but the model's config allows {}. Beyond that it may answer badly; "
+                      "set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to go on regardless",
+                      context, allowed));
       context = allowed;
     }
     fill(context);
@@ -90,20 +95,25 @@ class MemoryPlanner {
     const int sequences = options_.sequences != 0 ? options_.sequences : budget.gpu ? 256 : 128;
     const int wanted = options_.step_tokens != 0 ? options_.step_tokens : std::max(usual_tokens, sequences);
     const auto tokens = static_cast<int>(std::min<int64_t>(wanted, context * sequences));
-    return {.tokens = tokens, .sequences = std::min(sequences, tokens), .output_rows = std::min(std::max(sequences, kFewestOutputRows), tokens),
-            .context = static_cast<int>(context), .cache_groups = static_cast<int>(result_.groups.size())};
+    return {.tokens = tokens,
+            .sequences = std::min(sequences, tokens),
+            .output_rows = std::min(std::max(sequences, kFewestOutputRows), tokens),
+            .context = static_cast<int>(context),
+            .cache_groups = static_cast<int>(result_.groups.size())};
   }
 
   // Each group gets `level` pages, but enough for one longest sequence and no more than a full batch can hold.
   int64_t pages_at(const CacheGroup& group, const StepLimits& limits, int64_t level) const {
     const int64_t fewest = pages_held(group.mask, limits.context, limits.tokens);
     // One sequence more lets a finished prompt stay cached while a full batch runs.
-    const int64_t most = (limits.sequences + 1) * pages_held(group.mask, limits.context, 1) + ceil_div(limits.tokens, kPageTokens);
+    const int64_t most =
+        (limits.sequences + 1) * pages_held(group.mask, limits.context, 1) + ceil_div(limits.tokens, kPageTokens);
     return std::max(fewest, std::min(level, most));
   }
 
   RankMemory memory_at(const Rank& rank, const StepLimits& limits, int64_t level) const {
-    RankMemory memory{rank.weights, result_.budget.runtime_bytes + costs_.scratch_bytes(with_limits(rank.work, limits))};
+    RankMemory memory{rank.weights,
+                      result_.budget.runtime_bytes + costs_.scratch_bytes(with_limits(rank.work, limits))};
     for (const BufferShape& shape : rank.buffers) {
       if (shape.width != 0) memory.workspace += costs_.buffer_bytes(shape, limits.tokens);
     }
@@ -124,7 +134,10 @@ class MemoryPlanner {
   void fill(int64_t context) {
     constexpr int64_t kMostPages = int64_t{1} << 24;
     int64_t cache_limit = options_.cache_bytes;
-    if (cache_limit == 0 && !result_.budget.gpu) cache_limit = kUsualCpuCacheBytes / plan_.options.ranks;
+    if (cache_limit == 0 && !result_.budget.gpu) {
+      cache_limit =
+          options_.cpu_cache_bytes != 0 ? options_.cpu_cache_bytes : kUsualCpuCacheBytes / plan_.options.ranks;
+    }
     const int64_t level = largest_that(kMostPages, [&](int64_t pages) { return fits(context, pages, cache_limit); });
     result_.limits = limits_for(context);
     for (CacheGroup& group : result_.groups) group.pages = static_cast<int>(pages_at(group, result_.limits, level));
@@ -133,17 +146,24 @@ class MemoryPlanner {
 
   void report_shortage(int64_t context, Findings& findings) const {
     const RankMemory fullest = std::ranges::max(result_.ranks, {}, &RankMemory::total);
-    const std::string needs = fmt::format("{} needs {} for weights, {} of workspace and {} of KV cache, and has {}{}",
-        ranks_.size() == 1 ? "it" : "a rank", format_bytes(fullest.weights), format_bytes(fullest.workspace), format_bytes(fullest.cache),
-        format_bytes(result_.budget.bytes), options_.cache_bytes != 0 ? fmt::format(", of which the cache may take {}", format_bytes(options_.cache_bytes)) : "");
+    const std::string needs = fmt::format(
+        "{} needs {} for weights, {} of workspace and {} of KV cache, and has {}{}",
+        ranks_.size() == 1 ? "it" : "a rank", format_bytes(fullest.weights), format_bytes(fullest.workspace),
+        format_bytes(fullest.cache), format_bytes(result_.budget.bytes),
+        options_.cache_bytes != 0 ? fmt::format(", of which the cache may take {}", format_bytes(options_.cache_bytes))
+                                  : "");
     if (result_.longest_context == 0) {
-      findings.problems.add(fmt::format("the model does not fit in memory: {}. {}", needs, result_.budget.gpu
-          ? "Split it over more GPUs with --tensor-parallel-size, or raise --gpu-memory-utilization" : "Free some memory, or choose a smaller model"));
+      findings.problems.add(fmt::format(
+          "the model does not fit in memory: {}. {}", needs,
+          result_.budget.gpu ? "Split it over more GPUs with --tensor-parallel-size, or raise --gpu-memory-utilization"
+                             : "Free some memory, or choose a smaller model"));
     } else if (context > result_.longest_context) {
-      findings.problems.add(fmt::format("a context of {} tokens does not fit in memory: {}. --max-model-len {} would fit{}", context, needs,
+      findings.problems.add(fmt::format(
+          "a context of {} tokens does not fit in memory: {}. --max-model-len {} would fit{}", context, needs,
           result_.longest_context, plan_.options.fp8_cache ? "" : ", and --kv-cache-dtype fp8 allows more"));
     } else if (options_.context == 0 && context < spec_.default_context) {
-      findings.notes.add(fmt::format("the context is {} tokens, the longest that fits in memory; the model allows {}", context, spec_.max_context));
+      findings.notes.add(fmt::format("the context is {} tokens, the longest that fits in memory; the model allows {}",
+                                     context, spec_.max_context));
     }
   }
 
@@ -157,7 +177,8 @@ class MemoryPlanner {
 
 }  // namespace
 
-MemoryPlan plan_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryBudget& budget, const MemoryOptions& options, Findings& findings) {
+MemoryPlan plan_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryBudget& budget,
+                       const MemoryOptions& options, Findings& findings) {
   return MemoryPlanner(plan, costs, budget, options).finish(findings);
 }
 

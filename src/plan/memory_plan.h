@@ -14,6 +14,7 @@ struct MemoryOptions {
   int sequences = 0;
   int step_tokens = 0;
   int64_t cache_bytes = 0;
+  int64_t cpu_cache_bytes = 0;  // in place of the usual size of a CPU's cache
 };
 
 // What each rank may take of its device.
@@ -47,7 +48,8 @@ struct MemoryPlan {
 };
 
 // For a plan without problems. What does not fit is a problem that says what would.
-MemoryPlan plan_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryBudget& budget, const MemoryOptions& options, Findings& findings);
+MemoryPlan plan_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryBudget& budget,
+                       const MemoryOptions& options, Findings& findings);
 
 CacheShape cache_shape(const LoadPlan& plan, const MemoryPlan& memory, int rank, int layer);
 

@@ -34,7 +34,8 @@ Range split_width(int64_t width, int ranks, int part) {
   int64_t unit = kCoarsest;
   const auto too_coarse = [&] {
     const auto largest = static_cast<double>(ceil_div(ceil_div(width, unit), ranks) * unit);
-    return width / unit < ranks || (unit > kFinestWorthBalancing && largest > kTolerableExcess * static_cast<double>(width) / ranks);
+    return width / unit < ranks ||
+           (unit > kFinestWorthBalancing && largest > kTolerableExcess * static_cast<double>(width) / ranks);
   };
   while (unit > 1 && too_coarse()) unit /= 2;
   const Range cut = even_part(ceil_div(width, unit), ranks, part).times(unit);
@@ -44,7 +45,8 @@ Range split_width(int64_t width, int ranks, int part) {
 class Splitter {
  public:
   Splitter(const DecoderSpec& spec, int ranks, int rank) : spec_(spec), ranks_(ranks), rank_(rank) {
-    for (const MatrixSpec& matrix : spec.matrices) share_.matrices.push_back({{0, matrix.rows}, {0, matrix.cols}, {0, matrix.copies}});
+    for (const MatrixSpec& matrix : spec.matrices)
+      share_.matrices.push_back({{0, matrix.rows}, {0, matrix.cols}, {0, matrix.copies}});
   }
 
   RankShare split(bool expert_parallel) {
@@ -60,7 +62,8 @@ class Splitter {
       if (layer.mlp) split_mlp(*layer.mlp, part);
       if (layer.moe && expert_parallel) {
         const MlpSpec& experts = layer.moe->experts;
-        for (const MatrixId id : {experts.gate, experts.up, experts.down}) share_.matrices[id].copies = even_part(layer.moe->math.experts, ranks_, part);
+        for (const MatrixId id : {experts.gate, experts.up, experts.down})
+          share_.matrices[id].copies = even_part(layer.moe->math.experts, ranks_, part);
       } else if (layer.moe) {
         split_mlp(layer.moe->experts, part);
       }
@@ -115,7 +118,10 @@ std::vector<RankShare> split_model(const DecoderSpec& spec, int ranks, bool expe
     if (layer.moe) most = std::min(most, spec.matrices[layer.moe->experts.down].cols);
   }
   if (ranks > most) {
-    fail("--tensor-parallel-size is {}, but each rank needs at least one of a layer's query heads. This model allows at most {}", ranks, most);
+    fail(
+        "--tensor-parallel-size is {}, but each rank needs at least one of a layer's query heads. This model allows at "
+        "most {}",
+        ranks, most);
   }
   std::vector<RankShare> shares;
   shares.reserve(ranks);

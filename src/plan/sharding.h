@@ -24,7 +24,7 @@ struct AttentionShare {
 
 // One rank's part of a model.
 struct RankShare {
-  std::vector<MatrixShare> matrices;       // by MatrixId
+  std::vector<MatrixShare> matrices;      // by MatrixId
   std::vector<AttentionShare> attention;  // by layer
 };
 

@@ -11,12 +11,12 @@
 namespace nibble {
 
 enum class BufferRole : uint8_t {
-  stream,        // the residual stream
-  branch,        // a block's output, before it joins the stream
-  merged,        // the sum of two branches that have norms of their own
-  projected,     // q, k, v and gate
+  stream,     // the residual stream
+  branch,     // a block's output, before it joins the stream
+  merged,     // the sum of two branches that have norms of their own
+  projected,  // q, k, v and gate
   attended,
-  hidden,        // inside an MLP
+  hidden,  // inside an MLP
   router,
   layer_inputs,  // for all layers, side by side
   layer_work,

@@ -19,7 +19,8 @@ std::vector<float> read_finite(const Plane& column, Range rows, int64_t step) {
   for (int64_t i = 0; i < rows.count; ++i) {
     values[i] = column.value(rows.first + i * step, 0);
     if (!std::isfinite(values[i])) {
-      fail("{} holds the non-finite value {} at index {}. The export is damaged", column.name, values[i], rows.first + i * step);
+      fail("{} holds the non-finite value {} at index {}. The export is damaged", column.name, values[i],
+           rows.first + i * step);
     }
   }
   return values;
@@ -34,7 +35,8 @@ MatrixValues::MatrixValues(QuantMatrix matrix) : matrix_(std::move(matrix)), glo
     const float stored = read_finite(matrix_.global_scale, {0, 1}).front();
     global_scale_ *= matrix_.global_scale_divides ? 1 / stored : stored;
     if (!std::isfinite(global_scale_)) {
-      fail("{} is {}, and dividing by it gives a non-finite scale. The export is damaged", matrix_.global_scale.name, stored);
+      fail("{} is {}, and dividing by it gives a non-finite scale. The export is damaged", matrix_.global_scale.name,
+           stored);
     }
   }
   if (matrix_.table) std::ranges::copy(read_finite(matrix_.table, {0, std::ssize(table_)}), table_.begin());

@@ -40,7 +40,7 @@ enum class FieldOrder : uint8_t {
 // little-endian words; the other axis picks the line. An array of plain numbers has one field in each word.
 struct Plane {
   const std::byte* data = nullptr;
-  const char* name = "";  // of the tensor, for messages
+  const char* name = "";    // of the tensor, for messages
   int64_t line_stride = 0;  // in bytes
   int64_t word_stride = 0;
   Element element = Element::f32;
@@ -56,7 +56,8 @@ struct Plane {
   // Where a field starts in its line.
   int64_t first_bit(int64_t index) const {
     switch (order) {
-      case FieldOrder::padded: return index / (8 * word_bytes / bits) * 8 * word_bytes + index % (8 * word_bytes / bits) * bits;
+      case FieldOrder::padded:
+        return index / (8 * word_bytes / bits) * 8 * word_bytes + index % (8 * word_bytes / bits) * bits;
       case FieldOrder::interleaved: return 4 * ((index & ~7) | (index & 7) >> 1 | (index & 1) << 2);
       case FieldOrder::high_first: return 4 * (index ^ 1);
       case FieldOrder::stream: break;

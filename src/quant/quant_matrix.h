@@ -46,7 +46,7 @@ struct QuantMatrix {
   Plane codes;
   Plane scales;
   Plane zeros;
-  bool symmetric = false;  // the config promises that every zero point is the middle code
+  bool symmetric = false;      // the config promises that every zero point is the middle code
   DeferredFloats make_scales;  // if set, `scales` describes its result and has no data
 
   Plane column_groups;  // [inputs, 1], in place of k / block

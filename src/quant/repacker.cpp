@@ -141,10 +141,12 @@ Range stored_range(const Axis& axis, int64_t block = 1) {
 }  // namespace
 
 Encoding planned_encoding(const QuantMatrix& matrix, int column_multiple) {
-  Encoding encoding{.codes = code_kind(matrix.codes), .scales = scale_kind(matrix.scales), .rows = matrix.rows.count,
+  Encoding encoding{.codes = code_kind(matrix.codes),
+                    .scales = scale_kind(matrix.scales),
+                    .rows = matrix.rows.count,
                     .inputs = matrix.cols.count};
-  encoding.has_zeros = is_integer(matrix.codes.element) &&
-                       (matrix.zeros ? !matrix.symmetric : middle_integer(matrix.codes) != 0);
+  encoding.has_zeros =
+      is_integer(matrix.codes.element) && (matrix.zeros ? !matrix.symmetric : middle_integer(matrix.codes) != 0);
   if (const int group = aligned_group(matrix.cols); group >= 0) {
     set_width(encoding, group, encoding.inputs, column_multiple);
   } else {
@@ -163,7 +165,8 @@ Repacker::Repacker(const QuantMatrix& matrix, int column_multiple) : values_(mat
     sort_columns_by_group(column_multiple);
   } else {
     for (int64_t group = 0; group < encoding_.groups(); ++group) {
-      stored_groups_.push_back(static_cast<int32_t>(values_.group(std::min(group * encoding_.group, encoding_.inputs - 1))));
+      stored_groups_.push_back(
+          static_cast<int32_t>(values_.group(std::min(group * encoding_.group, encoding_.inputs - 1))));
     }
   }
   map_codes();
@@ -181,9 +184,10 @@ bool Repacker::needs_zeros() const {
       const bool is_first = row == rows.first && group == groups.first;
       if ((zeros.field(row, group) == first && !is_first) || zeros.value(row, group) == middle) continue;
       if (!matrix.symmetric) return true;
-      fail("{} contradicts the config: it gives output {} the zero point {}, and symmetric weights (sym: true) have {}. "
-           "If every zero point is off by one, checkpoint_format is wrong (gptq or gptq_v2); otherwise sym is",
-           zeros.name, row, zeros.value(row, group), middle);
+      fail(
+          "{} contradicts the config: it gives output {} the zero point {}, and symmetric weights (sym: true) have {}. "
+          "If every zero point is off by one, checkpoint_format is wrong (gptq or gptq_v2); otherwise sym is",
+          zeros.name, row, zeros.value(row, group), middle);
     }
   }
   return false;
@@ -209,7 +213,8 @@ void Repacker::map_codes() {
   for (uint32_t field = 0; field < 1U << codes.bits; ++field) {
     const float value = element_value(codes.element, codes.bits, field);
     if (is_integer(codes.element)) {
-      const int shift = encoding_.has_zeros ? -lowest_integer(codes) : middle_code(encoding_.codes) - middle_integer(codes);
+      const int shift =
+          encoding_.has_zeros ? -lowest_integer(codes) : middle_code(encoding_.codes) - middle_integer(codes);
       kernel_codes_[field] = static_cast<uint8_t>(static_cast<int>(value) + shift);
     } else if (codes.bits == 6) {
       while (e4m3_to_float(kernel_codes_[field]) != value) ++kernel_codes_[field];
@@ -270,7 +275,9 @@ void Repacker::gather_codes(int64_t first_row, int64_t rows, std::byte* codes) c
   const int bits = code_bits(encoding_.codes);
   const bool within_a_byte = 8 % plane.bits == 0;
   const uint32_t mask = (1U << plane.bits) - 1;
-  const auto shift_of = [&](int64_t index, bool packed) { return packed ? static_cast<int>(plane.first_bit(index) & 7) : 0; };
+  const auto shift_of = [&](int64_t index, bool packed) {
+    return packed ? static_cast<int>(plane.first_bit(index) & 7) : 0;
+  };
 
   for (int64_t tile = 0; tile < encoding_.cols; tile += kTile) {
     std::array<int64_t, kTile> cols{};
@@ -292,7 +299,8 @@ void Repacker::gather_codes(int64_t first_row, int64_t rows, std::byte* codes) c
       const int row_shift = shift_of(stored_row, plane.packs_rows);
       uint64_t packed = 0;
       for (int i = 0; i < kTile; ++i) {
-        const uint32_t field = within_a_byte ? line[offsets[i]] >> (row_shift + shifts[i]) & mask : plane.field(stored_row, cols[i]);
+        const uint32_t field =
+            within_a_byte ? line[offsets[i]] >> (row_shift + shifts[i]) & mask : plane.field(stored_row, cols[i]);
         packed |= uint64_t{kernel_codes_[field]} << (i * bits);
       }
       packed &= real_fields;

@@ -37,7 +37,7 @@ class Repacker final : public MatrixSource {
   void read_zeros(int64_t first_row, int64_t rows, uint8_t* zeros) const;
 
   MatrixValues values_;
-  std::vector<int32_t> stored_groups_;  // for each of the Encoding's groups
+  std::vector<int32_t> stored_groups_;       // for each of the Encoding's groups
   std::array<uint8_t, 256> kernel_codes_{};  // for each stored field
 };
 

@@ -35,7 +35,8 @@ AttentionOptions attention_options(const SpecBuilder& builder, const Config& con
 
 void add_experts(SpecBuilder& builder, const Config& config, LayerSpec& layer) {
   const int hidden = builder.spec().hidden;
-  MoeSpec moe = builder.moe({"router.proj"}, ModuleClass::linear, {.modules = {"experts"}, .width = config["moe_intermediate_size"].size()});
+  MoeSpec moe = builder.moe({"router.proj"}, ModuleClass::linear,
+                            {.modules = {"experts"}, .width = config["moe_intermediate_size"].size()});
   moe.math.renormalize = true;
   moe.router_norm = builder.weightless_norm();
   moe.router_norm->weight = builder.vector({"router.scale"}, hidden, 1 / std::sqrt(static_cast<float>(hidden)));
@@ -54,7 +55,8 @@ LayerInputsSpec layer_inputs(SpecBuilder& builder, const Config& config) {
   const int width = config["hidden_size_per_layer_input"].size();
   const int64_t all = int64_t{width} * builder.layers();
   LayerInputsSpec inputs{width, builder.matrix("embed_tokens_per_layer", spec.vocab, all, ModuleClass::embedding),
-                         builder.matrix("per_layer_model_projection", all, spec.hidden), builder.norm("per_layer_projection_norm", width)};
+                         builder.matrix("per_layer_model_projection", all, spec.hidden),
+                         builder.norm("per_layer_projection_norm", width)};
   // The projection is scaled by hidden^-0.5 before its norm, which only makes epsilon count for more.
   inputs.norm.epsilon *= static_cast<float>(spec.hidden);
   return inputs;
@@ -67,7 +69,8 @@ DecoderSpec describe_gemma4(const Config& stored) {
       "max_position_embeddings": 131072, "tie_word_embeddings": true, "sliding_window": 512,
       "rope_parameters": {"sliding_attention": {"rope_theta": 1e4},
       "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}})");
-  if (config["use_bidirectional_attention"].json() == "\"all\"") config["use_bidirectional_attention"].refuse("nibble serves only causal models");
+  if (config["use_bidirectional_attention"].json() == "\"all\"")
+    config["use_bidirectional_attention"].refuse("nibble serves only causal models");
   SpecBuilder builder(config);
   DecoderSpec& spec = builder.spec();
   spec.embedding_scale = std::sqrt(static_cast<float>(spec.hidden));
@@ -84,12 +87,14 @@ DecoderSpec describe_gemma4(const Config& stored) {
     const bool shares = n >= first_sharing;
     AttentionOptions options = attention_options(builder, config, n);
     if (shares) {
-      if (!last_of_type.contains(options.layer_type)) config["num_kv_shared_layers"].refuse("then no layer writes the keys that others read");
+      if (!last_of_type.contains(options.layer_type))
+        config["num_kv_shared_layers"].refuse("then no layer writes the keys that others read");
       const AttentionMath& writer = spec.layers[last_of_type[options.layer_type]].attention.math;
       options.kv_heads = writer.kv_heads;
       options.head_dim = writer.head_dim;
       options.kv_source = KvSource::other_layer;
-      for (const char* unused : {"self_attn.k_", "self_attn.v_"}) builder.set_aside(unused, "keys and values of layers that read an earlier layer's");
+      for (const char* unused : {"self_attn.k_", "self_attn.v_"})
+        builder.set_aside(unused, "keys and values of layers that read an earlier layer's");
     } else {
       last_of_type[options.layer_type] = n;
     }
@@ -105,7 +110,8 @@ DecoderSpec describe_gemma4(const Config& stored) {
     layer.feed_forward_output_norm = builder.norm("post_feedforward_layernorm");
     if (spec.layer_inputs) {
       const int width = spec.layer_inputs->width;
-      layer.layer_input = {builder.matrix("per_layer_input_gate", width, spec.hidden), builder.matrix("per_layer_projection", spec.hidden, width),
+      layer.layer_input = {builder.matrix("per_layer_input_gate", width, spec.hidden),
+                           builder.matrix("per_layer_projection", spec.hidden, width),
                            builder.norm("post_per_layer_input_norm")};
     }
     layer.scalar = builder.vector({"layer_scalar"}, 1);

@@ -15,8 +15,10 @@ OutputGate gate_of(const Config& gating) {
 }
 
 MoeSpec routed_experts(SpecBuilder& builder, const Config& config) {
-  MoeSpec moe = builder.moe({"mlp.gate"}, ModuleClass::bare_router, {.modules = {"mlp.experts"}, .width = config["moe_intermediate_size"].size()});
-  moe.selection_bias = builder.vector({"mlp.experts.e_score_correction_bias", "mlp.gate.e_score_correction_bias"}, moe.math.experts);
+  MoeSpec moe = builder.moe({"mlp.gate"}, ModuleClass::bare_router,
+                            {.modules = {"mlp.experts"}, .width = config["moe_intermediate_size"].size()});
+  moe.selection_bias =
+      builder.vector({"mlp.experts.e_score_correction_bias", "mlp.gate.e_score_correction_bias"}, moe.math.experts);
   moe.math.score = RouterScore::sigmoid;
   moe.math.renormalize = true;
   moe.math.logit_cap = std::max(0.0F, static_cast<float>(config["moe_router_logit_softcapping"].number_or(0)));
@@ -27,7 +29,8 @@ MoeSpec routed_experts(SpecBuilder& builder, const Config& config) {
 }  // namespace
 
 DecoderSpec describe_laguna(const Config& stored) {
-  const Config config = with_defaults(stored, R"({"max_position_embeddings": 131072, "head_dim": 128, "num_key_value_heads": 8,
+  const Config config =
+      with_defaults(stored, R"({"max_position_embeddings": 131072, "head_dim": 128, "num_key_value_heads": 8,
       "sliding_window": 512, "rope_parameters": {"full_attention": {"rope_theta": 5e5, "partial_rotary_factor": 0.5},
       "sliding_attention": {"rope_theta": 1e4, "partial_rotary_factor": 1}}})");
   for (const std::string_view key : {"moe_apply_router_weight_on_input", "swa_attention_sink_enabled"}) {
@@ -38,16 +41,21 @@ DecoderSpec describe_laguna(const Config& stored) {
   for (int n = 0; n < builder.layers(); ++n) {
     LayerSpec& layer = builder.add_layer();
     AttentionOptions attention{.layer_type = builder.layer_type(false),
-        .q_heads = builder.layer_entry(config["num_attention_heads_per_layer"]).size_or(0), .head_norms = true,
-        .qkv_bias = bias, .output_bias = bias, .gate = gate_of(config["gating"])};
-    if (attention.layer_type == kSlidingAttention && config["swa_rope_parameters"]) attention.rope = config["swa_rope_parameters"];
+                               .q_heads = builder.layer_entry(config["num_attention_heads_per_layer"]).size_or(0),
+                               .head_norms = true,
+                               .qkv_bias = bias,
+                               .output_bias = bias,
+                               .gate = gate_of(config["gating"])};
+    if (attention.layer_type == kSlidingAttention && config["swa_rope_parameters"])
+      attention.rope = config["swa_rope_parameters"];
     layer.attention = builder.attention(attention);
 
     if (builder.layer_entry(config["mlp_layer_types"]).text_or(n == 0 ? "dense" : "sparse") == "dense") {
       layer.mlp = builder.mlp({"mlp"}, config["intermediate_size"].size());
     } else {
       layer.moe = routed_experts(builder, config);
-      layer.mlp = builder.mlp({"mlp.shared_expert", "mlp.shared_experts"}, config["shared_expert_intermediate_size"].size());
+      layer.mlp =
+          builder.mlp({"mlp.shared_expert", "mlp.shared_experts"}, config["shared_expert_intermediate_size"].size());
     }
   }
   return builder.finish();

@@ -9,7 +9,8 @@ namespace {
 
 // In no_rope_layers, 1 means that the layer does use RoPE.
 AttentionSpec attention(SpecBuilder& builder, const Config& config, int n) {
-  const bool rotates = builder.layer_entry(config["no_rope_layers"]).flag_or((n + 1) % config["no_rope_layer_interval"].size_or(4) != 0);
+  const bool rotates =
+      builder.layer_entry(config["no_rope_layers"]).flag_or((n + 1) % config["no_rope_layer_interval"].size_or(4) != 0);
   const bool bias = config["attention_bias"].flag_or(false);
   AttentionOptions options{.layer_type = builder.layer_type(false), .qkv_bias = bias, .output_bias = bias};
   if (!config["layer_types"] && rotates && config["attention_chunk_size"]) options.layer_type = kChunkedAttention;
@@ -37,7 +38,8 @@ bool has_experts(const Config& config, int n) {
 }  // namespace
 
 DecoderSpec describe_llama4(const Config& stored) {
-  const Config config = with_defaults(stored, R"({"max_position_embeddings": 131072, "head_dim": 128, "rms_norm_eps": 1e-5,
+  const Config config =
+      with_defaults(stored, R"({"max_position_embeddings": 131072, "head_dim": 128, "rms_norm_eps": 1e-5,
       "rope_theta": 5e5, "attention_chunk_size": 8192, "num_local_experts": 16, "num_experts_per_tok": 1})");
   SpecBuilder builder(config);
   for (int n = 0; n < builder.layers(); ++n) {
@@ -48,7 +50,8 @@ DecoderSpec describe_llama4(const Config& stored) {
       continue;
     }
     const int width = config["intermediate_size"].size();
-    layer.moe = builder.moe({"feed_forward.router"}, ModuleClass::linear, {.modules = {"feed_forward.experts"}, .width = width, .inputs_first = true});
+    layer.moe = builder.moe({"feed_forward.router"}, ModuleClass::linear,
+                            {.modules = {"feed_forward.experts"}, .width = width, .inputs_first = true});
     layer.moe->math.score = RouterScore::sigmoid;
     layer.moe->math.weighs_input = true;
     layer.mlp = builder.mlp({"feed_forward.shared_expert"}, width);

@@ -4,7 +4,8 @@
 namespace nibble {
 
 DecoderSpec describe_mistral(const Config& stored) {
-  const Config config = with_defaults(stored, R"({"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096})");
+  const Config config =
+      with_defaults(stored, R"({"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096})");
   SpecBuilder builder(config);
   for (int n = 0; n < builder.layers(); ++n) {
     LayerSpec& layer = builder.add_layer();

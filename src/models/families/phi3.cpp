@@ -4,11 +4,13 @@
 namespace nibble {
 
 DecoderSpec describe_phi3(const Config& stored) {
-  const Config config = with_defaults(stored, R"({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5})");
+  const Config config = with_defaults(
+      stored, R"({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5})");
   SpecBuilder builder(config);
   for (int n = 0; n < builder.layers(); ++n) {
     LayerSpec& layer = builder.add_layer();
-    layer.attention = builder.attention({.layer_type = builder.layer_type(config["sliding_window"].is_number()), .fused = true});
+    layer.attention =
+        builder.attention({.layer_type = builder.layer_type(config["sliding_window"].is_number()), .fused = true});
     layer.mlp = builder.mlp({"mlp"}, config["intermediate_size"].size());
   }
   return builder.finish();

@@ -8,10 +8,13 @@ namespace nibble {
 namespace {
 
 Config with_qwen_defaults(const Config& config) {
-  return with_defaults(config, R"({"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28})");
+  return with_defaults(config,
+                       R"({"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28})");
 }
 
-bool uses_window(const Config& config) { return config["use_sliding_window"].flag_or(false) && config["sliding_window"]; }
+bool uses_window(const Config& config) {
+  return config["use_sliding_window"].flag_or(false) && config["sliding_window"];
+}
 
 DecoderSpec describe_dense(const Config& config, AttentionOptions attention) {
   SpecBuilder builder(config);
@@ -31,7 +34,9 @@ AttentionOptions qwen3_attention(const Config& config) {
 
 }  // namespace
 
-DecoderSpec describe_qwen2(const Config& config) { return describe_dense(with_qwen_defaults(config), {.qkv_bias = true}); }
+DecoderSpec describe_qwen2(const Config& config) {
+  return describe_dense(with_qwen_defaults(config), {.qkv_bias = true});
+}
 
 DecoderSpec describe_qwen3(const Config& config) {
   return describe_dense(with_defaults(with_qwen_defaults(config), R"({"head_dim": 128})"), qwen3_attention(config));
@@ -46,11 +51,13 @@ DecoderSpec describe_qwen3_moe(const Config& stored) {
     LayerSpec& layer = builder.add_layer();
     attention.layer_type = builder.layer_type(uses_window(config));
     layer.attention = builder.attention(attention);
-    if (std::ranges::count(dense_layers, n, &Config::integer) != 0 || (n + 1) % config["decoder_sparse_step"].size_or(1) != 0) {
+    if (std::ranges::count(dense_layers, n, &Config::integer) != 0 ||
+        (n + 1) % config["decoder_sparse_step"].size_or(1) != 0) {
       layer.mlp = builder.mlp({"mlp"}, config["intermediate_size"].size());
       continue;
     }
-    layer.moe = builder.moe({"mlp.gate"}, ModuleClass::bare_router, {.modules = {"mlp.experts"}, .width = config["moe_intermediate_size"].size()});
+    layer.moe = builder.moe({"mlp.gate"}, ModuleClass::bare_router,
+                            {.modules = {"mlp.experts"}, .width = config["moe_intermediate_size"].size()});
     layer.moe->math.renormalize = config["norm_topk_prob"].flag_or(false);
   }
   return builder.finish();

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "plan/memory_plan.h"
+
+namespace nibble {
+
+// What `check` found. The plan's findings hold every problem and note.
+struct CheckReport {
+  std::string model;
+  LoadPlan plan;
+  std::string device;
+  std::optional<MemoryPlan> memory;
+};
+
+std::string to_text(const CheckReport& report, bool colour);
+std::string to_json(const CheckReport& report);
+
+}  // namespace nibble

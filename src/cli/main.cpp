@@ -1,0 +1,64 @@
+#include <cstdlib>
+#include <iostream>
+#include <new>
+
+#include "base/log.h"
+#include "cli/commands.h"
+#include "cli/startup.h"
+#include "cli/values.h"
+
+namespace nibble {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kBadUsage = 2;
+
+void set_up_logging() {
+  const char* variable = std::getenv("VLLM_LOGGING_LEVEL");
+  const std::string_view level = variable == nullptr ? "" : variable;
+  if (level == "DEBUG") set_log_level(LogLevel::debug);
+  if (level == "WARNING") set_log_level(LogLevel::warning);
+  if (level == "ERROR" || level == "CRITICAL") set_log_level(LogLevel::error);
+}
+
+int dispatch(std::vector<std::string> arguments) {
+  set_up_logging();
+  std::optional<Options> options = parse_options(std::move(arguments));
+  if (!options) return 0;
+  settle_placement(options->model, options->command);
+  if (options->command == Command::bench) size_for_bench(*options);
+  const std::optional<MpiLaunch> launch = find_mpi_launch();
+  if (launch && launch->rank != 0) return options->command == Command::check ? 0 : follow(*options, *launch);
+  if (options->command == Command::check) return check(*options);
+  for (const std::string& note : options->notes) log_info("{}", note);
+  switch (options->command) {
+    case Command::run: return run(*options);
+    case Command::compare: return compare(*options);
+    case Command::bench: return bench(*options);
+    default: return serve(*options);
+  }
+}
+
+int report(std::string_view message, int status) {
+  std::cout.flush();
+  std::string text = "nibble: ";
+  for (const std::string& line : split(message, '\n')) text += printable(line, 2000) + '\n';
+  std::cerr << text;
+  return status;
+}
+
+}  // namespace
+}  // namespace nibble
+
+int main(int count, char** words) {
+  try {
+    return nibble::dispatch({words + 1, words + count});
+  } catch (const nibble::UsageError& error) {
+    return nibble::report(error.what(), nibble::kBadUsage);
+  } catch (const std::bad_alloc&) {
+    return nibble::report("out of memory. `nibble check` with the same flags says what the model needs",
+                          nibble::kFailed);
+  } catch (const std::exception& error) {
+    return nibble::report(error.what(), nibble::kFailed);
+  }
+}

@@ -1,0 +1,75 @@
+#include "cli/startup.h"
+
+#include "backend/cuda/loader.h"
+#include "base/log.h"
+
+namespace nibble {
+
+void settle_placement(ModelOptions& options, Command command) {
+  Placement& placement = options.placement;
+  if (options.choose_device) placement.device = cuda_device_count() > 0 ? DeviceKind::cuda : DeviceKind::cpu;
+  const std::optional<MpiLaunch> launch = find_mpi_launch();
+  if (launch && command == Command::compare) fail_usage("compare runs on one machine, without mpirun");
+  if (launch && launch->size != options.plan.ranks) {
+    fail_usage("mpirun started {} ranks, but --tensor-parallel-size is {}. They must be equal", launch->size,
+               options.plan.ranks);
+  }
+  const int local_ranks = launch ? launch->local_size : options.plan.ranks;
+  if (!placement.gpus.empty() && std::ssize(placement.gpus) != local_ranks) {
+    fail_usage("--device lists {} GPUs, but this machine runs {} ranks. List one for each rank", placement.gpus.size(),
+               local_ranks);
+  }
+  if (placement.device != DeviceKind::cuda || !placement.gpus.empty() || placement.device_memory != 0 ||
+      local_ranks == 1)
+    return;
+  if (const int found = cuda_device_count(); found > 0 && found < local_ranks) {
+    fail("{} ranks need a GPU each, and this machine has {}. Ranks can share one, as in --device cuda:0,0", local_ranks,
+         found);
+  }
+}
+
+LoadPlan plan_or_refuse(const std::filesystem::path& folder, const ModelOptions& options) {
+  LoadPlan plan = plan_load(folder, options.plan);
+  plan.findings.throw_problems();
+  for (const Finding& note : plan.findings.notes.items()) log_info("{}", note.text());
+  return plan;
+}
+
+std::filesystem::path tokenizer_folder(const std::filesystem::path& model_folder, const Options& options) {
+  ModelLocation location = options.model.location;
+  if (options.text.tokenizer.empty() || options.text.tokenizer == location.model) return model_folder;
+  location.model = options.text.tokenizer;
+  location.revision = "main";
+  return resolve_model(location);
+}
+
+GenerationDefaults generation_defaults(const std::filesystem::path& folder, const TextOptions& options) {
+  GenerationDefaults defaults = read_generation_defaults(folder);
+  if (options.generation_config != "auto") defaults = {.end_tokens = std::move(defaults.end_tokens)};
+  if (options.generation_config != "auto" && options.generation_config != "vllm") {
+    const Config named = Config::read(std::filesystem::path(options.generation_config) / "generation_config.json");
+    if (!named) fail("--generation-config: {} has no generation_config.json", printable(options.generation_config));
+    apply_generation_config(named, defaults);
+  }
+  apply_generation_config(options.generation_overrides, defaults);
+  return defaults;
+}
+
+RunningModel::RunningModel(const LoadPlan& plan, const ModelOptions& options)
+    : model_(plan, options.placement, options.memory),
+      engine_(model_, model_.leader().pool(), memory(), {plan.spec->vocab, options.share_prefixes, options.seed}) {}
+
+int follow(const Options& options, const MpiLaunch& launch) {
+  set_log_level(LogLevel::error);
+  const ModelOptions& model = options.model;
+  LoadPlan plan;
+  try {
+    plan = plan_or_refuse(resolve_model(model.location), model);
+  } catch (const Error& error) {
+    fail("rank {}: {}", launch.rank, error.what());
+  }
+  follow_mpi_leader(plan, model.placement, model.memory, launch);
+  return 0;
+}
+
+}  // namespace nibble

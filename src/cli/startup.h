@@ -1,0 +1,41 @@
+#pragma once
+
+#include <filesystem>
+
+#include "checkpoint/generation_defaults.h"
+#include "cli/options.h"
+#include "engine/engine.h"
+#include "engine/loaded_model.h"
+
+// The steps from options to a running model, which the commands share.
+namespace nibble {
+
+// Chooses the device, and checks the ranks against it and against mpirun.
+void settle_placement(ModelOptions& options, Command command);
+
+// Throws the plan's problems, and logs its notes.
+LoadPlan plan_or_refuse(const std::filesystem::path& folder, const ModelOptions& options);
+
+std::filesystem::path tokenizer_folder(const std::filesystem::path& model_folder, const Options& options);
+
+GenerationDefaults generation_defaults(const std::filesystem::path& folder, const TextOptions& options);
+
+// A model, loaded and taking requests.
+class RunningModel {
+ public:
+  RunningModel(const LoadPlan& plan, const ModelOptions& options);
+
+  Generator& generator() { return engine_; }
+  const MemoryPlan& memory() { return model_.leader().memory(); }
+  // Only while no request is running.
+  Backend& backend() { return model_.leader().backend(); }
+
+ private:
+  LoadedModel model_;
+  Engine engine_;
+};
+
+// The whole life of a process that mpirun started as any rank but 0.
+int follow(const Options& options, const MpiLaunch& launch);
+
+}  // namespace nibble
