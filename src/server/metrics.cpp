@@ -48,10 +48,10 @@ struct Metrics::State {
   }
 
   prometheus::Family<Counter>& counters(const std::string& name, const std::string& help) {
-    return prometheus::BuildCounter().Name("vllm:" + name).Help(help).Labels(labels).Register(registry);
+    return prometheus::BuildCounter().Name("vllm:" + name).Help(help).Register(registry);
   }
 
-  Counter& counter(const std::string& name, const std::string& help) { return counters(name, help).Add({}); }
+  Counter& counter(const std::string& name, const std::string& help) { return counters(name, help).Add(labels); }
 
   Histogram& histogram(const std::string& name, const std::string& help) {
     return histogram(
@@ -63,7 +63,11 @@ struct Metrics::State {
     return prometheus::BuildHistogram().Name("vllm:" + name).Help(help).Register(registry).Add(labels, bounds);
   }
 
-  Counter& finished(std::string_view reason) { return finishes.Add({{"finished_reason", std::string(reason)}}); }
+  Counter& finished(std::string_view reason) {
+    Labels with_reason = labels;
+    with_reason["finished_reason"] = reason;
+    return finishes.Add(with_reason);
+  }
 
   const Generator& generator;
   Labels labels;

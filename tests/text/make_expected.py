@@ -51,17 +51,20 @@ TEMPLATES = {
     "  {%+ endif %}\n{# note #}\n{% endfor %}{{ eos_token }}\n",
     "tojson": "{{ tools | tojson }}|{{ tools[0] | tojson(indent=2) }}|{{ messages | tojson(ensure_ascii=true) }}|"
     "{{ tools | tojson(separators=(',', ':'), sort_keys=true) }}|{{ '<a>' | tojson }}",
-    "printing": "{{ tools }}|{{ messages[2].tool_calls[0].function.arguments | string }}|{{ none }} {{ true }} {{ 1.0 }}"
+    "printing": "{{ tools }}|{{ messages[2].tool_calls[0].function.arguments | string }}|"
+    "{{ none }} {{ true }} {{ 1.0 }}"
     " {{ 1e20 }} {{ 7 / 2 }} {{ missing }}|{{ tools[0].function.parameters.properties.z.type | upper }}"
     "|{{ ['a\\u00a0b', \"'\\\"\"] }}",
-    "tests": "{% for v in [none, 'a', 1, true, [1], {'k': 1}] %}{{ v is iterable }} {{ v is sequence }} {{ v is mapping }}"
-    " {{ v is number }} {{ v is string }};{% endfor %}{{ missing | length }} {{ missing | items | list }}",
+    "tests": "{% for v in [none, 'a', 1, true, [1], {'k': 1}] %}{{ v is iterable }} {{ v is sequence }} "
+    "{{ v is mapping }} {{ v is number }} {{ v is string }};{% endfor %}"
+    "{{ missing | length }} {{ missing | items | list }}",
     "methods": "{% set text = messages[2].content %}{{ text.split('</think>')[-1].lstrip('\\n') }}|"
     "{{ text.startswith(('<think>', 'x')) }}|{{ messages[1].content[::-1] }}|{{ messages[0].get('name', 'no one') }}|"
     "{% for k, v in tools[0].function.parameters.items() %}{{ k }},{% endfor %}",
     "loops": "{% set ns = namespace(last=-1) %}{% for m in messages %}{% if m.role == 'system' %}{% continue %}"
     "{% endif %}{% set ns.last = loop.index0 %}{{ loop.previtem.role }} {% if m.tool_calls %}{% break %}{% endif %}"
-    "{% endfor %}{{ ns.last }} {{ messages | selectattr('role', 'equalto', 'user') | map(attribute='content') | join }}",
+    "{% endfor %}{{ ns.last }} "
+    "{{ messages | selectattr('role', 'equalto', 'user') | map(attribute='content') | join }}",
     "generation": "{% for m in messages %}\n  {%- generation -%}\n {{ m.content }} \n{% endgeneration %}\n{% endfor %}",
     "macros": "{% macro show(x, pad='') %}{% if x is mapping %}{% for k, v in x | dictsort %}{{ pad ~ k }}:\n"
     "{{ show(v, pad ~ ' ') }}{% endfor %}{% else %}{{ pad }}{{ x }}\n{% endif %}{% endmacro %}{{ show(tools[0]) }}",

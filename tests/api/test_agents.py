@@ -1,0 +1,156 @@
+import json
+import re
+
+import openai
+import pytest
+from scripted import write_scripted_model
+from serving import Server
+
+PARAMETERS = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "maxLength": 6}, "days": {"type": "integer", "minimum": 1, "maximum": 9}},
+    "required": ["city", "days"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}]
+ARGUMENTS = {"city": "Zürich", "days": 2}
+TEXT = json.dumps(ARGUMENTS, ensure_ascii=False)
+
+# What the model says, the markers that are special tokens, and how the prompt ends.
+MARKUPS = {
+    "laguna": (
+        "Let me see.</think><tool_call>weather<arg_key>city</arg_key><arg_value>Zürich</arg_value>"
+        "<arg_key>days</arg_key><arg_value>2</arg_value></tool_call>",
+        ["</think>", "<tool_call>", "</tool_call>"],
+        "<think>",
+    ),
+    "gemma4": (
+        '<|channel>thought\nLet me see.\n<channel|><|tool_call>call:weather{city:<|"|>Zürich<|"|>,days:2}<tool_call|>',
+        ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'],
+        "",
+    ),
+    "llama3": (f'<|python_tag|>{{"name": "weather", "parameters": {TEXT}}}', ["<|python_tag|>"], ""),
+    "llama4": (
+        '<|python_start|>[weather(city="Zürich", days=2)]<|python_end|>',
+        ["<|python_start|>", "<|python_end|>"],
+        "",
+    ),
+    "qwen3": (
+        f'<think>\nLet me see.\n</think>\n\n<tool_call>\n{{"name": "weather", "arguments": {TEXT}}}\n</tool_call>',
+        [],
+        "",
+    ),
+    "qwen3-coder": (
+        "<tool_call>\n<function=weather>\n<parameter=city>\nZürich\n</parameter>\n<parameter=days>\n2\n</parameter>\n"
+        "</function>\n</tool_call>",
+        [],
+        "",
+    ),
+    "mistral": (f"[TOOL_CALLS]weather[ARGS]{TEXT}", ["[TOOL_CALLS]", "[ARGS]"], ""),
+    "gpt-oss": (
+        "<|channel|>analysis<|message|>Let me see.<|end|><|start|>assistant<|channel|>commentary to=functions.weather "
+        f"<|constrain|>json<|message|>{TEXT}<|call|>",
+        ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|constrain|>", "<|call|>"],
+        "<|start|>assistant",
+    ),
+}
+
+
+def serve_markup(folder, name, *flags):
+    reply, special, prompt_end = MARKUPS[name]
+    # Like a real template, it shows the markers that its model uses.
+    template = f"{{# {reply} #}}{{% for m in messages %}}{{{{ m.content }}}}{{% endfor %}}{prompt_end}\n\n"
+    return Server(write_scripted_model(folder, reply, template, special), *flags)
+
+
+@pytest.mark.parametrize("name", MARKUPS)
+def test_calls_and_reasoning_need_no_flag(tmp_path, name):
+    with serve_markup(tmp_path, name) as server:
+        whole = server.chat(tools=TOOLS).choices[0]
+        request = {"model": "m", "messages": [{"role": "user", "content": "Hello"}], "temperature": 0}
+        with server.client.chat.completions.stream(**request, tools=TOOLS) as stream:
+            streamed = stream.get_final_completion().choices[0]
+        answer = {"role": "tool", "tool_call_id": whole.message.tool_calls[0].id, "content": "rain"}
+        assert server.chat([*request["messages"], whole.message, answer], tools=TOOLS).choices[0].message.tool_calls
+
+    for choice in [whole, streamed]:
+        (call,) = choice.message.tool_calls
+        assert (call.function.name, json.loads(call.function.arguments)) == ("weather", ARGUMENTS)
+        assert re.fullmatch(r"\w{9}" if name == "mistral" else r"chatcmpl-tool-\w+", call.id)
+        assert (choice.finish_reason, choice.message.content or "") == ("tool_calls", "")
+        assert getattr(choice.message, "reasoning", None) == ("Let me see." if "Let me" in MARKUPS[name][0] else None)
+
+
+def test_requests_steer_reasoning_and_calls(tmp_path):
+    with serve_markup(tmp_path, "qwen3") as server:
+        unparsed = server.chat(tools=TOOLS, tool_choice="none", include_reasoning=False)
+        assert unparsed.choices[0].message.content.startswith("<tool_call>")
+        assert (unparsed.choices[0].message.reasoning, unparsed.choices[0].message.tool_calls) == (None, [])
+        assert unparsed.usage.completion_tokens_details.reasoning_tokens > 0
+
+        shaped = server.chat(structured_outputs={"choice": ["sun"]}).choices[0].message
+        assert (shaped.reasoning, shaped.content) == ("Let me see.", "sun")
+        hurried = server.chat(structured_outputs={"choice": ["sun"]}, thinking_token_budget=1).choices[0].message
+        assert "Let me see."[:-2].startswith(hurried.reasoning) and hurried.content == "sun"
+
+
+def test_flags_override_the_parsers(tmp_path):
+    flags = ["--enable-auto-tool-choice", "--tool-call-parser", "mistral", "--reasoning-parser", "gemma4"]
+    with serve_markup(tmp_path, "qwen3", *flags) as server:
+        assert server.chat(tools=TOOLS).choices[0].message.content == MARKUPS["qwen3"][0]
+
+
+def check_arguments(text):
+    arguments = json.loads(text)
+    assert list(arguments) == ["city", "days"]
+    assert len(arguments["city"]) <= 6 and arguments["days"] in range(1, 10)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_random_model_is_held_to_the_schema(server, seed):
+    sampling = {
+        "temperature": 2,
+        "seed": seed,
+        "logit_bias": dict.fromkeys(map(str, server.json("/tokenize", {"prompt": " 1\n2\t"})["tokens"]), -100),
+    }
+    schema = {"type": "json_schema", "json_schema": {"name": "w", "schema": PARAMETERS}}
+    for choice in server.chat(response_format=schema, n=2, **sampling).choices:
+        check_arguments(choice.message.content)
+    check_arguments(
+        server.complete(structured_outputs={"json": json.dumps(PARAMETERS)}, max_tokens=200, **sampling).choices[0].text
+    )
+
+    named = {"type": "function", "function": {"name": "weather"}}
+    for tool_choice, reason in [("required", "tool_calls"), (named, "stop")]:
+        choice = server.chat(tools=TOOLS, tool_choice=tool_choice, parallel_tool_calls=False, **sampling).choices[0]
+        (call,) = choice.message.tool_calls
+        assert (call.function.name, choice.finish_reason) == ("weather", reason)
+        check_arguments(call.function.arguments)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "pattern"),
+    [
+        ({"regex": r"\d{3}-[a-c]{2}"}, r"[0-9]{3}-[a-c]{2}"),
+        ({"choice": ["oui", "né"]}, "oui|né"),
+        ({"grammar": 'root ::= "SELECT " column\ncolumn ::= "a" | "b"'}, "SELECT [ab]"),
+    ],
+)
+def test_other_kinds_of_structure(server, outputs, pattern):
+    for choice in server.chat(structured_outputs=outputs, temperature=2, seed=0, n=4).choices:
+        assert re.fullmatch(pattern, choice.message.content)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"tools": TOOLS}, "--tool-call-parser"),
+        ({"tool_choice": "required"}, "no 'tools'"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "tides"}}}, "tides"),
+        ({"structured_outputs": {"regex": "("}}, "not usable"),
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "just one"),
+    ],
+)
+def test_refusals(server, fields, words):
+    with pytest.raises(openai.BadRequestError, match=words):
+        server.chat(**fields)
