@@ -55,8 +55,9 @@ __global__ void __launch_bounds__(kWarps* kWarpLanes) attend_plain_kernel(const 
   const int32_t* pages = page_table(attention, sequence);
 
   float most = kLowestScore;
-  float total = 0;
-  float sums[kLaneDims] = {};
+  // Over thousands of keys, float32 sums would drift by more than anything else on this path.
+  double total = 0;
+  double sums[kLaneDims] = {};
   for (int seen = math.mask.first_visible(position); seen <= position; ++seen) {
     const int64_t key = slot_index(math, pages[seen / kPageTokens], kv_head, HeadKind::key, seen % kPageTokens);
     const int64_t value = slot_index(math, pages[seen / kPageTokens], kv_head, HeadKind::value, seen % kPageTokens);
@@ -76,11 +77,11 @@ __global__ void __launch_bounds__(kWarps* kWarpLanes) attend_plain_kernel(const 
       if (dim < math.head_dim) sums[i] = sums[i] * decay + weight * read_cache(attention.cache, value + dim);
     }
   }
-  const float factor = output_factor(attention, head, most, total);
+  const float factor = output_factor(attention, head, most, static_cast<float>(total));
 #pragma unroll
   for (int i = 0; i < kLaneDims; ++i) {
     const int dim = i * kWarpLanes + lane_index();
-    if (dim < math.head_dim) write_output(attention, row, head, dim, sums[i] * factor);
+    if (dim < math.head_dim) write_output(attention, row, head, dim, static_cast<float>(sums[i]) * factor);
   }
 }
 

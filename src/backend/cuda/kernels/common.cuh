@@ -49,10 +49,14 @@ __device__ __forceinline__ float from_e4m3(uint32_t bits) {
   return __uint_as_float((bits & 0x80) << 24 | (bits & 0x7F) << 20) * 0x1p120F;
 }
 
-// Bytes 1 and 3 as two bf16 values.
+// Bytes 1 and 3 as two bf16 values, 2^120 times too small and then not.
+__device__ __forceinline__ uint32_t raw_odd_e4m3(uint32_t bytes) {
+  return mask_and_flip(bytes >> 4, 0x07F007F0, bytes & 0x80008000);
+}
+
 __device__ __forceinline__ uint32_t widen_odd_e4m3(uint32_t bytes) {
   constexpr uint32_t kTwoTo120 = 0x7B807B80;
-  return multiply_bf16(mask_and_flip(bytes >> 4, 0x07F007F0, bytes & 0x80008000), kTwoTo120);
+  return multiply_bf16(raw_odd_e4m3(bytes), kTwoTo120);
 }
 
 __device__ __forceinline__ float load(const Rows& rows, int row, int col) {

@@ -137,10 +137,19 @@ class UnitReader {
     }
   }
 
-  // The A operand of a step, less its zero points but not scaled. Steps are read in order.
+  // Minus the zero point of the lane's first or second row, twice, in the units of that row's operands.
+  __device__ __forceinline__ uint32_t negated_zero(int group, int row) const {
+    const uint32_t zeros = decoding_.zeros_at != 0
+                               ? as<uint16_t>(unit_ + decoding_.zeros_at + stored_group(group) * kTileRows)
+                               : middle_code(F::kCodes) * 0x0101;
+    if (row == 0) return __byte_perm(zeros, 0x80, 0x4040);
+    if constexpr (F::kSecondRowShift == 0) return __byte_perm(zeros, 0x80, 0x4141);
+    return __byte_perm(zeros, 0, 0x4141) * (1 << F::kSecondRowShift) + 0x80008000;
+  }
+
+  // The A operand of a step: raw codes, as raw_exponent() describes. Steps are read in order.
   __device__ __forceinline__ void read_step(int step, uint32_t (&a)[4]) {
     if (step + 1 < F::kSteps) fetch(step + 1);
-    if (step % F::kGroupSteps == 0) read_zeros(step / F::kGroupSteps);
 #pragma unroll
     for (int reg = 0; reg < 4; ++reg) a[reg] = decode(step * F::kStepWords, reg);
   }
@@ -163,47 +172,23 @@ class UnitReader {
     }
   }
 
-  __device__ __forceinline__ void read_zeros(int group) {
-    if constexpr (F::kCodes == CodeKind::int4 || F::kCodes == CodeKind::int8) {
-      const uint32_t zeros = decoding_.zeros_at != 0
-                                 ? as<uint16_t>(unit_ + decoding_.zeros_at + stored_group(group) * kTileRows)
-                                 : middle_code(F::kCodes) * 0x0101;
-      if constexpr (F::kCodes == CodeKind::int4) {
-        // 0xC300 + z is -(128 + z).
-        offsets_[0] = __byte_perm(zeros, 0xC3, 0x4040);
-        offsets_[1] = __byte_perm(zeros, 0xC3, 0x4141);
-      } else {
-        offsets_[0] = centre_even_bytes(__byte_perm(zeros, 0, 0x0000)) ^ 0x80008000;
-        offsets_[1] = centre_even_bytes(__byte_perm(zeros, 0, 0x1111)) ^ 0x80008000;
-      }
-    }
-  }
-
-  // Bytes 0 and 2, less 128. A bf16 has room for seven bits beside 128; the eighth picks between -128 and -256.
-  __device__ __forceinline__ static uint32_t centre_even_bytes(uint32_t bytes) {
-    return add_bf16(mask_and_flip(bytes, 0x007F007F, 0x43004300), mask_and_flip(bytes, 0x00800080, 0xC380C380));
-  }
-
   // See place_code() for where the bits are.
   __device__ __forceinline__ uint32_t decode(int first_word, int reg) const {
     const uint32_t word = words_[first_word + reg * F::kStepWords / 4];
     if constexpr (F::kCodes == CodeKind::int4) {
-      // 0x4300 + code is 128 + code.
-      return add_bf16(mask_and_flip(word >> (4 * reg), 0x000F000F, 0x43004300), offsets_[reg % 2]);
+      return word >> (reg / 2 * 8) & (reg % 2 == 0 ? 0x000F000F : 0x00F000F0);
     } else if constexpr (F::kCodes == CodeKind::int8) {
-      return add_bf16(centre_even_bytes(word >> (8 * (reg % 2))), offsets_[reg % 2]);
+      return __byte_perm(word, 0, reg % 2 == 0 ? 0x4240 : 0x4341);
     } else if constexpr (F::kCodes == CodeKind::fp4) {
-      constexpr uint32_t kTwoTo126 = 0x7E807E80;
-      if (reg < 3) return multiply_bf16(word << (3 * reg) & 0x81C081C0, kTwoTo126);
-      const uint32_t magnitude = mask_and_flip(word >> 5, 0x01000100, word >> 4 & 0x00C000C0);
-      return multiply_bf16(mask_and_flip(word << 1, 0x80008000, magnitude), kTwoTo126);
+      if (reg < 3) return word << (3 * reg) & 0x81C081C0;
+      return mask_and_flip(word << 1, 0x80008000, mask_and_flip(word >> 5, 0x01000100, word >> 4 & 0x00C000C0));
     } else if constexpr (F::kCodes == CodeKind::table4) {
       // A shuffle reads five bits of the lane number, and the fifth does not matter.
       return __byte_perm(__shfl_sync(kAllLanes, decoding_.table_entry, static_cast<int>(word >> (4 * reg))),
                          __shfl_sync(kAllLanes, decoding_.table_entry, static_cast<int>(word >> (4 * reg + 16))),
                          0x5410);
     } else if constexpr (F::kCodes == CodeKind::fp8) {
-      return widen_odd_e4m3(reg % 2 == 0 ? word << 8 : word);
+      return raw_odd_e4m3(reg % 2 == 0 ? word << 8 : word);
     } else if constexpr (F::kCodes == CodeKind::f16) {
       return pack_bf16(from_f16(word), from_f16(word >> 16));
     } else if constexpr (F::kCodes == CodeKind::f32) {
@@ -215,7 +200,6 @@ class UnitReader {
 
   const std::byte* unit_;
   const LaneDecoding& decoding_;
-  uint32_t offsets_[2] = {};
   uint32_t words_[F::kSteps * F::kStepWords];
 };
 

@@ -4,6 +4,27 @@
 
 namespace nibble::cuda {
 
+// A code becomes a bf16 operand with no more than a shift and a mask: its bits land in the subnormals and just above,
+// where they stand for its value times 2 to this power. Whoever multiplies by it makes up for that.
+constexpr int raw_exponent(CodeKind codes) {
+  switch (codes) {
+    case CodeKind::int4:
+    case CodeKind::int8: return -133;
+    case CodeKind::fp4: return -126;
+    case CodeKind::fp8: return -120;
+    default: return 0;
+  }
+}
+
+constexpr float power_of_two(int exponent) {
+  float power = 1;
+  for (; exponent > 0; --exponent) power *= 2;
+  for (; exponent < 0; ++exponent) power /= 2;
+  return power;
+}
+
+constexpr uint32_t bf16_pair_power_of_two(int exponent) { return static_cast<uint32_t>(exponent + 127) * 0x00800080; }
+
 // What an inner loop is compiled for. With a kind of scale, it serves that one layout. Without, it serves any kind,
 // and also units with fewer groups, whose scales it reads more than once.
 template <CodeKind kCodeKind, int kGroupCount, ScaleKind kScaleKind = ScaleKind::none>
@@ -15,6 +36,10 @@ struct Format {
   static constexpr int kGroupSteps = kSteps / kGroups;
   static constexpr int kStepWords = words_per_step(kCodes);
   static constexpr int kCodeBytes = unit_code_bytes(kCodes);
+  static constexpr int kRawExponent = raw_exponent(kCodes);
+  // A lane's second row of int4 codes is left four bits up, which saves a shift.
+  static constexpr int kSecondRowShift = kCodes == CodeKind::int4 ? 4 : 0;
+  static constexpr bool kInteger = kCodes == CodeKind::int4 || kCodes == CodeKind::int8;
   static constexpr bool kScaled = code_bits(kCodes) <= 8;
   static constexpr int kMostBytes = kCodeBytes + (kScaled ? kGroups * kTileRows * 5 : 0);  // float32 scales, and zeros
   // The others are not worth the time that Hopper's own kernels take to compile.

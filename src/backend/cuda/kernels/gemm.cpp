@@ -1,8 +1,13 @@
 #include "backend/cuda/kernels/gemm.h"
 
+#include <cuda.h>
+#include <dlfcn.h>
+
 #include <algorithm>
+#include <bit>
 
 #include "backend/cuda/kernels/formats.h"
+#include "base/error.h"
 
 namespace nibble::cuda {
 namespace {
@@ -18,6 +23,25 @@ int count_strips(GemmArgs& args) {
   return args.first_strip[matrices.jobs()];
 }
 
+TensorMap map_panels(const Rows& rows, int row_count, int width, int tile_rows) {
+  // The runtime has loaded the driver by now. Linking to it would keep the module from opening where there is none.
+  static const auto kEncode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
+      dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuTensorMapEncodeTiled"));
+  const std::array<cuuint64_t, 2> size = {static_cast<cuuint64_t>(width), static_cast<cuuint64_t>(row_count)};
+  const cuuint64_t row_bytes = cuuint64_t{2} * rows.stride;
+  const std::array<cuuint32_t, 2> box = {kPanelCols, static_cast<cuuint32_t>(tile_rows)};
+  const std::array<cuuint32_t, 2> steps = {1, 1};
+  CUtensorMap map{};
+  const CUresult result =
+      kEncode == nullptr ? CUDA_ERROR_NOT_FOUND
+                         : kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, rows.data, size.data(), &row_bytes,
+                                   box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result != CUDA_SUCCESS)
+    fail("the NVIDIA driver could not make a tensor map (error {})", static_cast<int>(result));
+  return std::bit_cast<TensorMap>(map);
+}
+
 void plan_ring(GemmArgs& args, const GpuLimits& limits, int tile_rows, bool may_share) {
   const Matrices& matrices = args.product.matrices;
   const int cols = matrices.mixed_layouts ? kColumnMultiple : unit_cols(matrices.views[0].layout.codes);
@@ -30,7 +54,7 @@ void plan_ring(GemmArgs& args, const GpuLimits& limits, int tile_rows, bool may_
   const auto stages_in = [&](int bytes) {
     return std::min((bytes - kGemmSpareBytes) / args.stage_bytes, kGemmMostStages);
   };
-  const bool shares = may_share && stages_in(limits.half_shared_bytes()) >= 3 && tune("GEMM_SHARE", 1);
+  const bool shares = may_share && stages_in(limits.half_shared_bytes()) >= 3;
   args.stages = stages_in(shares ? limits.half_shared_bytes() : limits.block_shared_bytes);
 }
 
@@ -105,7 +129,12 @@ void multiply_gemm(Launcher& launcher, const Product& product, const PartialSums
   const int most_resident = wgmma ? wgmma_resident_blocks(tile_rows) : 1;
   const int row_tiles = routed ? routing.most_tiles : divide_up(product.rows, tile_rows);
   GemmArgs args{.product = product};
-  plan_ring(args, limits, tile_rows, most_resident > 1);
+  args.input_by_map = wgmma && !routed && product.input.row_map == nullptr && tune("TMA", 1);
+  if (args.input_by_map) {
+    args.input_map =
+        map_panels(product.input.rows, product.rows, input_width(product.input, product.matrices.views[0]), tile_rows);
+  }
+  plan_ring(args, limits, tile_rows, most_resident > 1 && (routed || tune("GEMM_WAVE", 1) == 2));
   if (!routed)
     args.splits = choose_splits(product, limits, count_strips(args) * row_tiles, tile_rows, partial_sums.capacity);
   const SplitSums split = args.splits > 1 ? divert_to_splits(args, partial_sums.data) : SplitSums{};

@@ -98,7 +98,7 @@ __device__ __forceinline__ void begin_gemm(const GemmArgs& args) {
   if (thread_index() == 0) {
     StageCursor cursor(args);
     for (int stage = 0; stage < args.stages; ++stage, cursor.advance()) {
-      init_barrier(cursor.full_barrier(), kGemmProducerWarps * kWarpLanes);
+      init_barrier(cursor.full_barrier(), kGemmProducerWarps * (args.input_by_map ? 1 : kWarpLanes));
       init_barrier(cursor.free_barrier(), kGemmConsumerWarps);
     }
   }
@@ -155,18 +155,26 @@ class InputCopier {
     }
   }
 
+  __device__ __forceinline__ int panels() const { return panels_; }
+
   __device__ __forceinline__ void copy(const StageCursor& cursor, int unit) const {
     const int chunk = thread_index() % 8;
     uint32_t to =
         shared_address(cursor.input()) + first_row() * kPanelRowBytes + (chunk ^ first_row() % 8) * kChunkBytes;
-    for (int panel = 0; panel < panels_; ++panel, to += kRows * kPanelRowBytes) {
-      const int col = (unit * panels_ + panel) * kPanelCols + 8 * chunk;
-      const int bytes = 2 * min(max(width_ - col, 0), 8);
-      const std::byte* from = data_ + (bytes > 0 ? 2 * col : 0);
+#pragma unroll 1
+    for (int panel = unit * panels_; panel < (unit + 1) * panels_; ++panel, to += kRows * kPanelRowBytes) {
+      const int col = panel * kPanelCols + 8 * chunk;
+      const auto each_row = [&](const std::byte* from, auto... bytes) {
 #pragma unroll
-      for (int i = 0; i < kRows / 16; ++i) {
-        if (row_chunks_[i] >= 0)
-          copy_chunk(to + 16 * i * kPanelRowBytes, from + int64_t{row_chunks_[i]} * kChunkBytes, bytes);
+        for (int i = 0; i < kRows / 16; ++i) {
+          if (row_chunks_[i] < 0) continue;
+          copy_chunk(to + 16 * i * kPanelRowBytes, from + int64_t{row_chunks_[i]} * kChunkBytes, bytes...);
+        }
+      };
+      if (col + 8 <= width_) {
+        each_row(data_ + 2 * col);
+      } else {
+        each_row(col < width_ ? data_ + 2 * col : data_, 2 * max(width_ - col, 0));
       }
     }
   }
@@ -179,6 +187,16 @@ class InputCopier {
   int panels_;
   int row_chunks_[kRows / 16];
 };
+
+template <int kRows>
+__device__ __forceinline__ void copy_input_by_map(const GemmArgs& args, const GemmItem& item, const StageCursor& cursor,
+                                                  int unit, int panels) {
+  constexpr int kPanelBytes = kRows * kPanelRowBytes;
+  const int panel = warp_index() - kGemmConsumerWarps;
+  if (panel >= panels || lane_index() != 0) return;
+  copy_box(shared_address(cursor.input()) + panel * kPanelBytes, &args.input_map, (unit * panels + panel) * kPanelCols,
+           item.first_row, kPanelBytes, cursor.full_barrier());
+}
 
 template <int kRows, bool kBulk>
 __device__ __forceinline__ void produce(const GemmArgs& args) {
@@ -207,8 +225,14 @@ __device__ __forceinline__ void produce(const GemmArgs& args) {
       } else {
         weights.copy(cursor, unit);
       }
-      input.copy(cursor, unit);
-      arrive_after_copies(cursor.full_barrier());
+      if (kBulk && args.input_by_map) {
+        copy_input_by_map<kRows>(args, item, cursor, unit, input.panels());
+        __syncwarp();
+        arrive_if(lane_index() == 0, cursor.full_barrier());
+      } else {
+        input.copy(cursor, unit);
+        arrive_after_copies(cursor.full_barrier());
+      }
     }
   }
   commit_copies();
@@ -220,7 +244,20 @@ struct ItemWeights {
   LaneDecoding decoding;
   UnitLayout layout;
   int stages;
+  bool input_by_map;
 };
+
+// Operands stay a little too small, as the factor that would make up all of raw_exponent() is beyond bf16.
+inline constexpr int kIntegerBoost = 127;
+inline constexpr int kFloatScaleBoost = 100;
+
+constexpr float operand_shortfall(CodeKind codes) {
+  constexpr float kInteger = power_of_two(-raw_exponent(CodeKind::int4) - kIntegerBoost);
+  constexpr float kFp4 = power_of_two(-raw_exponent(CodeKind::fp4) - kFloatScaleBoost);
+  constexpr float kFp8 = power_of_two(-raw_exponent(CodeKind::fp8) - kFloatScaleBoost);
+  if (codes == CodeKind::int4 || codes == CodeKind::int8) return kInteger;
+  return codes == CodeKind::fp4 ? kFp4 : codes == CodeKind::fp8 ? kFp8 : 1;
+}
 
 // A consumer's reader of one tile in a stage. Its operands are scaled, and so rounded to bf16.
 template <class F>
@@ -233,16 +270,32 @@ class ScaledReader {
   __device__ __forceinline__ void read_step(int step, uint32_t (&a)[4]) {
     reader_.read_step(step, a);
     if constexpr (F::kScaled) {
-      if (step % F::kGroupSteps == 0) scales_ = reader_.bf16_scales(step / F::kGroupSteps);
+      if (step % F::kGroupSteps == 0) begin_group(step / F::kGroupSteps);
 #pragma unroll
-      for (int reg = 0; reg < 4; ++reg)
-        a[reg] = multiply_bf16(a[reg], __byte_perm(scales_, 0, reg % 2 == 0 ? 0x1010 : 0x3232));
+      for (int reg = 0; reg < 4; ++reg) {
+        if constexpr (F::kInteger) a[reg] = multiply_add_bf16(a[reg], boost(reg % 2), offsets_[reg % 2]);
+        a[reg] = multiply_bf16(a[reg], scales_[reg % 2]);
+      }
     }
   }
 
  private:
+  static constexpr uint32_t boost(int row) { return bf16_pair_power_of_two(kIntegerBoost - row * F::kSecondRowShift); }
+
+  __device__ __forceinline__ void begin_group(int group) {
+    uint32_t both = reader_.bf16_scales(group);
+    if constexpr (!F::kInteger && F::kRawExponent != 0)
+      both = multiply_bf16(both, bf16_pair_power_of_two(kFloatScaleBoost));
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      scales_[row] = __byte_perm(both, 0, row == 0 ? 0x1010 : 0x3232);
+      if constexpr (F::kInteger) offsets_[row] = multiply_bf16(reader_.negated_zero(group, row), boost(row));
+    }
+  }
+
   UnitReader<F> reader_;
-  uint32_t scales_ = 0;
+  uint32_t scales_[2] = {};
+  uint32_t offsets_[2] = {};
 };
 
 // Where a step's columns are in row 0 of a stage's input, before swizzling.
@@ -269,7 +322,8 @@ class ResultWriter {
       cols_[half] = min(matrix.rows - matrix_row, 2);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        scale_[half][i] = i < cols_[half] ? row_scale(matrix, matrix_row + i) : 0;
+        scale_[half][i] =
+            i < cols_[half] ? row_scale(matrix, matrix_row + i) * operand_shortfall(matrix.layout.codes) : 0;
         bias_[half][i] = i < cols_[half] && item.split == 0 ? bias_at(matrix, matrix_row + i) : 0;
       }
     }
@@ -385,7 +439,8 @@ __device__ __forceinline__ void consume(const GemmArgs& args, const Multiply& mu
   for (int index = static_cast<int>(blockIdx.x); index < items.count(); index += static_cast<int>(gridDim.x)) {
     const GemmItem item = items[index];
     if (item.empty()) continue;
-    const ItemWeights weights{LaneDecoding(*item.matrix[0]), item.matrix[0]->layout, item.end_unit - item.first_unit};
+    const ItemWeights weights{LaneDecoding(*item.matrix[0]), item.matrix[0]->layout, item.end_unit - item.first_unit,
+                              args.input_by_map};
     GemmSums<kRows> sums = {};
     multiply(weights, cursor, sums);
     ResultWriter<kRows>(args, item).write(sums);

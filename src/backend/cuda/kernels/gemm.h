@@ -22,7 +22,14 @@ inline constexpr int kGemmSpareBytes = kPanelAlignment + 2 * 8 * kGemmMostStages
 // Blocks of short tiles are small enough to share a multiprocessor.
 constexpr int wgmma_resident_blocks(int tile_rows) { return tile_rows <= 32 ? 2 : 1; }
 
+// A CUtensorMap, which tells Hopper's copy engine how to fetch and swizzle a panel.
+struct alignas(64) TensorMap {
+  std::array<uint64_t, 16> opaque{};
+};
+
 struct GemmArgs {
+  TensorMap input_map;
+  bool input_by_map = false;
   Product product;
   // Jobs are cut into strips of kGemmItemTiles tiles, half of them from each matrix of a pair.
   std::array<int, kMaxSiblings + 1> first_strip{};

@@ -15,6 +15,8 @@ constexpr int kMostWarps = 16;
 constexpr int kMostDepth = 6;
 constexpr int kMostBlockTiles = 32;
 constexpr int kMostUnitBytes = unit_code_bytes(CodeKind::f32);
+// The input is multiplied by 2 to this power to meet raw codes, or their products would underflow.
+constexpr int kInputBoost = 80;
 constexpr int kRowPadding = 8;  // elements; it puts the input's rows in different banks
 
 struct GemvArgs {
@@ -22,6 +24,7 @@ struct GemvArgs {
   JobBlocks first_block{};
   int rows = 0;  // for each block
   bool routing_settled = false;
+  int late = 0;
   int prefetch_bytes = 0;  // beyond its ring, for each warp
   // Shared memory holds the input in bf16, each warp's sums of squares, its sums for each tile, and the rings.
   int squares_at = 0;
@@ -75,8 +78,11 @@ class Ring {
                                 : second + int64_t{begin - first_units} * unit_bytes_;
   }
 
-  __device__ __forceinline__ void fill(int prefetch_bytes) {
+  __device__ __forceinline__ void fill() {
     for (int slot = 0; slot < depth_; ++slot) refill<0, kMostUnitBytes>();
+  }
+
+  __device__ __forceinline__ void prefetch(int prefetch_bytes) const {
     const int contiguous = left_ > left_at_second_ ? left_ - max(left_at_second_, 0) : left_;
     const int bytes = min(contiguous * unit_bytes_, prefetch_bytes);
     if (lane_index() == 0 && bytes > 0 && left_ != left_at_second_) prefetch_bulk(next_, bytes);
@@ -124,26 +130,38 @@ __device__ __forceinline__ void stage_rows(const GemvArgs& args, const MatrixVie
   const int32_t* order = input.staged ? nullptr : matrix.column_order;
   const int width = input_width(input, matrix);
   const int cols = matrix.cols;
-  const bool verbatim = !input.rows.float32 && !input.norm.enabled && order == nullptr;
-  for (int row = 0; row < args.rows; ++row) {
-    const int source_row = input.source_row(first_row + row);
+  const bool boosted = raw_exponent(matrix.layout.codes) != 0;
+  const auto each_chunk = [&](int row, const auto& take) {
     std::byte* staged = dynamic_shared() + row * (cols + kRowPadding) * 2;
-    float squares = 0;
-    for (int col = 8 * thread_index(); col < cols; col += 8 * block_threads()) {
-      if (verbatim) {
-        const int bytes = 2 * min(max(width - col, 0), 8);
-        copy_chunk(shared_address(staged + 2 * col), input.rows.at(source_row, bytes > 0 ? col : 0), bytes);
-      } else {
-        as<uint4>(staged + 2 * col) = read_columns(input, order, width, source_row, col, squares).packed();
-      }
+    for (int col = 8 * thread_index(); col < cols; col += 8 * block_threads()) take(col, as<uint4>(staged + 2 * col));
+  };
+  const auto boost = [&](uint4 pairs) {
+    const uint32_t factor = bf16_pair_power_of_two(boosted ? kInputBoost : 0);
+    return uint4{multiply_bf16(pairs.x, factor), multiply_bf16(pairs.y, factor), multiply_bf16(pairs.z, factor),
+                 multiply_bf16(pairs.w, factor)};
+  };
+  if (!input.rows.float32 && !input.norm.enabled && order == nullptr) {
+    for (int row = 0; row < args.rows; ++row) {
+      const std::byte* source = input.rows.at(input.source_row(first_row + row), 0);
+      each_chunk(row, [&](int col, uint4& to) {
+        copy_chunk(shared_address(&to), source + (col < width ? 2 * col : 0), 2 * min(max(width - col, 0), 8));
+      });
     }
-    if (!input.norm.enabled) continue;
-    squares = warp_sum(squares);
-    if (lane_index() == 0) (&as<float>(dynamic_shared() + args.squares_at))[row * kMostWarps + warp_index()] = squares;
-  }
-  if (verbatim) {
     commit_copies();
     await_copies<0>();
+    for (int row = 0; row < args.rows && boosted; ++row)
+      each_chunk(row, [&](int /*col*/, uint4& to) { to = boost(to); });
+  } else {
+    for (int row = 0; row < args.rows; ++row) {
+      const int source_row = input.source_row(first_row + row);
+      float squares = 0;
+      each_chunk(row, [&](int col, uint4& to) {
+        to = boost(read_columns(input, order, width, source_row, col, squares).packed());
+      });
+      squares = warp_sum(squares);
+      if (lane_index() == 0)
+        (&as<float>(dynamic_shared() + args.squares_at))[row * kMostWarps + warp_index()] = squares;
+    }
   }
   __syncthreads();
 }
@@ -161,20 +179,33 @@ __device__ __forceinline__ void multiply_unit(UnitReader<F> reader, uint32_t inp
   for (int group = 0; group < F::kGroups; ++group) {
     const float2 scales = reader.scales(group);
     float group_sums[4] = {};
+    // The tensor cores have time to spare, and take off the zero points too.
+    float zero_sums[4] = {};
+    uint32_t zeros[4] = {};
+    if constexpr (F::kInteger) {
+      zeros[0] = zeros[2] = reader.negated_zero(group, 0);
+      zeros[1] = zeros[3] = reader.negated_zero(group, 1);
+    }
 #pragma unroll
     for (int step = group * F::kGroupSteps; step < (group + 1) * F::kGroupSteps; ++step) {
       if (step % 2 == 0) load_matrices(b, input + step * kStepCols * 2);
       uint32_t a[4];
       reader.read_step(step, a);
       mma(group_sums, a, b[step % 2 * 2], b[step % 2 * 2 + 1]);
+      if constexpr (F::kInteger) mma(zero_sums, zeros, b[step % 2 * 2], b[step % 2 * 2 + 1]);
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] += group_sums[i] * (i < 2 ? scales.x : scales.y);
+    for (int i = 0; i < 4; ++i) {
+      sums[i] += (F::kInteger ? group_sums[i] + zero_sums[i] : group_sums[i]) * (i < 2 ? scales.x : scales.y);
+    }
   }
 }
 
 template <class F>
 __device__ __forceinline__ void multiply_units(const GemvArgs& args, const Share& share, Ring& ring) {
+  constexpr int kShortfall = F::kRawExponent == 0 ? 0 : -F::kRawExponent - kInputBoost;
+  constexpr float kFirstFactor = power_of_two(kShortfall);
+  constexpr float kSecondFactor = power_of_two(kShortfall - F::kSecondRowShift);
   const int lane = lane_index();
   const LaneDecoding decoding(*share.first);
   // The operand has room for eight rows. The spare ones repeat the last.
@@ -197,7 +228,7 @@ __device__ __forceinline__ void multiply_units(const GemvArgs& args, const Share
     for (int i = 0; i < 2; ++i) {
       const int row = lane % 4 * 2 + i;
       float* to = tile_sums(args, tile, warp_index()) + row * kTileRows + lane / 4 * 2;
-      if (row < args.rows) *reinterpret_cast<float2*>(to) = {sums[i], sums[i + 2]};
+      if (row < args.rows) *reinterpret_cast<float2*>(to) = {sums[i] * kFirstFactor, sums[i + 2] * kSecondFactor};
     }
   }
 }
@@ -236,15 +267,17 @@ __global__ void __launch_bounds__(kMostWarps* kWarpLanes, 2) gemv_kernel(const _
   const int first_row = static_cast<int>(blockIdx.y);
   // Holding back the next kernel until now is what settles the routing for it.
   if (matrices.routed() && !args.routing_settled) await_earlier_kernels();
-  allow_next_kernel();
+  if (!args.late || matrices.routed()) allow_next_kernel();
   const int expert = matrices.routed() ? __ldcg(matrices.routing.expert_of_row + first_row) : 0;
   const Share share = expert < 0 ? Share{} : find_share(args, expert);
   if (share.tiles == 0) return await_earlier_kernels();
 
   Ring ring(args, share);
   if (blockIdx.x % 16 == 0) prefetch_array(args.product.input.norm.weight, share.first->inputs * 4);
-  ring.fill(args.prefetch_bytes);
+  ring.fill();
   await_earlier_kernels();
+  allow_next_kernel();
+  ring.prefetch(args.prefetch_bytes);
   stage_rows(args, *share.first, first_row);
   with_format(share.first->layout, [&]<class F>(F) { multiply_units<F>(args, share, ring); });
   __syncthreads();
@@ -275,7 +308,13 @@ int deal_blocks(GemvArgs& args, int blocks) {
       args.first_block[job + 1] = args.first_block[job] + divide_up(matrices.views[job].tiles(), tiles);
       most_tiles = std::max(most_tiles, std::min(tiles, matrices.views[job].tiles()) * halves);
     }
-    if (args.first_block[matrices.jobs()] <= blocks) return most_tiles;
+    const int spare = blocks - args.first_block[matrices.jobs()];
+    if (spare < 0) continue;
+    if (tune("GEMV_FULL", 1) && !matrices.routed()) {
+      const int extra = std::min(spare, matrices.views[0].tiles() - args.first_block[1]);
+      for (int job = 0; job < matrices.jobs(); ++job) args.first_block[job + 1] += extra;
+    }
+    return most_tiles;
   }
 }
 
@@ -308,10 +347,15 @@ GemvPlan plan_gemv(const GpuLimits& limits, const Product& product) {
     const int depth = std::min((budget - args.rings_at) / warps / unit_bytes, int{kMostDepth}) / 2 * 2;
     if (depth < 2) continue;
     args.ring_bytes = depth * unit_bytes;
+    args.late = tune("GEMV_LATE", 1);
+    const int least =
+        !limits.hopper || matrices.routed()
+            ? 0
+            : (tune("GEMV_ALT", 0) == 2 || (tune("GEMV_ALT", 0) == 1 && tiles * kTileRows > cols) ? 115 * 1024 : 0);
     args.prefetch_bytes = limits.hopper ? tune("GEMV_PREFETCH", 0) * 1024 / warps : 0;
-    return {
-        args,
-        {dim3(args.first_block[matrices.jobs()], passes), warps * kWarpLanes, args.rings_at + warps * args.ring_bytes}};
+    return {args,
+            {dim3(args.first_block[matrices.jobs()], passes), warps * kWarpLanes,
+             std::max(least, args.rings_at + warps * args.ring_bytes)}};
   }
   return {};
 }

@@ -15,11 +15,6 @@ __device__ __forceinline__ int job_of_block(const JobBlocks& first_block, int jo
   return job;
 }
 
-// The leading columns of the input that hold values. The rest must be taken as zero.
-__device__ __forceinline__ int input_width(const ProductInput& input, const MatrixView& matrix) {
-  return input.staged && matrix.column_order != nullptr ? matrix.cols : matrix.inputs;
-}
-
 // Eight columns of an input row, times the norm's weight. Adds the squares of the values read to `squares`.
 __device__ __forceinline__ Octet read_columns(const ProductInput& input, const int32_t* order, int width, int row,
                                               int col, float& squares) {

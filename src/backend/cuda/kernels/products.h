@@ -57,6 +57,11 @@ struct ProductInput {
   constexpr int source_row(int row) const { return row_map != nullptr ? row_map[row] : row / repeats; }
 };
 
+// The leading columns of the input that hold values. The rest must be taken as zero.
+constexpr int input_width(const ProductInput& input, const MatrixView& matrix) {
+  return input.staged && matrix.column_order != nullptr ? matrix.cols : matrix.inputs;
+}
+
 enum class OutputMode : uint8_t {
   store,
   accumulate,

@@ -128,6 +128,20 @@ __device__ __forceinline__ void copy_bulk([[maybe_unused]] uint32_t to, [[maybe_
 #endif
 }
 
+// Likewise, for the box of a two-dimensional tensor map that starts at `col` and `row`.
+__device__ __forceinline__ void copy_box([[maybe_unused]] uint32_t to, [[maybe_unused]] const void* map,
+                                         [[maybe_unused]] int col, [[maybe_unused]] int row, [[maybe_unused]] int bytes,
+                                         [[maybe_unused]] uint32_t barrier) {
+#if NIBBLE_HOPPER
+  asm volatile(
+      "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%5], %4;"
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%5];" ::"r"(
+          to),
+      "l"(map), "r"(col), "r"(row), "r"(bytes), "r"(barrier)
+      : "memory");
+#endif
+}
+
 // Tensor cores.
 
 // Loads four 8 x 8 matrices of 16-bit values. Lane 8m + r gives the address of row r of matrix m.
@@ -161,14 +175,10 @@ __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
   return pair;
 }
 
-__device__ __forceinline__ uint32_t add_bf16(uint32_t a, uint32_t b) {
-  uint32_t sum;
-#if NIBBLE_HOPPER
-  asm("add.rn.bf16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
-#else
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(0x3F803F80), "r"(b));
-#endif
-  return sum;
+__device__ __forceinline__ uint32_t multiply_add_bf16(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
 }
 
 __device__ __forceinline__ uint32_t multiply_bf16(uint32_t a, uint32_t b) {

@@ -9,11 +9,18 @@ namespace {
 constexpr int kThreads = 128;
 
 __device__ __forceinline__ float4 add_up(const SplitSums& args, int row, int col) {
+  // Loading a batch before adding any of it overlaps the waits.
+  constexpr int kBatch = 8;
   float4 total{};
-#pragma unroll 4
-  for (int split = 0; split < args.splits; ++split) {
-    const float4 part = __ldcg(&as<float4>(args.sums.at(row + split * args.rows, col)));
-    total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+  for (int first = 0; first < args.splits; first += kBatch) {
+    float4 parts[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      parts[i] =
+          first + i < args.splits ? __ldcg(&as<float4>(args.sums.at(row + (first + i) * args.rows, col))) : float4{};
+    }
+#pragma unroll
+    for (const float4& part : parts) total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
   }
   return total;
 }

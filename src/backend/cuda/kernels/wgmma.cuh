@@ -20,8 +20,9 @@ __device__ __forceinline__ uint64_t describe_swizzled(uint32_t address) {
 }
 
 // Lets wgmma see what ordinary instructions have written to shared memory.
-__device__ __forceinline__ void fence_shared_for_wgmma() {
-  NIBBLE_HOPPER_ASM("fence.proxy.async.shared::cta;" :: : "memory");
+__device__ __forceinline__ void fence_shared_for_wgmma(bool needed) {
+  NIBBLE_HOPPER_ASM(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p fence.proxy.async.shared::cta; }" ::"r"(uint32_t{needed}) : "memory");
 }
 
 __device__ __forceinline__ void begin_wgmmas() { NIBBLE_HOPPER_ASM("wgmma.fence.sync.aligned;" :: : "memory"); }
