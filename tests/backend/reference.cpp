@@ -81,17 +81,37 @@ Row softmax_weights(const Row& query, const Row& keys, int first, int position, 
   return weights;
 }
 
+// Positions that hold one token are rounded alike, so their errors add up rather than average out.
+struct Repeats {
+  const Value* values = nullptr;
+  double weight = 0;
+  double weight_deviation = 0;
+};
+
+std::vector<Repeats> merge_repeats(const Row& weights, const Value* values, size_t dims) {
+  std::vector<Repeats> all;
+  for (size_t index = 0; index < weights.size(); ++index, values += dims) {
+    auto same = std::ranges::find_if(all, [&](const Repeats& other) {
+      return std::equal(values, values + dims, other.values, [](Value a, Value b) { return a.mean == b.mean; });
+    });
+    if (same == all.end()) same = all.insert(same, {values});
+    same->weight += weights[index].mean;
+    same->weight_deviation += weights[index].mean * std::sqrt(weights[index].variance);
+  }
+  return all;
+}
+
 Row weigh_values(const Row& weights, const Value* values, size_t dims, const Rounding& rounding) {
+  const std::vector<Repeats> tokens = merge_repeats(weights, values, dims);
   Row sums(dims);
-  for (size_t index = 0; index < weights.size(); ++index) {
-    const Value weight = rounded({weights[index].mean}, rounding.attention);
-    for (size_t dim = 0; dim < dims; ++dim) sums[dim] = sums[dim] + weight * values[index * dims + dim];
+  for (const Repeats& token : tokens) {
+    const Value weight = rounded({token.weight}, rounding.attention);
+    for (size_t dim = 0; dim < dims; ++dim) sums[dim] = sums[dim] + weight * token.values[dim];
   }
   // An error in a score moves the result along the difference between that position's value and the result.
-  for (size_t index = 0; index < weights.size(); ++index) {
+  for (const Repeats& token : tokens) {
     for (size_t dim = 0; dim < dims; ++dim) {
-      const double pull = weights[index].mean * (values[index * dims + dim].mean - sums[dim].mean);
-      sums[dim].variance += square(pull) * weights[index].variance;
+      sums[dim].variance += square(token.weight_deviation * (token.values[dim].mean - sums[dim].mean));
     }
   }
   return sums;
