@@ -99,7 +99,7 @@ TEST(CpuFloat32, ResultsDoNotDependOnBatchesChunksOrThreads) {
 }
 
 // With inputs that int8 holds exactly, the integer kernels must be as accurate as the plain ones. Neighbouring blocks
-// differ a thousandfold, as in a model with outliers, and every value of some tokens is at the limit.
+// differ a thousandfold, every value of some tokens is at the limit, and other tokens have outliers of any value.
 void check_whole_inputs(const Target& target, const Format& format) {
   constexpr int kInputs = 640;
   std::vector<float> inputs(size_t{Rig::kTokens} * kInputs);
@@ -107,6 +107,7 @@ void check_whole_inputs(const Target& target, const Format& format) {
     const bool extreme = at % 16 == 3 || at / kInputs % 4 == 0;
     const int value = extreme ? (at / kInputs % 8 == 0 ? 127 : -127) : static_cast<int>(mix_bits(at) % 255) - 127;
     inputs[at] = std::ldexp(static_cast<float>(value), at / 128 % 3 == 0 ? 4 : -6);
+    if (at / kInputs % 3 == 1 && at % 97 == 5 && at % 16 != 3) inputs[at] = value < 0 ? -123456.7F : 234567.8F;
   }
   Rig rig(target, Work(target, 20, kInputs));
   const LoadedMatrix matrix = rig.load({{{format, 70, kInputs}}})[0];
@@ -128,6 +129,24 @@ TEST_P(CpuOps, IntegerProductsAreExact) {
   for (const Format& format : {kGptq, kAwq, kInt8, kMxfp4, kNvfp4, Format{CodeKind::int8, ScaleKind::f32, 0, true}}) {
     run_case(MatrixSpec{format}.name(), [&] { check_whole_inputs(target(), format); });
   }
+}
+
+// Rows that are mostly zeros have more outliers than a list holds.
+TEST_P(CpuOps, SparseAndEmptyRows) {
+  constexpr int kInputs = 256;
+  std::vector<float> inputs = random_floats(int64_t{Rig::kTokens} * kInputs, 1);
+  for (size_t at = 0; at < inputs.size(); ++at) inputs[at] *= at * 7 % kInputs < at / kInputs ? 1 : 0;
+  Rig rig(target(), Work(target(), Rig::kTokens, kInputs));
+  const LoadedMatrix matrix = rig.load({{{kGptq, 64, kInputs}}})[0];
+  const Feed input = rig.feed(inputs, kInputs);
+  Buffer* output = rig.buffer(64, true);
+  rig->run({.tokens = shuffled(Rig::kTokens, 1)}, [&] {
+    input.issue();
+    rig->project({input.buffer, {}, {&matrix.matrix, 1}, output});
+  });
+  const Results given = rig.read(input);
+  EXPECT_TRUE(matches(rig.read(output, 64), 0,
+                      [&](size_t row) { return matrix.plain.multiply(exact(given[row]), target().rounding()); }));
 }
 
 TEST_P(CpuOps, RoundingInputsDoesNotHideNaN) {
@@ -194,7 +213,8 @@ TEST(CpuAmx, EmulatedProductsEqualThoseOfAvx512) {
     const auto matrix = std::move(cpu::load_matrices({{{&source}}}, pool)[0]);
     ASSERT_EQ(emulated.input_form(matrix->weights, 16, true).type, cpu::InputType::int8_rows);
     for (const int tokens : {15, 16, 17, 50, 259}) {
-      const std::vector<float> inputs = random_floats(int64_t{tokens} * 384, tokens);
+      std::vector<float> inputs = random_floats(int64_t{tokens} * 384, tokens);
+      for (size_t at = 0; at < inputs.size(); at += 211) inputs[at] *= 100;
       const auto multiply = [&](const cpu::Kernels& kernels) {
         std::vector<float> results(size_t{70} * tokens);
         const cpu::Product product = {

@@ -44,16 +44,21 @@ struct Weights {
 
 enum class InputType : uint8_t { f32, bf16, int8, int8_rows };
 
-// How activations are laid out for a product. f32 and bf16 are row-major. int8 has a scale for each `block` columns,
-// and lies in tiles of kTileTokens tokens, the last one narrower: a tile is a run of blocks, and a block is
-// BlockHeader [tokens] and then int8 [steps, tokens, kStepColumns]. int8_rows, for AMX, has a row for each token: its
-// values and then its headers.
+// How activations are laid out for a product. f32 and bf16 are row-major.
+//
+// int8 has a scale for each `block` columns. Trained models put a few values far above the rest, which would leave a
+// block's other values little precision, so those outliers are set aside in float32. Tokens lie in tiles of
+// kTileTokens, the last one narrower. A tile is a run of blocks and then a list of outliers for each token, and a block
+// is BlockHeader [tokens] and then int8 [steps, tokens, kStepColumns].
+//
+// int8_rows, for AMX, has a row for each token: its values, its headers and its outliers.
 struct InputForm {
   InputType type = InputType::f32;
   int64_t cols = 0;
   int64_t token_bytes = 0;
   int block = 0;
   int zero_point = 0;   // of the weights' codes, as the dot product sees them
+  int outliers = 0;     // the room in a list, with its end
   float largest = 127;  // what a block's largest value becomes
 
   bool operator==(const InputForm&) const = default;
@@ -62,6 +67,11 @@ struct InputForm {
 struct BlockHeader {
   float scale;
   int32_t offset;  // -zero_point * the sum of the block's values
+};
+
+struct Outlier {
+  int32_t col;  // -1 ends a list
+  float value;
 };
 
 enum class CacheType : uint8_t { f32, f16, fp8 };

@@ -27,8 +27,9 @@ inline void amx_prepare(const float* values, const InputForm& form, std::byte* t
   if (form.type != InputType::int8_rows) return kKernels.prepare(values, form, tile, token, tile_tokens);
   std::byte* row = tile + token * form.token_bytes;
   std::byte* header = row + form.cols;
+  OutlierList outliers(values, form, row + block_bytes(form));
   for (int64_t col = 0; col < form.cols; col += form.block, header += sizeof(BlockHeader)) {
-    store(header, quantize_block(values + col, form, row + col, kStepColumns));
+    store(header, quantize_block(values + col, form, outliers, row + col, kStepColumns));
   }
 }
 
@@ -89,7 +90,7 @@ void amx_multiply(const Weights& weights, int64_t slab, const InputForm& form, c
   auto* unpack = unpack_block<CodeKind::int4>;
   if (weights.codes == CodeKind::int8) unpack = unpack_block<CodeKind::int8>;
   if (weights.codes == CodeKind::fp4) unpack = unpack_block<CodeKind::fp4>;
-  const int64_t block_bytes = (weights.group_bytes - weights.codes_offset) / (weights.group / form.block);
+  const int64_t code_bytes = (weights.group_bytes - weights.codes_offset) / (weights.group / form.block);
 
   alignas(kCacheLine) std::byte unpacked[kLargestBlock * kSlabRows];
   alignas(kCacheLine) int32_t sums[kUnitRows * kSlabRows];
@@ -102,7 +103,7 @@ void amx_multiply(const Weights& weights, int64_t slab, const InputForm& form, c
     load_integer_scales(weights, group, scales);
     const std::byte* zeros = weights.has_zeros ? group + weights.zeros_offset : nullptr;
     for (const std::byte* codes = group + weights.codes_offset; codes < group + weights.group_bytes;
-         codes += block_bytes) {
+         codes += code_bytes) {
       const std::byte* bytes = unpack(codes, form.block, unpacked);
       for (int token = 0; token < tokens; ++token) {
         const int64_t offset = token * form.token_bytes;
@@ -115,6 +116,10 @@ void amx_multiply(const Weights& weights, int64_t slab, const InputForm& form, c
     }
   }
   Unit::stop();
+  // Each token's list follows its last header.
+  for (int token = 0; token < tokens; ++token) {
+    add_outliers(weights, slab, headers + token * form.token_bytes, products + token * kSlabRows);
+  }
 }
 
 template <class Unit>

@@ -37,7 +37,9 @@ template <CacheType Type, int Queries>
 NIBBLE_INLINE void score_block(const HeadPages& head, const AttentionBlock& block, const float* queries,
                                float* scores) {
   constexpr int kVectors = kFloatTileVectors<Queries>;
-  for (int first = 0; first < kAttentionBlock; first += kVectors * kLanes) {
+  static_assert(kAttentionBlock % (kVectors * kLanes) == 0);
+  for (int part = 0; part < kAttentionBlock / (kVectors * kLanes); ++part) {
+    const int first = part * kVectors * kLanes;
     FloatTile<Queries, kVectors> tile;
     tile.add_products(queries, head.dim, head.dim, [&](int dim, int vector) {
       const int position = first + vector * kLanes;

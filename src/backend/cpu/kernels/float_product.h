@@ -6,19 +6,6 @@
 // Products of packed weights with float32 activations.
 namespace nibble::cpu::NIBBLE_ISA {
 
-// Column `col` of a step, before its zero point and scale.
-template <CodeKind Kind>
-NIBBLE_INLINE Floats load_codes(const std::byte* codes, int col, int row, const float* table) {
-  if constexpr (Kind == CodeKind::fp8) {
-    return load_e4m3(codes + col * kSlabRows + row);
-  } else if constexpr (Kind == CodeKind::int8) {
-    return to_floats(bits_as<Ints>(load_words(codes, col / 4, row) >> (col % 4 * 8) & 255));
-  } else {
-    const Words nibbles = load_words(codes, col / 8, row) >> (col % 4 * 8 + col % 8 / 4 * 4);
-    return Kind == CodeKind::int4 ? to_floats(bits_as<Ints>(nibbles & 15)) : look_up(table, nibbles);
-  }
-}
-
 // Walks through a slab, a step of columns at a time.
 template <CodeKind Kind>
 class SlabDecoder {

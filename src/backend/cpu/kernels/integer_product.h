@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/cpu/kernels/slab.h"
+#include "backend/cpu/kernels/outliers.h"
 
 // Products of int4, int8 and fp4 weights with int8 activations. Sums within a block are exact.
 namespace nibble::cpu::NIBBLE_ISA {
@@ -11,6 +11,15 @@ inline constexpr int kLargestBlock = 128;
 inline constexpr int kFp4ZeroPoint = 12;
 inline constexpr uint8_t kFp4Codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
+// Of one token's values and headers.
+inline int64_t block_bytes(const InputForm& form) {
+  return form.cols + form.cols / form.block * int64_t{sizeof(BlockHeader)};
+}
+
+inline int64_t outlier_offset(const InputForm& form, int token, int tile_tokens) {
+  return tile_tokens * block_bytes(form) + token * int64_t{sizeof(Outlier)} * form.outliers;
+}
+
 inline InputForm integer_form(const Weights& weights) {
   int block = kLargestBlock;
   while (weights.group % block != 0) block /= 2;
@@ -19,16 +28,22 @@ inline InputForm integer_form(const Weights& weights) {
                                                     : 128 - kWideShift;
   // Stored zero points differ from row to row, so the product multiplies by them.
   if (weights.has_zeros) zero_point = 1;
-  const int64_t token_bytes = weights.cols + weights.cols / block * int64_t{sizeof(BlockHeader)};
-  return {InputType::int8, weights.cols, token_bytes, block, zero_point};
+  InputForm form = {.type = InputType::int8, .cols = weights.cols, .block = block, .zero_point = zero_point};
+  form.outliers = static_cast<int>(weights.cols / 64) + 2;
+  form.token_bytes = block_bytes(form) + form.outliers * int64_t{sizeof(Outlier)};
+  return form;
 }
 
 // Writes a block's values, with `stride` bytes from each step to the next.
-NIBBLE_INLINE BlockHeader quantize_block(const float* values, const InputForm& form, std::byte* steps, int stride) {
-  // Compared as integers, NaN is the largest size, so it reaches the scale and from there the product.
-  Ints sizes{};
-  for (int col = 0; col < form.block; col += kLanes) sizes = larger(sizes, load<Ints>(values + col) & 0x7FFFFFFF);
-  const auto size = bits_as<float>(largest_lane(sizes));
+NIBBLE_INLINE BlockHeader quantize_block(const float* values, const InputForm& form, OutlierList& outliers,
+                                         std::byte* steps, int stride) {
+  float size = largest_size(values, form.block);
+  alignas(kCacheLine) float others[kLargestBlock];
+  if (size > outliers.threshold()) {
+    outliers.take(values, form.block, others);
+    values = others;
+    size = largest_size(values, form.block);
+  }
   const float factor = size > 1e-30F ? form.largest / size : 0;
   Words sums{};
   for (int col = 0; col < form.block; col += kLanes) {
@@ -40,9 +55,11 @@ NIBBLE_INLINE BlockHeader quantize_block(const float* values, const InputForm& f
 }
 
 inline void quantize(const float* values, const InputForm& form, std::byte* tile, int token, int tile_tokens) {
+  OutlierList outliers(values, form, tile + outlier_offset(form, token, tile_tokens));
   for (const float* end = values + form.cols; values < end; values += form.block) {
     std::byte* steps = tile + tile_tokens * sizeof(BlockHeader) + token * kStepColumns;
-    store(tile + token * sizeof(BlockHeader), quantize_block(values, form, steps, tile_tokens * kStepColumns));
+    store(tile + token * sizeof(BlockHeader),
+          quantize_block(values, form, outliers, steps, tile_tokens * kStepColumns));
     tile += tile_tokens * (sizeof(BlockHeader) + form.block);
   }
 }
@@ -167,7 +184,13 @@ inline void multiply_quantized(const Weights& weights, int64_t slab, const Input
       auto* multiply = multiply_tile<CodeKind::int4, count>;
       if (weights.codes == CodeKind::int8) multiply = multiply_tile<CodeKind::int8, count>;
       if (weights.codes == CodeKind::fp4) multiply = multiply_tile<CodeKind::fp4, count>;
-      multiply(weights, slab, tiles + first * form.token_bytes, form.block, products + first * kSlabRows);
+      const std::byte* tile = tiles + first * form.token_bytes;
+      multiply(weights, slab, tile, form.block, products + first * kSlabRows);
+      const std::byte* lists = tile + outlier_offset(form, 0, count);
+      for (int token = 0; token < count; ++token) {
+        add_outliers(weights, slab, lists + token * sizeof(Outlier) * form.outliers,
+                     products + (first + token) * kSlabRows);
+      }
     });
   }
 }

@@ -34,8 +34,21 @@ NIBBLE_INLINE Floats load_scales(ScaleKind kind, const std::byte* group, int row
   }
 }
 
-NIBBLE_INLINE Words load_words(const std::byte* codes, int word, int row) {
+NIBBLE_INLINE Words load_words(const std::byte* codes, size_t word, int row) {
   return load<Words>(codes + (word * kSlabRows + row) * sizeof(uint32_t));
+}
+
+// A column of a group, counted from the step at `codes`, before its zero point and scale.
+template <CodeKind Kind>
+NIBBLE_INLINE Floats load_codes(const std::byte* codes, unsigned col, int row, const float* table) {
+  if constexpr (Kind == CodeKind::fp8) {
+    return load_e4m3(codes + col * kSlabRows + row);
+  } else if constexpr (Kind == CodeKind::int8) {
+    return to_floats(bits_as<Ints>(load_words(codes, col / 4, row) >> (col % 4 * 8) & 255));
+  } else {
+    const Words nibbles = load_words(codes, col / 8, row) >> (col % 4 * 8 + col % 8 / 4 * 4);
+    return Kind == CodeKind::int4 ? to_floats(bits_as<Ints>(nibbles & 15)) : look_up(table, nibbles);
+  }
 }
 
 template <CodeKind Kind>
