@@ -17,6 +17,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+# clang declares these for fewer types than nvcc does.
+CACHE_HINTS = """
+template <class T> __device__ T __ldcg(const T*);
+template <class T> __device__ T __ldcs(const T*);
+template <class T> __device__ void __stcg(T*, T);
+template <class T> __device__ void __stcs(T*, T);
+"""
 
 
 @dataclass(frozen=True)
@@ -35,9 +42,11 @@ def cuda_flags(nvcc: Path, flags: list[str], build: Path) -> list[str]:
     stand_ins.mkdir(exist_ok=True)
     for header in ("curand_mtgp32_kernel.h", "texture_fetch_functions.h"):
         (stand_ins / header).touch()
+    (stand_ins / "cache_hints.h").write_text(CACHE_HINTS)
     return [
         *("-xcuda", "--cuda-host-only", f"--cuda-path={toolkit}", "-nocudalib", "-std=c++20"),
-        *(f"-isystem{toolkit}/include/cccl", f"-idirafter{stand_ins}"),
+        "-D__CUDA_ARCH_FEAT_SM90_ALL",  # so that the code for Hopper is read too
+        *(f"-isystem{toolkit}/include/cccl", f"-idirafter{stand_ins}", "-includecache_hints.h"),
         *(flag for flag in flags if flag.startswith(("-D", "-I", "-isystem"))),
     ]
 

@@ -12,8 +12,9 @@ import torch
 
 from checkpoints.families import model_class
 
+IMAGE_MODULES = ["*vision*", "*multi_modal*"]
 # Heads, routers and the parts for images stay float, as in published checkpoints.
-FLOAT_MODULES = ["*lm_head", "*.router", "*.router.*", "*.gate", "*.g_proj", "*vision*", "*multi_modal*"]
+FLOAT_MODULES = ["*lm_head", "*.router", "*.router.*", "*.gate", "*.g_proj", *IMAGE_MODULES]
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def quark(scheme: str, original: Path, folder: Path, **options: Any) -> None:
     export_safetensors(quantizer.freeze(model), folder)
 
 
-def llm_compressor(preset: str, original: Path, folder: Path, **weights: Any) -> None:
+def llm_compressor(preset: str, original: Path, folder: Path, everything: bool = False, **weights: Any) -> None:
     from compressed_tensors.quantization import preset_name_to_scheme
     from llmcompressor import oneshot
     from llmcompressor.modeling.moe.linearize import linearize_moe
@@ -63,9 +64,10 @@ def llm_compressor(preset: str, original: Path, folder: Path, **weights: Any) ->
 
     model = load(original)
     linearize_moe(model)
-    scheme = preset_name_to_scheme(preset, ["Linear"])
+    scheme = preset_name_to_scheme(preset, ["Linear", "re:.*embed_tokens.*"] if everything else ["Linear"])
     scheme.weights = scheme.weights.model_copy(update=weights)
-    ignore = ["re:" + glob.replace(".", r"\.").replace("*", ".*") + "$" for glob in FLOAT_MODULES]
+    globs = IMAGE_MODULES if everything else FLOAT_MODULES
+    ignore = ["re:" + glob.replace(".", r"\.").replace("*", ".*") + "$" for glob in globs]
     oneshot(model=model, recipe=QuantizationModifier(config_groups={"group_0": scheme}, ignore=ignore))
     model.save_pretrained(folder, save_compressed=True)
 
@@ -138,6 +140,7 @@ SCHEMES = {
     "ct-fp8-block": Scheme("llmcompressor", partial(llm_compressor, "FP8_BLOCK"), "fp8"),
     "ct-int4": Scheme("llmcompressor", partial(llm_compressor, "W4A16", group_size=32)),
     "ct-int4-asym": Scheme("llmcompressor", partial(llm_compressor, "W4A16_ASYM", group_size=32)),
+    "ct-int4-everything": Scheme("llmcompressor", partial(llm_compressor, "W4A16", everything=True, group_size=32)),
     "ct-int8": Scheme("llmcompressor", partial(llm_compressor, "W8A8"), "int8"),
     "ct-mxfp4": Scheme("llmcompressor", partial(llm_compressor, "MXFP4A16")),
     "ct-mxfp8": Scheme("llmcompressor", partial(llm_compressor, "MXFP8A16")),
