@@ -72,7 +72,7 @@ def run_nibble(args: argparse.Namespace, measure: Measure, checkpoint: Path) -> 
     flags = {
         "--device": "cpu",
         "--threads": args.threads,
-        "--repeats": 1,
+        "--repeats": 3 if measure.prefill else 1,
         "--prompt-tokens": measure.prompt if measure.prefill else 0,
         "--batch": 0 if measure.prefill else measure.streams,
         "--depth": measure.prompt,
@@ -89,13 +89,14 @@ def run_peer(args: argparse.Namespace, measure: Measure, model: Path, flash_atte
         "-t": args.threads,
         "-fa": flash_attention,
         "-c": measure.streams * (measure.prompt + 256),
-        "-npp": measure.prompt,
+        "-npp": ",".join([str(measure.prompt)] * (3 if measure.prefill else 1)),
         "-ntg": 1 if measure.prefill else DECODE_TOKENS,
         "-npl": measure.streams,
         "--output-format": "jsonl",
     }
-    line = next(line for line in output_of(args.llama_batched_bench, [], flags).splitlines() if line.startswith("{"))
-    return float(json.loads(line)["speed_pp" if measure.prefill else "speed_tg"])
+    lines = output_of(args.llama_batched_bench, [], flags).splitlines()
+    key = "speed_pp" if measure.prefill else "speed_tg"
+    return statistics.median(float(json.loads(line)[key]) for line in lines if line.startswith("{"))
 
 
 def compare(args: argparse.Namespace, measure: Measure) -> tuple[str, list[dict[str, Any]]]:

@@ -210,17 +210,19 @@ TEST_P(Ops, BestTokenIsTheFirstOfEqualsAndReportsNonFiniteRows) {
   const Feed input = rig.feed(random_floats(int64_t{Rig::kTokens} * kHidden, 2, 0.1F, 1), kHidden);
   const LogitsOp op = {input.buffer, {}, rig.load_table(weights, kHidden)};
   Step step = rig.random_step(3);
-  step.tokens[1] = Rig::kPoisonToken;
   step.output_rows = {0, 1, 2};
-  rig->run(step, [&] {
-    input.issue();
-    rig->logits(op);
-  });
-  const std::span<const BestToken> best = rig->best_tokens();
-  ASSERT_EQ(best.size(), 3);
-  EXPECT_EQ(best[0].token, 77);
-  EXPECT_EQ(best[1].token, kNonFiniteLogits);
-  EXPECT_EQ(best[2].token, 77);
+  for (const bool poisoned : {true, false, true}) {
+    step.tokens[1] = poisoned ? Rig::kPoisonToken : 0;
+    rig->run(step, [&] {
+      input.issue();
+      rig->logits(op);
+    });
+    const std::span<const BestToken> best = rig->best_tokens();
+    ASSERT_EQ(best.size(), 3);
+    EXPECT_EQ(best[0].token, 77);
+    EXPECT_EQ(best[1].token, poisoned ? kNonFiniteLogits : 77);
+    EXPECT_EQ(best[2].token, 77);
+  }
 }
 
 TEST_P(Ops, DescribesItsDevice) {

@@ -131,6 +131,7 @@ class CpuBackend final : public Backend {
         return;
       }
       table.look_up(index, output);
+      head_.after_looking_up(table, index);
       context_.normalize(std::nullopt, output, table.inputs, op.scale, output);
     });
   }

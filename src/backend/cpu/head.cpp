@@ -17,7 +17,6 @@ void Head::forget() {
 
 void Head::start(const LogitsOp& op, std::span<const int32_t> output_rows) {
   forget();
-  if (matrix_ != own(op.head)) sketch_ = make_sketch(context_, *own(op.head));
   matrix_ = own(op.head);
   cap_ = op.cap;
   rows_ = static_cast<int>(output_rows.size());
@@ -27,6 +26,10 @@ void Head::start(const LogitsOp& op, std::span<const int32_t> output_rows) {
   context_.for_each(rows_, width, [&](int64_t row, int) {
     context_.normalize(op.norm, row_of(op.input, output_rows[row]), width, 1, inputs + row * width);
   });
+}
+
+void Head::after_looking_up(const CpuMatrix& table, int64_t row) const {
+  if (sketch_ && !all_wanted_ && &table == matrix_) sketch_->after_reading(table.weights, row);
 }
 
 std::span<const float> Head::all_logits() {
@@ -51,8 +54,7 @@ const float* Head::compute_all() {
 std::span<const BestToken> Head::best_tokens() {
   if (rows_ == 0 || !best_.empty()) return best_;
   best_.resize(rows_);
-  const bool use_sketch = sketch_ && !all_wanted_ && !all_were_wanted_;
-  if (!use_sketch || !find_best_by_sketch()) find_best(compute_all());
+  if (all_wanted_ || all_were_wanted_ || !find_best_by_sketch()) find_best(compute_all());
   return best_;
 }
 
@@ -79,6 +81,8 @@ void Head::find_best(const float* logits) {
 }
 
 bool Head::find_best_by_sketch() {
+  if (!sketch_) sketch_ = make_sketch(context_, *matrix_);
+  if (!sketch_) return false;
   const int64_t vocab = matrix_->output_width();
   const int64_t width = matrix_->input_width();
   const float* estimates = multiply(*sketch_->matrix);

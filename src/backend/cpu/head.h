@@ -16,6 +16,9 @@ class Head {
   void forget();
   void start(const LogitsOp& op, std::span<const int32_t> output_rows);
 
+  // A tied embedding is the head too.
+  void after_looking_up(const CpuMatrix& table, int64_t row) const;
+
   std::span<const BestToken> best_tokens();
   std::span<const float> all_logits();
 
@@ -32,8 +35,9 @@ class Head {
   const CpuMatrix* matrix_ = nullptr;
   std::optional<Sketch> sketch_;
   // Whoever asked for all the logits of one step is likely to ask for the next step's, after its best tokens.
-  bool all_wanted_ = false;
-  bool all_were_wanted_ = false;
+  // The first step counts as following such a one, so that only greedy decoding pays for a sketch.
+  bool all_wanted_ = true;
+  bool all_were_wanted_ = true;
   float cap_ = 0;
   int rows_ = 0;
   const float* logits_ = nullptr;

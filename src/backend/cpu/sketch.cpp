@@ -1,7 +1,6 @@
 #include "backend/cpu/sketch.h"
 
 #include <array>
-#include <functional>
 #include <numeric>
 
 #include "base/mapped_file.h"
@@ -46,7 +45,7 @@ class SketchSource final : public MatrixSource {
         codes = pack_nibbles(from + sizeof(BlockHeader), group / 2, codes);
       }
     }
-    // Greedy decoding never needs most of the head again. Reading also maps some pages on either side.
+    // Greedy decoding needs little of the head again. Reading also maps some pages on either side.
     const int64_t row_bytes = head_.slab_bytes / kSlabRows;
     const int64_t end = first_row + rows;
     if (end % kRowsBetweenEvictions != 0 && end != head_.rows) return;
@@ -94,6 +93,10 @@ class Scorer {
 
 }  // namespace
 
+void Sketch::after_reading(const Weights& head, int64_t row) const {
+  if (head.data + row * (head.slab_bytes / kSlabRows) >= cold_rows.data()) MappedFile::evict(cold_rows);
+}
+
 int64_t sketch_bytes(int64_t vocab, int64_t hidden) {
   if (vocab * hidden < kFewestWeights) return 0;
   return stored_bytes(sketch_encoding(vocab, round_up(hidden, kColumnMultiple))) + vocab * int64_t{sizeof(float)};
@@ -110,6 +113,8 @@ std::optional<Sketch> make_sketch(const Context& context, const CpuMatrix& head)
   const SketchSource sketched(context.kernels, weights, sketch.steps);
   const MatrixLoad load = {&sketched};
   sketch.matrix = std::move(load_matrices({&load, 1}, context.pool)[0]);
+  const std::span rows(weights.data, weights.rows * (weights.slab_bytes / kSlabRows));
+  sketch.cold_rows = rows.last(sketch_bytes(weights.rows, weights.cols));
   return sketch;
 }
 
@@ -144,7 +149,10 @@ std::optional<BestToken> rescore(const Kernels& kernels, const CpuMatrix& head, 
   if (candidates.empty() || std::ssize(candidates) > most_candidates) return std::nullopt;
 
   std::vector<float> logits(candidates.size());
-  std::ranges::transform(candidates, logits.begin(), std::cref(score));
+  for (size_t index = 0; index < candidates.size(); ++index) {
+    logits[index] = score(candidates[index]);
+    sketch.after_reading(head.weights, candidates[index]);
+  }
   if (cap != 0) kernels.soft_cap(logits.data(), std::ssize(logits), cap);
   const BestToken best = first_largest(kernels, logits);
   if (best.token == kNonFiniteLogits) return std::nullopt;

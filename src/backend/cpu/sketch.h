@@ -14,6 +14,11 @@ namespace nibble::cpu {
 struct Sketch {
   std::unique_ptr<CpuMatrix> matrix;
   std::vector<float> steps;  // for each row, the widest gap between two neighbouring codes' values
+  // The sketch takes the place in memory of the head's last rows, which belong to the rarest tokens. Where they lie in
+  // a mapped file, they are let go after each use, since one read can bring in megabytes around them.
+  std::span<const std::byte> cold_rows;
+
+  void after_reading(const Weights& head, int64_t row) const;
 };
 
 // At most.
