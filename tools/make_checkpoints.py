@@ -6,6 +6,9 @@ Each family is paired with each scheme, in FOLDER/SCHEME-FAMILY. These made the 
     tools/make_checkpoints.py tests/data/checkpoints --width 64 --families glm4-moe mistral --schemes plain
     tools/make_checkpoints.py tests/data/checkpoints --width 64 --families llama4 \\
         --schemes quark-mxfp4 quark-int8 quark-fp8
+
+and, at the default width, autoround-gptq-gemma4-moe, ct-mxfp8-gemma3, modelopt-fp8-gpt-oss, modelopt-nvfp4-llama4,
+modelopt-nvfp4-phi3 and quark-nvfp4-laguna.
 """
 
 import argparse

@@ -18,13 +18,13 @@ std::string Finding::text() const {
   return count == 1 ? message : fmt::format("{} (and {} like it)", message, count - 1);
 }
 
-void FindingList::add(std::string_view message) {
-  std::string kind = without_numbers(message);
-  if (items_.size() >= kMaxKinds && !index_of_kind_.contains(kind)) {
-    kind.clear();
+void FindingList::add(std::string_view message, std::string_view kind) {
+  std::string key = without_numbers(kind);
+  if (items_.size() >= kMaxKinds && !index_of_kind_.contains(key)) {
+    key.clear();
     message = "there is more, of another kind";
   }
-  const auto [entry, added] = index_of_kind_.try_emplace(std::move(kind), items_.size());
+  const auto [entry, added] = index_of_kind_.try_emplace(std::move(key), items_.size());
   if (added) {
     items_.push_back({printable(message, kMaxMessageBytes)});
   } else {

@@ -20,7 +20,9 @@ struct Finding {
 // Messages that differ only in their numbers are folded into one.
 class FindingList {
  public:
-  void add(std::string_view message);
+  void add(std::string_view message) { add(message, message); }
+  // Folds by `kind` instead.
+  void add(std::string_view message, std::string_view kind);
   const std::vector<Finding>& items() const { return items_; }
 
  private:

@@ -47,10 +47,10 @@ QuantMatrix Format::read(const Module& module, FindingList& notes) {
 }
 
 std::string_view Format::reason_to_set_aside(std::string_view tensor) const {
-  constexpr std::array<std::string_view, 9> kActivationScales = {
-      "input_scale",       "input_zero_point", "input_global_scale",
-      "activation_scale",  "input_scale_ub",   "output_scale",
-      "output_zero_point", "q_scale",          "prob_output_scale"};
+  constexpr std::array<std::string_view, 10> kActivationScales = {
+      "input_scale",      "input_scale_2",    "input_zero_point", "input_global_scale",
+      "activation_scale", "input_scale_ub",   "output_scale",     "output_zero_point",
+      "q_scale",          "prob_output_scale"};
   const bool scales_activations =
       std::ranges::any_of(kActivationScales, [&](std::string_view end) { return tensor.ends_with(end); });
   return scales_activations ? "scales for quantizing activations, which nibble keeps more exact" : "";

@@ -26,6 +26,8 @@ class Format {
   virtual std::string_view reason_to_set_aside(std::string_view tensor) const;
   // False if the stored KV scales were measured on other keys than nibble caches.
   virtual bool kv_scales_apply() const { return true; }
+  // True if the producer splits a fused gate and up in the middle, even where their rows alternate.
+  virtual bool halves_fused_experts() const { return false; }
 
  protected:
   // Nothing if the module is stored unquantized.

@@ -30,7 +30,11 @@ class Gptq final : public Format {
       rules_.add_regex(pattern.substr(signed_rule ? 2 : 0), rule_bits);
     }
     lists_modules_ = static_cast<bool>(config["modules_in_block_to_quantize"]);
+    from_gptqmodel_ =
+        config["meta"].is_object() && config["meta"]["quantizer"].json().find("gptqmodel:") != std::string::npos;
   }
+
+  bool halves_fused_experts() const override { return from_gptqmodel_; }
 
  private:
   std::optional<QuantMatrix> read_quantized(const Module& module) override { return read_packed_words(module, words_); }
@@ -43,6 +47,7 @@ class Gptq final : public Format {
   NameRules rules_;
   int bits_ = 0;
   bool lists_modules_ = false;
+  bool from_gptqmodel_ = false;
 };
 
 }  // namespace

@@ -27,7 +27,8 @@ constexpr std::array kProducers = {
     Producer{"awq", "AWQ", open_awq,
              " bits w_bit group_size q_group_size zero_point version format checkpoint_format modules_to_not_convert "
              "backend "
-             "do_fuse sym desc_act lm_head meta method pack_dtype provider autoround_version data_type "},
+             "do_fuse sym desc_act lm_head meta method pack_dtype provider autoround_version data_type "
+             "to_quant_block_names "},
     Producer{"auto-round", "AutoRound", open_auto_round, ""},
     Producer{"compressed-tensors", "compressed-tensors", open_compressed_tensors,
              " config_groups ignore ignored_layers format quantization_status kv_cache_scheme transform_config "

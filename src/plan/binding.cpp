@@ -94,6 +94,14 @@ class Binder {
     try {
       const QuantMatrix matrix = format_.read(module, findings_.notes);
       if (wanted.needs_bias && !matrix.bias) refuse_missing(module.name() + ".bias", {""});
+      if (format_.halves_fused_experts() && place.row_step == 1 &&
+          std::ranges::count(wanted.places, 2, &Place::row_step) != 0) {
+        fail(
+            "{} was exported by GPTQModel (meta.quantizer), which cuts this family's interleaved gate and up rows into "
+            "halves, "
+            "so that the model answers wrongly. Use an export from another quantizer",
+            module.name());
+      }
       if (module.kind() == ModuleClass::embedding && (matrix.bias || matrix.has_transforms())) {
         fail("{} is an embedding with a bias or input factors, which nibble does not implement", module.name());
       }
@@ -166,7 +174,8 @@ class Binder {
             fmt::format("{} ({}) is stored in {}, but a {} model with this config has no use for it, and ignoring it "
                         "could give wrong "
                         "answers. Check that config.json belongs to these weights",
-                        tensor.name, tensor.form(), tensor.file, spec_.family));
+                        tensor.name, tensor.form(), tensor.file, spec_.family),
+            std::string_view(tensor.name).substr(tensor.name.rfind('.') + 1));
       }
     }
   }

@@ -1,0 +1,125 @@
+"""vLLM's command line: its spellings, its config file, and the flags that nibble ignores or lacks."""
+
+import json
+import os
+
+import pytest
+from checkpoints import check, messages, nibble
+from serving import CHECKPOINTS, TINY, Server
+
+LAGUNA = CHECKPOINTS / "seed-laguna-int4-int8-experts"
+
+
+def settings(*arguments):
+    result = nibble("check", "--json", *arguments)
+    assert result.returncode == 0, result.stdout + result.stderr
+    memory = json.loads(result.stdout)["memory"]
+    return memory["context"], len(memory["ranks"])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--max-model-len 1024 --tensor-parallel-size 2",
+        "--max_model_len=1K -tp 2",
+        "--max-model 1.024k -tp=2",
+        "--max-model-len 64 --tensor_par 2 --max-model-len 1024",
+        '--hf-overrides {"max_position_embeddings":1024,"rope_parameters":null} -tp 2 --max-model-len -1',
+        "--hf_overrides.max_position_embeddings 1024 --hf-overrides.rope_parameters.full_attention.factor=2 -tp 2",
+    ],
+)
+def test_spellings(flags):
+    assert settings(LAGUNA, "--device", "cpu", *flags.split()) == (1024, 2)
+
+
+def test_the_model_may_come_last_or_as_a_flag():
+    assert settings("--enforce-eager", LAGUNA) == settings("--model", LAGUNA) == (2048, 1)
+
+
+def test_a_config_file_is_beaten_by_the_command_line(tmp_path):
+    config = tmp_path / "serve.yaml"
+    config.write_bytes(
+        f"\ufeff---\r\nmodel: {LAGUNA}\r\nmax_model_len: 1k  # tokens\r\ntensor-parallel-size: 2\r\ndevice: cpu\r\n"
+        "enforce-eager: yes\r\nenable-lora: false\r\napi-key:\r\nserved-model-name: [a, b]\r\n".encode()
+    )
+    assert settings("--config", config) == (1000, 2)
+    assert settings(TINY, "--config", config, "--max-model-len", "99") == (99, 2)
+
+
+def test_a_config_file_gives_lists_and_maps(tmp_path):
+    config = tmp_path / "serve.yaml"
+    config.write_text("api-key:\n  - one\n  - '002'\noverride-generation-config:\n  max_new_tokens: 3\n")
+    with Server(TINY, "--config", str(config)) as server:
+        assert server.request("/v1/models").status == 401
+        reply = server.request("/v1/completions", {"prompt": [1], "ignore_eos": True}, {"Authorization": "Bearer 002"})
+        assert json.loads(reply.text)["usage"]["completion_tokens"] == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "fragment"),
+    [
+        ("port: [", "line"),
+        ("- port", "map"),
+        ("prot: 1", "--prot"),
+        ("port: [1, 2]", "--port"),
+        ("hf-overrides: &a {b: *a}", "nested"),
+        (
+            "hf-overrides: {a0: &a0 [1, 1], "
+            + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}], " for i in range(40))
+            + "}",
+            "values",
+        ),
+    ],
+)
+def test_a_bad_config_file(tmp_path, text, fragment):
+    (tmp_path / "serve.yaml").write_text(text)
+    result = nibble("check", TINY, "--config", tmp_path / "serve.yaml")
+    assert result.returncode == 2
+    assert "serve.yaml" in result.stderr
+    assert fragment in result.stderr
+
+
+def test_flags_that_cannot_change_results_are_accepted_with_a_note():
+    flags = "--trust-remote-code --moe-backend marlin -cc.cudagraph_mode=NONE -O3 --language-model-only -pp 1 -q gptq"
+    notes = messages(check(TINY, *flags.split())["notes"])
+    assert all(
+        f"--{flag} has no effect" in notes for flag in ("trust-remote-code", "moe-backend", "compilation-config")
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "fragment"),
+    [
+        ("--enable-lora", "LoRA"),
+        ("--speculative-config.method ngram", "speculative"),
+        ("-pp 2", "pipeline"),
+        ("--kv-cache-dtype fp8_e5m2", "fp8_e5m2"),
+        ("--frobnicate", "--frobnicate"),
+        ("--max 3", "could mean"),
+        ("--port", "needs a value"),
+        ("--port 70000", "65535"),
+        ("--max-model-len 1.5", "whole number"),
+        ("--gpu-memory-utilization 90", "--gpu-memory-utilization"),
+        ("--hf-overrides {", "not valid JSON"),
+        ("--device tpu", "tpu"),
+        ("--device cuda:0 -tp 2", "one for each rank"),
+        ("another-model", "another-model"),
+    ],
+)
+def test_bad_usage(flags, fragment):
+    result = nibble("serve", TINY, *flags.split())
+    assert result.returncode == 2
+    assert fragment in result.stderr
+
+
+def test_the_key_may_come_from_the_environment(monkeypatch):
+    monkeypatch.setitem(os.environ, "VLLM_API_KEY", "secret")
+    with Server(TINY) as server:
+        assert server.request("/v1/models").status == 401
+        assert server.request("/v1/models", headers={"Authorization": "Bearer secret"}).status == 200
+
+
+@pytest.mark.parametrize("command", ["serve", "run", "check", "compare", "bench"])
+def test_help_gives_examples(command):
+    assert command in nibble("--help").stdout
+    assert f"Examples:\n  nibble {command} " in nibble(command, "--help").stdout

@@ -1,0 +1,84 @@
+"""Ranks as processes of Open MPI."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import threading
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from checkpoints import assert_answers, logprobs, nibble, scores
+from serving import CHECKPOINTS, NIBBLE, Server, eventually
+
+LAGUNA = CHECKPOINTS / "seed-laguna-int4-int8-experts"
+MPIRUN = ["mpirun", "-n", "2", "--oversubscribe", "--allow-run-as-root", "--bind-to", "none"]
+
+pytestmark = pytest.mark.skipif(
+    not shutil.which("mpirun") or "MPI:  none" in nibble("--version").stdout, reason="needs Open MPI"
+)
+
+
+@pytest.fixture
+def job(tmp_path):
+    launcher = tmp_path / "launch"
+    launcher.write_text(f'#!/bin/sh\nexec {shlex.join([*MPIRUN, NIBBLE])} "$@"\n')
+    launcher.chmod(0o755)
+    with mock.patch("serving.NIBBLE", str(launcher)):
+        server = Server(LAGUNA, "-tp", "2")
+    yield server
+    server.process.terminate()
+    server.process.wait(30)
+
+
+def ranks_of(job):
+    """Each rank's process id, in rank order."""
+    children = Path(f"/proc/{job.process.pid}/task/{job.process.pid}/children").read_text().split()
+    assert len(children) == 2
+    return sorted(map(int, children), key=lambda pid: b"WORLD_RANK=1" in Path(f"/proc/{pid}/environ").read_bytes())
+
+
+def is_gone(pid):
+    try:
+        return "\nState:\tZ" in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return True
+
+
+def test_two_processes_match_one_rank_and_stop_cleanly(job):
+    assert_answers(job, LAGUNA)
+    assert logprobs(job, list(range(1, 100, 3)), 0) == pytest.approx(scores(LAGUNA), abs=1e-3)
+    os.kill(ranks_of(job)[0], signal.SIGTERM)
+    assert job.process.wait(30) == 0, job.log()
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_the_death_of_a_rank_ends_the_job_and_its_requests(job, victim):
+    ranks, outcome = ranks_of(job), []
+
+    def ask():
+        body = {"prompt": [1], "max_tokens": 2000, "n": 16, "ignore_eos": True}
+        try:
+            outcome.append(json.loads(job.request("/v1/completions", body).text).get("error", "an answer"))
+        except OSError as error:
+            outcome.append(error)
+
+    client = threading.Thread(target=ask)
+    client.start()
+    eventually(lambda: job.metric("num_requests_running"))
+    os.kill(ranks[victim], signal.SIGKILL)
+    assert job.process.wait(10) != 0
+    client.join(10)
+    assert len(outcome) == 1
+    assert outcome != ["an answer"]
+    assert f"rank {victim}" in job.log()
+    eventually(lambda: all(map(is_gone, ranks)), seconds=5)
+
+
+def test_the_number_of_ranks_must_match(monkeypatch):
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "3")
+    result = nibble("serve", LAGUNA, "-tp", "2")
+    assert result.returncode == 2
+    assert "mpirun started 3 ranks" in result.stderr
