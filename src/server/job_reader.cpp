@@ -18,9 +18,11 @@ constexpr size_t kMaxBadWords = 1024;
 constexpr size_t kMaxPhraseBytes = 1024;
 constexpr size_t kMaxEchoBytes = size_t{64} << 20;
 
-std::vector<int32_t> encode_bounded(const Tokenizer& tokenizer, std::string_view text, bool add_special_tokens) {
-  if (text.size() > kMaxTextBytes) refuse("prompt", "the prompt is longer than {}", format_bytes(kMaxTextBytes));
-  return tokenizer.encode(text, add_special_tokens);
+// Tokenizing takes about 200 bytes of memory for each byte of text.
+std::vector<int32_t> encode_bounded(const ServedModel& model, std::string_view text, bool add_special_tokens) {
+  const int64_t limit = std::max(int64_t{4} << 20, int64_t{16} * model.generator.max_context());
+  if (std::ssize(text) > limit) refuse("prompt", "the prompt is longer than {}", format_bytes(limit));
+  return model.text.tokenizer().encode(text, add_special_tokens);
 }
 
 // A word is spelled with other tokens after a space.
@@ -108,7 +110,7 @@ std::vector<int32_t> JobReader::encode(const Fields& fields, std::string_view te
         "This model's maximum context length is {} tokens. However, the prompt has {} bytes, which is more than that.",
         context, text.size());
   }
-  return encode_bounded(tokenizer, text, fields.flag("add_special_tokens", !chat));
+  return encode_bounded(model_, text, fields.flag("add_special_tokens", !chat));
 }
 
 std::vector<Prompt> JobReader::read_prompts(const Fields& fields) const {
@@ -315,7 +317,7 @@ Json JobReader::tokenize(const Json& body) const {
   if (!chat && !fields.has("prompt")) refuse("prompt", "give 'prompt' or 'messages'");
   const Tokenizer& tokenizer = model_.text.tokenizer();
   const std::vector<int32_t> tokens =
-      encode_bounded(tokenizer, chat ? render_chat(fields) : fields.text("prompt").value_or(""),
+      encode_bounded(model_, chat ? render_chat(fields) : fields.text("prompt").value_or(""),
                      fields.flag("add_special_tokens", !chat));
   Json response = {{"count", tokens.size()},
                    {"max_model_len", model_.generator.max_context()},

@@ -17,7 +17,6 @@ inline constexpr int kMaxSamples = 128;
 inline constexpr size_t kMaxChoices = 2048;
 inline constexpr size_t kMaxPromptTokensInJob = size_t{1} << 24;
 inline constexpr size_t kMaxPromptLogprobs = size_t{1} << 22;
-inline constexpr size_t kMaxTextBytes = size_t{16} << 20;  // in one prompt
 
 // Turns request bodies into jobs, which can take seconds. Any thread may use it.
 class JobReader {

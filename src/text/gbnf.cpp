@@ -12,6 +12,7 @@ namespace nibble {
 namespace {
 
 constexpr std::string_view kDefines = "::=";
+constexpr size_t kMaxOperatorsInTerminal = 64;  // keeps a large grammar within check_grammar_cost
 
 bool is_name_character(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_' || c == '-'; }
 
@@ -35,7 +36,10 @@ struct Rule {
   size_t number = 0;
   std::vector<std::string_view> body;
   std::vector<Rule*> users;
-  size_t open_references = 0;  // to rules that are not known to be regular
+  size_t open_references = 0;  // to rules that are not known to be terminals
+  size_t operators = 0;        // with those rules written out
+
+  bool is_terminal() const { return open_references == 0 && operators <= kMaxOperatorsInTerminal; }
 };
 
 using Rules = std::map<std::string_view, Rule>;
@@ -69,21 +73,24 @@ void find_regular_rules(Rules& rules) {
   std::vector<Rule*> regular;
   for (auto& [name, rule] : rules) {
     for (const std::string_view symbol : rule.body) {
+      if (contains("*+?{", symbol.substr(0, 1))) ++rule.operators;
       if (!is_name_character(symbol[0])) continue;
       rule_named(rules, symbol).users.push_back(&rule);
       ++rule.open_references;
     }
-    if (rule.open_references == 0) regular.push_back(&rule);
+    if (rule.is_terminal()) regular.push_back(&rule);
   }
   for (size_t i = 0; i < regular.size(); ++i) {
     for (Rule* user : regular[i]->users) {
-      if (--user->open_references == 0) regular.push_back(user);
+      --user->open_references;
+      user->operators += regular[i]->operators;
+      if (user->is_terminal()) regular.push_back(user);
     }
   }
 }
 
 std::string lark_name(const Rule& rule) {
-  return fmt::format("{}_{}", rule.open_references == 0 ? "RULE" : "rule", rule.number);
+  return fmt::format("{}_{}", rule.is_terminal() ? "RULE" : "rule", rule.number);
 }
 
 // Escapes are the same in both, but Rust's classes nest and have operators.

@@ -6,6 +6,7 @@
 
 #include "text/bridge.h"
 #include "text/gbnf.h"
+#include "text/grammar_cost.h"
 #include "text/strings.h"
 
 namespace nibble {
@@ -182,6 +183,7 @@ std::vector<std::shared_ptr<TokenFilter>> GrammarCompiler::compile(const Grammar
                                                                    int copies) const {
   if (grammar.lark.size() > kMaxGrammarBytes)
     fail("the schema or grammar is larger than {}", format_bytes(kMaxGrammarBytes));
+  check_grammar_cost(grammar.lark);
   Json grammars = Json::array();
   grammars.push_back({{"lark_grammar", reply_rules(markup_, start)}});
   grammars.push_back({{"name", "answer"}, {"lark_grammar", grammar.lark}});

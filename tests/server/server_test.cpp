@@ -242,6 +242,7 @@ TEST_F(ServerTest, RefusesWhatIsMalformedOrTooLarge) {
       {post_text(kCompletions, "{\"prompt\": \"\xFF\"}"), 400, "not valid JSON"},
       {post_text(kCompletions, std::string(100'000, '[')), 400, "nested"},
       {post_text(kCompletions, std::string(3'000'000, '"')), 400, "strings"},
+      {post_text("/tokenize", R"({"prompt": ")" + std::string(5 << 20, 'a') + "\"}"), 400, "longer than"},
       {post_text(kCompletions, many_keys + "\"prompt\": \"a\"}"), 400, "keys"},
   };
   for (const auto& [request, status, words] : cases) {

@@ -108,11 +108,27 @@ TEST(Grammar, ReportsWhatIsWrong) {
 }
 
 TEST(Grammar, DeepGrammarsDoNotOverflowTheStack) {
-  std::string chain = "start: T0\n";
-  for (int i = 0; i < 30000; ++i) chain += fmt::format("T{}: \"a\" T{}\n", i, i + 1);
+  std::string chain = "start: r0\n";
+  for (int i = 0; i < 30000; ++i) chain += fmt::format("r{}: \"a\" r{}\n", i, i + 1);
   const std::string nested = "start: " + std::string(100000, '(') + "\"a\"" + std::string(100000, ')');
-  EXPECT_TRUE(feed(*compile({chain + "T30000: \"b\""}), "aaa"));
+  EXPECT_TRUE(feed(*compile({chain + "r30000: \"b\""}), "aaa"));
   EXPECT_TRUE(fails_with([&] { compile({nested}); }, {"nested"}));
+}
+
+TEST(Grammar, RefusesExpressionsWhoseOneStepIsTooCostly) {
+  std::string flat;
+  for (int i = 0; i < 600; ++i) flat += i % 2 == 0 ? "a?" : "(b|)";
+  std::string doubling = "start: T0\nT12: \"a\"?\n";
+  std::string gbnf = "root ::= t0\nt12 ::= \"a\" \"b\"?\n";
+  for (int i = 0; i < 12; ++i) {
+    doubling += fmt::format("T{0}: T{1} T{1}\n", i, i + 1);
+    gbnf += fmt::format("t{0} ::= t{1} t{1}\n", i, i + 1);
+  }
+  for (const Grammar& grammar : {regex_grammar(flat), json_grammar({{"pattern", flat}}), Grammar{doubling}}) {
+    EXPECT_TRUE(fails_with([&] { compile(grammar); }, {"too costly"}));
+  }
+  EXPECT_TRUE(feed(*compile(written_grammar(gbnf)), "aaba"));
+  EXPECT_TRUE(accepts(choice_grammar({flat}), flat));
 }
 
 TEST(TokenFilters, ForbidTheEndOfASequence) {
