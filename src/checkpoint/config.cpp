@@ -9,6 +9,19 @@
 
 namespace nibble {
 
+namespace {
+
+// Unlike a JSON merge patch, it keeps a null, which often means something other than the default.
+void merge(Json& target, const Json& overrides) {
+  if (!target.is_object() || !overrides.is_object()) {
+    target = overrides;
+    return;
+  }
+  for (const auto& [key, value] : overrides.get_ref<const Json::object_t&>()) merge(target[key], value);
+}
+
+}  // namespace
+
 struct Config::Document {
   Json root;
   std::string source;
@@ -36,10 +49,13 @@ Config Config::read(const std::filesystem::path& path) {
   return parse(read_text_file(path), path.filename().string());
 }
 
-Config Config::overlaid(const Config& overrides) const {
+Config Config::overlaid(const Config& overrides, const std::string& inner) const {
   if (!overrides.is_object() || !is_object()) return *this;
   Json merged = *value_;
-  merged.merge_patch(*overrides.value_);
+  for (const auto& [key, value] : overrides.value_->get_ref<const Json::object_t&>()) {
+    if (key != inner && (*this)[inner].is_object()) merge(merged[inner][key], value);
+  }
+  merge(merged, *overrides.value_);
   return of(std::move(merged), document_->source);
 }
 
@@ -133,6 +149,8 @@ std::string Config::lowercase_or(std::string_view fallback) const {
   std::ranges::transform(value, value.begin(), [](unsigned char letter) { return std::tolower(letter); });
   return value;
 }
+
+uint64_t Config::digest() const { return value_ == nullptr ? 0 : std::hash<std::string>()(value_->dump()); }
 
 std::string Config::where() const {
   return document_ ? fmt::format("{}: {}", document_->source, printable(path_)) : printable(path_);

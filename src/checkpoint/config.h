@@ -25,7 +25,8 @@ class Config {
   static Config read(const std::filesystem::path& path);
 
   // Objects merge key by key, and any other value of `overrides` replaces ours.
-  Config overlaid(const Config& overrides) const;
+  // They also reach the object named `inner`, if there is one.
+  Config overlaid(const Config& overrides, const std::string& inner) const;
   // Adds the members of `other` that this object lacks. A null stays null.
   Config filled_from(const Config& other) const;
 
@@ -59,6 +60,7 @@ class Config {
   std::string text_or(std::string_view fallback) const { return *this ? text() : std::string(fallback); }
   std::string lowercase_or(std::string_view fallback) const;
 
+  uint64_t digest() const;
   std::string where() const;  // "config.json: text_config.hidden_size"
   std::string json() const;   // cut short, for messages
 

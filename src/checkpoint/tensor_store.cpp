@@ -1,6 +1,7 @@
 #include "checkpoint/tensor_store.h"
 
 #include <algorithm>
+#include <bit>
 #include <iterator>
 #include <set>
 
@@ -12,6 +13,8 @@ namespace {
 
 constexpr std::string_view kSingleFile = "model.safetensors";
 constexpr std::string_view kUsualIndex = "model.safetensors.index.json";
+
+uint32_t hash_of(std::string_view name) { return static_cast<uint32_t>(std::hash<std::string_view>()(name)); }
 
 std::vector<std::string> list_folder(const std::filesystem::path& folder) {
   std::vector<std::string> names;
@@ -91,22 +94,36 @@ void TensorStore::open_shard(const std::filesystem::path& folder, const std::str
   std::ranges::move(parse_safetensors(shard.content.bytes(), shard.name), std::back_inserter(tensors_));
 }
 
-void TensorStore::index_tensors(Findings& findings) {
-  by_name_.reserve(tensors_.size());
-  for (const Tensor& tensor : tensors_) {
-    const auto [entry, added] = by_name_.try_emplace(tensor.name, &tensor);
-    if (added) continue;
-    findings.problems.add(fmt::format("{} is stored twice, in {} and in {}. Remove the file that does not belong",
-                                      tensor.name, entry->second->file, tensor.file));
+size_t TensorStore::slot_of(std::string_view name, uint32_t hash) const {
+  for (size_t at = hash;; ++at) {
+    at &= slots_.size() - 1;
+    const Slot& slot = slots_[at];
+    if (slot.tensor < 0 || (slot.hash == hash && tensors_[slot.tensor].name == name)) return at;
   }
-  std::erase_if(promised_, [&](const auto& promise) { return by_name_.contains(promise.first); });
+}
+
+void TensorStore::index_tensors(Findings& findings) {
+  slots_.resize(std::bit_ceil(2 * tensors_.size() + 1));
+  for (int32_t index = 0; index < std::ssize(tensors_); ++index) {
+    const Tensor& tensor = tensors_[index];
+    const uint32_t hash = hash_of(tensor.name);
+    Slot& slot = slots_[slot_of(tensor.name, hash)];
+    if (slot.tensor < 0) {
+      slot = {hash, index};
+    } else {
+      findings.problems.add(fmt::format("{} is stored twice, in {} and in {}. Remove the file that does not belong",
+                                        tensor.name, tensors_[slot.tensor].file, tensor.file),
+                            "stored twice");
+    }
+  }
+  std::erase_if(promised_, [&](const auto& promise) { return find(promise.first) != nullptr; });
   promised_.shrink_to_fit();
   std::ranges::sort(promised_);
 }
 
 const Tensor* TensorStore::find(std::string_view name) const {
-  const auto found = by_name_.find(name);
-  return found == by_name_.end() ? nullptr : found->second;
+  const int32_t index = slots_[slot_of(name, hash_of(name))].tensor;
+  return index < 0 ? nullptr : &tensors_[index];
 }
 
 std::string TensorStore::explain_absence(std::string_view name) const {

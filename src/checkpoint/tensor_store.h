@@ -1,11 +1,11 @@
 #pragma once
 
+#include <cstdint>
 #include <deque>
 #include <filesystem>
 #include <span>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
 #include "base/findings.h"
@@ -23,6 +23,8 @@ class TensorStore {
   std::span<const Tensor> tensors() const { return tensors_; }
   const Tensor* find(std::string_view name) const;
 
+  // What the index lists and no file holds, each name with its shard.
+  const std::vector<std::pair<std::string, std::string>>& absentees() const { return promised_; }
   // Why a tensor is not there, as a sentence, if the index promised it; else empty.
   std::string explain_absence(std::string_view name) const;
 
@@ -34,6 +36,14 @@ class TensorStore {
     MappedFile content;
   };
 
+  // Of an open hash table. Most lookups are for names that are absent, and std::unordered_map chases pointers for each.
+  struct Slot {
+    uint32_t hash = 0;
+    int32_t tensor = -1;
+  };
+
+  // Where the name is, or else the empty slot where it belongs.
+  size_t slot_of(std::string_view name, uint32_t hash) const;
   std::vector<std::string> choose_files(const std::filesystem::path& folder);
   void open_shard(const std::filesystem::path& folder, const std::string& file);
   void index_tensors(Findings& findings);
@@ -42,7 +52,7 @@ class TensorStore {
   std::vector<std::pair<std::string, std::string>> promised_;  // at last, only the names that no file holds, sorted
   std::deque<Shard> shards_;
   std::vector<Tensor> tensors_;
-  std::unordered_map<std::string_view, const Tensor*> by_name_;
+  std::vector<Slot> slots_;
 };
 
 }  // namespace nibble

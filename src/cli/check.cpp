@@ -34,14 +34,29 @@ void plan_memory_into(CheckReport& report, const ModelOptions& options) {
                   memory_budget(placement, memory, 0, options.plan.ranks), options.memory, report.plan.findings);
 }
 
+// Parsing a large tokenizer takes longer than all the rest, so its last bytes have to show that it is whole.
+bool looks_whole(const std::filesystem::path& tokenizer) {
+  constexpr uintmax_t kLargeBytes = 1 << 20;
+  std::error_code error;
+  if (std::filesystem::file_size(tokenizer, error) < kLargeBytes || error) return false;
+  const MappedFile file(tokenizer);
+  return file.text().substr(0, file.text().find_last_not_of(" \t\r\n") + 1).ends_with("}");
+}
+
 void check_text(const ModelHeaders& headers, const Options& options) {
   generation_defaults(headers.folder, options.text);
-  if (options.text.skip_tokenizer || headers.origin == ModelOrigin::hub_headers) return;
+  for (const std::string& file : {options.server.ssl_certfile, options.server.ssl_keyfile}) {
+    if (!file.empty()) read_text_file(file);
+  }
   const std::filesystem::path folder = tokenizer_folder(headers.folder, options);
-  // Parsing a tokenizer takes longer than all the rest.
-  std::error_code ignored;
-  if (options.check.deep || !std::filesystem::exists(folder / "tokenizer.json", ignored))
-    ChatModel(folder, options.text.chat).require_tokenizer();
+  const ChatOptions& chat = options.text.chat;
+  const bool has_flags =
+      chat.content_format != "auto" ||
+      !(chat.chat_template + chat.template_kwargs + chat.tool_call_parser + chat.reasoning_parser).empty();
+  const bool not_fetched = headers.origin == ModelOrigin::hub_headers && options.text.tokenizer.empty();
+  if (!options.check.deep && !has_flags && (not_fetched || looks_whole(folder / "tokenizer.json"))) return;
+  const ChatModel text(folder, chat);
+  if (!options.text.skip_tokenizer && !not_fetched) text.require_tokenizer();
 }
 
 void inspect(CheckReport& report, const ModelHeaders& headers, const Options& options) {
@@ -54,10 +69,6 @@ void inspect(CheckReport& report, const ModelHeaders& headers, const Options& op
   if (options.check.deep && !plan.options.random_weights) {
     ThreadPool pool(options.model.placement.threads != 0 ? options.model.placement.threads : usable_cores());
     check_values(*plan.spec, *plan.binding, pool, findings);
-  }
-  for (const SetAside& entry : plan.binding->set_aside) {
-    findings.notes.add(fmt::format("set aside: {} ({} tensor{}, {}, such as {})", entry.reason, entry.tensors,
-                                   entry.tensors == 1 ? "" : "s", format_bytes(entry.bytes), entry.example));
   }
 }
 

@@ -188,8 +188,14 @@ int compare(const Options& options) {
   const int64_t asked = options.model.memory.context;
   const auto window = static_cast<int>(
       std::max<int64_t>(2, asked != 0 ? asked : std::min<int64_t>(kWindowTokens, plan.spec->default_context)));
-  const auto windows =
-      cut_windows(ChatModel(tokenizer_folder(folder, options)).tokenizer(), text, window, plan.spec->vocab);
+  const ChatModel chat(tokenizer_folder(folder, options));
+  chat.require_tokenizer();
+  std::vector<std::vector<int32_t>> windows;
+  try {
+    windows = cut_windows(chat.tokenizer(), text, window, plan.spec->vocab);
+  } catch (const Error& error) {
+    fail("{}: {}", options.compare.text_file.empty() ? "the built-in text" : options.compare.text_file, error.what());
+  }
   Reader quantized(plan, options.model, window);
   std::optional<Reader> original;
   if (original_plan) original.emplace(*original_plan, options.model, window);

@@ -27,7 +27,7 @@ class YamlReader {
       } else if (!node.IsNull()) {
         setting.values.push_back(text_of(node));
       }
-      if (!setting.values.empty()) settings.push_back(std::move(setting));
+      settings.push_back(std::move(setting));
     }
     return settings;
   }

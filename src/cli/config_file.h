@@ -14,7 +14,7 @@ struct FileSetting {
   std::optional<bool> truth;        // if the value reads as true or false
 };
 
-// The settings of a --config file in YAML, less those that are null or an empty list.
+// The settings of a --config file in YAML. A null has no values.
 std::vector<FileSetting> read_config_file(const std::string& path);
 
 }  // namespace nibble

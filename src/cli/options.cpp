@@ -109,6 +109,8 @@ void add_source_flags(Flags& flags, ModelOptions& model) {
                        {"auto", "dummy", "safetensors", "hf", "fastsafetensors", "runai_streamer", "bitsandbytes"});
         model.plan.random_weights = text == "dummy";
       });
+  flags.value("--quantization", "METHOD", "Never needed: the checkpoint's own format is used",
+              [&](const std::string& text) { model.plan.must_be_quantized = text != "None" && text != "none"; });
   flags.toggle("--language-model-only", "Always so: vision and audio are set aside", [](bool) {});
 }
 
@@ -146,13 +148,14 @@ void add_memory_flags(Flags& flags, ModelOptions& model) {
   flags.size("--max-num-batched-tokens", "Tokens in a step (512 on CPU, 2048 or 8192 on GPU)", model.memory.step_tokens,
              1 << 20);
   flags.enables("--enable-prefix-caching", "Reuse the KV of shared prefixes (on)", model.share_prefixes);
-  flags.number("--seed", "For requests that have none (0)", model.seed, int64_t{0},
+  flags.number("--seed", "For requests that have none (0; random in run)", model.seed, int64_t{0},
                std::numeric_limits<int64_t>::max());
 }
 
 void add_text_flags(Flags& flags, TextOptions& text) {
   flags.group("Text");
   flags.text("--tokenizer", "MODEL", "Take the tokenizer and template from there", text.tokenizer);
+  flags.text("--tokenizer-revision", "REF", "Of --tokenizer (main)", text.tokenizer_revision);
   flags.enables("--skip-tokenizer-init", "Serve token ids even if there is no tokenizer", text.skip_tokenizer);
   flags.text("--chat-template", "FILE|TEXT", "In place of the checkpoint's", text.chat.chat_template);
   flags.text("--chat-template-content-format", "auto|string|openai", "How content reaches the template",
@@ -205,7 +208,8 @@ void add_unimplemented_flags(Flags& flags, Options& options) {
   }
   for (const LackedFlag& flag : kLackedFlags) {
     declare(flag.name, flag.arity, [&](const std::string& value) {
-      if (value != flag.harmless_value) fail_usage("{} is not supported: nibble has no {}", flag.name, flag.feature);
+      if (std::ranges::count(split(flag.harmless_values, ' '), value) == 0)
+        fail_usage("{} is not supported: nibble has no {}", flag.name, flag.feature);
     });
   }
 }
@@ -219,8 +223,8 @@ void add_own_flags(CLI::App& command, Flags& flags, Options& options) {
     flags.number("--temperature", "0 is greedy (the model's own)", options.run.temperature, 0.0F, 100.0F);
   } else if (options.command == Command::check) {
     flags.enables("--deep", "Also read the values", options.check.deep);
-    flags.size("--device-memory", "Answer for devices with this much memory each",
-               options.model.placement.device_memory, kMostBytes);
+    flags.size("--device-memory", "Answer for GPUs with this much memory each", options.model.placement.device_memory,
+               kMostBytes);
   } else if (options.command == Command::compare) {
     command.add_option("ORIGINAL", options.compare.original, "Without it, only perplexity is measured");
     flags.text("--text", "FILE", "In place of the built-in text", options.compare.text_file);
@@ -313,7 +317,8 @@ std::optional<Options> parse_options(std::vector<std::string> arguments) {
   if (options.command != Command::bench) add_text_flags(flags, options.text);
   add_unimplemented_flags(flags, options);
 
-  Spelled spelled = respell(arguments, flags.table());
+  Spelled spelled =
+      respell(arguments, flags.table(), options.command == Command::run || options.command == Command::compare ? 2 : 1);
   options.notes = std::move(spelled.notes);
   std::ranges::reverse(spelled.arguments);  // as CLI11 takes them
   try {

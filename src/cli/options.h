@@ -34,11 +34,12 @@ struct ModelOptions {
   bool choose_device = true;  // a GPU if there is one
   MemoryOptions memory;
   bool share_prefixes = true;
-  uint64_t seed = 0;
+  std::optional<uint64_t> seed;
 };
 
 struct TextOptions {
   std::string tokenizer;  // a folder or a Hub id; empty is the model's own
+  std::string tokenizer_revision;
   bool skip_tokenizer = false;
   ChatOptions chat;
   std::string generation_config = "auto";

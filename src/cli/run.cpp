@@ -4,6 +4,7 @@
 #include <deque>
 #include <iostream>
 #include <mutex>
+#include <random>
 
 #include "cli/commands.h"
 #include "cli/startup.h"
@@ -105,7 +106,9 @@ int run(const Options& options) {
   std::optional<Chat> chat;
   if (text.has_template() || !options.run.prompt) chat.emplace(text);
 
-  RunningModel model(plan, options.model);
+  ModelOptions seeded = options.model;
+  if (!seeded.seed) seeded.seed = std::random_device()();
+  RunningModel model(plan, seeded);
   Speaker speaker(model.generator(), defaults, text.end_tokens(defaults.end_tokens), options.run);
   if (!chat) {
     continue_text(speaker, text.tokenizer(), *options.run.prompt);

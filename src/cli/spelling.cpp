@@ -12,7 +12,8 @@
 namespace nibble {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, std::string_view>, 9> kShortForms = {{
+constexpr std::array<std::pair<std::string_view, std::string_view>, 10> kShortForms = {{
+    {"-dcp", "--decode-context-parallel-size"},
     {"-tp", "--tensor-parallel-size"},
     {"-pp", "--pipeline-parallel-size"},
     {"-dp", "--data-parallel-size"},
@@ -85,7 +86,7 @@ class Speller {
  public:
   explicit Speller(const FlagTable& flags) : flags_(flags) {}
 
-  Spelled spell(const std::vector<std::string>& arguments) {
+  Spelled spell(const std::vector<std::string>& arguments, size_t most_positionals) {
     for (next_ = arguments.begin(), end_ = arguments.end(); next_ != end_;) {
       if (*next_ == "--") {
         positionals_.insert(positionals_.end(), next_ + 1, end_);
@@ -97,8 +98,12 @@ class Speller {
         positionals_.push_back(*next_++);
       }
     }
+    if (const std::optional<Given> model = take("--model"))
+      positionals_.insert(positionals_.begin(), model->values.front());
     if (const std::optional<Given> config = take("--config")) add_file(config->values.front());
-    if (const std::optional<Given> model = take("--model"); model && positionals_.empty()) positionals_ = model->values;
+    if (const std::optional<Given> model = take("--model"); model && positionals_.size() < most_positionals) {
+      positionals_.insert(positionals_.begin(), model->values.front());
+    }
 
     Spelled spelled{.notes = std::move(notes_)};
     for (const Given& given : given_) {
@@ -161,6 +166,11 @@ class Speller {
       try {
         Given given{full_name("--" + setting.key, flags_), setting.values};
         if (given.flag == "--config") fail_usage("one config file cannot name another");
+        // A key that a template left empty must not open the server to all.
+        if (given.values.empty() && given.flag != "--api-key") {
+          notes_.push_back(fmt::format("{} has no value in {}, and is ignored", given.flag, path));
+          continue;
+        }
         if (flags_.at(given.flag) == Arity::none && setting.truth) {
           given.values.clear();
           if (!*setting.truth)
@@ -185,8 +195,8 @@ class Speller {
 
 }  // namespace
 
-Spelled respell(const std::vector<std::string>& arguments, const FlagTable& flags) {
-  return Speller(flags).spell(arguments);
+Spelled respell(const std::vector<std::string>& arguments, const FlagTable& flags, size_t most_positionals) {
+  return Speller(flags).spell(arguments, most_positionals);
 }
 
 }  // namespace nibble

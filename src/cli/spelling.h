@@ -19,6 +19,6 @@ struct Spelled {
 
 // Rewrites what vLLM accepts into plain flags, each given once: underscores, -tp, prefixes, --flag.key for JSON,
 // and the flags of a --config file, which the command line beats.
-Spelled respell(const std::vector<std::string>& arguments, const FlagTable& flags);
+Spelled respell(const std::vector<std::string>& arguments, const FlagTable& flags, size_t most_positionals);
 
 }  // namespace nibble

@@ -7,7 +7,8 @@ namespace nibble {
 
 void settle_placement(ModelOptions& options, Command command) {
   Placement& placement = options.placement;
-  if (options.choose_device) placement.device = cuda_device_count() > 0 ? DeviceKind::cuda : DeviceKind::cpu;
+  if (options.choose_device)
+    placement.device = placement.device_memory != 0 || cuda_device_count() > 0 ? DeviceKind::cuda : DeviceKind::cpu;
   const std::optional<MpiLaunch> launch = find_mpi_launch();
   if (launch && command == Command::compare) fail_usage("compare runs on one machine, without mpirun");
   if (launch && launch->size != options.plan.ranks) {
@@ -37,10 +38,12 @@ LoadPlan plan_or_refuse(const std::filesystem::path& folder, const ModelOptions&
 
 std::filesystem::path tokenizer_folder(const std::filesystem::path& model_folder, const Options& options) {
   ModelLocation location = options.model.location;
-  if (options.text.tokenizer.empty() || options.text.tokenizer == location.model) return model_folder;
-  location.model = options.text.tokenizer;
-  location.revision = "main";
-  return resolve_model(location);
+  const TextOptions& text = options.text;
+  if (text.tokenizer_revision.empty() && (text.tokenizer.empty() || text.tokenizer == location.model))
+    return model_folder;
+  if (!text.tokenizer.empty()) location.model = text.tokenizer;
+  location.revision = text.tokenizer_revision;
+  return resolve_tokenizer(location);
 }
 
 GenerationDefaults generation_defaults(const std::filesystem::path& folder, const TextOptions& options) {
@@ -57,7 +60,8 @@ GenerationDefaults generation_defaults(const std::filesystem::path& folder, cons
 
 RunningModel::RunningModel(const LoadPlan& plan, const ModelOptions& options)
     : model_(plan, options.placement, options.memory),
-      engine_(model_, model_.leader().pool(), memory(), {plan.spec->vocab, options.share_prefixes, options.seed}) {}
+      engine_(model_, model_.leader().pool(), memory(),
+              {plan.spec->vocab, options.share_prefixes, options.seed.value_or(0)}) {}
 
 int follow(const Options& options, const MpiLaunch& launch) {
   set_log_level(LogLevel::error);

@@ -76,6 +76,7 @@ std::vector<std::string> parse_list_flag(const std::string& flag, const std::vec
     if (!item.is_text()) fail_usage("{} must list strings", flag);
     items.push_back(item.text());
   }
+  if (items.empty() && flag == "--api-key") fail_usage("--api-key lists no key");
   return items;
 }
 

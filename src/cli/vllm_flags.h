@@ -24,7 +24,11 @@ inline constexpr std::string_view kOwnServer = "nibble's server has no such sett
 // None of them can change a result.
 inline constexpr auto kIgnoredFlags = std::to_array<IgnoredFlag>({
     {"--trust-remote-code", Arity::none, "nibble never runs a checkpoint's code"},
-    {"--quantization", Arity::one, "the checkpoint's own format is used"},
+    {"--code-revision", Arity::one, "nibble never runs a checkpoint's code"},
+    {"--enable-reasoning", Arity::none, "reasoning is always parsed"},
+    {"--enable-request-id-headers", Arity::none, kOwnServer},
+    {"--stream-interval", Arity::one, kOwnServer},
+    {"--max-num-partial-prefills", Arity::one, kOwnScheduler},
     {"--block-size", Arity::one, "a page always holds 16 tokens"},
     {"--swap-space", Arity::one, "a preempted request is computed again"},
     {"--moe-backend", Arity::one, kOwnKernels},
@@ -74,7 +78,7 @@ struct LackedFlag {
   std::string_view name;
   Arity arity;
   std::string_view feature;
-  std::string_view harmless_value;  // asks for nothing, and is accepted
+  std::string_view harmless_values;  // these ask for nothing, and are accepted
 };
 
 inline constexpr auto kLackedFlags = std::to_array<LackedFlag>({
@@ -89,13 +93,19 @@ inline constexpr auto kLackedFlags = std::to_array<LackedFlag>({
     {"--data-parallel-size", Arity::one, "data-parallel replicas; start one server for each", "1"},
     {"--nnodes", Arity::one, "launcher of its own; start several machines with mpirun", "1"},
     {"--node-rank", Arity::one, "launcher of its own; start several machines with mpirun", "0"},
-    {"--cpu-offload-gb", Arity::one, "offloading of weights", "0"},
+    {"--cpu-offload-gb", Arity::one, "offloading of weights", "0 0.0"},
+    {"--decode-context-parallel-size", Arity::one, "context parallelism", "1"},
+    {"--rope-scaling", Arity::one, "such flag; give rope_scaling in --hf-overrides"},
+    {"--rope-theta", Arity::one, "such flag; give rope_theta in --hf-overrides"},
+    {"--disable-sliding-window", Arity::none, "such flag; set --max-model-len to the window"},
+    {"--num-gpu-blocks-override", Arity::one, "such flag; use --kv-cache-memory-bytes"},
+    {"--allow-credentials", Arity::none, "CORS with credentials; send the key as a bearer token"},
     {"--kv-transfer-config", Arity::one, "transfer of the KV cache"},
     {"--calculate-kv-scales", Arity::none, "calibration of KV scales"},
     {"--scheduling-policy", Arity::one, "scheduling policy but fcfs", "fcfs"},
     {"--logprobs-mode", Arity::one, "log-probabilities but raw_logprobs", "raw_logprobs"},
-    {"--runner", Arity::one, "runner but generate", "generate"},
-    {"--task", Arity::one, "task but generate", "generate"},
+    {"--runner", Arity::one, "runner but generate", "generate auto"},
+    {"--task", Arity::one, "task but generate", "generate auto"},
     {"--tool-parser-plugin", Arity::one, "Python plug-ins"},
     {"--reasoning-parser-plugin", Arity::one, "Python plug-ins"},
     {"--logits-processors", Arity::many, "Python plug-ins"},

@@ -19,25 +19,35 @@ Rank::Rank(const LoadPlan& plan, const Placement& placement, const MemoryOptions
                                                .gpu = placement.gpu_of(seat.local_rank),
                                                .graphs = placement.graphs})) {
   Findings findings;
-  memory_ = plan_memory(plan, backend_->costs(), agree_on_budget(placement, seat), options, findings);
+  const Terms terms = agree(placement, options, seat);
+  memory_ = plan_memory(plan, backend_->costs(), terms.budget, terms.options, findings);
   if (index() == 0) {
     findings.throw_problems();
     for (const Finding& note : findings.notes.items()) log_warning("{}", note.text());
   }
   if (findings.ok()) decoder_.emplace(plan, memory_, index(), placement.precision, *backend_, pool_);
   if (group_ != nullptr) group_->share({});  // so that a failure anywhere is known before any request
+  findings.throw_problems();
 }
 
-// Ranks must hold the same pages, so all plan for the poorest.
-MemoryBudget Rank::agree_on_budget(const Placement& placement, const RankSeat& seat) {
+// Ranks must hold the same pages, though their machines and environments may differ. So all follow rank 0's options,
+// within the poorest one's budget.
+Rank::Terms Rank::agree(const Placement& placement, const MemoryOptions& options, const RankSeat& seat) {
   if (group_ != nullptr) group_->share({});  // ranks on one GPU have all opened it
-  MemoryBudget budget = memory_budget(placement, backend_->memory(), seat.local_rank, seat.local_ranks);
-  if (group_ == nullptr) return budget;
-  const std::vector<Bytes> all = group_->share(std::as_bytes(std::span(&budget, 1)));
-  budget = load_unaligned<MemoryBudget>(all.front().data());
-  for (const Bytes& other : all)
-    budget.bytes = std::min(budget.bytes, load_unaligned<MemoryBudget>(other.data()).bytes);
-  return budget;
+  Terms terms{memory_budget(placement, backend_->memory(), seat.local_rank, seat.local_ranks), options,
+              plan_.fingerprint, placement.precision};
+  if (group_ == nullptr) return terms;
+  const std::vector<Bytes> all = group_->share(std::as_bytes(std::span(&terms, 1)));
+  terms = load_unaligned<Terms>(all.front().data());
+  for (size_t rank = 1; rank < all.size(); ++rank) {
+    const auto theirs = load_unaligned<Terms>(all[rank].data());
+    if (theirs.fingerprint != terms.fingerprint || theirs.precision != terms.precision ||
+        theirs.budget.gpu != terms.budget.gpu) {
+      fail("ranks 0 and {} differ in their checkpoints, flags or kinds of device. Give every rank the same", rank);
+    }
+    terms.budget.bytes = std::min(terms.budget.bytes, theirs.budget.bytes);
+  }
+  return terms;
 }
 
 void Rank::start(const Step& step, bool with_logits) {

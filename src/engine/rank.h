@@ -20,7 +20,7 @@ struct RankSeat {
 // One rank's device and its share of the model. Rank 0 leads each step, and the others follow it.
 class Rank final : public Forward {
  public:
-  // Every rank of the group must be constructed. Problems with memory are thrown on rank 0 alone.
+  // Every rank of the group must be constructed. Rank 0 is the first to throw a problem with memory.
   Rank(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options, const RankSeat& seat);
 
   const MemoryPlan& memory() const { return memory_; }
@@ -36,8 +36,15 @@ class Rank final : public Forward {
   void dismiss();
 
  private:
+  struct Terms {
+    MemoryBudget budget;
+    MemoryOptions options;
+    uint64_t fingerprint = 0;
+    Precision precision = Precision::fast;
+  };
+
   int index() const { return group_ == nullptr ? 0 : group_->rank(); }
-  MemoryBudget agree_on_budget(const Placement& placement, const RankSeat& seat);
+  Terms agree(const Placement& placement, const MemoryOptions& options, const RankSeat& seat);
   void join_best(const std::vector<Bytes>& parts);
   void join_logits(const std::vector<Bytes>& parts);
 

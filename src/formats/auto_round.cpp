@@ -6,7 +6,7 @@
 namespace nibble {
 namespace {
 
-WordLayout layout_of(const Config& packing) {
+WordLayout layout_of_packing(const Config& packing) {
   const std::string name = packing.lowercase_or("auto_round:auto_gptq");
   if (name == "auto_round:auto_gptq" || name == "auto_round:gptq") return WordLayout::gptq_v1;
   if (name == "auto_round" || name == "auto_round:gptqmodel") return WordLayout::gptq_v2;
@@ -26,7 +26,7 @@ void require_integer_weights(const Config& rule) {
 class AutoRound final : public Format {
  public:
   explicit AutoRound(const Config& config)
-      : words_{.layout = layout_of(config.any_of({"packing_format", "backend"})),
+      : words_{.layout = layout_of_packing(config.any_of({"packing_format", "backend"})),
                .symmetric = config["sym"].flag_or(false)},
         bits_(config["bits"].size_or(4)) {
     require_integer_weights(config);

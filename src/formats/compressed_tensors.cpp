@@ -18,24 +18,37 @@ void check_format(const Config& format) {
   if (std::ranges::count(kFormats, format.text_or("dense")) == 0) format.refuse("nibble does not read that layout");
 }
 
-struct Scheme {
+struct GroupScheme {
   int bits = 0;
   bool asymmetric = false;
   bool reorders_groups = false;
   ScaleHints hints;
 };
 
-Scheme read_scheme(const Config& group) {
+GroupScheme read_group(const Config& group) {
   if (!group.is_object()) return {};  // the name of a preset, with its targets
   check_format(group["format"]);
   const Config weights = group["weights"];
   if (!weights) return {.bits = kUnquantizedBits};
-  Scheme scheme{.bits = weights["num_bits"].size_or(8), .asymmetric = !weights["symmetric"].flag_or(true)};
+  GroupScheme scheme{.bits = weights["num_bits"].size_or(8), .asymmetric = !weights["symmetric"].flag_or(true)};
   const std::string order = weights["actorder"].json();
   scheme.reorders_groups = order == "true" || order == "\"group\"" || order == "\"dynamic\"";
   scheme.hints.add_group(weights["group_size"]);
   scheme.hints.set_block(weights["block_structure"]);
   return scheme;
+}
+
+// For a quantized module that the targets miss, because they were written in the exporter's names.
+GroupScheme common_ground(std::vector<GroupScheme> schemes) {
+  std::erase_if(schemes, [](const GroupScheme& scheme) { return scheme.bits == kUnquantizedBits; });
+  GroupScheme common = schemes.empty() ? GroupScheme() : schemes.front();
+  common.bits = kUnquantizedBits;
+  for (const GroupScheme& scheme : schemes) {
+    common.asymmetric = common.asymmetric && scheme.asymmetric;
+    common.reorders_groups = common.reorders_groups && scheme.reorders_groups;
+    common.hints.groups.insert(common.hints.groups.end(), scheme.hints.groups.begin(), scheme.hints.groups.end());
+  }
+  return common;
 }
 
 struct Packing {
@@ -72,12 +85,10 @@ class CompressedTensors final : public Format {
     std::vector<Config> targets;
     for (const auto& [name, group] : config["config_groups"].members()) {
       targets.push_back(group.is_object() ? group["targets"] : group);
-      schemes_.push_back(read_scheme(group));
-      // For a module that the targets miss, because they were written in the exporter's names.
-      const ScaleHints& hints = schemes_.back().hints;
-      unmatched_.hints.groups.insert(unmatched_.hints.groups.end(), hints.groups.begin(), hints.groups.end());
+      schemes_.push_back(read_group(group));
     }
     targets_ = CtTargets(targets);
+    unmatched_ = common_ground(schemes_);
   }
 
   std::string_view reason_to_set_aside(std::string_view tensor) const override {
@@ -87,10 +98,11 @@ class CompressedTensors final : public Format {
     return Format::reason_to_set_aside(tensor);
   }
 
+  void finish() const override { rotations_.require_all_applied(); }
   bool kv_scales_apply() const override { return !rotations_.rotates_keys(); }
 
  private:
-  const Scheme& scheme_of(const Module& module) const {
+  const GroupScheme& scheme_of(const Module& module) const {
     const std::optional<int> index = targets_.find(
         module.name(), module.kind() == ModuleClass::embedding ? ModuleClass::embedding : ModuleClass::linear);
     return index ? schemes_[*index] : unmatched_;
@@ -100,7 +112,7 @@ class CompressedTensors final : public Format {
     const std::optional<Grid> packed = module.take("weight_packed");
     const std::optional<Grid> codes = packed ? packed : take_narrow_weight(module);
     if (!codes) return std::nullopt;
-    const Scheme& scheme = scheme_of(module);
+    const GroupScheme& scheme = scheme_of(module);
     module.take("weight_shape");  // the architecture gives it too
 
     Packing packing;
@@ -146,8 +158,8 @@ class CompressedTensors final : public Format {
     return ignored_.find(module.name(), module.kind()) ? kUnquantizedBits : scheme_of(module).bits;
   }
 
-  std::vector<Scheme> schemes_;
-  Scheme unmatched_{.bits = kUnquantizedBits};
+  std::vector<GroupScheme> schemes_;
+  GroupScheme unmatched_;
   CtTargets targets_;
   CtTargets ignored_;
   CtRotations rotations_;

@@ -102,6 +102,8 @@ void CtRotations::attach(const Module& module, ModuleClass kind, QuantMatrix& ma
           rule.scheme, rule.location, module.name(), axis.count);
     }
     axis.rotation_size = static_cast<int>(size);
+    rule.applied = true;
+    rotated_modules_.insert(module.name());
     if (rule.type == "hadamard" && !rule.permuted && std::has_single_bit(static_cast<uint64_t>(size))) continue;
     DeferredFloats& values = rule.matrices[size];
     if (!values) values = find_matrix(rule, size, module.ledger());
@@ -130,11 +132,26 @@ DeferredFloats CtRotations::find_matrix(const Rule& rule, int64_t size, Ledger& 
                     .normalized = hadamard});
 }
 
+void CtRotations::require_all_applied() const {
+  for (const Rule& rule : rules_) {
+    if (rule.applied) continue;
+    fail(
+        "transform_config's '{}' must rotate the {} of some modules at run time, but its targets match none. Write "
+        "them in the names that the files use",
+        rule.scheme, rule.location);
+  }
+}
+
 bool CtRotations::owns(std::string_view tensor) const {
+  const auto belongs = [&](const std::string& scheme, std::string_view location, std::string_view part) {
+    const std::string ending = tensor_ending(scheme, location, part);
+    const bool runs = location == "input" || location == "output";
+    return tensor.ends_with(ending) &&
+           (!runs || rotated_modules_.contains(tensor.substr(0, tensor.size() - ending.size())));
+  };
   return std::ranges::any_of(schemes_, [&](const std::string& scheme) {
     return std::ranges::any_of(kLocations, [&](std::string_view location) {
-      return tensor.ends_with(tensor_ending(scheme, location, "weight")) ||
-             tensor.ends_with(tensor_ending(scheme, location, "perm"));
+      return belongs(scheme, location, "weight") || belongs(scheme, location, "perm");
     });
   });
 }

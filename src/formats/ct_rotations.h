@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,7 +18,9 @@ class CtRotations {
 
   void attach(const Module& module, ModuleClass kind, QuantMatrix& matrix);
 
-  // Whether this is one of the stored rotation matrices.
+  // Throws if a rotation that must run has met no module, as when its targets are in other names than the file's.
+  void require_all_applied() const;
+  // Whether this is a stored rotation matrix that is accounted for.
   bool owns(std::string_view tensor) const;
   // Rotating both q and k changes no score, so nibble does neither.
   bool rotates_keys() const { return rotates_keys_; }
@@ -33,6 +36,7 @@ class CtRotations {
     CtTargets targets;
     CtTargets ignored;
     std::map<int64_t, DeferredFloats> matrices;  // by size
+    bool applied = false;
   };
 
   void read_scheme(const std::string& name, const Config& scheme);
@@ -40,6 +44,7 @@ class CtRotations {
 
   std::vector<Rule> rules_;
   std::vector<std::string> schemes_;
+  std::set<std::string, std::less<>> rotated_modules_;
   bool rotates_keys_ = false;
 };
 

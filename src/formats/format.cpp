@@ -43,6 +43,7 @@ QuantMatrix Format::read(const Module& module, FindingList& notes) {
   if (const std::optional<Grid> bias = module.take("bias")) matrix.bias = bias->float_list(module.rows());
   add_transforms(module, matrix);
   note_contradiction(module, matrix, declared_bits(module), notes);
+  note_doubts(module, matrix, notes);
   return matrix;
 }
 

@@ -22,6 +22,9 @@ class Format {
   // What must run around the module's product. read() includes it; a tied head has nothing else to read.
   virtual void add_transforms(const Module& /*module*/, QuantMatrix& /*matrix*/) {}
 
+  // After the last module. Throws if the config asks for something that no module gave it.
+  virtual void finish() const {}
+
   // Why a tensor that no module took is not needed, or empty if that is not known.
   virtual std::string_view reason_to_set_aside(std::string_view tensor) const;
   // False if the stored KV scales were measured on other keys than nibble caches.
@@ -34,6 +37,8 @@ class Format {
   virtual std::optional<QuantMatrix> read_quantized(const Module& module) = 0;
   // The bits that the config gives the module's weights: 16 if it leaves them alone, 0 if it does not say.
   virtual int declared_bits(const Module& module) const = 0;
+
+  virtual void note_doubts(const Module& /*module*/, const QuantMatrix& /*matrix*/, FindingList& /*notes*/) const {}
 
   // The module's `weight`, unless it is absent or ordinary floats.
   static std::optional<Grid> take_narrow_weight(const Module& module);

@@ -29,6 +29,7 @@ class Gptq final : public Format {
       const int rule_bits = pattern.starts_with("-:") ? kUnquantizedBits : rule["bits"].size_or(bits_);
       rules_.add_regex(pattern.substr(signed_rule ? 2 : 0), rule_bits);
     }
+    reorders_groups_ = config["desc_act"].flag_or(false) && !config["static_groups"].flag_or(false);
     lists_modules_ = static_cast<bool>(config["modules_in_block_to_quantize"]);
     from_gptqmodel_ =
         config["meta"].is_object() && config["meta"]["quantizer"].json().find("gptqmodel:") != std::string::npos;
@@ -43,9 +44,18 @@ class Gptq final : public Format {
     return lists_modules_ ? 0 : rules_.find(module.name()).value_or(bits_);
   }
 
+  void note_doubts(const Module& module, const QuantMatrix& matrix, FindingList& notes) const override {
+    if (!reorders_groups_ || matrix.groups == 1 || matrix.column_groups) return;
+    notes.add(fmt::format("{} has no g_idx, though desc_act is true, so its groups are taken in order. If the export "
+                          "lost that tensor, the answers will be wrong",
+                          module.name()),
+              "g_idx");
+  }
+
   WordSettings words_;
   NameRules rules_;
   int bits_ = 0;
+  bool reorders_groups_ = false;
   bool lists_modules_ = false;
   bool from_gptqmodel_ = false;
 };

@@ -25,7 +25,8 @@ constexpr std::array kProducers = {
         "cache_block_outputs pad_token_id max_input_length backend act_group_aware provider autoround_version "
         "data_type iters nsamples seqlen "},
     Producer{"awq", "AWQ", open_awq,
-             " bits w_bit group_size q_group_size zero_point version format checkpoint_format modules_to_not_convert "
+             " bits w_bit group_size q_group_size zero_point pack_method version format checkpoint_format "
+             "modules_to_not_convert "
              "backend "
              "do_fuse sym desc_act lm_head meta method pack_dtype provider autoround_version data_type "
              "to_quant_block_names "},

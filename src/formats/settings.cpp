@@ -31,7 +31,8 @@ void compare_sources(const Config& main, const Config& side, Findings& findings)
   // The tensors look the same whichever of these is true.
   constexpr std::array<std::string_view, 4> kBinding = {"checkpoint_format", "format", "packing_format", "version"};
   for (const auto& [key, theirs] : side.members()) {
-    const Config ours = main[key];
+    const Config ours =
+        key == "format" || key == "checkpoint_format" ? main.any_of({key, "checkpoint_format", "format"}) : main[key];
     if (!ours || !theirs || ours.is_object() || ours.is_list() || key == "quant_method") continue;
     if (ours.is_text() && theirs.is_text() ? ours.lowercase_or("") == theirs.lowercase_or("")
                                            : ours.json() == theirs.json())

@@ -205,7 +205,8 @@ MlpSpec SpecBuilder::experts(int count, const ExpertOptions& options) {
 MoeSpec SpecBuilder::moe(const std::vector<std::string_view>& routers, ModuleClass router_class,
                          const ExpertOptions& options) {
   MoeSpec moe;
-  moe.math.experts = size_up_to(config_.any_of({"num_experts", "num_local_experts", "n_routed_experts"}), kMaxExperts);
+  moe.math.experts = size_up_to(config_.any_of({"num_experts", "num_local_experts", "n_routed_experts"}),
+                                std::min(kMaxExperts, kMaxExpertsInAllLayers / layers_));
   moe.math.top_k = size_up_to(config_.any_of({"num_experts_per_tok", "top_k_experts", "experts_per_token"}),
                               std::min(moe.math.experts, kMaxTopK));
   std::vector<Place> places;

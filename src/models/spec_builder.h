@@ -12,6 +12,7 @@ namespace nibble {
 
 inline constexpr int kMaxLayers = 1024;
 inline constexpr int kMaxHeads = 4096;
+inline constexpr int kMaxExpertsInAllLayers = 1 << 17;
 
 inline constexpr std::string_view kFullAttention = "full_attention";
 inline constexpr std::string_view kSlidingAttention = "sliding_attention";

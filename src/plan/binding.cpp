@@ -27,7 +27,13 @@ class Binder {
     }
     binding_.kv_scales.resize(spec_.layers.size());
     if (fp8_cache) bind_kv_scales();
+    if (findings_.ok()) findings_.attempt([&] { format_.finish(); });
     account_for_the_rest();
+    account_for_absentees();
+    for (const SetAside& entry : binding_.set_aside) {
+      findings_.notes.add(fmt::format("set aside: {} ({} tensor{}, {}, such as {})", entry.reason, entry.tensors,
+                                      entry.tensors == 1 ? "" : "s", format_bytes(entry.bytes), entry.example));
+    }
     return std::move(binding_);
   }
 
@@ -119,7 +125,8 @@ class Binder {
     refuse_missing(prefix_ + vector.names.front(), {""});
   }
 
-  [[noreturn]] void refuse_missing(const std::string& name, std::initializer_list<const char*> endings) const {
+  [[noreturn]] void refuse_missing(const std::string& name, std::initializer_list<const char*> endings) {
+    refused_modules_.insert(name);
     std::string promise;
     for (const char* ending : endings) promise += ledger_.store().explain_absence(name + ending);
     fail("{} is missing, and a {} model with this config needs it. {}The export or the download is incomplete", name,
@@ -159,15 +166,28 @@ class Binder {
     return false;
   }
 
+  std::string_view reason_to_set_aside(std::string_view name) const {
+    const std::string_view reason = reason_never_needed(name, prefix_, spec_);
+    return reason.empty() ? format_.reason_to_set_aside(name) : reason;
+  }
+
+  // A group index or a bias is optional, so only the index file can show that one was lost.
+  void account_for_absentees() {
+    for (const auto& [name, file] : ledger_.store().absentees()) {
+      const bool is_tied_head = binding_.head_is_embedding && name.ends_with("lm_head.weight");
+      if (is_tied_head || !reason_to_set_aside(name).empty() || already_refused(name)) continue;
+      findings_.problems.add(fmt::format("{} is missing. {}The export or the download is incomplete", name,
+                                         ledger_.store().explain_absence(name)));
+    }
+  }
+
   void account_for_the_rest() {
     for (const Tensor& tensor : ledger_.store().tensors()) {
       if (ledger_.used(tensor)) {
         binding_.stored_bytes += std::ssize(tensor.bytes);
         continue;
       }
-      std::string_view reason = reason_never_needed(tensor.name, prefix_, spec_);
-      if (reason.empty()) reason = format_.reason_to_set_aside(tensor.name);
-      if (!reason.empty()) {
+      if (const std::string_view reason = reason_to_set_aside(tensor.name); !reason.empty()) {
         set_aside(tensor, reason);
       } else if (!already_refused(tensor.name)) {
         findings_.problems.add(

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/numbers.h"
 #include "formats/format.h"
 #include "models/families.h"
 
@@ -19,7 +20,22 @@ Config read_model_config(const std::filesystem::path& folder, const Config& over
   const Config config = Config::read(folder / "config.json");
   if (!config)
     fail("{} has no config.json. Name the folder of a Hugging Face checkpoint, or a Hub id", folder.string());
-  return config.overlaid(overrides);
+  Config model = config.overlaid(overrides, "text_config");
+  const Config newer = model["text_config"].or_else(model)["rope_parameters"];
+  for (const std::string_view key : {"rope_theta", "rope_scaling"}) {
+    if (overrides[key] && newer.any_of({key, "full_attention"}))
+      overrides[key].refuse("this config's rope_parameters would win over it. Override those instead");
+  }
+  return model;
+}
+
+uint64_t fingerprint_of(const Config& model, const TensorStore& store, const PlanOptions& options) {
+  uint64_t digest = model.digest();
+  for (const bool option : {options.expert_parallel, options.fp8_cache, options.random_weights})
+    digest = mix_bits(digest + (option ? 1 : 0));
+  for (const Tensor& tensor : store.tensors())
+    digest += mix_bits(std::hash<std::string>()(tensor.name) + tensor.bytes.size());
+  return digest;
 }
 
 }  // namespace
@@ -37,6 +53,11 @@ LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& optio
       settings = find_quant_settings(folder, model, findings);
       plan.quantization = describe(*settings);
       format = open_format(*settings, findings.notes);
+      if (options.must_be_quantized && settings->method.empty()) {
+        fail(
+            "--quantization was given, but the checkpoint is unquantized, and nibble does not quantize at load. Drop "
+            "the flag");
+      }
     });
   }
   if (plan.spec)
@@ -51,6 +72,7 @@ LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& optio
   plan.store = std::make_unique<TensorStore>(folder, findings);
   if (plan.spec && format && findings.problems.items().size() == earlier_problems) {
     plan.binding = bind_weights(*plan.spec, *plan.store, *format, options.fp8_cache, findings);
+    if (options.ranks > 1) plan.fingerprint = fingerprint_of(model, *plan.store, options);
   }
   return plan;
 }

@@ -19,6 +19,7 @@ struct PlanOptions {
   bool expert_parallel = false;
   bool fp8_cache = false;
   bool random_weights = false;
+  bool must_be_quantized = false;
 };
 
 // What will be loaded from where, worked out from configs and headers alone. `check` prints it and `serve` carries
@@ -31,6 +32,7 @@ struct LoadPlan {
   std::unique_ptr<TensorStore> store;  // backends may use its files in place
   std::optional<Binding> binding;
   std::vector<RankShare> shares;
+  uint64_t fingerprint = 0;  // of the config, the headers and the options
 };
 
 LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& options);

@@ -46,8 +46,8 @@ std::string_view reason_never_needed(std::string_view name, std::string_view pre
   if (is_other_modality(name)) return "vision and audio; nibble serves text only";
   if (ends_with_any(name, {".inv_freq", ".cos_cached", ".sin_cached"}))
     return "rotary tables, which follow from the config";
-  if (ends_with_any(
-          name, {"k_scale", "v_scale", "k_zero_point", "v_zero_point", "k_proj.output_scale", "v_proj.output_scale"})) {
+  if (ends_with_any(name, {".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point", "k_proj.output_scale",
+                           "v_proj.output_scale"})) {
     return "KV-cache scales, which only --kv-cache-dtype fp8 uses";
   }
   const std::string_view local = name.starts_with(prefix) ? name.substr(prefix.size()) : "";

@@ -127,6 +127,13 @@ int64_t find_non_finite(const std::byte* numbers, int64_t count, const Plane& pl
   return found;
 }
 
+void require_finite(const QuantMatrix& matrix, const Encoding& encoding, const std::byte* codes, Range rows) {
+  const int64_t at = find_non_finite(codes, rows.count * encoding.cols, matrix.codes);
+  if (at < 0) return;
+  fail("{} holds a non-finite weight for output {}. The export is damaged", matrix.codes.name,
+       matrix.rows.stored(rows.first + at / encoding.cols));
+}
+
 void evict(const Plane& plane, Range rows, Range cols) {
   if (!plane) return;
   const int64_t begin = plane.row_offset(rows.first) + plane.col_offset(cols.first);
@@ -230,6 +237,9 @@ void Repacker::read(int64_t first_row, int64_t rows, const RowBlock& block) cons
   } else {
     gather_codes(first_row, rows, block.codes);
   }
+  // The kernels would take an FP8 NaN for a number, where a wider one reaches the logits.
+  if (values_.matrix().codes.element == Element::e4m3)
+    require_finite(values_.matrix(), encoding_, block.codes, {first_row, rows});
   if (!encoding_.dense()) read_scales(first_row, rows, block.scales);
   if (encoding_.has_zeros) read_zeros(first_row, rows, block.zeros);
 }
@@ -371,18 +381,13 @@ void verify_values(const QuantMatrix& matrix) {
   static_cast<void>(repacker.values().bias());
   static_cast<void>(repacker.values().transforms());
   const Encoding& encoding = repacker.encoding();
-  const bool can_be_nan = matrix.dense() || matrix.codes.element == Element::e4m3;
   std::vector<std::byte> codes(kRows * encoding.code_bytes_per_row());
   std::vector<std::byte> scales(kRows * encoding.scale_bytes_per_row());
   std::vector<uint8_t> zeros(kRows * encoding.zero_bytes_per_row());
   for (int64_t row = 0; row < encoding.rows; row += kRows) {
     const int64_t rows = std::min(kRows, encoding.rows - row);
     repacker.read(row, rows, {codes.data(), scales.data(), zeros.data()});
-    const int64_t at = can_be_nan ? find_non_finite(codes.data(), rows * encoding.cols, matrix.codes) : -1;
-    if (at >= 0) {
-      fail("{} holds a non-finite weight, {}, for output {}. The export is damaged", matrix.codes.name,
-           decode_code(encoding.codes, codes.data(), at), matrix.rows.stored(row + at / encoding.cols));
-    }
+    if (matrix.dense()) require_finite(matrix, encoding, codes.data(), {row, rows});
   }
   repacker.release();
 }

@@ -40,7 +40,7 @@ def test_a_config_file_is_beaten_by_the_command_line(tmp_path):
     config = tmp_path / "serve.yaml"
     config.write_bytes(
         f"\ufeff---\r\nmodel: {LAGUNA}\r\nmax_model_len: 1k  # tokens\r\ntensor-parallel-size: 2\r\ndevice: cpu\r\n"
-        "enforce-eager: yes\r\nenable-lora: false\r\napi-key:\r\nserved-model-name: [a, b]\r\n".encode()
+        "enforce-eager: yes\r\nenable-lora: false\r\nhost:\r\nserved-model-name: [a, b]\r\n".encode()
     )
     assert settings("--config", config) == (1000, 2)
     assert settings(TINY, "--config", config, "--max-model-len", "99") == (99, 2)
@@ -61,6 +61,7 @@ def test_a_config_file_gives_lists_and_maps(tmp_path):
         ("port: [", "line"),
         ("- port", "map"),
         ("prot: 1", "--prot"),
+        ("api-key: #secret", "--api-key"),
         ("port: [1, 2]", "--port"),
         ("hf-overrides: &a {b: *a}", "nested"),
         (
@@ -80,7 +81,9 @@ def test_a_bad_config_file(tmp_path, text, fragment):
 
 
 def test_flags_that_cannot_change_results_are_accepted_with_a_note():
-    flags = "--trust-remote-code --moe-backend marlin -cc.cudagraph_mode=NONE -O3 --language-model-only -pp 1 -q gptq"
+    flags = (
+        "--trust-remote-code --moe-backend marlin -cc.cudagraph_mode=NONE -O3 --language-model-only -pp 1 --task auto"
+    )
     notes = messages(check(TINY, *flags.split())["notes"])
     assert all(
         f"--{flag} has no effect" in notes for flag in ("trust-remote-code", "moe-backend", "compilation-config")
@@ -94,6 +97,7 @@ def test_flags_that_cannot_change_results_are_accepted_with_a_note():
         ("--speculative-config.method ngram", "speculative"),
         ("-pp 2", "pipeline"),
         ("--kv-cache-dtype fp8_e5m2", "fp8_e5m2"),
+        ("--api-key []", "no key"),
         ("--frobnicate", "--frobnicate"),
         ("--max 3", "could mean"),
         ("--port", "needs a value"),
@@ -123,3 +127,26 @@ def test_the_key_may_come_from_the_environment(monkeypatch):
 def test_help_gives_examples(command):
     assert command in nibble("--help").stdout
     assert f"Examples:\n  nibble {command} " in nibble(command, "--help").stdout
+
+
+def test_a_model_from_a_flag_leaves_the_prompt_its_place():
+    assert nibble("run", "--model", TINY, "some/prompt", "--max-tokens", "1", "--device", "cpu").returncode == 0
+
+
+def test_quantization_is_never_done_at_load():
+    assert check(LAGUNA, "-q", "compressed-tensors")["ok"]
+    assert "does not quantize" in messages(check(TINY, "-q", "fp8")["problems"])
+
+
+def test_overrides_reach_the_text_model_and_keep_their_nulls():
+    wrapped = check(CHECKPOINTS / "plain-llama4", "--hf-overrides.max_position_embeddings", "77")
+    assert wrapped["memory"]["context"] == 77
+    flags = ("--hf-overrides", '{"sliding_window": null, "max_position_embeddings": 100000}')
+    unwindowed = check(CHECKPOINTS / "plain-mistral", *flags, "--kv-cache-memory-bytes", "4M")
+    assert unwindowed["memory"]["longest_context"] < 100000
+    assert "rope_parameters" in messages(check(LAGUNA, "--hf-overrides.rope_theta", "5")["problems"])
+
+
+@pytest.mark.parametrize("flag", ["--tool-call-parser", "--ssl-certfile", "--default-chat-template-kwargs"])
+def test_check_refuses_the_flags_that_serve_would(flag):
+    assert not check(TINY, flag, "/nothing")["ok"]

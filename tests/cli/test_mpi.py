@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import signal
+import subprocess
 import threading
 from pathlib import Path
 from unittest import mock
@@ -82,3 +83,13 @@ def test_the_number_of_ranks_must_match(monkeypatch):
     result = nibble("serve", LAGUNA, "-tp", "2")
     assert result.returncode == 2
     assert "mpirun started 3 ranks" in result.stderr
+
+
+def test_ranks_with_different_checkpoints_refuse_to_start(copy):
+    other = copy(LAGUNA.name)
+    other.config["moe_routed_scaling_factor"] = 1.0
+    commands = [[NIBBLE, "serve", folder, "--port", "0", "-tp", "2"] for folder in (LAGUNA, other.save())]
+    command = [*MPIRUN[:2], "1", *MPIRUN[3:], *commands[0], ":", "-n", "1", *commands[1]]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode != 0
+    assert "ranks 0 and 1 differ" in result.stderr

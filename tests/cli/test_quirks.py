@@ -177,6 +177,7 @@ def test_a_missing_companion_is_named(copy, name, missing):
         ("gptq-3bit", {"rotation": "hadamard"}, "rotation"),
         ("gptq-3bit", {"quant_method": "exl2"}, "exl2"),
         ("awq-three-groups", {"version": "GEMV"}, "GEMV"),
+        ("awq-three-groups", {"pack_method": "order"}, "pack_method"),
         ("autoround-asym-native", {"packing_format": "auto_round:sideways"}, "sideways"),
         ("autoround-asym-native", {"data_type": "mx_fp"}, "mx_fp"),
         ("autoround-asym-native", {"rotation_config": {"size": 32}}, "rotation_config"),
@@ -226,7 +227,10 @@ def test_quantized_weights_without_their_config(copy):
         assert_refused(checkpoint.save(), tensor, "quantization_config")
 
 
-@pytest.mark.parametrize("stray", ["mlp.down_proj.weight_scale", "mlp.act.scales", "self_attn.q_norm.weight"])
+@pytest.mark.parametrize(
+    "stray",
+    ["mlp.down_proj.weight_scale", "mlp.up_proj.weight_block_scale", "mlp.act.scales", "self_attn.q_norm.weight"],
+)
 def test_a_tensor_that_nothing_uses_is_refused(copy, stray):
     checkpoint = copy("awq-three-groups")
     checkpoint.tensors[LAYER + stray] = Tensor.of("F16", [192], [1] * 192)
@@ -323,3 +327,43 @@ def test_non_finite_logits_are_an_error_and_never_token_0(copy, dtype):
         assert response.status == 500
         assert "non-finite logits at position 1" in response.text
     assert "down_proj.weight holds a non-finite weight" in messages(check(folder, "--deep")["problems"])
+
+
+def test_a_nan_among_fp8_weights(copy):
+    name = LAYER + "self_attn.q_proj.weight"
+    folder = copy("fp8-tensor").change(
+        name + "$", lambda codes: Tensor(codes.dtype, codes.shape, b"\x7f" + codes.data[1:])
+    )
+    assert_refused(folder.save(), name, "non-finite", deep=True)
+
+
+def test_an_optional_tensor_that_only_the_index_remembers(copy):
+    checkpoint = copy("gptq-legacy-desc-act")
+    index = {"weight_map": dict.fromkeys(checkpoint.tensors, "model.safetensors")}
+    folder = checkpoint.drop(LAYER + "mlp.up_proj.g_idx").save()
+    assert "no g_idx" in messages(check(folder)["notes"])
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert_refused(folder, "up_proj.g_idx is missing")
+
+
+def test_a_rotation_whose_targets_are_in_other_names(copy):
+    checkpoint = copy("ct-hadamard-spinquant")
+    rule = checkpoint.quantization["transform_config"]["config_groups"]["R4"]["apply"][0]
+    rule["targets"] = ["re:language_model.*down_proj$"]
+    assert_refused(checkpoint.save(), "R4", "match none")
+
+
+def test_a_scheme_whose_targets_are_in_other_names_still_needs_its_zero_points(copy):
+    checkpoint = copy("ct-int4-asym-actorder")
+    checkpoint.quantization["config_groups"]["group_0"]["targets"] = ["re:language_model.*"]
+    assert_right(checkpoint.save())
+    assert_refused(checkpoint.drop("weight_zero_point").save(), "weight_zero_point is missing")
+
+
+def test_laguna_with_the_older_keys(copy):
+    checkpoint = copy("seed-laguna-int4-int8-experts")
+    rope = checkpoint.config.pop("rope_parameters")
+    del checkpoint.config["mlp_layer_types"]
+    checkpoint.config |= {"rope_scaling": rope["full_attention"], "swa_rope_parameters": rope["sliding_attention"]}
+    checkpoint.config["mlp_only_layers"] = [0]
+    assert_right(checkpoint.save())

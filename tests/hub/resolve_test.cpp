@@ -106,6 +106,14 @@ class Hub : public ::testing::Test {
   MockHub hub;
 };
 
+TEST_F(Hub, ATokenizerComesWithoutItsWeights) {
+  const fs::path folder = resolve_tokenizer({.model = "owner/model"});
+  EXPECT_EQ(names_in(folder), (Names{"config.json", "tokenizer.json", "chat_template.jinja", kIndex}));
+  setenv("HF_HUB_OFFLINE", "1", 1);
+  EXPECT_EQ(resolve_tokenizer({.model = "owner/model"}), folder);
+  EXPECT_TRUE(refused_with({"only part"}));
+}
+
 TEST_F(Hub, DownloadsWhatServingNeedsInTheSharedLayout) {
   const fs::path folder = resolve();
   EXPECT_EQ(folder, cache() / "snapshots" / hub.commit);

@@ -167,12 +167,15 @@ void download_header(const Repository& repository, const std::string& name, cons
 
 }  // namespace
 
-void download_model(const Repository& repository, const ModelCache& cache) {
-  require_servable(repository.id(), repository.files());
-  // Small files go first, so a snapshot that has its weights has the rest too.
+void download_text(const Repository& repository, const ModelCache& cache) {
   std::vector<std::string> small = config_files(repository.files());
   for (const std::string& name : vocabulary_files(repository.files())) small.push_back(name);
   download_files(repository, cache, small, "configs and tokenizer");
+}
+
+void download_model(const Repository& repository, const ModelCache& cache) {
+  require_servable(repository.id(), repository.files());
+  download_text(repository, cache);  // first, so a snapshot that has its weights has the rest too
   const fs::path snapshot = cache.snapshot(repository.commit());
   download_files(repository, cache, weight_files(repository.id(), repository.files(), snapshot), "weights");
 }

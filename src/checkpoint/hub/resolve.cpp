@@ -52,8 +52,9 @@ ModelHeaders temporary_folder() {
 // A Hub id, with what the Hub and the cache each know of it.
 class HubModel {
  public:
-  explicit HubModel(const ModelLocation& location)
+  explicit HubModel(const ModelLocation& location, bool text_only = false)
       : id_(location.model),
+        text_only_(text_only),
         revision_(checked_revision(location.revision)),
         http_(hub::read_settings(location.token, location.cache_folder)),
         cache_(http_.settings().cache_folder, id_),
@@ -67,7 +68,7 @@ class HubModel {
 
   fs::path download() const {
     if (repository_) {
-      hub::download_model(*repository_, cache_);
+      (text_only_ ? hub::download_text : hub::download_model)(*repository_, cache_);
       remember_revision();
     }
     return cache_.snapshot(commit_);
@@ -100,6 +101,7 @@ class HubModel {
   bool cached_whole() const {
     if (commit_.empty()) return false;
     const hub::FileNames present = cache_.files(commit_);
+    if (text_only_) return present.contains("tokenizer.json");
     const hub::FileNames& listed = repository_ ? repository_->files() : present;
     const auto all_present = [&](const std::vector<std::string>& names) {
       return std::ranges::all_of(names, [&](const std::string& name) { return present.contains(name); });
@@ -128,6 +130,7 @@ class HubModel {
   }
 
   std::string id_;
+  bool text_only_;
   std::string revision_;
   hub::HttpClient http_;
   hub::ModelCache cache_;
@@ -149,6 +152,11 @@ auto with_disk_errors(const ModelLocation& location, const Action& action) {
 fs::path resolve_model(const ModelLocation& location) {
   if (is_local(location.model)) return location.model;
   return with_disk_errors(location, [&] { return HubModel(location).download(); });
+}
+
+fs::path resolve_tokenizer(const ModelLocation& location) {
+  if (is_local(location.model)) return location.model;
+  return with_disk_errors(location, [&] { return HubModel(location, true).download(); });
 }
 
 ModelHeaders resolve_headers(const ModelLocation& location) {

@@ -29,10 +29,13 @@ MoeSpec routed_experts(SpecBuilder& builder, const Config& config) {
 }  // namespace
 
 DecoderSpec describe_laguna(const Config& stored) {
-  const Config config =
-      with_defaults(stored, R"({"max_position_embeddings": 131072, "head_dim": 128, "num_key_value_heads": 8,
-      "sliding_window": 512, "rope_parameters": {"full_attention": {"rope_theta": 5e5, "partial_rotary_factor": 0.5},
-      "sliding_attention": {"rope_theta": 1e4, "partial_rotary_factor": 1}}})");
+  Config config = with_defaults(stored, R"({"max_position_embeddings": 131072, "head_dim": 128,
+      "num_key_value_heads": 8, "sliding_window": 512})");
+  if (!config.any_of({"rope_scaling", "rope_theta"})) {
+    config = with_defaults(config, R"({"rope_parameters": {
+        "full_attention": {"rope_theta": 5e5, "partial_rotary_factor": 0.5},
+        "sliding_attention": {"rope_theta": 1e4, "partial_rotary_factor": 1}}})");
+  }
   for (const std::string_view key : {"moe_apply_router_weight_on_input", "swa_attention_sink_enabled"}) {
     if (config[key].flag_or(false)) config[key].refuse("nibble does not implement that for Laguna");
   }
@@ -50,7 +53,9 @@ DecoderSpec describe_laguna(const Config& stored) {
       attention.rope = config["swa_rope_parameters"];
     layer.attention = builder.attention(attention);
 
-    if (builder.layer_entry(config["mlp_layer_types"]).text_or(n == 0 ? "dense" : "sparse") == "dense") {
+    const Config listed = config["mlp_only_layers"];
+    const bool dense = listed ? std::ranges::count(listed.items(), n, &Config::integer) != 0 : n == 0;
+    if (builder.layer_entry(config["mlp_layer_types"]).text_or(dense ? "dense" : "sparse") == "dense") {
       layer.mlp = builder.mlp({"mlp"}, config["intermediate_size"].size());
     } else {
       layer.moe = routed_experts(builder, config);

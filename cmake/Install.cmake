@@ -1,0 +1,20 @@
+# The program goes to bin/, and what it opens at run time to lib/nibble/. A wheel holds the same two folders.
+set(root ".")
+if(SKBUILD)
+  set(root ${SKBUILD_DATA_DIR})
+endif()
+
+install(TARGETS nibble RUNTIME_DEPENDENCY_SET libraries DESTINATION ${root}/bin)
+foreach(module IN LISTS NIBBLE_MODULES)
+  install(TARGETS ${module} DESTINATION ${root}/lib/nibble)
+endforeach()
+
+if(SKBUILD)
+  # Unlike RUNPATH, RPATH also serves the libraries' own dependencies, and the modules'.
+  set_target_properties(nibble PROPERTIES INSTALL_RPATH $ORIGIN/../lib/nibble)
+  target_link_options(nibble PRIVATE LINKER:--disable-new-dtags)
+  # The GPU's driver and MPI need the machine's own C and C++ runtimes.
+  install(RUNTIME_DEPENDENCY_SET libraries
+    PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\\+\\+)\\.so"
+    DESTINATION ${root}/lib/nibble)
+endif()
