@@ -10,4 +10,4 @@ cmake -S tests/backend/arm64 -B $BUILD -G Ninja -DCMAKE_SYSTEM_NAME=Linux -DCMAK
 cmake --build $BUILD
 
 # Emulation is slow, so the tests at real models' sizes run only when a filter names them.
-exec qemu-aarch64 -L /usr/aarch64-linux-gnu $BUILD/backend_test '--gtest_filter=*neon*:Cpu*-*Of*:*portable*' "$@"
+exec qemu-aarch64 -L /usr/aarch64-linux-gnu $BUILD/backend_test '--gtest_filter=*neon*:Cpu*-*OfL*:*OfG*:*OfS*:*portable*' "$@"
