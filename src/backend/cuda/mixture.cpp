@@ -62,7 +62,7 @@ int Mixture::choose_tile_rows(const GpuExpertSet& set, const RouterMath& router,
     wgmma &= uses_wgmma(gpu_.limits(), {.views = {operand->view}, .mixed_layouts = operand->mixed_layouts});
   }
   const int rows = tokens * router.top_k;
-  if (narrow && (tokens <= 2 || tune("MOE_DIV", 4) * rows <= router.experts)) return 0;
+  if (narrow && (tokens <= 2 || 4 * rows <= router.experts)) return 0;
   // Routing is uneven, and a second tile costs more than spare rows in the first.
   return gemm_tile_rows(wgmma, std::min(tokens, divide_up(3 * rows, 2 * router.experts)));
 }

@@ -103,6 +103,24 @@ __device__ __forceinline__ void prepare(const Attention& attention, const Task& 
   }
 }
 
+// Each of these would otherwise be a wait of its own, one after another. A warp takes each.
+__device__ __forceinline__ void warm_inputs(const Attention& attention, const Task& task) {
+  const AttentionMath& math = attention.math;
+  const auto warm = [&](int warp, const void* array, int bytes) {
+    if (array == nullptr || warp != warp_index() || lane_index() * kLineBytes >= bytes) return;
+    warm_line(static_cast<const std::byte*>(array) + lane_index() * kLineBytes);
+  };
+  const int head_bytes = math.head_dim * attention.projected.element_bytes();
+  const int key = math.q_width() + task.kv_head * math.head_dim;
+  warm(0, attention.frequencies, math.rotary.pairs * 4);
+  warm(1, attention.q_norm.weight, math.head_dim * 4);
+  warm(2, attention.k_norm.weight, math.head_dim * 4);
+  if (math.kv_source != KvSource::other_layer) {
+    warm(3, attention.projected.at(task.row, key), head_bytes);
+    warm(3, attention.projected.at(task.row, key + math.v_width()), head_bytes);
+  }
+}
+
 template <class Tiling>
 __device__ __forceinline__ void insert_new_rows(const Task& task, std::byte* page) {
   using Shared = SharedLayout<Tiling>;
@@ -209,6 +227,7 @@ template <class Tiling>
 __global__ void __launch_bounds__(kMostWarps* kWarpLanes, Tiling::kDims <= 128 ? 2 : 1)
     attend_decoding_kernel(const __grid_constant__ DecodingArgs args) {
   allow_next_kernel();
+  warm_arguments(args);
   const Attention& attention = args.attention;
   const SequenceView view = attention.step.sequences[blockIdx.z];
   const Task task = find_task<Tiling>(args, view);
@@ -235,6 +254,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpLanes, Tiling::kDims <= 128 ?
   prefetch_array(attention.k_norm.weight, attention.math.head_dim * 4);
   fetch(task.first_page + warp_index());
   await_earlier_kernels();
+  warm_inputs(attention, task);
   prepare<Tiling>(attention, task, last_page);
   __syncthreads();
 
@@ -269,15 +289,14 @@ void attend_decoding(Launcher& launcher, const Attention& attention, const Parti
     const int groups = columns * attention.step.decoding;
     const int budget = limits.hopper && Tiling::kDims <= 256 ? limits.half_shared_bytes() : limits.block_shared_bytes;
     // Many short blocks end more evenly than a few long ones.
-    const int wanted_warps = groups > 2 * limits.multiprocessors ? tune("ATT_BIG", 4) : tune("ATT_WARPS", kMostWarps);
+    const int wanted_warps = groups > 2 * limits.multiprocessors ? kMostWarps / 2 : kMostWarps;
     const int warps = std::min((budget - Shared::kWarpsAt) / Shared::kWarpBytes, wanted_warps);
 
     const int64_t split_floats = int64_t{groups} * args.tile_heads * (Tiling::kValueDims + 2);
     const int room = groups > kAttentionCounters
                          ? 1
                          : static_cast<int>(std::clamp<int64_t>(partial_sums.capacity / split_floats, 1, kMostSplits));
-    const int splits =
-        std::min(std::max(tune("ATT_WAVES", 2) * limits.multiprocessors / groups, attention.step.least_splits), room);
+    const int splits = std::min(std::max(2 * limits.multiprocessors / groups, attention.step.least_splits), room);
     launcher.launch(attend_decoding_kernel<Tiling>,
                     {dim3(splits, columns, attention.step.decoding), warps * kWarpLanes,
                      Shared::kWarpsAt + warps * Shared::kWarpBytes},

@@ -14,6 +14,8 @@ __device__ __forceinline__ int thread_index() { return static_cast<int>(threadId
 __device__ __forceinline__ int block_threads() { return static_cast<int>(blockDim.x); }
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpLanes); }
 __device__ __forceinline__ int warp_index() { return static_cast<int>(threadIdx.x / kWarpLanes); }
+// The shuffle tells the compiler that every lane has the same value.
+__device__ __forceinline__ int uniform_warp_index() { return __shfl_sync(kAllLanes, warp_index(), 0); }
 __device__ __forceinline__ int block_warps() { return static_cast<int>(blockDim.x / kWarpLanes); }
 
 // The start of a kernel that has nothing to do until its inputs are ready.
@@ -22,9 +24,19 @@ __device__ __forceinline__ void begin_kernel() {
   await_earlier_kernels();
 }
 
+// Each line of a kernel's arguments is a trip to memory the first time. A warp takes each, so that the trips overlap.
+template <class Args>
+__device__ __forceinline__ void warm_arguments(const Args& args) {
+  constexpr int kLineWords = 16;
+  const int word = min(warp_index() * kLineWords, static_cast<int>(sizeof(Args) / 4 - 1));
+  // The compiler would drop a load that nothing depends on.
+  if (reinterpret_cast<const uint32_t*>(&args)[word] == 0x9E3779B9) __nanosleep(0);
+}
+
 // Brings a constant array, or nothing if it is null, near while earlier kernels finish. The whole block takes part.
 __device__ __forceinline__ void prefetch_array(const void* array, int bytes) {
   if (array == nullptr) return;
+#pragma unroll 1
   for (int at = thread_index() * kLineBytes; at < bytes; at += block_threads() * kLineBytes) {
     prefetch_line(static_cast<const std::byte*>(array) + at);
   }

@@ -41,7 +41,6 @@ struct Format {
   static constexpr int kSecondRowShift = kCodes == CodeKind::int4 ? 4 : 0;
   static constexpr bool kInteger = kCodes == CodeKind::int4 || kCodes == CodeKind::int8;
   static constexpr bool kScaled = code_bits(kCodes) <= 8;
-  static constexpr int kMostBytes = kCodeBytes + (kScaled ? kGroups * kTileRows * 5 : 0);  // float32 scales, and zeros
   // The others are not worth the time that Hopper's own kernels take to compile.
   static constexpr bool kCommon = (kGroups < 8 || kScales != ScaleKind::none) && kCodes != CodeKind::f32;
 };

@@ -76,10 +76,8 @@ int choose_splits(const Product& product, const GpuLimits& limits, int items, in
   for (int splits = 1; splits <= std::min(kMostSplits, matrix.units_per_tile()); ++splits) {
     if (splits > 1 && splits * split_floats > capacity) break;
     const double item_time = divide_up(matrix.units_per_tile(), splits) * unit_time + 15.0 * tile_rows;
-    const double adding = splits == 1 ? 0 : tune("SPLIT_NS", 2000) + 0.002 * static_cast<double>(splits * split_floats);
-    const double time =
-        divide_up(items * splits, limits.multiprocessors * (tile_rows <= 32 ? tune("GEMM_WAVE", 1) : 1)) * item_time +
-        adding;
+    const double adding = splits == 1 ? 0 : 2000 + 0.002 * static_cast<double>(splits * split_floats);
+    const double time = divide_up(items * splits, limits.multiprocessors) * item_time + adding;
     if (splits == 1 || time < best_time) {
       best = splits;
       best_time = time;
@@ -110,7 +108,7 @@ SplitSums divert_to_splits(GemmArgs& args, float* partial_sums) {
 }  // namespace
 
 bool uses_wgmma(const GpuLimits& limits, const Matrices& matrices) {
-  return limits.hopper && !matrices.mixed_layouts && is_common(matrices.views[0].layout) && tune("WGMMA", 1);
+  return limits.hopper && !matrices.mixed_layouts && is_common(matrices.views[0].layout);
 }
 
 int gemm_tile_rows(bool wgmma, int rows) {
@@ -128,13 +126,13 @@ void multiply_gemm(Launcher& launcher, const Product& product, const PartialSums
   const int tile_rows = routed ? routing.tile_rows : gemm_tile_rows(wgmma, product.rows);
   const int most_resident = wgmma ? wgmma_resident_blocks(tile_rows) : 1;
   const int row_tiles = routed ? routing.most_tiles : divide_up(product.rows, tile_rows);
-  GemmArgs args{.product = product};
-  args.input_by_map = wgmma && !routed && product.input.row_map == nullptr && tune("TMA", 1);
+  GemmArgs args{.product = product, .weights_read_once = routed ? tile_rows < 64 : row_tiles == 1};
+  args.input_by_map = wgmma && !routed && product.input.row_map == nullptr;
   if (args.input_by_map) {
     args.input_map =
         map_panels(product.input.rows, product.rows, input_width(product.input, product.matrices.views[0]), tile_rows);
   }
-  plan_ring(args, limits, tile_rows, most_resident > 1 && (routed || tune("GEMM_WAVE", 1) == 2));
+  plan_ring(args, limits, tile_rows, most_resident > 1);
   if (!routed)
     args.splits = choose_splits(product, limits, count_strips(args) * row_tiles, tile_rows, partial_sums.capacity);
   const SplitSums split = args.splits > 1 ? divert_to_splits(args, partial_sums.data) : SplitSums{};
@@ -142,7 +140,7 @@ void multiply_gemm(Launcher& launcher, const Product& product, const PartialSums
   const int shared_bytes = args.stages * args.stage_bytes + kGemmSpareBytes;
   const int resident = shared_bytes <= limits.half_shared_bytes() ? most_resident : 1;
   const int blocks = std::min(count_strips(args) * row_tiles * args.splits, limits.multiprocessors * resident);
-  const LaunchShape shape{dim3(blocks), kGemmThreads, shared_bytes};
+  const LaunchShape shape = spread_out(limits, {dim3(blocks), kGemmThreads, shared_bytes});
   if (wgmma) {
     launch_gemm_wgmma(launcher, args, tile_rows, shape);
   } else {

@@ -94,8 +94,9 @@ class StageCursor {
 
 // The start of the kernel, for all its threads.
 __device__ __forceinline__ void begin_gemm(const GemmArgs& args) {
-  allow_next_kernel();
+  warm_arguments(args);
   if (thread_index() == 0) {
+    if (args.input_by_map) prefetch_tensor_map(&args.input_map);
     StageCursor cursor(args);
     for (int stage = 0; stage < args.stages; ++stage, cursor.advance()) {
       init_barrier(cursor.full_barrier(), kGemmProducerWarps * (args.input_by_map ? 1 : kWarpLanes));
@@ -109,7 +110,8 @@ __device__ __forceinline__ void begin_gemm(const GemmArgs& args) {
 template <bool kBulk>
 class WeightCopier {
  public:
-  __device__ __forceinline__ explicit WeightCopier(const GemmItem& item) : unit_bytes_(item.matrix[0]->layout.bytes) {
+  __device__ __forceinline__ WeightCopier(const GemmArgs& args, const GemmItem& item)
+      : unit_bytes_(item.matrix[0]->layout.bytes), read_once_(args.weights_read_once) {
     const bool second = slot() >= kGemmConsumerWarps;
     const MatrixView& matrix = second ? *item.matrix[1] : *item.matrix[0];
     const int tile = (second ? item.first_tile[1] : item.first_tile[0]) + slot() % kGemmConsumerWarps;
@@ -121,7 +123,9 @@ class WeightCopier {
     const std::byte* from = tile_ + unit * unit_bytes_;
     const uint32_t to = shared_address(cursor.weights()) + slot() * unit_bytes_;
     if constexpr (kBulk) {
-      if (thread_index() % kSlotThreads == 0) copy_bulk(to, from, unit_bytes_, cursor.full_barrier());
+      if (thread_index() % kSlotThreads != 0) return;
+      expect_bytes(cursor.full_barrier(), unit_bytes_);
+      copy_bulk(to, from, unit_bytes_, cursor.full_barrier(), cache_policy(read_once_));
     } else {
 #pragma unroll 4
       for (int at = thread_index() % kSlotThreads * kChunkBytes; at < unit_bytes_; at += kSlotThreads * kChunkBytes) {
@@ -137,6 +141,7 @@ class WeightCopier {
 
   const std::byte* tile_;
   int unit_bytes_;
+  bool read_once_;
 };
 
 // Copies an item's input. A thread has the same chunk of every 16th row.
@@ -194,29 +199,32 @@ __device__ __forceinline__ void copy_input_by_map(const GemmArgs& args, const Ge
   constexpr int kPanelBytes = kRows * kPanelRowBytes;
   const int panel = warp_index() - kGemmConsumerWarps;
   if (panel >= panels || lane_index() != 0) return;
+  expect_bytes(cursor.full_barrier(), kPanelBytes);
   copy_box(shared_address(cursor.input()) + panel * kPanelBytes, &args.input_map, (unit * panels + panel) * kPanelCols,
-           item.first_row, kPanelBytes, cursor.full_barrier());
+           item.first_row, cursor.full_barrier());
 }
 
 template <int kRows, bool kBulk>
 __device__ __forceinline__ void produce(const GemmArgs& args) {
   const GemmItems<kRows> items(args);
   StageCursor cursor(args);
-  // The first weights need not wait for the kernels before.
-  int early_stages = 0;
-  if (!args.product.matrices.routed()) {
-    const GemmItem item = items[static_cast<int>(blockIdx.x)];
-    const WeightCopier<kBulk> weights(item);
-    early_stages = min(args.stages, item.end_unit - item.first_unit);
-    StageCursor early(args);
-    for (int stage = 0; stage < early_stages; ++stage, early.advance()) weights.copy(early, item.first_unit + stage);
-    await_earlier_kernels();
-  }
+  bool waited = args.product.matrices.routed();
+  if (waited) allow_next_kernel();
   for (int index = static_cast<int>(blockIdx.x); index < items.count(); index += static_cast<int>(gridDim.x)) {
     const GemmItem item = items[index];
     if (item.empty()) continue;
-    const WeightCopier<kBulk> weights(item);
+    const WeightCopier<kBulk> weights(args, item);
     const InputCopier<kRows> input(args, item);
+    // The first weights need not wait for the kernels before.
+    int early_stages = waited ? 0 : min(args.stages, item.end_unit - item.first_unit);
+    if (!waited) {
+      StageCursor early(args);
+#pragma unroll 1
+      for (int stage = 0; stage < early_stages; ++stage, early.advance()) weights.copy(early, item.first_unit + stage);
+      await_earlier_kernels();
+      allow_next_kernel();
+      waited = true;
+    }
 #pragma unroll 1
     for (int unit = item.first_unit; unit < item.end_unit; ++unit, cursor.advance()) {
       cursor.await_free();
@@ -352,15 +360,6 @@ class ResultWriter {
   }
 
  private:
-  __device__ __forceinline__ static void add_pair(float2* to, float2 pair) {
-#if NIBBLE_HOPPER
-    atomicAdd(to, pair);
-#else
-    atomicAdd(&to->x, pair.x);
-    atomicAdd(&to->y, pair.y);
-#endif
-  }
-
   __device__ __forceinline__ int64_t pair_index(int row, int half) const {
     return int64_t{row} * (args_.product.output.rows.stride >> 1) + (col_[half] >> 1);
   }
@@ -430,10 +429,10 @@ class ResultWriter {
   float bias_[2][2];
 };
 
-// multiply(weights, cursor, sums) takes an item's stages from the ring.
+// multiply(weights, cursor, sums) takes an item's stages from the ring. The producers have waited for the kernels
+// before by the time that a stage is full, and nothing is written until then.
 template <int kRows, class Multiply>
 __device__ __forceinline__ void consume(const GemmArgs& args, const Multiply& multiply) {
-  await_earlier_kernels();
   const GemmItems<kRows> items(args);
   StageCursor cursor(args);
   for (int index = static_cast<int>(blockIdx.x); index < items.count(); index += static_cast<int>(gridDim.x)) {

@@ -32,9 +32,10 @@ struct GemmArgs {
   bool input_by_map = false;
   Product product;
   // Jobs are cut into strips of kGemmItemTiles tiles, half of them from each matrix of a pair.
-  std::array<int, kMaxSiblings + 1> first_strip{};
+  JobBlocks first_strip{};
   // With more than one split of the columns, split s writes its sums s * product.rows rows further down the output.
   int splits = 1;
+  bool weights_read_once = false;
   int stages = 0;
   int stage_bytes = 0;
   int weights_at = 0;  // in a stage, after the input

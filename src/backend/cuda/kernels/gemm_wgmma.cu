@@ -15,7 +15,7 @@ __device__ __forceinline__ void multiply_stages(const ItemWeights& weights, Stag
 #pragma unroll 1
   for (int stage = 0; stage < weights.stages; ++stage, cursor.advance()) {
     cursor.await_full();
-    fence_shared_for_wgmma(!weights.input_by_map);
+    fence_shared_for_engines(!weights.input_by_map);
     ScaledReader<F> readers[2] = {{cursor, weights, 0}, {cursor, weights, 1}};
     const uint64_t input = describe_swizzled(shared_address(cursor.input()));
 #pragma unroll
@@ -46,10 +46,9 @@ __global__ void __launch_bounds__(kGemmThreads, wgmma_resident_blocks(kRows))
     gemm_wgmma_kernel(const __grid_constant__ GemmArgs args) {
   if constexpr (kHopperCode) {
     begin_gemm(args);
-    fence_shared_for_wgmma(true);
+    fence_shared_for_engines(true);
     __syncthreads();
-    // The shuffle tells the compiler that a warp does not diverge here.
-    if (__shfl_sync(kAllLanes, warp_index(), 0) < kGemmConsumerWarps) {
+    if (uniform_warp_index() < kGemmConsumerWarps) {
       if constexpr (kRows == 128) grow_registers<224>();
       if constexpr (kRows == 32) grow_registers<96>();
       consume<kRows>(args, [](const ItemWeights& weights, StageCursor& cursor, GemmSums<kRows>& sums) {

@@ -1,7 +1,6 @@
 #include "backend/cuda/kernels/launcher.h"
 
-#include <cstdlib>
-#include <string>
+#include <algorithm>
 
 #include "base/error.h"
 
@@ -13,9 +12,11 @@ void check(cudaError_t result, const char* doing) {
   fail("CUDA failed while {}: {}", doing, cudaGetErrorString(result));
 }
 
-int tune(const char* name, int fallback) {
-  const char* value = std::getenv((std::string("T_") + name).c_str());
-  return value == nullptr ? fallback : std::atoi(value);
+LaunchShape spread_out(const GpuLimits& limits, LaunchShape shape) {
+  if (limits.hopper && static_cast<int>(shape.blocks.x) <= limits.multiprocessors) {
+    shape.shared_bytes = std::max(shape.shared_bytes, limits.block_shared_bytes / 2 + 512);
+  }
+  return shape;
 }
 
 void Launcher::launch_untyped(const void* kernel, const LaunchShape& shape, void* args) {
@@ -23,7 +24,7 @@ void Launcher::launch_untyped(const void* kernel, const LaunchShape& shape, void
   if (configured_.insert(kernel).second) configure(kernel);
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = tune("PDL", 1);
+  overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{.gridDim = shape.blocks,
                                   .blockDim = dim3(shape.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),

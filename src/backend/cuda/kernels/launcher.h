@@ -9,15 +9,13 @@ namespace nibble::cuda {
 // Throws an Error that says what was being done, unless the call succeeded.
 void check(cudaError_t result, const char* doing);
 
-int tune(const char* name, int fallback);
-
 struct GpuLimits {
   int multiprocessors = 0;
   int block_shared_bytes = 0;  // the most that one block may have
   bool hopper = false;         // kernels may overlap, and use wgmma and bulk copies
 
-  // What a block may have if two are to share a multiprocessor, each with the kilobyte that the system reserves.
-  int half_shared_bytes() const { return (block_shared_bytes - 1024) / 2; }
+  // What a block may have if two are to share a multiprocessor, with room for what the system reserves for each.
+  int half_shared_bytes() const { return block_shared_bytes / 2 - 1536; }
 };
 
 struct LaunchShape {
@@ -25,6 +23,10 @@ struct LaunchShape {
   int threads = 0;
   int shared_bytes = 0;
 };
+
+// Blocks that start early go wherever there is room, and two in one place take twice as long. So a kernel that has no
+// more blocks than there are multiprocessors asks for too much shared memory to double up.
+LaunchShape spread_out(const GpuLimits& limits, LaunchShape shape);
 
 // Puts kernels on a stream. On Hopper each may start while those before it still run, so it must call
 // await_earlier_kernels() before it ends, and until then read only what no kernel of the step writes.

@@ -6,9 +6,6 @@
 // The two ends of a product, which all its kernels share.
 namespace nibble::cuda {
 
-// Blocks first_block[job] up to first_block[job + 1] work on a job.
-using JobBlocks = std::array<int, kMaxSiblings + 1>;
-
 __device__ __forceinline__ int job_of_block(const JobBlocks& first_block, int jobs, int block) {
   int job = 0;
   while (job + 1 < jobs && block >= first_block[job + 1]) ++job;
@@ -47,6 +44,15 @@ __device__ __forceinline__ float row_factor(const ProductOutput& output, int row
 
 __device__ __forceinline__ float bias_at(const MatrixView& matrix, int matrix_row) {
   return matrix.bias == nullptr ? 0 : matrix.bias[matrix_row];
+}
+
+__device__ __forceinline__ void add_pair(float2* to, float2 pair) {
+#if NIBBLE_HOPPER
+  atomicAdd(to, pair);
+#else
+  atomicAdd(&to->x, pair.x);
+  atomicAdd(&to->y, pair.y);
+#endif
 }
 
 // Each element has one writer. An atomic add is used only because it need not wait for the old value.

@@ -10,6 +10,9 @@ namespace nibble::cuda {
 
 inline constexpr int kMaxSiblings = 4;
 
+// Blocks first_block[job] up to first_block[job + 1] work on a job.
+using JobBlocks = std::array<int, kMaxSiblings + 1>;
+
 // Rows that chose the same expert: `count` entries of Routing::sorted_rows, from `first`.
 struct RowTile {
   int32_t expert = 0;
@@ -29,7 +32,7 @@ struct Routing {
 };
 
 // What a product multiplies by: siblings whose results lie side by side, or a pair whose results are gate and value.
-// A pair has one layout and column order.
+// Siblings, and an expert's pair, have one layout and column order.
 struct Matrices {
   // In a routed product, these only bound the experts' sizes.
   std::array<MatrixView, kMaxSiblings> views;

@@ -8,8 +8,10 @@
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #define NIBBLE_HOPPER 1
+#define NIBBLE_HOPPER_ASM(...) asm volatile(__VA_ARGS__)
 #else
 #define NIBBLE_HOPPER 0
+#define NIBBLE_HOPPER_ASM(...) __trap()
 #endif
 
 // Single instructions that CUDA C++ has no name for.
@@ -60,23 +62,18 @@ __device__ __forceinline__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// The same for a count that is not known until run time. It is at least 1.
-__device__ __forceinline__ void await_copies(int pending) {
-  asm volatile(
-      "{ .reg .pred p; cp.async.wait_group 5;"
-      "setp.lt.s32 p, %0, 5; @p cp.async.wait_group 3;"
-      "setp.lt.s32 p, %0, 3; @p cp.async.wait_group 1; }" ::"r"(pending)
-      : "memory");
-}
-
 __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Both the address and the length are multiples of 16.
-__device__ __forceinline__ void prefetch_bulk([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
+// Starts a line on its way to the multiprocessor's own cache.
+__device__ __forceinline__ void warm_line(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory");
+}
+
+__device__ __forceinline__ void prefetch_tensor_map([[maybe_unused]] const void* map) {
 #if NIBBLE_HOPPER
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 #endif
 }
 
@@ -116,30 +113,55 @@ __device__ __forceinline__ void await_phase(uint32_t barrier, int parity) {
   } while (done == 0);
 }
 
-// Hopper only. The barrier's phase does not complete until the bytes have landed; the thread must not have arrived yet.
-__device__ __forceinline__ void copy_bulk([[maybe_unused]] uint32_t to, [[maybe_unused]] const void* from,
-                                          [[maybe_unused]] int bytes, [[maybe_unused]] uint32_t barrier) {
-#if NIBBLE_HOPPER
-  asm volatile(
-      "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;"
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(barrier)
-      : "memory");
-#endif
+// Hopper's copy engine. A barrier's phase also waits for as many bytes as it has been told to expect.
+
+__device__ __forceinline__ void expect_bytes([[maybe_unused]] uint32_t barrier, [[maybe_unused]] int bytes) {
+  NIBBLE_HOPPER_ASM("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-// Likewise, for the box of a two-dimensional tensor map that starts at `col` and `row`.
+__device__ __forceinline__ void arrive_expecting([[maybe_unused]] uint32_t barrier, [[maybe_unused]] int bytes) {
+  NIBBLE_HOPPER_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// What is read only once should be the first to leave the cache, where it would push out code and activations.
+__device__ __forceinline__ uint64_t cache_policy(bool read_once) {
+  uint64_t first = 0;
+  uint64_t normal = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
+
+__device__ __forceinline__ void copy_bulk([[maybe_unused]] uint32_t to, [[maybe_unused]] const void* from,
+                                          [[maybe_unused]] int bytes, [[maybe_unused]] uint32_t barrier,
+                                          [[maybe_unused]] uint64_t policy) {
+  NIBBLE_HOPPER_ASM(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
+}
+
+// True in one lane of the warp, in a way that lets the compiler keep that lane's operands in uniform registers.
+__device__ __forceinline__ bool is_elected_lane() {
+  uint32_t elected = 0;
+  NIBBLE_HOPPER_ASM("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+// Copies the box of a two-dimensional tensor map that starts at `col` and `row`.
 __device__ __forceinline__ void copy_box([[maybe_unused]] uint32_t to, [[maybe_unused]] const void* map,
-                                         [[maybe_unused]] int col, [[maybe_unused]] int row, [[maybe_unused]] int bytes,
+                                         [[maybe_unused]] int col, [[maybe_unused]] int row,
                                          [[maybe_unused]] uint32_t barrier) {
-#if NIBBLE_HOPPER
-  asm volatile(
-      "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%5], %4;"
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%5];" ::"r"(
+  NIBBLE_HOPPER_ASM(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
           to),
-      "l"(map), "r"(col), "r"(row), "r"(bytes), "r"(barrier)
-      : "memory");
-#endif
+      "l"(map), "r"(col), "r"(row), "r"(barrier) : "memory");
+}
+
+// Lets the copy engine and wgmma see what ordinary instructions have written to shared memory.
+__device__ __forceinline__ void fence_shared_for_engines([[maybe_unused]] bool needed) {
+  NIBBLE_HOPPER_ASM(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p fence.proxy.async.shared::cta; }" ::"r"(uint32_t{needed}) : "memory");
 }
 
 // Tensor cores.

@@ -10,7 +10,7 @@ constexpr int kThreads = 128;
 
 __device__ __forceinline__ float4 add_up(const SplitSums& args, int row, int col) {
   // Loading a batch before adding any of it overlaps the waits.
-  constexpr int kBatch = 8;
+  constexpr int kBatch = 4;
   float4 total{};
   for (int first = 0; first < args.splits; first += kBatch) {
     float4 parts[kBatch];
@@ -25,6 +25,20 @@ __device__ __forceinline__ float4 add_up(const SplitSums& args, int row, int col
   return total;
 }
 
+// False if the output cannot take the four at once.
+__device__ __forceinline__ bool emit_quad(const ProductOutput& output, int row, int col, float4 sums) {
+  std::byte* to = output.rows.at(row, col);
+  if (reinterpret_cast<uintptr_t>(to) % (4 * output.rows.element_bytes()) != 0) return false;
+  if (output.mode == OutputMode::accumulate) {
+    add_pair(&as<float2>(to), {sums.x, sums.y});
+    add_pair(&as<float2>(to) + 1, {sums.z, sums.w});
+    return true;
+  }
+  if (output.mode != OutputMode::store || output.rows.float32) return false;
+  as<uint2>(to) = {pack_bf16(sums.x, sums.y), pack_bf16(sums.z, sums.w)};
+  return true;
+}
+
 __global__ void __launch_bounds__(kThreads) add_splits_kernel(const __grid_constant__ SplitSums args) {
   begin_kernel();
   const int row = static_cast<int>(blockIdx.y);
@@ -37,6 +51,7 @@ __global__ void __launch_bounds__(kThreads) add_splits_kernel(const __grid_const
     sums = {activate(gating, sums.x, values.x), activate(gating, sums.y, values.y), activate(gating, sums.z, values.z),
             activate(gating, sums.w, values.w)};
   }
+  if (col + 4 <= args.cols && emit_quad(args.output, row, col, sums)) return;
   const float results[4] = {sums.x, sums.y, sums.z, sums.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {

@@ -2,11 +2,6 @@
 
 #include "backend/cuda/kernels/ptx.cuh"
 
-#if NIBBLE_HOPPER
-#define NIBBLE_HOPPER_ASM(...) asm volatile(__VA_ARGS__)
-#else
-#define NIBBLE_HOPPER_ASM(...) __trap()
-#endif
 #define NIBBLE_SUMS(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
 
 // Hopper's asynchronous matrix instructions, which the four warps of a warpgroup issue together.
@@ -17,12 +12,6 @@ __device__ __forceinline__ uint64_t describe_swizzled(uint32_t address) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
   constexpr uint64_t kGroupStride = uint64_t{1024 / 16} << 32;
   return kSwizzle128 | kGroupStride | 1 << 16 | (address & 0x3FFFF) >> 4;
-}
-
-// Lets wgmma see what ordinary instructions have written to shared memory.
-__device__ __forceinline__ void fence_shared_for_wgmma(bool needed) {
-  NIBBLE_HOPPER_ASM(
-      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p fence.proxy.async.shared::cta; }" ::"r"(uint32_t{needed}) : "memory");
 }
 
 __device__ __forceinline__ void begin_wgmmas() { NIBBLE_HOPPER_ASM("wgmma.fence.sync.aligned;" :: : "memory"); }
@@ -95,4 +84,3 @@ __device__ __forceinline__ void wgmma(float (&sums)[16][4], const uint32_t (&a)[
 }  // namespace nibble::cuda
 
 #undef NIBBLE_SUMS
-#undef NIBBLE_HOPPER_ASM
