@@ -1,7 +1,6 @@
 #include "backend/cuda/kernels/gemv.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace nibble::cuda {
 namespace {
@@ -9,11 +8,6 @@ namespace {
 constexpr int kMostBlockTiles = 32;
 constexpr int kLeastWarps = 4;
 constexpr int kLeastDepth = 2;
-
-int tune(const char* name, int fallback) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : fallback;
-}
 
 int pass_rows(const Product& product) { return product.matrices.routed() ? 1 : product.rows; }
 
@@ -50,9 +44,9 @@ GemvPlan plan_gemv(const GpuLimits& limits, const Product& product) {
   args.sums_at = kGemvInputAt + args.rows * (matrix.cols + kGemvRowPadding) * 2;
   args.rings_at = align_up(args.sums_at + (block_tiles + kGemvMostWarps) * args.rows * kTileRows * 4, 128);
   const int blocks = args.first_block[matrices.jobs()] * args.passes;
-  args.bulk = limits.hopper && tune("BULK", 1);
+  args.bulk = limits.hopper;
   // Deeper rings measured slower on Hopper, where the input then waits behind them.
-  const int most_depth = !limits.hopper ? kGemvMostDepth : matrix.layout.bytes < 2048 ? tune("DEPTH", 2) : kLeastDepth;
+  const int most_depth = limits.hopper ? kLeastDepth : kGemvMostDepth;
   for (int warps = kGemvMostWarps; warps >= kLeastWarps; warps /= 2) {
     const int depth = std::min((limits.block_shared_bytes - args.rings_at) / warps / matrix.layout.bytes, most_depth);
     if (depth < kLeastDepth) continue;
