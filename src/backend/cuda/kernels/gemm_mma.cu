@@ -1,4 +1,5 @@
-#include "backend/cuda/kernels/gemm.cuh"
+#include "backend/cuda/kernels/gemm_consumer.cuh"
+#include "backend/cuda/kernels/gemm_producer.cuh"
 
 // The product for many rows, on any GPU from Ampere on, and for any mixture of layouts.
 namespace nibble::cuda {

@@ -1,4 +1,5 @@
-#include "backend/cuda/kernels/gemm.cuh"
+#include "backend/cuda/kernels/gemm_consumer.cuh"
+#include "backend/cuda/kernels/gemm_producer.cuh"
 #include "backend/cuda/kernels/wgmma.cuh"
 
 // The product for many rows on Hopper, where the tensor cores read the input from shared memory themselves, and work
