@@ -11,11 +11,8 @@ namespace {
 
 bool must_not_stop(const Sequence& sequence) { return sequence.generated() < sequence.request.min_tokens; }
 
-bool needs_logits(const Turn& turn) {
-  const Request& request = turn.sequence->request;
-  if (turn.outputs > (turn.yields_token ? 1 : 0)) return true;
-  return turn.yields_token &&
-         (request.logprobs || request.filter || !is_plain_greedy(request.sampling) || must_not_stop(*turn.sequence));
+Draw draw_of(const Sequence& sequence) {
+  return {sequence.request.sampling, sequence.tokens, sequence.prompt_length, sequence.seed};
 }
 
 }  // namespace
@@ -125,7 +122,7 @@ void Engine::work() {
 void Engine::run_steps() {
   Batch batch;
   for (bool more = true; more;) {
-    const Step step = scheduler_.launch(batch);
+    Step step = scheduler_.launch(batch);
     if (batch.empty()) {
       deliver();
       more = take_mail(scheduler_.idle());
@@ -133,7 +130,8 @@ void Engine::run_steps() {
       continue;
     }
     if (!model_.overlaps()) deliver();
-    model_.start(step, std::ranges::any_of(batch, needs_logits));
+    step.draws = draws_of(batch);
+    model_.start(step, std::ranges::any_of(batch, [&](const Turn& turn) { return needs_logits(turn); }));
     deliver();
     more = take_mail(false);
     std::vector<Row> rows = rows_of(batch);
@@ -152,6 +150,28 @@ void Engine::run_steps() {
     conclude(batch, rows);
     batch = std::move(next);
   }
+}
+
+// This depends on the sequence alone, so that a seed gives the same tokens in any company.
+bool Engine::device_chooses(const Sequence& sequence) const {
+  const Request& request = sequence.request;
+  return !request.filter && !must_not_stop(sequence) && !adjusts_logits(request.sampling) &&
+         (is_greedy(request.sampling) || model_.draws_tokens());
+}
+
+bool Engine::needs_logits(const Turn& turn) const {
+  if (turn.outputs > (turn.yields_token ? 1 : 0)) return true;
+  return turn.yields_token && (turn.sequence->request.logprobs || !device_chooses(*turn.sequence));
+}
+
+std::vector<TokenDraw> Engine::draws_of(const Batch& batch) const {
+  std::vector<TokenDraw> draws;
+  for (const Turn& turn : batch) {
+    draws.resize(draws.size() + turn.outputs);
+    if (turn.yields_token && device_chooses(*turn.sequence)) draws.back() = device_draw(draw_of(*turn.sequence));
+  }
+  if (std::ranges::all_of(draws, [](const TokenDraw& draw) { return draw.temperature == 0; })) draws.clear();
+  return draws;
 }
 
 std::vector<Engine::Row> Engine::rows_of(const Batch& batch) {
@@ -189,12 +209,12 @@ void Engine::decide(Row& row, const BestToken& best, std::span<const float> logi
   }
   if (request.max_tokens == 0) return;
   row.result.token = best.token;
-  const std::span<const int32_t> forbidden =
-      must_not_stop(sequence) ? std::span(request.stop_tokens) : std::span<const int32_t>();
   try {
-    if (!is_plain_greedy(request.sampling) || !row.allowed.empty() || !forbidden.empty()) {
-      row.result.token = sampler.sample(
-          logits, {request.sampling, sequence.tokens, sequence.prompt_length, sequence.seed, row.allowed, forbidden});
+    if (!device_chooses(sequence)) {
+      Draw draw = draw_of(sequence);
+      draw.allowed = row.allowed;
+      if (must_not_stop(sequence)) draw.forbidden = request.stop_tokens;
+      row.result.token = sampler.sample(logits, draw);
     }
     if (request.logprobs)
       row.result = sampler.score(logits, row.result.token, std::min(*request.logprobs, options_.vocab));

@@ -54,6 +54,9 @@ class Engine final : public Generator {
   void run_steps();
   // False when it is time to stop.
   bool take_mail(bool wait);
+  bool device_chooses(const Sequence& sequence) const;
+  bool needs_logits(const Turn& turn) const;
+  std::vector<TokenDraw> draws_of(const Batch& batch) const;
   static std::vector<Row> rows_of(const Batch& batch);
   void decide(Row& row, const BestToken& best, std::span<const float> logits, Sampler& sampler) const;
   void conclude(const Batch& batch, std::vector<Row>& rows);

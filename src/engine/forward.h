@@ -19,6 +19,8 @@ class Forward {
 
   // Whether start() returns while the device is still at work.
   virtual bool overlaps() const = 0;
+  // Whether a step may have draws.
+  virtual bool draws_tokens() const = 0;
   // It does not look at `step` again once it has returned.
   virtual void start(const Step& step, bool with_logits) = 0;
   virtual StepOutput finish() = 0;

@@ -21,6 +21,7 @@ class LoadedModel final : public Forward {
   Rank& leader() { return *leader_; }
 
   bool overlaps() const override { return leader_->overlaps(); }
+  bool draws_tokens() const override { return leader_->draws_tokens(); }
   void start(const Step& step, bool with_logits) override;
   StepOutput finish() override;
 

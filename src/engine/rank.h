@@ -28,6 +28,8 @@ class Rank final : public Forward {
   ThreadPool& pool() { return pool_; }
 
   bool overlaps() const override { return memory_.budget.gpu; }
+  // One of several ranks sees only a part of the vocabulary.
+  bool draws_tokens() const override { return group_ == nullptr && backend_->draws_tokens(); }
   void start(const Step& step, bool with_logits) override;
   StepOutput finish() override;
 

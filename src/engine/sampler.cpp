@@ -79,10 +79,18 @@ bool penalizes(const Sampling& sampling) {
   return sampling.presence_penalty != 0 || sampling.frequency_penalty != 0 || sampling.repetition_penalty != 1;
 }
 
+uint64_t random_state(const Draw& draw) { return mix_bits(draw.seed) + draw.tokens.size() - draw.prompt_length; }
+
 }  // namespace
 
-bool is_plain_greedy(const Sampling& sampling) {
-  return sampling.temperature < kLowestTemperature && !penalizes(sampling) && sampling.logit_bias.empty();
+bool adjusts_logits(const Sampling& sampling) { return penalizes(sampling) || !sampling.logit_bias.empty(); }
+
+bool is_greedy(const Sampling& sampling) { return sampling.temperature < kLowestTemperature; }
+
+TokenDraw device_draw(const Draw& draw) {
+  const Sampling& sampling = draw.sampling;
+  return {is_greedy(sampling) ? 0 : sampling.temperature, sampling.top_p, sampling.top_k, sampling.min_p,
+          random_state(draw)};
 }
 
 void Sampler::adjust(const Draw& draw) {
@@ -139,7 +147,7 @@ int32_t Sampler::sample(std::span<const float> logits, const Draw& draw) {
   adjust(draw);
   const float most = largest(values_);
   if (most == kForbidden) fail("the request's constraints leave no token to choose");
-  if (sampling.temperature < kLowestTemperature)
+  if (is_greedy(sampling))
     return static_cast<int32_t>(std::ranges::find(values_, most) - values_.begin());
 
   to_weights(values_, most, 1 / sampling.temperature);
@@ -150,7 +158,7 @@ int32_t Sampler::sample(std::span<const float> logits, const Draw& draw) {
   const double nucleus = remaining * sampling.top_p;
   // Top-p without sorting: a token is in the nucleus if the likelier ones do not fill it. One that is not rules
   // out itself and all below it.
-  for (uint64_t state = mix_bits(draw.seed) + draw.tokens.size() - draw.prompt_length;;) {
+  for (uint64_t state = random_state(draw);;) {
     state = mix_bits(state);
     const int32_t token = pick(floor, remaining * static_cast<double>(state >> 11) * 0x1p-53);
     if (sampling.top_p >= 1) return token;

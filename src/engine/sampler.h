@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "backend/step.h"
 #include "engine/request.h"
 
 namespace nibble {
@@ -18,8 +19,11 @@ struct Draw {
   std::span<const int32_t> forbidden;
 };
 
-// Whether the token is simply the one with the largest logit.
-bool is_plain_greedy(const Sampling& sampling);
+// Whether it has penalties or a bias.
+bool adjusts_logits(const Sampling& sampling);
+bool is_greedy(const Sampling& sampling);
+// What a device needs to sample from logits that nothing adjusts.
+TokenDraw device_draw(const Draw& draw);
 
 // Holds scratch memory, so each thread needs its own.
 class Sampler {

@@ -29,6 +29,7 @@ int32_t next_token(const std::vector<CacheGroup>& groups, int position, Function
 }
 
 // Keeps its entries in real pages, so any page that is wrong, lost or shared too early changes the output.
+// A token that it draws is the draw's top_k.
 class PagedModel final : public Forward {
  public:
   PagedModel(MemoryPlan memory, bool overlaps) : memory_(std::move(memory)), overlaps_(overlaps) {
@@ -36,6 +37,7 @@ class PagedModel final : public Forward {
   }
 
   bool overlaps() const override { return overlaps_; }
+  bool draws_tokens() const override { return overlaps_; }
   StepOutput finish() override { return {best_, logits_}; }
 
   void start(const Step& sent, bool with_logits) override {
@@ -52,6 +54,9 @@ class PagedModel final : public Forward {
     logits_.assign(received.with_logits() ? best_.size() * kVocab : 0, 0);
     for (size_t row = 0; row < logits_.size() / kVocab; ++row)
       logits_[row * kVocab + std::max(best_[row].token, 0)] = 5;
+    for (size_t row = 0; row < sent.draws.size(); ++row) {
+      if (sent.draws[row].temperature != 0) best_.at(row).token = sent.draws[row].top_k;
+    }
   }
 
  private:
@@ -96,8 +101,8 @@ class Rig {
 
   Engine& engine() { return engine_; }
 
-  std::future<Outcome> submit(Request request) {
-    request.sampling.temperature = 0;
+  std::future<Outcome> submit(Request request, float temperature = 0) {
+    request.sampling.temperature = temperature;
     auto state = std::make_shared<std::pair<Outcome, std::promise<Outcome>>>();
     engine_.submit(std::move(request), [state](const Progress& progress) {
       Outcome& outcome = state->first;

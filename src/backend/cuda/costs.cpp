@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/cuda/layout.h"
+#include "backend/step.h"
 #include "base/numbers.h"
 
 namespace nibble::cuda {
@@ -17,7 +18,8 @@ constexpr int64_t kMostTableEntries = int64_t{4} << 20;
 int64_t step_bytes(const WorkShape& work) {
   const int64_t tables = int64_t{work.sequences} * work.cache_groups;
   const int64_t entries = std::min(tables * (work.context / kPageTokens + 2), kMostTableEntries);
-  return (3 * int64_t{work.tokens} + 4 * int64_t{work.sequences} + tables + entries) * kWordBytes;
+  const int64_t draws = (work.output_rows + 1) * int64_t{sizeof(TokenDraw)};
+  return (3 * int64_t{work.tokens} + 4 * int64_t{work.sequences} + tables + entries) * kWordBytes + draws;
 }
 
 }  // namespace

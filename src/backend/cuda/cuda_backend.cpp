@@ -3,6 +3,7 @@
 
 #include "backend/cuda/graphs.h"
 #include "backend/cuda/kernels/loading.h"
+#include "backend/cuda/kernels/rows.h"
 #include "backend/cuda/matrix_loader.h"
 #include "backend/cuda/mixture.h"
 #include "backend/cuda/module.h"
@@ -44,6 +45,8 @@ class CudaBackend final : public Backend {
 
   std::string name() const override { return gpu_.name(); }
   const DeviceCosts& costs() const override { return costs_; }
+
+  bool draws_tokens() const override { return true; }
 
   DeviceMemory memory() const override {
     gpu_.select();
@@ -125,11 +128,13 @@ class CudaBackend final : public Backend {
     const bool only_decodes = std::ssize(step.sequences) == own_rows_ && std::ssize(step.output_rows) == own_rows_;
     if (!only_decodes || !options_.graphs || (rank_sums_ && !rank_sums_->can_be_recorded())) {
       step_ = work_->steps.upload(step, own_rows_);
-      return ops();
+      ops();
+    } else {
+      const int padded = std::min({graph_rows(own_rows_), most.tokens, most.sequences, most.output_rows});
+      step_ = work_->steps.upload(step, std::max(padded, own_rows_));
+      graphs_.run(gpu_.stream(), {rows(), step_.view.least_splits}, ops);
     }
-    const int padded = std::min({graph_rows(own_rows_), most.tokens, most.sequences, most.output_rows});
-    step_ = work_->steps.upload(step, std::max(padded, own_rows_));
-    graphs_.run(gpu_.stream(), {rows(), step_.view.least_splits}, ops);
+    if (!step.draws.empty()) work_->head.draw(step_.draws, static_cast<int>(own_outputs_));
   }
 
   void embed(const EmbedOp& op) override {

@@ -22,11 +22,24 @@ void OutputHead::run(const LogitsOp& op, const UploadedStep& step) {
   if (step.outputs > most_rows_ || int64_t{step.outputs} * vocab_ * 4 > logit_bytes_) {
     fail("{} rows of {} logits are more than the GPU was prepared for", step.outputs, vocab_);
   }
-  const Rows logits{logits_, vocab_, true};
+  TokenSearch best = search();
+  best.cap = op.cap;
   const ProductInput input{.rows = rows_of(op.input), .norm = view_of(op.norm), .row_map = step.output_rows};
-  multiplier_.side_by_side({input, {logits}, step.outputs}, std::array{&head});
-  find_best(gpu_.launcher(), {logits, vocab_, op.cap, so_far_, reinterpret_cast<BestToken*>(best_.get())},
-            step.outputs);
+  multiplier_.side_by_side({input, {best.logits}, step.outputs}, std::array{&head});
+  find_best(gpu_.launcher(), best, step.outputs);
+}
+
+void OutputHead::draw(const TokenDraw* draws, int rows) {
+  TokenSearch drawn = search();
+  drawn.draws = draws;
+  draw_tokens(gpu_.launcher(), drawn, rows);
+}
+
+TokenSearch OutputHead::search() const {
+  return {.logits = {logits_, vocab_, true},
+          .vocab = vocab_,
+          .so_far = so_far_,
+          .best = reinterpret_cast<BestToken*>(best_.get())};
 }
 
 std::span<const BestToken> OutputHead::best_tokens(size_t rows) {

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "backend/cuda/kernels/rows.h"
+#include "backend/cuda/kernels/sampling.h"
 #include "backend/cuda/multiplier.h"
 #include "backend/cuda/step_upload.h"
 
@@ -14,12 +14,16 @@ class OutputHead {
   OutputHead(Gpu& gpu, Multiplier& multiplier, int most_rows, int64_t logit_bytes);
 
   void run(const LogitsOp& op, const UploadedStep& step);
+  // After run() or its replay.
+  void draw(const TokenDraw* draws, int rows);
 
   // These wait for the GPU.
   std::span<const BestToken> best_tokens(size_t rows);
   std::span<const float> all_logits(size_t rows);
 
  private:
+  TokenSearch search() const;
+
   Gpu& gpu_;
   Multiplier& multiplier_;
   int most_rows_;

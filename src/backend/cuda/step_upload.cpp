@@ -63,7 +63,9 @@ UploadedStep StepUploader::upload(const Step& step, int rows) {
   const int padding = rows - own_rows;
   const int sequences = static_cast<int>(order_.size()) + padding;
   const Offsets at(rows, sequences, cache_groups_);
-  if (at.pages + entries > capacity_) {
+  const int64_t draws_at = align_up<int64_t>(at.pages + entries, alignof(TokenDraw) / 4);
+  const int64_t end = draws_at + std::ssize(step.draws) * int64_t{sizeof(TokenDraw) / 4};
+  if (end > capacity_) {
     fail("a step of {} tokens, {} sequences and {} pages is larger than the GPU was prepared for", rows, sequences,
          entries);
   }
@@ -90,7 +92,8 @@ UploadedStep StepUploader::upload(const Step& step, int rows) {
       pages += static_cast<int32_t>(table.pages.size());
     }
   }
-  check(cudaMemcpyAsync(device_, words, (at.pages + pages) * 4, cudaMemcpyHostToDevice, gpu_.stream()), kDoing);
+  std::ranges::copy(step.draws, reinterpret_cast<TokenDraw*>(words + draws_at));
+  check(cudaMemcpyAsync(device_, words, end * 4, cudaMemcpyHostToDevice, gpu_.stream()), kDoing);
   check(cudaEventRecord(sent_.get(), gpu_.stream()), kDoing);
 
   const auto* sent = reinterpret_cast<const int32_t*>(device_);
@@ -105,7 +108,8 @@ UploadedStep StepUploader::upload(const Step& step, int rows) {
                    .least_splits = least_splits({order_.begin(), prompts.begin()})},
           .tokens = sent + at.tokens,
           .output_rows = outputs == rows ? nullptr : sent + at.output_rows,
-          .outputs = outputs};
+          .outputs = outputs,
+          .draws = reinterpret_cast<const TokenDraw*>(sent + draws_at)};
 }
 
 }  // namespace nibble::cuda

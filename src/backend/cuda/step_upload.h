@@ -14,6 +14,7 @@ struct UploadedStep {
   const int32_t* tokens = nullptr;       // -1 in rows that only pad
   const int32_t* output_rows = nullptr;  // null if every row has an output
   int outputs = 0;
+  const TokenDraw* draws = nullptr;  // this address alone also depends on the pages
 };
 
 // Sends all that kernels must know about a step in one copy.

@@ -9,7 +9,6 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kMostAddThreads = 512;
 constexpr int kHeld = 12;  // values that a thread of add_kernel keeps, which covers most rows
-constexpr int kLogitsPerThread = 8;
 
 __device__ __forceinline__ int own_column() { return static_cast<int>(blockIdx.y) * kThreads + thread_index(); }
 
@@ -69,40 +68,6 @@ __global__ void __launch_bounds__(kThreads) modulate_kernel(const __grid_constan
   store(args.values, row, col, activate(args.gating, load(args.values, row, col), load(args.factors, row, col)));
 }
 
-// A candidate is its logit's sort key and then its token, inverted so that the first wins. All ones means not finite.
-__global__ void __launch_bounds__(kThreads) find_best_kernel(const __grid_constant__ BestSearch args) {
-  begin_kernel();
-  const int row = static_cast<int>(blockIdx.x);
-  float* logits = &as<float>(args.logits.at(row, 0));
-  uint32_t best_key = 0;
-  uint32_t best_token = 0;
-  const int stride = static_cast<int>(gridDim.y) * kThreads;
-  for (int first = own_column(); first < args.vocab; first += kLogitsPerThread * stride) {
-    float values[kLogitsPerThread];
-#pragma unroll
-    for (int i = 0; i < kLogitsPerThread; ++i) values[i] = logits[min(first + i * stride, args.vocab - 1)];
-#pragma unroll
-    for (int i = 0; i < kLogitsPerThread; ++i) {
-      const int token = first + i * stride;
-      if (token >= args.vocab) continue;
-      float logit = values[i];
-      if (args.cap != 0) logits[token] = logit = args.cap * tanhf(logit / args.cap);
-      const uint32_t key = fabsf(logit) < kInfinity ? sort_key(logit) : ~0U;
-      if (key <= best_key) continue;
-      best_key = key;
-      best_token = ~static_cast<uint32_t>(token);
-    }
-  }
-  const uint32_t key = __reduce_max_sync(kAllLanes, best_key);
-  const uint32_t token = __reduce_max_sync(kAllLanes, best_key == key ? best_token : 0);
-  BestSoFar& so_far = args.so_far[row];
-  if (lane_index() == 0) atomicMax(&so_far.packed, static_cast<unsigned long long>(key) << 32 | token);
-  if (!is_last_block(&so_far.blocks_done, static_cast<int>(gridDim.y)) || thread_index() != 0) return;
-  const uint64_t best = atomicExch(&so_far.packed, 0);
-  const auto winner = static_cast<uint32_t>(best >> 32);
-  args.best[row] = {winner == ~0U ? kNonFiniteLogits : static_cast<int32_t>(~best), from_sort_key(winner)};
-}
-
 }  // namespace
 
 void embed_rows(Launcher& launcher, const Embedding& embedding, int rows) {
@@ -116,12 +81,6 @@ void add_rows(Launcher& launcher, const Addition& addition, int rows) {
 
 void modulate_rows(Launcher& launcher, const Modulation& modulation, int rows) {
   launcher.launch(modulate_kernel, {dim3(rows, divide_up(modulation.width, kThreads)), kThreads}, modulation);
-}
-
-void find_best(Launcher& launcher, const BestSearch& search, int rows) {
-  const int blocks = std::min(divide_up(search.vocab, kThreads * kLogitsPerThread),
-                              divide_up(8 * launcher.limits().multiprocessors, rows));
-  launcher.launch(find_best_kernel, {dim3(rows, blocks), kThreads}, search);
 }
 
 }  // namespace nibble::cuda

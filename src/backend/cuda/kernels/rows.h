@@ -1,6 +1,5 @@
 #pragma once
 
-#include "backend/backend.h"
 #include "backend/cuda/kernels/launcher.h"
 #include "backend/cuda/kernels/views.h"
 
@@ -32,23 +31,8 @@ struct Modulation {
   Gating gating;
 };
 
-// What the blocks that share a row of logits have found so far. It starts as zeros, and is left so.
-struct BestSoFar {
-  unsigned long long packed = 0;  // NOLINT(google-runtime-int): the type that atomicMax takes
-  uint32_t blocks_done = 0;
-};
-
-struct BestSearch {
-  Rows logits;  // capped in place
-  int vocab = 0;
-  float cap = 0;
-  BestSoFar* so_far = nullptr;
-  BestToken* best = nullptr;
-};
-
 void embed_rows(Launcher& launcher, const Embedding& embedding, int rows);
 void add_rows(Launcher& launcher, const Addition& addition, int rows);
 void modulate_rows(Launcher& launcher, const Modulation& modulation, int rows);
-void find_best(Launcher& launcher, const BestSearch& search, int rows);
 
 }  // namespace nibble::cuda
