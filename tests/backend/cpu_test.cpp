@@ -203,8 +203,10 @@ TEST(CpuSketch, FindsTheBestTokenAmongFewCandidates) {
 
 #if defined(__x86_64__)
 TEST(CpuAmx, EmulatedProductsEqualThoseOfAvx512) {
-  const cpu::Kernels& plain = *cpu::supported_kernels().back();
-  if (std::string_view(plain.name) != "avx512") GTEST_SKIP() << "the AMX kernels need AVX-512 around them";
+  const std::vector<const cpu::Kernels*> supported = cpu::supported_kernels();
+  const auto found = std::ranges::find(supported, std::string_view("avx512"), &cpu::Kernels::name);
+  if (found == supported.end()) GTEST_SKIP() << "the AMX kernels need AVX-512 around them";
+  const cpu::Kernels& plain = **found;
   const cpu::Kernels emulated = cpu::avx512::emulated_amx_kernels();
   ThreadPool pool(2);
   for (const Format& format : {kGptq, kAwq, kInt8, Format{CodeKind::fp4, ScaleKind::e8m0, 64},

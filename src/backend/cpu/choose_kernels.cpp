@@ -54,9 +54,8 @@ std::vector<const Kernels*> supported_kernels() {
   supported.push_back(&avx2::kKernels);
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    // AMX has run only against an emulation, so it is used only when NIBBLE_CPU_ISA names it.
-    if (may_use_amx()) supported.push_back(&avx512::amx_kernels());
     supported.push_back(&avx512::kKernels);
+    if (may_use_amx()) supported.push_back(&avx512::amx_kernels());
   }
 #elif defined(__aarch64__)
   if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) supported.push_back(&neon::kKernels);
