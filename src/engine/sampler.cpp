@@ -147,8 +147,7 @@ int32_t Sampler::sample(std::span<const float> logits, const Draw& draw) {
   adjust(draw);
   const float most = largest(values_);
   if (most == kForbidden) fail("the request's constraints leave no token to choose");
-  if (is_greedy(sampling))
-    return static_cast<int32_t>(std::ranges::find(values_, most) - values_.begin());
+  if (is_greedy(sampling)) return static_cast<int32_t>(std::ranges::find(values_, most) - values_.begin());
 
   to_weights(values_, most, 1 / sampling.temperature);
   float floor = std::clamp(sampling.min_p, std::numeric_limits<float>::min(), 1.0F);

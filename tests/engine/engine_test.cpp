@@ -204,6 +204,19 @@ TEST(Engine, ReusesWholePagesOfAPrefixWithTheSameSalt) {
   EXPECT_EQ(rig.submit({.prompt = prompt_of(100), .cache_salt = "tenant"}).get().cached_tokens, 0);
 }
 
+TEST(Engine, TheDeviceDrawsForRequestsThatLeaveItsLogitsAlone) {
+  Rig rig({kCausal});
+  const Request greedy{.prompt = prompt_of(30), .max_tokens = 3};
+  Request drawn = greedy;
+  drawn.sampling.top_k = 9;
+  Request penalized = drawn;
+  penalized.sampling.presence_penalty = 0.01F;
+  std::array outcomes = {rig.submit(drawn, 1), rig.submit(greedy), rig.submit(penalized, 0.01F)};
+  EXPECT_EQ(outcomes[0].get().tokens, std::vector<int32_t>(3, 9));
+  EXPECT_EQ(outcomes[1].get().tokens, rig.expected(greedy).tokens);
+  EXPECT_EQ(outcomes[2].get().tokens, rig.expected(greedy).tokens);
+}
+
 TEST(Engine, NonFiniteLogitsEndOnlyTheirOwnRequest) {
   Rig rig({kCausal});
   const Request sound{.prompt = prompt_of(20)};

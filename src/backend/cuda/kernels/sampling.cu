@@ -20,7 +20,8 @@ __global__ void __launch_bounds__(kSearchThreads) find_best_kernel(const __grid_
   uint32_t best_key = 0;
   uint32_t best_token = 0;
   const int stride = static_cast<int>(gridDim.y) * kSearchThreads;
-  for (int first = static_cast<int>(blockIdx.y) * kSearchThreads + thread_index(); first < args.vocab; first += kLogitsPerThread * stride) {
+  for (int first = static_cast<int>(blockIdx.y) * kSearchThreads + thread_index(); first < args.vocab;
+       first += kLogitsPerThread * stride) {
     float values[kLogitsPerThread];
 #pragma unroll
     for (int i = 0; i < kLogitsPerThread; ++i) values[i] = logits[min(first + i * stride, args.vocab - 1)];
@@ -79,7 +80,8 @@ __device__ __forceinline__ void for_own_logits(const float* logits, int vocab, T
   for (int index = thread_index(); index < count; index += kBatch * kDrawThreads) {
     float values[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) values[i] = logits[set.first + min(index + i * kDrawThreads, count - 1) * set.stride];
+    for (int i = 0; i < kBatch; ++i)
+      values[i] = logits[set.first + min(index + i * kDrawThreads, count - 1) * set.stride];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (index + i * kDrawThreads < count) take(values[i]);
@@ -93,7 +95,8 @@ __device__ __forceinline__ uint32_t key_reached_by(int count, const OwnCount& ow
   uint32_t key = 0;
 #pragma unroll 1
   for (uint32_t bit = 1U << 31; bit != 0; bit >>= 1) {
-    if (reduce_block(own_count(key | bit), [](int own) { return __reduce_add_sync(kAllLanes, own); }) >= count) key |= bit;
+    if (reduce_block(own_count(key | bit), [](int own) { return __reduce_add_sync(kAllLanes, own); }) >= count)
+      key |= bit;
   }
   return key;
 }
