@@ -119,8 +119,11 @@ void Decoder::add_feed_forward(const LayerSpec& layer, float scale) {
   }
   if (!layer.moe) return add_closing_product(hidden, layer.mlp->down, layer.feed_forward_output_norm, scale);
 
-  add_experts(layer, norm);
-  if (layer.mlp_output_norm) {
+  const bool straight_to_stream = !split_ && !layer.mlp_output_norm && !layer.feed_forward_output_norm && scale == 1;
+  add_experts(layer, norm, straight_to_stream ? stream : branch);
+  if (straight_to_stream) {
+    if (layer.mlp) add_product(hidden, std::nullopt, {layer.mlp->down}, stream, true);
+  } else if (layer.mlp_output_norm) {
     add_rank_sum(branch, spec_.hidden);
     add_sum(branch, layer.moe->output_norm, merged, 1, false);
     add_product(hidden, std::nullopt, {layer.mlp->down}, branch);
@@ -134,7 +137,7 @@ void Decoder::add_feed_forward(const LayerSpec& layer, float scale) {
   }
 }
 
-void Decoder::add_experts(const LayerSpec& layer, const Norm& norm) {
+void Decoder::add_experts(const LayerSpec& layer, const Norm& norm, BufferRole output) {
   const MoeSpec& moe = *layer.moe;
   add_product(stream, load_norm(moe.router_norm).value_or(norm), {moe.router}, router);
   std::vector<Expert> experts(moe.math.experts);
@@ -150,7 +153,8 @@ void Decoder::add_experts(const LayerSpec& layer, const Norm& norm) {
                      .expert_factors = load_vector(moe.expert_factors),
                      .experts = backend_.group_experts(experts),
                      .activation = spec_.activation,
-                     .output = buffer(branch)};
+                     .output = buffer(output),
+                     .accumulate = output == stream};
   ops_.emplace_back([this, op] { backend_.experts(op); });
 }
 

@@ -29,7 +29,7 @@ class Decoder {
   void add_layer_inputs(const LayerInputsSpec& inputs);
   void add_attention(int layer, KvCache* cache);
   void add_feed_forward(const LayerSpec& layer, float scale);
-  void add_experts(const LayerSpec& layer, const Norm& norm);
+  void add_experts(const LayerSpec& layer, const Norm& norm, BufferRole output);
   void add_layer_input(int layer, float scale);
   void add_logits();
 

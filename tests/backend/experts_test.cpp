@@ -23,6 +23,7 @@ struct ExpertsCase {
   Activation activation = Activation::silu;
   bool norm = true;
   bool accumulate = true;
+  bool in_place = false;
   int present_one_in = 1;  // 0 for none
   float logit_size = 2;
   bool tied_logits = false;
@@ -91,10 +92,10 @@ void check_steps(const Target& target, const ExpertsCase& test) {
   if (test.tied_logits) std::ranges::transform(logit_table, logit_table.begin(), [](float x) { return std::round(x); });
   const std::vector<float> earlier = random_floats(int64_t{Rig::kTokens} * hidden, 2, 0.1F);
   const auto norm = test.norm ? std::optional(random_norm(hidden, 3)) : std::nullopt;
-  const Feed input = rig.random_feed(hidden, 3);
   const Feed logits = rig.feed(logit_table, router.experts);
   const Feed output = rig.feed(earlier, hidden);
-  const ExpertsOp op = {input.buffer,
+  const Feed input = test.in_place ? rig.feed(earlier, hidden) : rig.random_feed(hidden, 3);
+  const ExpertsOp op = {test.in_place ? output.buffer : input.buffer,
                         rig.load(norm),
                         logits.buffer,
                         router,
@@ -171,6 +172,16 @@ TEST_P(Ops, ExpertsEncodings) {
            .accumulate = index % 5 != 2});
     ++index;
   }
+}
+
+TEST_P(Ops, ExpertsAddToTheirOwnInput) {
+  const std::vector distinct(3, expert_of(kGptq, 128, 64));
+  check(target(), "many choices", {.router = {{12, 8}}, .distinct = distinct, .in_place = true});
+  check(target(), "one choice",
+        {.router = {{.experts = 6, .top_k = 1, .weighs_input = true}},
+         .distinct = distinct,
+         .in_place = true,
+         .present_one_in = 2});
 }
 
 TEST_P(Ops, ExpertsThatDiffer) {

@@ -38,7 +38,8 @@ const CpuExperts& experts_of(const ExpertsOp& op) { return *static_cast<const Cp
 
 int64_t Mixture::scratch_bytes(const WorkShape& work) {
   const int64_t choices = int64_t{work.tokens} * work.top_k;
-  return (std::min<int64_t>(choices, kMostRows) * (work.expert_width + work.hidden) + 5 * choices) *
+  const int64_t inputs = choices > kMostRows ? int64_t{work.tokens} * work.hidden : 0;
+  return (std::min<int64_t>(choices, kMostRows) * (work.expert_width + work.hidden) + 5 * choices + inputs) *
          int64_t{sizeof(float)};
 }
 
@@ -54,7 +55,15 @@ void Mixture::run(const ExpertsOp& op, int rows) {
   });
   sort_by_expert(set, top_k);
   const auto count = static_cast<int>(rows_.size());
-  for (int first = 0; first < count; first += kMostRows) run_wave(op, first, std::min(kMostRows, count - first));
+  const float* inputs = row_of(op.input, 0);
+  if (op.input == op.output && count > kMostRows) {
+    // One wave's results must not reach the next wave's inputs.
+    const int64_t floats = rows * stride_of(op.input);
+    inputs = std::copy_n(inputs, floats, inputs_.fit<float>(floats)) - floats;
+  }
+  for (int first = 0; first < count; first += kMostRows) {
+    run_wave(op, inputs, first, std::min(kMostRows, count - first));
+  }
 }
 
 void Mixture::route(const ExpertsOp& op, const float* logits, Choice* choices) {
@@ -99,7 +108,7 @@ void Mixture::sort_by_expert(const CpuExperts& set, int top_k) {
   }
 }
 
-void Mixture::run_wave(const ExpertsOp& op, int first, int count) {
+void Mixture::run_wave(const ExpertsOp& op, const float* inputs, int first, int count) {
   const CpuExperts& set = experts_of(op);
   const int64_t width = set.output_width;
   auto* activated = activated_.fit<float>(count * set.widest);
@@ -109,7 +118,7 @@ void Mixture::run_wave(const ExpertsOp& op, int first, int count) {
   for (int start = 0, end = 0; start < count; start = end) {
     while (end < count && experts_[first + end] == experts_[first + start]) ++end;
     const Expert& expert = set.experts[experts_[first + start]];
-    const InputRows input = {.data = row_of(op.input, 0),
+    const InputRows input = {.data = inputs,
                              .stride = stride_of(op.input),
                              .count = end - start,
                              .norm = op.norm,

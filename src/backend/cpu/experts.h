@@ -29,7 +29,7 @@ class Mixture {
 
   static void route(const ExpertsOp& op, const float* logits, Choice* choices);
   void sort_by_expert(const CpuExperts& set, int top_k);
-  void run_wave(const ExpertsOp& op, int first, int count);
+  void run_wave(const ExpertsOp& op, const float* inputs, int first, int count);
 
   const Context& context_;
   Multiplier& multiplier_;
@@ -41,6 +41,7 @@ class Mixture {
   std::vector<int32_t> starts_;
   std::vector<Product> gated_;
   std::vector<Product> downs_;
+  Memory inputs_;
   Memory activated_;
   Memory results_;
 };

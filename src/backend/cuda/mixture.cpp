@@ -105,6 +105,11 @@ void Mixture::run(const ExpertsOp& op, const int32_t* tokens, int token_count) {
     const ProductOutput gated{
         .rows = hidden, .gating = gating_of(op.activation), .row_factors = router.weighs_input ? weights : nullptr};
     multiplier_.gated({input, gated, rows, routing}, set.gate, set.up, set.pairs);
+    if (router.top_k == 1 && router.weighs_input && op.accumulate) {
+      // A token's only row needs no weight and no sum.
+      const ProductOutput output{rows_of(op.output), OutputMode::accumulate};
+      return multiplier_.side_by_side({{hidden}, output, rows, routing}, std::array{&set.down});
+    }
     multiplier_.side_by_side({{hidden}, {outputs}, rows, routing}, std::array{&set.down});
   }
   sum_experts(gpu_.launcher(),
