@@ -86,11 +86,21 @@ void Multiplier::multiply(Product product, const Operand& operand) {
   if (plain) {
     multiply_plain(gpu_.launcher(), product);
   } else if (gemv) {
-    multiply_gemv(gpu_.launcher(), product, routing_settled_);
-    routing_settled_ |= routed;
+    launch_gemv(product);
   } else {
     multiply_gemm(gpu_.launcher(), product, partial_sums_);
   }
+}
+
+// Two products of one input run side by side: a router costs nothing next to a shared expert.
+void Multiplier::launch_gemv(const Product& product) {
+  Launcher& launcher = gpu_.launcher();
+  const bool routed = product.matrices.routed();
+  const bool alongside = !routed && last_gemv_.launches == launcher.launches() &&
+                         last_gemv_.input == product.input.rows.data && last_gemv_.output != product.output.rows.data;
+  multiply_gemv(launcher, product, {.routing = routing_settled_, .input = alongside});
+  routing_settled_ |= routed;
+  if (!alongside) last_gemv_ = {launcher.launches(), product.input.rows.data, product.output.rows.data};
 }
 
 ProductInput Multiplier::stage(Product product, const Operand& operand) {

@@ -37,8 +37,15 @@ class Multiplier {
   void unsettle_routing() { routing_settled_ = false; }
 
  private:
+  struct LastGemv {
+    int64_t launches = 0;  // of any kernel, once it was launched
+    const std::byte* input = nullptr;
+    const std::byte* output = nullptr;
+  };
+
   void launch(const Task& task, std::span<const Operand* const> operands, int first_col, bool paired);
   void multiply(Product product, const Operand& operand);
+  void launch_gemv(const Product& product);
   ProductInput stage(Product product, const Operand& operand);
   Rows rotation_rows(int rows, int width);
 
@@ -48,6 +55,7 @@ class Multiplier {
   ScratchArea rotation_;
   PartialSums partial_sums_;
   bool routing_settled_ = false;
+  LastGemv last_gemv_;
 };
 
 }  // namespace nibble::cuda

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backend/cuda/kernels/attention_tiles.cuh"
+#include "backend/cuda/kernels/head_preparer.cuh"
 
 // Attention for one new token of each sequence, from the projection to the output in one kernel.
 //
@@ -17,7 +18,7 @@ struct DecodingArgs {
   Attention attention;
   int head_tiles = 0;  // for each kv head
   int tile_heads = 0;
-  // [sequence][blockIdx.y][split][head][the sums, their maximum score, their total weight]
+  // [sequence][blockIdx.y][split][head][the sums, their maximum score, their total weight, padding]
   float* partial_sums = nullptr;
   uint32_t* counters = nullptr;
 };
@@ -26,14 +27,18 @@ template <class Tiling>
 struct SharedLayout {
   // The queries come first.
   static constexpr int kNewRowsAt = Tiling::kKeyBytes;  // the key and the value, in bf16
-  static constexpr int kWarpsAt = kNewRowsAt + 2 * Tiling::kDims * 2;
-  // For each warp: a page, later its sums; then a head being prepared, later its maxima and totals.
-  static constexpr int kWarpBytes = Tiling::kPageBytes + Tiling::kDims * 4;
+  static constexpr int kPreparerAt = kNewRowsAt + 2 * Tiling::kDims * 2;
+  static constexpr int kWarpsAt = align_up<int>(kPreparerAt + sizeof(HeadPreparer<Tiling::kDims>), kLineBytes);
+  // For each warp: a page, later its sums; then each head's maximum and total.
+  static constexpr int kWarpBytes = Tiling::kPageBytes + kWarpQueries * sizeof(float2);
 
+  __device__ __forceinline__ static HeadPreparer<Tiling::kDims>& preparer() {
+    return as<HeadPreparer<Tiling::kDims>>(dynamic_shared() + kPreparerAt);
+  }
   __device__ __forceinline__ static std::byte* page(int warp) {
     return dynamic_shared() + kWarpsAt + warp * kWarpBytes;
   }
-  __device__ __forceinline__ static float* spare(int warp) { return &as<float>(page(warp) + Tiling::kPageBytes); }
+  __device__ __forceinline__ static float2* weights(int warp) { return &as<float2>(page(warp) + Tiling::kPageBytes); }
   __device__ __forceinline__ static uint16_t* new_row(HeadKind kind) {
     return &as<uint16_t>(dynamic_shared() + kNewRowsAt) + (kind == HeadKind::value ? Tiling::kDims : 0);
   }
@@ -79,46 +84,35 @@ __device__ __forceinline__ Task find_task(const DecodingArgs& args, const Sequen
 template <class Tiling>
 __device__ __forceinline__ void prepare(const Attention& attention, const Task& task, int last_page) {
   using Shared = SharedLayout<Tiling>;
-  const int stride = head_stride(attention.math.head_dim);
-  const bool cached = attention.math.kv_source == KvSource::other_layer;
-  HeadPreparer head(attention, Shared::spare(warp_index()));
-  for (int index = warp_index(); index < task.heads + (last_page >= 0 ? 2 : 0); index += block_warps()) {
+  using Preparer = HeadPreparer<Tiling::kDims>;
+#pragma unroll 1
+  for (int index = Preparer::team(); index < task.heads + (last_page >= 0 ? 2 : 0); index += Preparer::teams()) {
     const HeadKind kind = index < task.heads ? HeadKind::query : index == task.heads ? HeadKind::key : HeadKind::value;
-    if (kind == HeadKind::query || !cached) {
-      head.prepare(kind, kind == HeadKind::query ? task.first_head + index : task.kv_head, task.row, task.position);
-    }
+    const bool query = kind == HeadKind::query;
     const int64_t slot = slot_index(attention.math, last_page, task.kv_head, kind, task.position % kPageTokens);
-    for (int dim = lane_index(); dim < Tiling::kDims; dim += kWarpLanes) {
-      if (kind == HeadKind::query) {
-        as<uint16_t>(dynamic_shared() + element_offset<Tiling::kDims>(index, dim)) = to_bf16(head[dim]);
-        continue;
+    float values[Preparer::kLaneDims];
+    if (query || attention.math.kv_source != KvSource::other_layer) {
+      Shared::preparer().prepare(attention, kind, query ? task.first_head + index : task.kv_head, task.row, values);
+      if (!query) Preparer::cache(attention, kind, task.writes_cache ? slot : -1, values);
+    } else {
+#pragma unroll
+      for (int i = 0; i < Preparer::kLaneDims; ++i) {
+        const int dim = Preparer::dim(i);
+        values[i] = dim < attention.math.head_dim ? read_cache(attention.cache, slot + dim) : 0;
       }
-      float value = 0;
-      if (dim < stride) {
-        value = cached ? read_cache(attention.cache, slot + dim)
-                       : write_cache(attention.cache, kind, task.writes_cache ? slot + dim : -1, head[dim]);
-      }
-      Shared::new_row(kind)[dim] = to_bf16(value);
+    }
+    // Row 0 of the queries is not swizzled, and neither are the new rows.
+    std::byte* rows = query ? dynamic_shared() : reinterpret_cast<std::byte*>(Shared::new_row(kind));
+#pragma unroll
+    for (int i = 0; i < Preparer::kLaneDims; ++i) {
+      as<uint16_t>(rows + element_offset<Tiling::kDims>(query ? index : 0, Preparer::dim(i))) = to_bf16(values[i]);
     }
   }
 }
 
-// Each of these would otherwise be a wait of its own, one after another. A warp takes each.
-__device__ __forceinline__ void warm_inputs(const Attention& attention, const Task& task) {
-  const AttentionMath& math = attention.math;
-  const auto warm = [&](int warp, const void* array, int bytes) {
-    if (array == nullptr || warp != warp_index() || lane_index() * kLineBytes >= bytes) return;
-    warm_line(static_cast<const std::byte*>(array) + lane_index() * kLineBytes);
-  };
-  const int head_bytes = math.head_dim * attention.projected.element_bytes();
-  const int key = math.q_width() + task.kv_head * math.head_dim;
-  warm(0, attention.frequencies, math.rotary.pairs * 4);
-  warm(1, attention.q_norm.weight, math.head_dim * 4);
-  warm(2, attention.k_norm.weight, math.head_dim * 4);
-  if (math.kv_source != KvSource::other_layer) {
-    warm(3, attention.projected.at(task.row, key), head_bytes);
-    warm(3, attention.projected.at(task.row, key + math.v_width()), head_bytes);
-  }
+__device__ __forceinline__ void warm_gates(const Attention& attention, const Task& task) {
+  if (attention.math.gate != OutputGate::per_head || thread_index() >= task.heads) return;
+  warm_line(attention.projected.at(task.row, gate_column(attention.math, task.first_head + thread_index(), 0)));
 }
 
 template <class Tiling>
@@ -146,80 +140,98 @@ __device__ __forceinline__ void publish(const WarpAttention<Tiling>& state, int 
 #pragma unroll
     for (int i = 0; i < Tiling::kValueDims / 8; ++i)
       sums[4 * i] = {state.sums[i][2 * half], state.sums[i][2 * half + 1]};
-    if (lane_index() % 4 == 0)
-      reinterpret_cast<float2*>(Shared::spare(warp_index()))[head] = {state.most[half], state.total[half]};
+    if (lane_index() % 4 == 0) Shared::weights(warp_index())[head] = {state.most[half], state.total[half]};
   }
 }
 
-// Two neighbouring dimensions of one head, over some of the keys.
+// Four neighbouring dimensions of one head, over some of the keys.
 struct Partial {
-  float2 sums{};
+  float4 sums{};
   float most = kLowestScore;
   float total = 0;
 
-  __device__ __forceinline__ void merge(float2 other_sums, float2 most_and_total) {
+  __device__ __forceinline__ void merge(float4 other, float2 most_and_total) {
     const float highest = fmaxf(most, most_and_total.x);
     const float mine = fast_exp2(most - highest);
     const float theirs = fast_exp2(most_and_total.x - highest);
-    sums = {sums.x * mine + other_sums.x * theirs, sums.y * mine + other_sums.y * theirs};
+    sums = {sums.x * mine + other.x * theirs, sums.y * mine + other.y * theirs, sums.z * mine + other.z * theirs,
+            sums.w * mine + other.w * theirs};
     total = total * mine + most_and_total.y * theirs;
     most = highest;
+  }
+
+  // This comes before the splits are merged, as the gates are then still in the multiprocessor's cache.
+  __device__ __forceinline__ void apply_gates(const Attention& attention, int row, int head, int first_dim) {
+    if (attention.math.gate == OutputGate::none) return;
+    const auto gate = [&](int i) {
+      return output_gate(attention, row, head, min(first_dim + i, attention.math.head_dim - 1));
+    };
+    const float first = gate(0);
+    const float4 gates = attention.math.gate == OutputGate::per_head ? float4{first, first, first, first}
+                                                                     : float4{first, gate(1), gate(2), gate(3)};
+    sums = {sums.x * gates.x, sums.y * gates.y, sums.z * gates.z, sums.w * gates.w};
+  }
+
+  __device__ __forceinline__ void write(const Attention& attention, int row, int head, int first_dim) const {
+    const int dims = attention.math.head_dim;
+    const float factor = output_factor(attention, head, most, total);
+    const float values[] = {sums.x, sums.y, sums.z, sums.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (first_dim + i < dims) store(attention.output, row, head * dims + first_dim + i, values[i] * factor);
+    }
   }
 };
 
 template <class Tiling>
 __device__ __forceinline__ void merge_and_write(const DecodingArgs& args, const Task& task) {
   using Shared = SharedLayout<Tiling>;
-  constexpr int kPairs = Tiling::kValueDims / 2;
+  constexpr int kQuads = Tiling::kValueDims / 4;
   const Attention& attention = args.attention;
-  const auto write = [&](int head, int pair, const Partial& partial) {
-    const int dim = task.part * Tiling::kValueDims + 2 * pair;
-    if (dim >= attention.math.head_dim) return;
-    const float factor = output_factor(attention, task.first_head + head, partial.most, partial.total);
-    write_output(attention, task.row, task.first_head + head, dim, partial.sums.x * factor);
-    write_output(attention, task.row, task.first_head + head, dim + 1, partial.sums.y * factor);
-  };
   const unsigned group = blockIdx.z * gridDim.y + blockIdx.y;
   const auto stored = [&](unsigned split, int head) {
-    return reinterpret_cast<float2*>(args.partial_sums) +
-           ((group * gridDim.x + split) * args.tile_heads + head) * (kPairs + 1);
+    return reinterpret_cast<float4*>(args.partial_sums) +
+           ((group * gridDim.x + split) * args.tile_heads + head) * (kQuads + 1);
   };
+  const auto first_dim = [&](int index) { return task.part * Tiling::kValueDims + index % kQuads * 4; };
 
-  for (int index = thread_index(); index < task.heads * kPairs; index += block_threads()) {
-    const int head = index / kPairs;
+  for (int index = thread_index(); index < task.heads * kQuads; index += block_threads()) {
+    const int head = index / kQuads;
     Partial partial;
 #pragma unroll 4
     for (int warp = 0; warp < block_warps(); ++warp) {
-      partial.merge((&as<float2>(Shared::page(warp)))[index], reinterpret_cast<float2*>(Shared::spare(warp))[head]);
+      partial.merge((&as<float4>(Shared::page(warp)))[index], Shared::weights(warp)[head]);
     }
+    partial.apply_gates(attention, task.row, task.first_head + head, first_dim(index));
     if (task.splits == 1) {
-      write(head, index % kPairs, partial);
+      partial.write(attention, task.row, task.first_head + head, first_dim(index));
       continue;
     }
-    stored(blockIdx.x, head)[index % kPairs] = partial.sums;
-    if (index % kPairs == 0) stored(blockIdx.x, head)[kPairs] = {partial.most, partial.total};
+    stored(blockIdx.x, head)[index % kQuads] = partial.sums;
+    if (index % kQuads == 0) stored(blockIdx.x, head)[kQuads] = {partial.most, partial.total, 0, 0};
   }
   if (task.splits == 1 || !is_last_block(args.counters + group, task.splits)) return;
 
-  for (int index = thread_index(); index < task.heads * kPairs; index += block_threads()) {
-    const int head = index / kPairs;
+  for (int index = thread_index(); index < task.heads * kQuads; index += block_threads()) {
+    const int head = index / kQuads;
     Partial partial;
     // Loading a batch before merging any of it overlaps the waits.
     constexpr int kBatch = 8;
     for (int first = 0; first < task.splits; first += kBatch) {
-      float2 loaded[kBatch][2];
+      float4 sums[kBatch];
+      float2 weights[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const float2* from = stored(min(first + i, task.splits - 1), head);
-        loaded[i][0] = __ldcg(from + index % kPairs);
-        loaded[i][1] = __ldcg(from + kPairs);
+        const float4* from = stored(min(first + i, task.splits - 1), head);
+        sums[i] = __ldcg(from + index % kQuads);
+        weights[i] = __ldcg(reinterpret_cast<const float2*>(from + kQuads));
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (first + i < task.splits) partial.merge(loaded[i][0], loaded[i][1]);
+        if (first + i < task.splits) partial.merge(sums[i], weights[i]);
       }
     }
-    write(head, index % kPairs, partial);
+    partial.write(attention, task.row, task.first_head + head, first_dim(index));
   }
 }
 
@@ -249,12 +261,11 @@ __global__ void __launch_bounds__(kMostWarps* kWarpLanes, Tiling::kDims <= 128 ?
   };
   // A sequence may share pages that a prompt in this very step is still filling.
   if (attention.step.prompts > 0) await_earlier_kernels();
-  prefetch_array(attention.frequencies, attention.math.rotary.pairs * 4);
-  prefetch_array(attention.q_norm.weight, attention.math.head_dim * 4);
-  prefetch_array(attention.k_norm.weight, attention.math.head_dim * 4);
   fetch(task.first_page + warp_index());
+  SharedLayout<Tiling>::preparer().set_up(attention, task.position);
+  __syncthreads();
   await_earlier_kernels();
-  warm_inputs(attention, task);
+  warm_gates(attention, task);
   prepare<Tiling>(attention, task, last_page);
   __syncthreads();
 
@@ -292,7 +303,7 @@ void attend_decoding(Launcher& launcher, const Attention& attention, const Parti
     const int wanted_warps = groups > 2 * limits.multiprocessors ? kMostWarps / 2 : kMostWarps;
     const int warps = std::min((budget - Shared::kWarpsAt) / Shared::kWarpBytes, wanted_warps);
 
-    const int64_t split_floats = int64_t{groups} * args.tile_heads * (Tiling::kValueDims + 2);
+    const int64_t split_floats = int64_t{groups} * args.tile_heads * (Tiling::kValueDims + 4);
     const int room = groups > kAttentionCounters
                          ? 1
                          : static_cast<int>(std::clamp<int64_t>(partial_sums.capacity / split_floats, 1, kMostSplits));

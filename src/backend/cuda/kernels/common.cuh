@@ -168,12 +168,7 @@ __device__ __forceinline__ float from_sort_key(uint32_t key) {
 // True in the last of `blocks` to get here, which then sees all that the others wrote. It leaves the counter at zero.
 __device__ __forceinline__ bool is_last_block(uint32_t* counter, int blocks) {
   __syncthreads();
-  bool last = false;
-  if (thread_index() == 0) {
-    __threadfence();
-    last = atomicInc(counter, blocks - 1) == static_cast<uint32_t>(blocks - 1);
-    __threadfence();
-  }
+  const bool last = thread_index() == 0 && count_in_order(counter, blocks - 1) == blocks - 1;
   return __syncthreads_or(last) != 0;
 }
 

@@ -11,7 +11,7 @@ inline constexpr int kGemmConsumerWarps = 8;
 inline constexpr int kGemmProducerWarps = 4;
 inline constexpr int kGemmThreads = (kGemmConsumerWarps + kGemmProducerWarps) * kWarpLanes;
 inline constexpr int kGemmItemTiles = 2 * kGemmConsumerWarps;
-inline constexpr int kGemmMostStages = 8;
+inline constexpr int kGemmMostStages = 4;
 // The input is staged in panels of 64 columns, whose rows are swizzled in groups of 8.
 inline constexpr int kPanelCols = 64;
 inline constexpr int kPanelRowBytes = 2 * kPanelCols;

@@ -81,6 +81,8 @@ class ResultWriter {
  public:
   __device__ __forceinline__ ResultWriter(const GemmArgs& args, const GemmItem& item) : args_(args), item_(item) {
 #pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) places_[i] = place_of(i * kWarpLanes + lane_index());
+#pragma unroll
     for (int half = 0; half < 2; ++half) {
       const MatrixView& matrix = *item.matrix[half];
       const int matrix_row = (item.first_tile[half] + warp_index()) * kTileRows + lane_index() / 4 * 2;
@@ -101,56 +103,69 @@ class ResultWriter {
     const bool in_pairs = (output.rows.stride | item_.first_col | item_.matrix[0]->rows) % 2 == 0;
     if (!in_pairs || output.mode == OutputMode::gate || (paired && output.rows.float32)) return write_singly(sums);
     if (paired) {
+      const Gating gating = output.gating;
       for_each_row(sums, [&](int row, float2 gate, float2 value) {
-        if (cols_[0] <= 0) return;
-        (&as<uint32_t>(output.rows.data))[pair_index(row, 0)] =
-            pack_bf16(activate(output.gating, gate.x, value.x), activate(output.gating, gate.y, value.y));
+        const uint32_t pair = pack_bf16(activate(gating, gate.x, value.x), activate(gating, gate.y, value.y));
+        store_if(row >= 0 && cols_[0] > 0, pair_at<uint32_t>(row, 0), pair);
       });
     } else if (output.mode == OutputMode::accumulate) {
-      for_each_pair(sums, [&](int64_t index, float2 pair) { add_pair(&as<float2>(output.rows.data) + index, pair); });
+      for_each_pair<float2>(sums, [](bool present, float2* to, float2 pair) { add_pair_if(present, to, pair); });
     } else if (output.rows.float32) {
-      for_each_pair(sums, [&](int64_t index, float2 pair) { (&as<float2>(output.rows.data))[index] = pair; });
+      for_each_pair<float2>(sums, [](bool present, float2* to, float2 pair) { store_if(present, to, pair); });
     } else {
-      for_each_pair(sums, [&](int64_t index, float2 pair) {
-        (&as<uint32_t>(output.rows.data))[index] = pack_bf16(pair.x, pair.y);
-      });
+      for_each_pair<uint32_t>(
+          sums, [](bool present, uint32_t* to, float2 pair) { store_if(present, to, pack_bf16(pair.x, pair.y)); });
     }
   }
 
  private:
-  __device__ __forceinline__ int64_t pair_index(int row, int half) const {
-    return int64_t{row} * (args_.product.output.rows.stride >> 1) + (col_[half] >> 1);
+  static constexpr int kLaneRows = divide_up(kRows, kWarpLanes);
+
+  struct RowPlace {
+    int row;  // of the output, or negative beyond the item
+    float factor;
+  };
+
+  __device__ __forceinline__ RowPlace place_of(int item_row) const {
+    if (item_row >= item_.rows) return {-1, 0};
+    const int row = product_row(args_, item_, item_row);
+    return {row + item_.split * args_.product.rows, row_factor(args_.product.output, row)};
   }
 
-  // Calls take(output row, first half's pair, second half's pair) for the lane's two rows of a group of eight.
-  template <class Take>
-  __device__ __forceinline__ void finish_group(int group, const float (&first)[4], const float (&second)[4],
-                                               const Take& take) const {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int item_row = group * 8 + lane_index() % 4 * 2 + i;
-      if (item_row >= item_.rows) continue;
-      const int row = product_row(args_, item_, item_row);
-      const float factor = row_factor(args_.product.output, row);
-      const auto finish = [&](int half, const float(&sums)[4]) {
-        return float2{sums[i] * factor * scale_[half][0] + bias_[half][0],
-                      sums[i + 2] * factor * scale_[half][1] + bias_[half][1]};
-      };
-      take(row + item_.split * args_.product.rows, finish(0, first), finish(1, second));
-    }
+  template <class Pair>
+  __device__ __forceinline__ Pair* pair_at(int row, int half) const {
+    const Rows& rows = args_.product.output.rows;
+    std::byte* in_first_row = rows.data + (col_[half] >> 1) * int64_t{sizeof(Pair)};
+    return &as<Pair>(in_first_row + int64_t{row} * (rows.stride * static_cast<int>(sizeof(Pair) / 2)));
   }
 
+  // A lane's pair for the first or second of its rows in a group of eight.
+  __device__ __forceinline__ float2 finish(int half, const float (&sums)[4], int i, float factor) const {
+    return {sums[i] * factor * scale_[half][0] + bias_[half][0],
+            sums[i + 2] * factor * scale_[half][1] + bias_[half][1]};
+  }
+
+  // Calls take(output row, first half's pair, second half's pair). The tensor cores stand idle meanwhile, so there is
+  // no branch and no load in it.
   template <class Take>
   __device__ __forceinline__ void for_each_row(const GemmSums<kRows>& sums, const Take& take) const {
 #pragma unroll
-    for (int group = 0; group < kRows / 8; ++group) finish_group(group, sums[0][group], sums[1][group], take);
+    for (int group = 0; group < kRows / 8; ++group) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int holder = group % 4 * 8 + lane_index() % 4 * 2 + i;
+        const int row = __shfl_sync(kAllLanes, places_[group / 4].row, holder);
+        const float factor = __shfl_sync(kAllLanes, places_[group / 4].factor, holder);
+        take(row, finish(0, sums[0][group], i, factor), finish(1, sums[1][group], i, factor));
+      }
+    }
   }
 
-  template <class Take>
+  template <class Pair, class Take>
   __device__ __forceinline__ void for_each_pair(const GemmSums<kRows>& sums, const Take& take) const {
     for_each_row(sums, [&](int row, float2 first, float2 second) {
-      if (cols_[0] > 0) take(pair_index(row, 0), first);
-      if (cols_[1] > 0) take(pair_index(row, 1), second);
+      take(row >= 0 && cols_[0] > 0, pair_at<Pair>(row, 0), first);
+      take(row >= 0 && cols_[1] > 0, pair_at<Pair>(row, 1), second);
     });
   }
 
@@ -163,14 +178,19 @@ class ResultWriter {
     };
 #pragma unroll 1
     for (int group = 0; group * 8 < item_.rows; ++group) {
-      finish_group(group, sums[0][0], sums[1][0], [&](int row, float2 first, float2 second) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const auto [row, factor] = place_of(group * 8 + lane_index() % 4 * 2 + i);
+        if (row < 0) continue;
+        float2 first = finish(0, sums[0][0], i, factor);
+        const float2 second = finish(1, sums[1][0], i, factor);
         if (args_.product.matrices.paired) {
           first = {activate(output.gating, first.x, second.x), activate(output.gating, first.y, second.y)};
         } else {
           emit_pair(row, 1, second);
         }
         emit_pair(row, 0, first);
-      });
+      }
 #pragma unroll
       for (int i = 0; i < kRows / 2 - 4; ++i) {
         sums[0][i / 4][i % 4] = sums[0][i / 4 + 1][i % 4];
@@ -181,6 +201,7 @@ class ResultWriter {
 
   const GemmArgs& args_;
   const GemmItem& item_;
+  RowPlace places_[kLaneRows];  // of every 32nd row of the item, from the lane's number
   int col_[2];
   int cols_[2];  // how many of the two are in the matrix
   float scale_[2][2];

@@ -114,8 +114,9 @@ __device__ __forceinline__ void produce(const GemmArgs& args) {
     if (item.empty()) continue;
     const WeightCopier<kBulk> weights(args, item);
     const InputCopier<kRows> input(args, item);
-    // The first weights need not wait for the kernels before.
-    int early_stages = waited ? 0 : min(args.stages, item.end_unit - item.first_unit);
+    // The first weights need not wait for the kernels before. Any more, and the input would wait behind them.
+    constexpr int kEarlyStages = 2;
+    int early_stages = waited ? 0 : min(min(kEarlyStages, args.stages), item.end_unit - item.first_unit);
     if (!waited) {
       StageCursor early(args);
 #pragma unroll 1

@@ -10,7 +10,9 @@ namespace {
 template <int kRows, class F>
 __device__ __forceinline__ void multiply_stages(const ItemWeights& weights, StageCursor& cursor,
                                                 GemmSums<kRows>& sums) {
-  uint32_t unfinished = 0;  // the free barrier of the stage whose last step may still be running
+  // Steps that may be running while the next is decoded. The start of a stage takes longer than one.
+  constexpr int kPending = kRows < 64 ? 1 : 2;
+  uint32_t unfinished = 0;  // the free barrier of the stage whose last steps may still be running
   pin_registers(sums[0]);
   pin_registers(sums[1]);
 #pragma unroll 1
@@ -30,8 +32,8 @@ __device__ __forceinline__ void multiply_stages(const ItemWeights& weights, Stag
       wgmma(sums[0], a[0], input + step_offset<kRows>(step) / kChunkBytes);
       wgmma(sums[1], a[1], input + step_offset<kRows>(step) / kChunkBytes);
       commit_wgmmas();
-      await_wgmmas<1>();
-      if (step == 0) arrive_if(lane_index() == 0 && unfinished != 0, unfinished);
+      await_wgmmas<kPending>();
+      if (step == kPending - 1) arrive_if(lane_index() == 0 && unfinished != 0, unfinished);
     }
     unfinished = cursor.free_barrier();
   }

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kMostBlockTiles = 32;
 constexpr int kLeastWarps = 4;
-constexpr int kLeastDepth = 2;
+constexpr int kLeastSlots = 2;
 
 int pass_rows(const Product& product) { return product.matrices.routed() ? 1 : product.rows; }
 
@@ -46,11 +46,16 @@ GemvPlan plan_gemv(const GpuLimits& limits, const Product& product) {
   const int blocks = args.first_block[matrices.jobs()] * args.passes;
   args.bulk = limits.hopper;
   // Deeper rings measured slower on Hopper, where the input then waits behind them.
-  const int most_depth = limits.hopper ? kLeastDepth : kGemvMostDepth;
+  const int unit_bytes = matrix.layout.bytes;
+  args.small = limits.hopper && 4 * blocks <= limits.multiprocessors;
+  // A third of the memory is for what runs alongside: attention, or a small product.
+  const int share_bytes = limits.block_shared_bytes * (args.small ? 1 : 2) / 3 - 1024;
+  const int wanted_slots = (share_bytes - args.rings_at) / kGemvMostWarps / unit_bytes;
+  const int most_slots = limits.hopper ? std::clamp(wanted_slots, kLeastSlots, kGemvMostSlots) : gemv_depth(false);
   for (int warps = kGemvMostWarps; warps >= kLeastWarps; warps /= 2) {
-    const int depth = std::min((limits.block_shared_bytes - args.rings_at) / warps / matrix.layout.bytes, most_depth);
-    if (depth < kLeastDepth) continue;
-    args.ring_bytes = depth * matrix.layout.bytes;
+    const int slots = std::min((limits.block_shared_bytes - args.rings_at) / warps / unit_bytes, most_slots);
+    if (slots < kLeastSlots) continue;
+    args.ring_bytes = slots * unit_bytes;
     return {args, {dim3(blocks), warps * kWarpLanes, args.rings_at + warps * args.ring_bytes}};
   }
   return {};
@@ -62,10 +67,10 @@ bool gemv_fits(const GpuLimits& limits, const Product& product) {
   return pass_rows(product) <= kGemvMostRows && plan_gemv(limits, product).shape.threads != 0;
 }
 
-void multiply_gemv(Launcher& launcher, const Product& product, bool routing_settled) {
+void multiply_gemv(Launcher& launcher, const Product& product, Settled settled) {
   GemvPlan plan = plan_gemv(launcher.limits(), product);
-  plan.args.routing_settled = routing_settled;
-  launch_gemv(launcher, plan.args, spread_out(launcher.limits(), plan.shape));
+  plan.args.settled = settled;
+  launch_gemv(launcher, plan.args, plan.args.small ? plan.shape : spread_out(launcher.limits(), plan.shape));
 }
 
 }  // namespace nibble::cuda

@@ -28,7 +28,8 @@ struct Share {
 struct Bookkeeping {
   Share share;
   alignas(16) float squares[kGemvMostRows][kGemvMostWarps];
-  uint64_t barriers[kGemvMostWarps][kGemvMostDepth];
+  uint64_t barriers[kGemvMostWarps][kGemvMostSlots];
+  volatile bool input_ready;
 };
 static_assert(sizeof(Bookkeeping) <= kGemvInputAt);
 
@@ -88,6 +89,9 @@ struct Run {
 };
 
 // A warp's units on their way into shared memory. Each slot has a barrier that says when it is full.
+//
+// The ring may hold many units that have arrived, but few are ever on their way. More would only lengthen the queues
+// in memory, where they hold up the input, and the warps that have fewer.
 template <bool kBulk>
 class Ring {
  public:
@@ -95,29 +99,66 @@ class Ring {
       : next_(share.matrix[run.side].unit(share.first_tile + run.first_tile, run.first_unit)),
         left_(run.units),
         unit_bytes_(share.matrix[0].layout.bytes),
-        depth_(min(small_quotient(args.ring_bytes, unit_bytes_), kGemvMostDepth)),
+        slots_(min(small_quotient(args.ring_bytes, unit_bytes_), kGemvMostSlots)),
+        depth_(min(gemv_depth(kBulk), slots_)),
         slots_at_(args.rings_at + run.warp * args.ring_bytes),
         barriers_(shared_address(books().barriers[run.warp])),
         policy_(cache_policy(true)) {
+    fill_up_to(kBulk ? 2 : depth_);
+  }
+
+  __device__ __forceinline__ void fill_up_to(int units) {
 #pragma unroll 1
-    for (int slot = 0; slot < depth_; ++slot) refill<0>();
-    parity_ = 0;
+    while (held_ < min(units, slots_)) fetch<0>();
+  }
+
+  __device__ __forceinline__ void fill_until_input_ready() {
+#pragma unroll 1
+    while (held_ < slots_ && left_ > 0) {
+      const bool arrived = has_arrived(1);
+      if (__any_sync(kAllLanes, books().input_ready)) return;
+      if (arrived) fetch<0>();
+    }
   }
 
   __device__ __forceinline__ const std::byte* await_unit() const {
-    await_phase(barrier(), parity_);
-    return dynamic_shared() + slots_at_ + slot_ * unit_bytes_;
+    await_phase(barrier(take_), take_.parity);
+    return dynamic_shared() + slots_at_ + take_.slot * unit_bytes_;
   }
 
-  // Starts the next unit on its way to the slot just read.
   template <int kLeastBytes>
-  __device__ __forceinline__ void refill() {
+  __device__ __forceinline__ void release_unit() {
+    advance(take_);
+    if (--held_ < depth_ || (left_ > 0 && has_arrived(depth_))) fetch<kLeastBytes>();
+  }
+
+ private:
+  struct Place {
+    int slot = 0;
+    int parity = 0;
+  };
+
+  __device__ __forceinline__ uint32_t barrier(Place place) const { return barriers_ + 8 * place.slot; }
+
+  __device__ __forceinline__ void advance(Place& place) const {
+    if (++place.slot == slots_) place = {0, place.parity ^ 1};
+  }
+
+  // Whether the unit that was asked for `age` fetches ago is here.
+  __device__ __forceinline__ bool has_arrived(int age) const {
+    const Place place =
+        put_.slot >= age ? Place{put_.slot - age, put_.parity} : Place{put_.slot - age + slots_, put_.parity ^ 1};
+    return __all_sync(kAllLanes, phase_is_over(barrier(place), place.parity));
+  }
+
+  template <int kLeastBytes>
+  __device__ __forceinline__ void fetch() {
     __syncwarp();
-    const uint32_t to = shared_address(dynamic_shared()) + slots_at_ + slot_ * unit_bytes_;
+    const uint32_t to = shared_address(dynamic_shared()) + slots_at_ + put_.slot * unit_bytes_;
     if constexpr (kBulk) {
       if (left_ > 0 && is_elected_lane()) {
-        arrive_expecting(barrier(), unit_bytes_);
-        copy_bulk(to, next_, unit_bytes_, barrier(), policy_);
+        arrive_expecting(barrier(put_), unit_bytes_);
+        copy_bulk(to, next_, unit_bytes_, barrier(put_), policy_);
       }
     } else if (left_ > 0) {
       constexpr int kWarpBytes = kWarpLanes * kChunkBytes;
@@ -126,27 +167,25 @@ class Ring {
       for (int at = 0; at < kLeastBytes; at += kWarpBytes) copy_chunk(to + lane_at + at, next_ + lane_at + at);
 #pragma unroll 1
       for (int at = kLeastBytes + lane_at; at < unit_bytes_; at += kWarpBytes) copy_chunk(to + at, next_ + at);
-      arrive_after_copies(barrier());
+      arrive_after_copies(barrier(put_));
     }
     next_ += unit_bytes_;
     --left_;
-    if (++slot_ < depth_) return;
-    slot_ = 0;
-    parity_ ^= 1;
+    ++held_;
+    advance(put_);
   }
 
- private:
-  __device__ __forceinline__ uint32_t barrier() const { return barriers_ + 8 * slot_; }
-
   const std::byte* next_;
-  int left_;
+  int left_;  // to fetch
   int unit_bytes_;
-  int depth_;
+  int slots_;
+  int depth_;  // units on their way
   int slots_at_;
   uint32_t barriers_;
   uint64_t policy_;
-  int slot_ = 0;
-  int parity_ = 0;
+  int held_ = 0;  // fetched and not yet released
+  Place take_;
+  Place put_;
 };
 
 // The norm's factor is left for the end, so that the input is read only once. A thread starts all its loads, as far as
@@ -245,7 +284,7 @@ __device__ __forceinline__ void multiply_run(const GemvArgs& args, const Run& ru
 #pragma unroll 1
     for (; unit < end; ++unit) {
       multiply_unit(UnitReader<F>(ring.await_unit(), decoding), input + unit * F::kSteps * kStepCols * 2, sums);
-      ring.template refill<F::kCodeBytes>();
+      ring.template release_unit<F::kCodeBytes>();
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -283,13 +322,16 @@ template <bool kBulk>
 __global__ void __launch_bounds__(kGemvMostWarps* kWarpLanes, 2) gemv_kernel(const __grid_constant__ GemvArgs args) {
   const int thread = thread_index();
   warm_arguments(args);
-  if (thread < kGemvMostWarps * kGemvMostDepth) {
+  if (thread < kGemvMostWarps * kGemvMostSlots) {
     init_barrier(shared_address(books().barriers) + 8 * thread, kBulk ? 1 : kWarpLanes);
     if (thread < kGemvMostRows * kGemvMostWarps) books().squares[thread / kGemvMostWarps][thread % kGemvMostWarps] = 0;
     if constexpr (kBulk) fence_shared_for_engines(true);
   }
-  if (args.product.matrices.routed() && !args.routing_settled) await_earlier_kernels();
-  if (thread == 0) find_share(args, books().share);
+  if (args.product.matrices.routed() && !args.settled.routing) await_earlier_kernels();
+  if (thread == 0) {
+    find_share(args, books().share);
+    books().input_ready = false;
+  }
   __syncthreads();
   const Share& share = books().share;
   if (share.tiles == 0) return await_earlier_kernels();
@@ -298,12 +340,22 @@ __global__ void __launch_bounds__(kGemvMostWarps* kWarpLanes, 2) gemv_kernel(con
   Ring<kBulk> ring(args, share, run);
   const LaneDecoding decoding(share.matrix[0]);
   if (blockIdx.x % 32 == 0) prefetch_array(share.input.norm.weight, share.matrix[0].inputs * 4);
-  await_earlier_kernels();
+  // Waiting blocks a warp, so one does it for the others, which meanwhile fetch weights.
+  const bool watches = run.warp == block_warps() - 1;
+  if (args.settled.input) {
+    __threadfence();  // drops what the multiprocessor has cached of the input's earlier values
+  } else {
+    if (kBulk && !watches) ring.fill_until_input_ready();
+    await_earlier_kernels();
+    books().input_ready = true;
+  }
+  if (args.small) allow_next_kernel();
 #pragma unroll 1
   for (int row = 0; row < args.rows; ++row) stage_row(share, row);
   __syncthreads();
   // Any sooner, and the next kernel's weights would hold up the input. This also settles the routing for it.
   allow_next_kernel();
+  ring.fill_up_to(watches ? kGemvMostSlots : gemv_depth(kBulk));
   with_format(share.matrix[0].layout, [&]<class F>(F) { multiply_run<F>(args, run, decoding, ring); });
   __syncthreads();
 #pragma unroll 1
@@ -311,6 +363,7 @@ __global__ void __launch_bounds__(kGemvMostWarps* kWarpLanes, 2) gemv_kernel(con
     const int tile = small_quotient(index, args.rows);
     write_result(args, tile, index - tile * args.rows, thread % kTileRows);
   }
+  if (args.settled.input) await_earlier_kernels();
 }
 
 }  // namespace

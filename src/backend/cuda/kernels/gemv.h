@@ -10,10 +10,12 @@ namespace nibble::cuda {
 
 inline constexpr int kGemvMostRows = 4;
 inline constexpr int kGemvMostWarps = 16;
-inline constexpr int kGemvMostDepth = 4;
+inline constexpr int kGemvMostSlots = 8;
 inline constexpr int kGemvRowPadding = 8;  // elements; it puts the input's rows in different banks
+// The units that a warp keeps on their way.
+constexpr int gemv_depth(bool bulk) { return bulk ? 3 : 4; }
 // Shared memory holds a block's own bookkeeping, the input in bf16, each warp's sums for each tile, and the rings.
-inline constexpr int kGemvInputAt = 1536;
+inline constexpr int kGemvInputAt = 2048;
 
 struct GemvArgs {
   Product product;
@@ -21,11 +23,12 @@ struct GemvArgs {
   int passes = 0;
   int rows = 0;             // in a pass
   JobBlocks first_block{};  // likewise
-  bool routing_settled = false;
+  Settled settled;
   int sums_at = 0;
   int rings_at = 0;
   int ring_bytes = 0;
   bool bulk = false;
+  bool small = false;  // it leaves most of the GPU, and of the bandwidth, to the next kernel
 };
 
 // The number of warps is even.

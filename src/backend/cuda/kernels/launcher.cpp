@@ -32,6 +32,7 @@ void Launcher::launch_untyped(const void* kernel, const LaunchShape& shape, void
                                   .attrs = &overlap,
                                   .numAttrs = limits_.hopper ? 1U : 0U};
   check(cudaLaunchKernelExC(&config, kernel, &args), "launching a kernel");
+  ++launches_;
 }
 
 void Launcher::configure(const void* kernel) {

@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstdint>
 #include <unordered_set>
 
 namespace nibble::cuda {
@@ -29,13 +30,14 @@ struct LaunchShape {
 LaunchShape spread_out(const GpuLimits& limits, LaunchShape shape);
 
 // Puts kernels on a stream. On Hopper each may start while those before it still run, so it must call
-// await_earlier_kernels() before it ends, and until then read only what no kernel of the step writes.
+// await_earlier_kernels() before it ends, and until then read only what no running kernel may write.
 class Launcher {
  public:
   Launcher(cudaStream_t stream, const GpuLimits& limits) : stream_(stream), limits_(limits) {}
 
   cudaStream_t stream() const { return stream_; }
   const GpuLimits& limits() const { return limits_; }
+  int64_t launches() const { return launches_; }
 
   template <class Args>
   void launch(void (*kernel)(Args), const LaunchShape& shape, Args args) {
@@ -48,6 +50,7 @@ class Launcher {
 
   cudaStream_t stream_;
   GpuLimits limits_;
+  int64_t launches_ = 0;
   std::unordered_set<const void*> configured_;
 };
 

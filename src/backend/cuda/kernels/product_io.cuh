@@ -46,15 +46,6 @@ __device__ __forceinline__ float bias_at(const MatrixView& matrix, int matrix_ro
   return matrix.bias == nullptr ? 0 : matrix.bias[matrix_row];
 }
 
-__device__ __forceinline__ void add_pair(float2* to, float2 pair) {
-#if NIBBLE_HOPPER
-  atomicAdd(to, pair);
-#else
-  atomicAdd(&to->x, pair.x);
-  atomicAdd(&to->y, pair.y);
-#endif
-}
-
 // Each element has one writer. An atomic add is used only because it need not wait for the old value.
 __device__ __forceinline__ void emit(const ProductOutput& output, int row, int col, float value) {
   if (output.mode == OutputMode::accumulate) {

@@ -106,8 +106,12 @@ inline constexpr int kMostRoutedGemvCols = 24576;
 
 // For a few rows, or routed rows taken one by one. It normalizes and orders its own input.
 bool gemv_fits(const GpuLimits& limits, const Product& product);
-// Routing is settled once an earlier routed gemv has read it, and the weights can then be fetched early.
-void multiply_gemv(Launcher& launcher, const Product& product, bool routing_settled);
+// What a gemv may read before the kernel before it has ended, because an earlier gemv has already waited for it.
+struct Settled {
+  bool routing = false;
+  bool input = false;
+};
+void multiply_gemv(Launcher& launcher, const Product& product, Settled settled);
 
 // Whether Hopper's own kernels serve these matrices, and the tile height that suits so many rows for each.
 bool uses_wgmma(const GpuLimits& limits, const Matrices& matrices);

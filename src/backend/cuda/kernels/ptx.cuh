@@ -113,6 +113,15 @@ __device__ __forceinline__ void await_phase(uint32_t barrier, int parity) {
   } while (done == 0);
 }
 
+__device__ __forceinline__ bool phase_is_over(uint32_t barrier, int parity) {
+  uint32_t over = 0;
+  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+               : "=r"(over)
+               : "r"(barrier), "r"(parity)
+               : "memory");
+  return over != 0;
+}
+
 // Hopper's copy engine. A barrier's phase also waits for as many bytes as it has been told to expect.
 
 __device__ __forceinline__ void expect_bytes([[maybe_unused]] uint32_t barrier, [[maybe_unused]] int bytes) {
@@ -162,6 +171,36 @@ __device__ __forceinline__ void copy_box([[maybe_unused]] uint32_t to, [[maybe_u
 __device__ __forceinline__ void fence_shared_for_engines([[maybe_unused]] bool needed) {
   NIBBLE_HOPPER_ASM(
       "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p fence.proxy.async.shared::cta; }" ::"r"(uint32_t{needed}) : "memory");
+}
+
+// atomicInc that also publishes the writes before it, and shows those that other such calls have published.
+__device__ __forceinline__ int count_in_order(const uint32_t* counter, int highest) {
+  int before = 0;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(highest) : "memory");
+  return before;
+}
+
+// Writes to global memory, which the compiler would put behind a branch together with the work that leads to them.
+
+__device__ __forceinline__ void store_if(bool condition, const uint32_t* to, uint32_t value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(uint32_t{condition}), "l"(to),
+               "r"(value));
+}
+
+__device__ __forceinline__ void store_if(bool condition, const float2* to, float2 pair) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(uint32_t{condition}),
+               "l"(to), "f"(pair.x), "f"(pair.y));
+}
+
+__device__ __forceinline__ void add_pair_if(bool condition, const float2* to, float2 pair) {
+  asm volatile(
+#if NIBBLE_HOPPER
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add.v2.f32 [%1], {%2, %3}; }"
+#else
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add.f32 [%1], %2; @p red.global.add.f32 [%1 + 4], %3; }"
+#endif
+      ::"r"(uint32_t{condition}),
+      "l"(to), "f"(pair.x), "f"(pair.y));
 }
 
 // Tensor cores.

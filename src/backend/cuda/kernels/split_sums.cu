@@ -30,8 +30,8 @@ __device__ __forceinline__ bool emit_quad(const ProductOutput& output, int row, 
   std::byte* to = output.rows.at(row, col);
   if (reinterpret_cast<uintptr_t>(to) % (4 * output.rows.element_bytes()) != 0) return false;
   if (output.mode == OutputMode::accumulate) {
-    add_pair(&as<float2>(to), {sums.x, sums.y});
-    add_pair(&as<float2>(to) + 1, {sums.z, sums.w});
+    add_pair_if(true, &as<float2>(to), {sums.x, sums.y});
+    add_pair_if(true, &as<float2>(to) + 1, {sums.z, sums.w});
     return true;
   }
   if (output.mode != OutputMode::store || output.rows.float32) return false;
