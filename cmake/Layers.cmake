@@ -1,0 +1,16 @@
+# nibble_layer(NAME [allowed...]) adds the targets of src/NAME. Its files may include only its own headers, and the
+# folders and single headers that are listed. Linking alone would not notice the use of a header.
+function(nibble_layer name)
+  set(folder ${PROJECT_SOURCE_DIR}/src/${name})
+  list(JOIN ARGN "|" others)
+  string(JOIN "|" allowed ${name}/ ${others})
+  file(GLOB_RECURSE sources ${folder}/*.h ${folder}/*.cpp ${folder}/*.cuh ${folder}/*.cu)
+  foreach(source IN LISTS sources)
+    file(STRINGS ${source} strays REGEX "^#include \"[a-z_.]+/")
+    list(FILTER strays EXCLUDE REGEX "^#include \"(${allowed})")
+    if(strays)
+      message(SEND_ERROR "${source} has ${strays}, but ${name}/ may use only: ${ARGN}")
+    endif()
+  endforeach()
+  add_subdirectory(${folder})
+endfunction()
