@@ -15,13 +15,20 @@ RankSeat mpi_seat(Group& group, const Placement& placement, const MpiLaunch& lau
           placement.threads != 0 ? placement.threads : std::min(usable_cores(), fair_share)};
 }
 
-void follow(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options, const RankSeat& seat) {
+[[noreturn]] void abandon(Group& group, ExitDeadline& deadline, const std::exception& error) {
+  const std::string cause = fmt::format("rank {}: {}", group.rank(), error.what());
+  deadline.start(cause);
+  group.abandon(error.what());
+  throw Error(cause);
+}
+
+void follow(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options, const RankSeat& seat,
+            ExitDeadline& deadline) {
   std::optional<Rank> rank;  // outlives the handler, as closing a device can wait for the other ranks
   try {
     rank.emplace(plan, placement, options, seat).follow();
   } catch (const std::exception& error) {
-    seat.group->abandon(error.what());
-    fail("rank {}: {}", seat.group->rank(), error.what());
+    abandon(*seat.group, deadline, error);
   }
 }
 
@@ -50,10 +57,10 @@ void LoadedModel::start_followers(const LoadPlan& plan, const Placement& placeme
                                   const RankSeat& seat) {
   for (int rank = 1; rank < plan.options.ranks; ++rank) {
     followers_.emplace_back(
-        [&plan, placement, options, seat = RankSeat{groups_[rank].get(), rank, seat.local_ranks, seat.threads}] {
+        [this, &plan, placement, options, seat = RankSeat{groups_[rank].get(), rank, seat.local_ranks, seat.threads}] {
           if (placement.device == DeviceKind::cpu) stay_on_numa_node(seat.local_rank);
           try {
-            follow(plan, placement, options, seat);
+            follow(plan, placement, options, seat, deadline_);
           } catch (const Error&) {
             return;  // the group carries the cause to rank 0
           }
@@ -77,8 +84,7 @@ void LoadedModel::give_up() {
     throw;
   } catch (const std::exception& error) {
     if (groups_.empty()) throw;
-    groups_.front()->abandon(error.what());
-    fail("rank 0: {}", error.what());
+    abandon(*groups_.front(), deadline_, error);
   }
 }
 
@@ -100,8 +106,9 @@ StepOutput LoadedModel::finish() {
 
 void follow_mpi_leader(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options,
                        const MpiLaunch& launch) {
+  ExitDeadline deadline;
   const std::unique_ptr<Group> group = open_mpi_group();
-  follow(plan, placement, options, mpi_seat(*group, placement, launch));
+  follow(plan, placement, options, mpi_seat(*group, placement, launch), deadline);
 }
 
 }  // namespace nibble

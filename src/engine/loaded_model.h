@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/rank.h"
+#include "parallel/exit_deadline.h"
 #include "parallel/mpi_launch.h"
 
 namespace nibble {
@@ -31,6 +32,7 @@ class LoadedModel final : public Forward {
   // Called in a catch block. Tells the other ranks, and rethrows with the name of the rank that failed.
   [[noreturn]] void give_up();
 
+  ExitDeadline deadline_;                       // first, so that it outlasts the ranks
   std::vector<std::unique_ptr<Group>> groups_;  // rank 0's first
   std::vector<std::jthread> followers_;
   std::unique_ptr<Rank> leader_;

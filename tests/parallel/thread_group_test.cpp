@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "base/function_ref.h"
+#include "parallel/exit_deadline.h"
 #include "support/errors.h"
 
 namespace nibble::testing {
@@ -42,6 +43,24 @@ TEST(ThreadGroup, AFailureReachesEveryRankWithItsCause) {
     if (group.rank() == 2) return group.abandon("out of memory");
     for (int call = 0; call < 2; ++call) EXPECT_TRUE(fails_with([&] { group.share({}); }, {"rank 2: out of memory"}));
   });
+}
+
+TEST(ExitDeadline, EndsAStuckProcessWithTheFirstCause) {
+  const auto get_stuck = [] {
+    ExitDeadline deadline(std::chrono::milliseconds(1));
+    deadline.start("rank 1: out of memory");
+    deadline.start("rank 0: a later failure");
+    std::this_thread::sleep_for(std::chrono::minutes(1));
+  };
+  EXPECT_EXIT(get_stuck(), ::testing::ExitedWithCode(1), "rank 1: out of memory");
+}
+
+TEST(ExitDeadline, SparesAProcessThatWindsDown) {
+  const auto wind_down = [] {
+    ExitDeadline(std::chrono::hours(1)).start("rank 1: out of memory");
+    std::_Exit(0);
+  };
+  EXPECT_EXIT(wind_down(), ::testing::ExitedWithCode(0), "");
 }
 
 }  // namespace

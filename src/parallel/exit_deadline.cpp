@@ -1,0 +1,22 @@
+#include "parallel/exit_deadline.h"
+
+#include <condition_variable>
+#include <cstdlib>
+
+#include "base/log.h"
+
+namespace nibble {
+
+void ExitDeadline::start(std::string cause) {
+  std::call_once(started_, [&] {
+    timer_ = std::jthread([grace = grace_, cause = std::move(cause)](const std::stop_token& lifted) {
+      std::mutex mutex;
+      std::unique_lock lock(mutex);
+      if (std::condition_variable_any().wait_for(lock, lifted, grace, [&] { return lifted.stop_requested(); })) return;
+      log_error("{}. The other ranks have not stopped, so the process ends now", cause);
+      std::_Exit(EXIT_FAILURE);
+    });
+  });
+}
+
+}  // namespace nibble
