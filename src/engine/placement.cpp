@@ -5,7 +5,7 @@
 namespace nibble {
 namespace {
 
-// The driver's context, with our kernels and cuBLASLt's.
+// The driver's context, with our kernels.
 constexpr int64_t kGpuRuntimeBytes = int64_t{640} << 20;
 // For what the driver takes after the context exists: graphs, and kernels that load on first use.
 constexpr int64_t kGpuLaterBytes = int64_t{256} << 20;

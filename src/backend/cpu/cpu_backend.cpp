@@ -107,15 +107,13 @@ class CpuBackend final : public Backend {
   Buffer* make_buffer(const BufferShape& shape) override {
     auto* buffer = keep(std::make_unique<CpuBuffer>());
     buffer->width = shape.width;
-    buffers_.push_back(buffer);
+    buffer->memory.fit<float>(buffer->width * most_tokens_);
     return buffer;
   }
 
   void run(const Step& step, FunctionRef<void()> ops) override {
     rows_ = static_cast<int>(step.tokens.size());
     if (rows_ > most_tokens_) fail("A step has {} tokens, but only {} were reserved.", rows_, most_tokens_);
-    for (CpuBuffer* buffer : buffers_) buffer->memory.fit<float>(buffer->width * most_tokens_);
-    buffers_.clear();
     step_ = &step;
     head_.forget();
     ops();
@@ -227,7 +225,6 @@ class CpuBackend final : public Backend {
   Mixture mixture_{context_, multiplier_};
   Head head_{context_, multiplier_};
   std::vector<std::unique_ptr<Resource>> resources_;
-  std::vector<CpuBuffer*> buffers_;  // without memory yet, as they may be made before reserve()
   std::vector<Product> products_;
   std::vector<Memory> row_scratch_;  // for each thread
   const Step* step_ = nullptr;

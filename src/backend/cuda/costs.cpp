@@ -12,12 +12,11 @@ namespace {
 constexpr int64_t kWordBytes = 4;
 // Work is split only as far as its partial sums fit, so this bounds memory and not what can run.
 constexpr int64_t kPartialSumBytes = int64_t{32} << 20;
-// More pages than any GPU holds. It keeps a model with a context of millions from reserving gigabytes of tables.
-constexpr int64_t kMostTableEntries = int64_t{4} << 20;
 
 int64_t step_bytes(const WorkShape& work) {
   const int64_t tables = int64_t{work.sequences} * work.cache_groups;
-  const int64_t entries = std::min(tables * (work.context / kPageTokens + 2), kMostTableEntries);
+  // A page that sequences share is in the table of each, so the size of the cache is no bound.
+  const int64_t entries = tables * (work.context / kPageTokens + 2);
   const int64_t draws = (work.output_rows + 1) * int64_t{sizeof(TokenDraw)};
   return (3 * int64_t{work.tokens} + 4 * int64_t{work.sequences} + tables + entries) * kWordBytes + draws;
 }

@@ -37,7 +37,10 @@ struct Workspace {
 class CudaBackend final : public Backend {
  public:
   CudaBackend(const BackendOptions& options, ForEach for_each)
-      : options_(options), for_each_(for_each), costs_(options.precision), gpu_(options.gpu) {}
+      : options_(options), for_each_(for_each), costs_(options.precision), gpu_(options.gpu) {
+    // Before the memory is planned, as NCCL takes some.
+    if (options.group != nullptr) rank_sums_ = connect_ranks(gpu_, *options.group);
+  }
 
   ~CudaBackend() override { cudaSetDevice(options_.gpu); }
   CudaBackend(const CudaBackend&) = delete;
@@ -79,7 +82,6 @@ class CudaBackend final : public Backend {
     gpu_.select();
     loader_.reset();
     work_.emplace(gpu_, options_.precision, work, costs_.scratch_sizes(work));
-    if (options_.group != nullptr) rank_sums_ = connect_ranks(gpu_, *options_.group);
   }
 
   std::vector<const Matrix*> load_matrices(std::span<const MatrixLoad> loads) override {

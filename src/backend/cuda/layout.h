@@ -19,6 +19,7 @@ inline constexpr int kColumnMultiple = 128;
 inline constexpr int kChunkBytes = 16;  // the widest load
 inline constexpr int kAllocationAlignment = 256;
 
+// Unlike those of base/numbers.h, these keep to 32 bits, which a GPU divides far faster.
 template <class T>
 constexpr T divide_up(T value, T divisor) {
   return (value + divisor - 1) / divisor;

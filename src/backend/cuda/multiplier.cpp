@@ -92,7 +92,8 @@ void Multiplier::multiply(Product product, const Operand& operand) {
   }
 }
 
-// Two products of one input run side by side: a router costs nothing next to a shared expert.
+// Two products of one input run side by side: a router costs nothing next to a shared expert. A copy or a sum
+// over ranks is no launch, and must not write that input between the two.
 void Multiplier::launch_gemv(const Product& product) {
   Launcher& launcher = gpu_.launcher();
   const bool routed = product.matrices.routed();

@@ -9,6 +9,8 @@
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #define NIBBLE_HOPPER 1
 #define NIBBLE_HOPPER_ASM(...) asm volatile(__VA_ARGS__)
+#elif defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
+#error "Hopper needs its own instructions: put 90a, not 90 or native, in NIBBLE_CUDA_ARCHITECTURES"
 #else
 #define NIBBLE_HOPPER 0
 #define NIBBLE_HOPPER_ASM(...) __trap()

@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kChoiceWarps* kWarpLanes)
     expert = best;
     weight = score;
   }
-  if (router.renormalize) weight /= warp_sum(weight) + 1e-20F;
+  if (router.renormalize) weight /= warp_sum(weight) + std::numeric_limits<float>::min();
   if (lane_index() >= router.top_k) return;
   const int row = token * router.top_k + lane_index();
   const bool absent = padding || (choice.some_absent && choice.matrices[expert].rows == 0);

@@ -41,8 +41,8 @@ __device__ __forceinline__ bool emit_quad(const ProductOutput& output, int row, 
 
 __global__ void __launch_bounds__(kThreads) add_splits_kernel(const __grid_constant__ SplitSums args) {
   begin_kernel();
-  const int row = static_cast<int>(blockIdx.y);
-  const int col = 4 * (static_cast<int>(blockIdx.x) * kThreads + thread_index());
+  const int row = static_cast<int>(blockIdx.x);
+  const int col = 4 * (static_cast<int>(blockIdx.y) * kThreads + thread_index());
   if (col >= args.cols) return;
   float4 sums = add_up(args, row, col);
   if (args.value_col != 0) {
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kThreads) add_splits_kernel(const __grid_const
 }  // namespace
 
 void add_splits(Launcher& launcher, const SplitSums& args) {
-  launcher.launch(add_splits_kernel, {dim3(divide_up(args.cols, 4 * kThreads), args.rows), kThreads}, args);
+  launcher.launch(add_splits_kernel, {dim3(args.rows, divide_up(args.cols, 4 * kThreads)), kThreads}, args);
 }
 
 }  // namespace nibble::cuda
