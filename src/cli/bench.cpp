@@ -167,7 +167,8 @@ void size_for_bench(Options& options) {
 
 int bench(const Options& options) {
   const BenchOptions& bench = options.bench;
-  const std::filesystem::path folder = resolve_model(options.model.location);
+  const ModelHeaders files = find_model(options);
+  const std::filesystem::path& folder = files.folder;
   const Stopwatch launch;
   const LoadPlan plan = plan_or_refuse(folder, options.model);
   RunningModel model(plan, options.model);

@@ -173,15 +173,17 @@ int compare(const Options& options) {
   if (options.model.plan.random_weights) fail_usage("compare needs real weights, not --load-format dummy");
   const std::string text =
       options.compare.text_file.empty() ? std::string(kSampleText) : read_text_file(options.compare.text_file);
-  const std::filesystem::path folder = resolve_model(options.model.location);
+  const ModelHeaders files = find_model(options);
+  const std::filesystem::path& folder = files.folder;
   const LoadPlan plan = plan_or_refuse(folder, options.model);
   std::optional<LoadPlan> original_plan;
   std::optional<Distances> distances;
   if (!options.compare.original.empty()) {
-    ModelLocation location = options.model.location;
-    location.model = options.compare.original;
-    location.revision = "main";
-    original_plan = plan_or_refuse(resolve_model(location), options.model);
+    Options original = options;
+    original.model.location.model = options.compare.original;
+    original.model.location.revision = "main";
+    original.text = {.skip_tokenizer = true};
+    original_plan = plan_or_refuse(find_model(original).folder, options.model);
     distances = measure_distances(plan, *original_plan, kMatricesListed);
   }
 

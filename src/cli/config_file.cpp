@@ -75,7 +75,16 @@ class YamlReader {
   }
 
   std::string text_of(const YAML::Node& node) {
-    return node.IsScalar() ? node.Scalar() : to_json(node, 0).dump(-1, ' ', false, Json::error_handler_t::replace);
+    return node.IsScalar() ? without_digit_marks(node)
+                           : to_json(node, 0).dump(-1, ' ', false, Json::error_handler_t::replace);
+  }
+
+  // To Python's reader, 131_072 is a number.
+  static std::string without_digit_marks(const YAML::Node& node) {
+    std::string text = node.Scalar();
+    const bool number = node.Tag() != "!" && text.find_first_not_of("0123456789_") == std::string::npos;
+    if (number && !text.starts_with('_') && !text.starts_with('0')) std::erase(text, '_');
+    return text;
   }
 
   Json to_json(const YAML::Node& node, int depth) {
@@ -96,7 +105,7 @@ class YamlReader {
   static Json scalar_to_json(const YAML::Node& node) {
     if (node.Tag() == "!") return node.Scalar();  // it was quoted
     if (const std::optional<bool> truth = truth_of(node)) return *truth;
-    if (int64_t whole = 0; YAML::convert<int64_t>::decode(node, whole)) return whole;
+    if (int64_t whole = 0; YAML::convert<int64_t>::decode(YAML::Node(without_digit_marks(node)), whole)) return whole;
     if (double number = 0; YAML::convert<double>::decode(node, number)) return number;
     return node.Scalar();
   }

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <functional>
 #include <iostream>
+#include <nlohmann/json.hpp>
 
 #include "cli/values.h"
 #include "cli/version.h"
@@ -206,6 +207,18 @@ void add_unimplemented_flags(Flags& flags, Options& options) {
       options.notes.push_back(fmt::format("{} has no effect: {}", flag.name, flag.reason));
     });
   }
+  flags.value("--structured-outputs-config", "", "", [&](const std::string& text) {
+    parse_json_flag("--structured-outputs-config", text);
+    const Json settings = parse_json(text, "");
+    for (const auto& [key, value] : settings.items()) {
+      if (key == "reasoning_parser" && value.is_string()) {
+        options.text.chat.reasoning_parser = value;
+      } else if (key != "backend" && key != "disable_fallback" && value != false) {
+        fail_usage("--structured-outputs-config: {} is not supported. Requests can set their own", printable(key));
+      }
+    }
+    options.notes.emplace_back("--structured-outputs-config chooses no backend: grammars always run on llguidance");
+  });
   for (const LackedFlag& flag : kLackedFlags) {
     declare(flag.name, flag.arity, [&](const std::string& value) {
       if (std::ranges::count(split(flag.harmless_values, ' '), value) == 0)
@@ -238,6 +251,16 @@ void add_own_flags(CLI::App& command, Flags& flags, Options& options) {
   }
   if (options.command != Command::serve && options.command != Command::run)
     flags.enables("--json", "Print JSON", options.json);
+}
+
+// Those that some other command lacks.
+FlagTable serving_flags() {
+  CLI::App command;
+  Flags flags(command);
+  Options unused;
+  add_server_flags(flags, unused.server);
+  add_text_flags(flags, unused.text);
+  return flags.table();
 }
 
 struct CommandFacts {
@@ -317,8 +340,7 @@ std::optional<Options> parse_options(std::vector<std::string> arguments) {
   if (options.command != Command::bench) add_text_flags(flags, options.text);
   add_unimplemented_flags(flags, options);
 
-  Spelled spelled =
-      respell(arguments, flags.table(), options.command == Command::run || options.command == Command::compare ? 2 : 1);
+  Spelled spelled = respell(arguments, flags.table(), serving_flags());
   options.notes = std::move(spelled.notes);
   std::ranges::reverse(spelled.arguments);  // as CLI11 takes them
   try {

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <random>
 
+#include "base/log.h"
 #include "cli/commands.h"
 #include "cli/startup.h"
 #include "text/detokenizer.h"
@@ -98,18 +99,22 @@ void continue_text(Speaker& speaker, const Tokenizer& tokenizer, const std::stri
 }  // namespace
 
 int run(const Options& options) {
-  const std::filesystem::path folder = resolve_model(options.model.location);
+  const ModelHeaders files = find_model(options);
+  const std::filesystem::path& folder = files.folder;
   const LoadPlan plan = plan_or_refuse(folder, options.model);
   const GenerationDefaults defaults = generation_defaults(folder, options.text);
   const ChatModel text(tokenizer_folder(folder, options), options.text.chat);
   text.require_tokenizer();
+  if (!text.template_fault().empty()) log_warning("{}", text.template_fault());
   std::optional<Chat> chat;
   if (text.has_template() || !options.run.prompt) chat.emplace(text);
 
   ModelOptions seeded = options.model;
   if (!seeded.seed) seeded.seed = std::random_device()();
   RunningModel model(plan, seeded);
-  Speaker speaker(model.generator(), defaults, text.end_tokens(defaults.end_tokens), options.run);
+  RunOptions answers = options.run;
+  if (answers.max_tokens == 0) answers.max_tokens = max_new_tokens_cap(defaults, options.text).value_or(0);
+  Speaker speaker(model.generator(), defaults, text.end_tokens(defaults.end_tokens), answers);
   if (!chat) {
     continue_text(speaker, text.tokenizer(), *options.run.prompt);
   } else if (options.run.prompt) {
@@ -119,7 +124,13 @@ int run(const Options& options) {
     if (interactive) std::cerr << "Ctrl-D ends the chat.\n";
     for (std::string line; std::cerr << (interactive ? "> " : ""), std::getline(std::cin, line);) {
       if (line.ends_with('\r')) line.pop_back();
-      if (!line.empty()) take_turn(speaker, *chat, line);
+      try {
+        if (!line.empty()) take_turn(speaker, *chat, line);
+      } catch (const Error& error) {
+        // One question that is too long should not cost a person the conversation.
+        if (!interactive || !model.generator().healthy()) throw;
+        log_error("{}", error.what());
+      }
     }
   }
   return 0;

@@ -14,11 +14,13 @@ int serve(const Options& options) {
   if (server_options.model_names.empty()) server_options.model_names = {server_options.model_root};
   Server server(server_options);
 
-  const std::filesystem::path folder = resolve_model(options.model.location);
+  const ModelHeaders files = find_model(options);
+  const std::filesystem::path& folder = files.folder;
   const LoadPlan plan = plan_or_refuse(folder, options.model);
   const GenerationDefaults defaults = generation_defaults(folder, options.text);
   const ChatModel text(tokenizer_folder(folder, options), options.text.chat);
   if (!options.text.skip_tokenizer) text.require_tokenizer();
+  if (!text.template_fault().empty()) log_warning("{}", text.template_fault());
 
   RunningModel model(plan, options.model);
   const MemoryPlan& memory = model.memory();
@@ -27,13 +29,11 @@ int serve(const Options& options) {
            memory.ranks.size() > 1 ? fmt::format(" as rank 0 of {}", memory.ranks.size()) : "", startup.seconds(),
            format_bytes(memory.ranks.front().weights), format_bytes(memory.ranks.front().cache), memory.limits.context);
 
-  // As in vLLM, the checkpoint's own max_new_tokens is only a default.
-  const bool capped = options.text.generation_config != "auto" || options.text.generation_overrides["max_new_tokens"];
   const Shutdown shutdown =
       server.serve({.generator = model.generator(),
                     .text = text,
                     .defaults = defaults,
-                    .max_new_tokens_cap = capped ? defaults.max_new_tokens : std::nullopt,
+                    .max_new_tokens_cap = max_new_tokens_cap(defaults, options.text),
                     .cache_page_tokens = kPageTokens,
                     .cache_pages = std::ranges::max(memory.groups, {}, &CacheGroup::pages).pages});
   return shutdown == Shutdown::requested ? 0 : 1;

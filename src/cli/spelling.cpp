@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "cli/config_file.h"
 #include "cli/values.h"
@@ -82,11 +83,18 @@ void set_member(Json& document, std::string_view path, const std::string& value)
   for (const std::string& item : split(value, ',')) member->push_back(json_or_text(item));
 }
 
+// Turns the value of one member into the flag's whole JSON.
+void fold_member(Given& given, std::string_view path, const std::optional<Given>& earlier) {
+  Json document = earlier ? json_or_text(earlier->values.front()) : Json::object();
+  set_member(document, path, given.values.front());
+  given.values = {document.dump(-1, ' ', false, Json::error_handler_t::replace)};
+}
+
 class Speller {
  public:
-  explicit Speller(const FlagTable& flags) : flags_(flags) {}
+  Speller(const FlagTable& flags, const FlagTable& serving_flags) : flags_(flags), serving_flags_(serving_flags) {}
 
-  Spelled spell(const std::vector<std::string>& arguments, size_t most_positionals) {
+  Spelled spell(const std::vector<std::string>& arguments) {
     for (next_ = arguments.begin(), end_ = arguments.end(); next_ != end_;) {
       if (*next_ == "--") {
         positionals_.insert(positionals_.end(), next_ + 1, end_);
@@ -101,7 +109,7 @@ class Speller {
     if (const std::optional<Given> model = take("--model"))
       positionals_.insert(positionals_.begin(), model->values.front());
     if (const std::optional<Given> config = take("--config")) add_file(config->values.front());
-    if (const std::optional<Given> model = take("--model"); model && positionals_.size() < most_positionals) {
+    if (const std::optional<Given> model = take("--model"); model && positionals_.empty()) {
       positionals_.insert(positionals_.begin(), model->values.front());
     }
 
@@ -145,9 +153,7 @@ class Speller {
 
     const std::optional<Given> earlier = take(given.flag);
     if (given.dotted) {
-      Json document = earlier ? json_or_text(earlier->values.front()) : Json::object();
-      set_member(document, std::string_view(name).substr(dot + 1), given.values.front());
-      given.values = {document.dump(-1, ' ', false, Json::error_handler_t::replace)};
+      fold_member(given, name.substr(dot + 1), earlier);
     } else if (earlier) {
       notes_.push_back(fmt::format("{} is given twice; the last one counts", given.flag));
     }
@@ -161,10 +167,19 @@ class Speller {
     if (arity == Arity::one && given.values.size() > 1) fail_usage("{} takes one value, not a list", given.flag);
   }
 
+  bool is_only_for_serving(std::string name) const {
+    std::ranges::replace(name, '_', '-');
+    return !flags_.contains(name) && serving_flags_.contains(name);
+  }
+
   void add_file(const std::string& path) {
+    std::vector<Given> typed = std::exchange(given_, {});
     for (const FileSetting& setting : read_config_file(path)) {
       try {
-        Given given{full_name("--" + setting.key, flags_), setting.values};
+        const size_t dot = setting.key.find('.');
+        const std::string name = "--" + setting.key.substr(0, dot);
+        if (is_only_for_serving(name)) continue;
+        Given given{full_name(name, flags_), setting.values, dot != std::string::npos};
         if (given.flag == "--config") fail_usage("one config file cannot name another");
         // A key that a template left empty must not open the server to all.
         if (given.values.empty() && given.flag != "--api-key") {
@@ -178,14 +193,20 @@ class Speller {
           if (!flags_.contains(given.flag)) continue;
         }
         check_count(given);
+        if (given.dotted) fold_member(given, setting.key.substr(dot + 1), take(given.flag));
         if (find(given.flag) == given_.end()) given_.push_back(std::move(given));
       } catch (const UsageError& error) {
         fail_usage("{}: {}", printable(path), error.what());
       }
     }
+    for (Given& given : typed) {
+      take(given.flag);
+      given_.push_back(std::move(given));
+    }
   }
 
   const FlagTable& flags_;
+  const FlagTable& serving_flags_;
   std::vector<std::string>::const_iterator next_;
   std::vector<std::string>::const_iterator end_;
   std::vector<Given> given_;
@@ -195,8 +216,8 @@ class Speller {
 
 }  // namespace
 
-Spelled respell(const std::vector<std::string>& arguments, const FlagTable& flags, size_t most_positionals) {
-  return Speller(flags).spell(arguments, most_positionals);
+Spelled respell(const std::vector<std::string>& arguments, const FlagTable& flags, const FlagTable& serving_flags) {
+  return Speller(flags, serving_flags).spell(arguments);
 }
 
 }  // namespace nibble

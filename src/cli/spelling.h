@@ -18,7 +18,8 @@ struct Spelled {
 };
 
 // Rewrites what vLLM accepts into plain flags, each given once: underscores, -tp, prefixes, --flag.key for JSON,
-// and the flags of a --config file, which the command line beats.
-Spelled respell(const std::vector<std::string>& arguments, const FlagTable& flags, size_t most_positionals);
+// and the flags of a --config file, which the command line beats. The file may also hold `serving_flags` that the
+// command lacks, and they are skipped.
+Spelled respell(const std::vector<std::string>& arguments, const FlagTable& flags, const FlagTable& serving_flags);
 
 }  // namespace nibble

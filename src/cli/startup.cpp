@@ -2,6 +2,7 @@
 
 #include "backend/cuda/loader.h"
 #include "base/log.h"
+#include "cli/inspection.h"
 
 namespace nibble {
 
@@ -27,6 +28,22 @@ void settle_placement(ModelOptions& options, Command command) {
     fail("{} ranks need a GPU each, and this machine has {}. Ranks can share one, as in --device cuda:0,0", local_ranks,
          found);
   }
+}
+
+ModelHeaders find_model(const Options& options) {
+  const ModelLocation& location = options.model.location;
+  if (options.model.plan.random_weights) {
+    ModelHeaders headers = resolve_headers(location);
+    if (headers.tokenizer_on_hub && options.command != Command::bench) {
+      std::filesystem::copy_file(resolve_tokenizer(location) / "tokenizer.json", headers.folder / "tokenizer.json");
+    }
+    return headers;
+  }
+  return {.folder = resolve_model(location, [&](const ModelHeaders& headers) {
+            CheckReport report;
+            inspect(headers, options, report);
+            report.plan.findings.throw_problems();
+          })};
 }
 
 LoadPlan plan_or_refuse(const std::filesystem::path& folder, const ModelOptions& options) {
@@ -55,7 +72,18 @@ GenerationDefaults generation_defaults(const std::filesystem::path& folder, cons
     apply_generation_config(named, defaults);
   }
   apply_generation_config(options.generation_overrides, defaults);
+  if (defaults.temperature.value_or(0) < 0 || defaults.top_p.value_or(1) <= 0 ||
+      defaults.repetition_penalty.value_or(1) <= 0) {
+    fail(
+        "the generation config has a negative temperature, or a top_p or repetition_penalty that is not above 0. "
+        "Correct it with --override-generation-config");
+  }
   return defaults;
+}
+
+std::optional<int> max_new_tokens_cap(const GenerationDefaults& defaults, const TextOptions& options) {
+  const bool from_flag = options.generation_config != "auto" || options.generation_overrides["max_new_tokens"];
+  return from_flag ? defaults.max_new_tokens : std::nullopt;
 }
 
 RunningModel::RunningModel(const LoadPlan& plan, const ModelOptions& options)
@@ -68,7 +96,7 @@ int follow(const Options& options, const MpiLaunch& launch) {
   const ModelOptions& model = options.model;
   LoadPlan plan;
   try {
-    plan = plan_or_refuse(resolve_model(model.location), model);
+    plan = plan_or_refuse(find_model(options).folder, model);
   } catch (const Error& error) {
     fail("rank {}: {}", launch.rank, error.what());
   }

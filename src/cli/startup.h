@@ -13,12 +13,19 @@ namespace nibble {
 // Chooses the device, and checks the ranks against it and against mpirun.
 void settle_placement(ModelOptions& options, Command command);
 
+// Downloads what the command needs of a Hub model: nothing if its headers show that it will not load, and no weights
+// if they are to be random.
+ModelHeaders find_model(const Options& options);
+
 // Throws the plan's problems, and logs its notes.
 LoadPlan plan_or_refuse(const std::filesystem::path& folder, const ModelOptions& options);
 
 std::filesystem::path tokenizer_folder(const std::filesystem::path& model_folder, const Options& options);
 
 GenerationDefaults generation_defaults(const std::filesystem::path& folder, const TextOptions& options);
+
+// As in vLLM, max_new_tokens is a limit only if a flag gave it, and not if the checkpoint did.
+std::optional<int> max_new_tokens_cap(const GenerationDefaults& defaults, const TextOptions& options);
 
 // A model, loaded and taking requests.
 class RunningModel {

@@ -45,7 +45,6 @@ inline constexpr auto kIgnoredFlags = std::to_array<IgnoredFlag>({
     {"--enable-flashinfer-autotune", Arity::none, kOwnKernels},
     {"--model-impl", Arity::one, kOwnKernels},
     {"--guided-decoding-backend", Arity::one, "grammars always run on llguidance"},
-    {"--structured-outputs-config", Arity::one, "grammars always run on llguidance"},
     {"--enable-chunked-prefill", Arity::none, kOwnScheduler},
     {"--async-scheduling", Arity::none, kOwnScheduler},
     {"--num-scheduler-steps", Arity::one, kOwnScheduler},
@@ -71,6 +70,15 @@ inline constexpr auto kIgnoredFlags = std::to_array<IgnoredFlag>({
     {"--uvicorn-log-level", Arity::one, kOwnServer},
     {"--disable-fastapi-docs", Arity::none, kOwnServer},
     {"--max-log-len", Arity::one, kOwnServer},
+    {"--allowed-methods", Arity::one, kOwnServer},
+    {"--allowed-headers", Arity::one, kOwnServer},
+    {"--enable-server-load-tracking", Arity::none, kOwnServer},
+    {"--disable-access-log-for-endpoints", Arity::one, kOwnServer},
+    {"--disable-frontend-multiprocessing", Arity::none, kOwnServer},
+    {"--enable-log-outputs", Arity::none, kOwnServer},
+    {"--otlp-traces-endpoint", Arity::one, kOwnServer},
+    {"--disable-hybrid-kv-cache-manager", Arity::none, "a sliding layer always holds only its window"},
+    {"--ignore-patterns", Arity::many, kOwnLoader},
     {"--disable-log-requests", Arity::none, "requests are logged only with --enable-log-requests"},
 });
 
@@ -110,6 +118,8 @@ inline constexpr auto kLackedFlags = std::to_array<LackedFlag>({
     {"--reasoning-parser-plugin", Arity::one, "Python plug-ins"},
     {"--logits-processors", Arity::many, "Python plug-ins"},
     {"--middleware", Arity::many, "Python plug-ins"},
+    {"--enable-sleep-mode", Arity::none, "sleep mode"},
+    {"--response-role", Arity::one, "role for replies but assistant", "assistant"},
     {"--ssl-ca-certs", Arity::one, "client certificates"},
     {"--ssl-cert-reqs", Arity::one, "client certificates", "0"},
 });

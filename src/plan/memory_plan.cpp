@@ -152,7 +152,9 @@ class MemoryPlanner {
         format_bytes(fullest.cache), format_bytes(result_.budget.bytes),
         options_.cache_bytes != 0 ? fmt::format(", of which the cache may take {}", format_bytes(options_.cache_bytes))
                                   : "");
-    if (result_.longest_context == 0) {
+    if (result_.longest_context == 0 && options_.cache_bytes != 0 && fullest.total() <= result_.budget.bytes) {
+      findings.problems.add(fmt::format("the KV cache holds no token: {}. Raise --kv-cache-memory-bytes", needs));
+    } else if (result_.longest_context == 0) {
       findings.problems.add(fmt::format(
           "the model does not fit in memory: {}. {}", needs,
           result_.budget.gpu ? "Split it over more GPUs with --tensor-parallel-size, or raise --gpu-memory-utilization"

@@ -336,4 +336,6 @@ void EventLoop::offload(Lane lane, Task task) { impl_->offload(lane, std::move(t
 
 std::function<void(Task)> EventLoop::poster() const { return impl_->poster(); }
 
+void check_tls_files(const ServerOptions& options) { read_tls_files(options); }
+
 }  // namespace nibble

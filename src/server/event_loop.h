@@ -33,4 +33,7 @@ class EventLoop {
   std::unique_ptr<Impl> impl_;
 };
 
+// Throws if the certificate or its key cannot be used.
+void check_tls_files(const ServerOptions& options);
+
 }  // namespace nibble

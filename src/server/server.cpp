@@ -245,6 +245,8 @@ ServerOptions normalized(ServerOptions options) {
 
 }  // namespace
 
+void check_server_options(const ServerOptions& options) { check_tls_files(normalized(options)); }
+
 struct Server::State {
   explicit State(ServerOptions given) : options(normalized(std::move(given))), loop(options) {}
 

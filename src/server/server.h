@@ -52,6 +52,9 @@ struct ServedModel {
   int64_t cache_pages = 0;
 };
 
+// Throws what a Server would, but takes no port.
+void check_server_options(const ServerOptions& options);
+
 enum class Shutdown : uint8_t { requested, engine_failed };
 
 // The OpenAI API over HTTP.

@@ -4,7 +4,6 @@
 #include <optional>
 
 #include "base/error.h"
-#include "base/log.h"
 #include "text/chat_template.h"
 #include "text/detokenizer.h"
 #include "text/markup.h"
@@ -99,16 +98,18 @@ ContentFormat content_format(std::string_view name) {
 struct ChatModel::State {
   std::optional<Tokenizer> tokenizer;
   std::optional<ChatTemplate> chat_template;
-  std::string why_no_template;
+  std::string template_fault;
   Json variables;
   ContentFormat format = ContentFormat::automatic;
   Markup markup;
   std::string end_of_sequence;
 };
 
-ChatModel::ChatModel(const fs::path& folder, const ChatOptions& options) : state_(std::make_unique<State>()) {
+ChatModel::ChatModel(const fs::path& folder, const ChatOptions& options, bool with_tokenizer)
+    : state_(std::make_unique<State>()) {
   const Json config = read_tokenizer_config(folder);
-  if (const fs::path file = folder / "tokenizer.json"; is_present(file)) state_->tokenizer.emplace(file, config);
+  if (const fs::path file = folder / "tokenizer.json"; with_tokenizer && is_present(file))
+    state_->tokenizer.emplace(file, config);
   state_->end_of_sequence = token_text(config.value("eos_token", Json()));
   state_->variables = template_variables(config, options.template_kwargs);
   state_->format = content_format(options.content_format);
@@ -116,18 +117,12 @@ ChatModel::ChatModel(const fs::path& folder, const ChatOptions& options) : state
   const TemplateSources sources = read_templates(folder, config, options.chat_template);
   state_->markup = choose_markup(sources.plain + sources.for_tools, has_tokenizer() ? &tokenizer() : nullptr,
                                  options.tool_call_parser, options.reasoning_parser);
-  if (sources.plain.empty()) {
-    state_->why_no_template =
-        "the model has no chat template in chat_template.jinja or tokenizer_config.json, so it "
-        "may be a base model. Give one with --chat-template, or ask for plain completions.";
-    return;
-  }
+  if (sources.plain.empty()) return;
   try {
     state_->chat_template.emplace(sources.plain, sources.for_tools, state_->variables, state_->format);
   } catch (const Error& error) {
     if (!options.chat_template.empty()) throw;
-    state_->why_no_template = fmt::format("{}. Give another with --chat-template.", error.what());
-    log_warning("{}", state_->why_no_template);
+    state_->template_fault = fmt::format("{}. Give another with --chat-template.", error.what());
   }
 }
 
@@ -136,6 +131,8 @@ ChatModel::~ChatModel() = default;
 bool ChatModel::has_tokenizer() const { return state_->tokenizer.has_value(); }
 
 bool ChatModel::has_template() const { return state_->chat_template.has_value(); }
+
+const std::string& ChatModel::template_fault() const { return state_->template_fault; }
 
 const Tokenizer& ChatModel::tokenizer() const {
   require_tokenizer();
@@ -152,7 +149,10 @@ void ChatModel::require_tokenizer() const {
 
 const ChatTemplate& ChatModel::chat_template() const {
   if (state_->chat_template) return *state_->chat_template;
-  fail("{}", state_->why_no_template);
+  if (!template_fault().empty()) fail("{}", template_fault());
+  fail(
+      "the model has no chat template in chat_template.jinja or tokenizer_config.json, so it may be a base model. Give "
+      "one with --chat-template, or ask for plain completions.");
 }
 
 std::unique_ptr<ChatTemplate> ChatModel::compile_template(std::string_view source) const {

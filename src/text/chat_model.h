@@ -27,11 +27,13 @@ struct ChatOptions {
 class ChatModel {
  public:
   // Throws for a broken file or option. What is merely missing is reported by the accessor that needs it.
-  explicit ChatModel(const std::filesystem::path& folder, const ChatOptions& options = {});
+  explicit ChatModel(const std::filesystem::path& folder, const ChatOptions& options = {}, bool with_tokenizer = true);
   ~ChatModel();
 
   bool has_tokenizer() const;
   bool has_template() const;
+  // Empty unless the checkpoint has a template that does not compile.
+  const std::string& template_fault() const;
   void require_tokenizer() const;
   const Tokenizer& tokenizer() const;
   const ChatTemplate& chat_template() const;

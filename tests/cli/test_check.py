@@ -101,3 +101,17 @@ def test_a_model_that_is_not_there_is_a_problem_and_bad_usage_is_not(tmp_path):
     assert "nothing" in messages(json.loads(result.stdout)["problems"])
     assert nibble("check").returncode == 2
     assert nibble("check", LAGUNA, "--device-memory", "lots").returncode == 2
+
+
+def test_the_files_beside_a_large_tokenizer_are_read_too(copy):
+    folder = copy("plain-qwen2").folder
+    with (folder / "tokenizer.json").open("a") as tokenizer:
+        tokenizer.write(" " * 2**20)
+    (folder / "chat_template.jinja").write_text("{% if %}")
+    assert "--chat-template" in messages(check(folder)["notes"])
+    (folder / "tokenizer_config.json").write_text('{"eos_token": ')
+    assert "tokenizer_config.json" in messages(check(folder)["problems"])
+
+
+def test_a_cache_limit_that_is_too_low_is_named():
+    assert "Raise --kv-cache-memory-bytes" in messages(check(LAGUNA, "--kv-cache-memory-bytes", "1K")["problems"])

@@ -46,6 +46,18 @@ def test_a_config_file_is_beaten_by_the_command_line(tmp_path):
     assert settings(TINY, "--config", config, "--max-model-len", "99") == (99, 2)
 
 
+def test_other_commands_take_a_serving_config(tmp_path):
+    config = tmp_path / "serve.yaml"
+    config.write_text(
+        "model: /nothing\nport: 1\ndevice: cpu\nmax-model-len: 1_00\n"
+        "override-generation-config.max_new_tokens: 1\noverride-generation-config.temperature: 0\n"
+    )
+    expected = nibble("run", TINY, "--device", "cpu", "--max-tokens", "1", "--temperature", "0", input="Hi\n")
+    result = nibble("run", TINY, "--config", config, input="Hi\n")
+    assert (result.returncode, result.stdout) == (0, expected.stdout)
+    assert settings(TINY, "--config", config) == (100, 1)
+
+
 def test_a_config_file_gives_lists_and_maps(tmp_path):
     config = tmp_path / "serve.yaml"
     config.write_text("api-key:\n  - one\n  - '002'\noverride-generation-config:\n  max_new_tokens: 3\n")
@@ -96,6 +108,7 @@ def test_flags_that_cannot_change_results_are_accepted_with_a_note():
         ("--enable-lora", "LoRA"),
         ("--speculative-config.method ngram", "speculative"),
         ("-pp 2", "pipeline"),
+        ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace"),
         ("--kv-cache-dtype fp8_e5m2", "fp8_e5m2"),
         ("--api-key []", "no key"),
         ("--frobnicate", "--frobnicate"),
@@ -150,3 +163,4 @@ def test_overrides_reach_the_text_model_and_keep_their_nulls():
 @pytest.mark.parametrize("flag", ["--tool-call-parser", "--ssl-certfile", "--default-chat-template-kwargs"])
 def test_check_refuses_the_flags_that_serve_would(flag):
     assert not check(TINY, flag, "/nothing")["ok"]
+    assert not check(TINY, flag, __file__)["ok"]

@@ -371,6 +371,18 @@ TEST_F(Hub, HeadersComeAsSparseShardsOfTrueLength) {
   EXPECT_TRUE(fs::is_empty(home.path()));
 }
 
+TEST_F(Hub, HeadersAreVettedBeforeADownloadAndNotAfter) {
+  const auto refuse = [](const ModelHeaders& headers) {
+    EXPECT_TRUE(headers.tokenizer_on_hub);
+    fail("{} bytes are too many", fs::file_size(headers.folder / kSecond));
+  };
+  const std::string size = std::to_string(hub.files[kSecond].size());
+  EXPECT_TRUE(fails_with([&] { resolve_model({.model = "owner/model"}, refuse); }, {size, "too many"}));
+  EXPECT_TRUE(fs::is_empty(home.path()));
+  const fs::path snapshot = resolve();
+  EXPECT_EQ(resolve_model({.model = "owner/model"}, refuse), snapshot);
+}
+
 TEST_F(Hub, HeadersOfBrokenShardsAreLeftToTheReader) {
   hub.files[kFirst] = "version https://git-lfs";
   hub.files[kSecond] = "";

@@ -66,8 +66,9 @@ class HubModel {
     }
   }
 
-  fs::path download() const {
+  fs::path download(const Vetting& vet = {}) const {
     if (repository_) {
+      if (vet && !cached_whole()) vet(headers());
       (text_only_ ? hub::download_text : hub::download_model)(*repository_, cache_);
       remember_revision();
     }
@@ -79,6 +80,7 @@ class HubModel {
     if (!repository_) fail("{}", cache_gap());
     ModelHeaders fetched = temporary_folder();
     hub::download_headers(*repository_, fetched.folder);
+    fetched.tokenizer_on_hub = repository_->files().contains("tokenizer.json");
     return fetched;
   }
 
@@ -149,9 +151,9 @@ auto with_disk_errors(const ModelLocation& location, const Action& action) {
 
 }  // namespace
 
-fs::path resolve_model(const ModelLocation& location) {
+fs::path resolve_model(const ModelLocation& location, const Vetting& vet) {
   if (is_local(location.model)) return location.model;
-  return with_disk_errors(location, [&] { return HubModel(location).download(); });
+  return with_disk_errors(location, [&] { return HubModel(location).download(vet); });
 }
 
 fs::path resolve_tokenizer(const ModelLocation& location) {
