@@ -187,6 +187,7 @@ std::vector<Engine::Row> Engine::rows_of(const Batch& batch) {
       if (sequence.request.filter && !sequence.done) rows.back().allowed = sequence.request.filter->allowed();
     } catch (const Error& error) {
       rows.back().error = error.what();
+      rows.back().request_at_fault = true;
     }
   }
   return rows;
@@ -220,6 +221,7 @@ void Engine::decide(Row& row, const BestToken& best, std::span<const float> logi
       row.result = sampler.score(logits, row.result.token, std::min(*request.logprobs, options_.vocab));
   } catch (const Error& error) {
     row.error = error.what();
+    row.request_at_fault = true;
   }
 }
 
@@ -229,7 +231,7 @@ void Engine::conclude(const Batch& batch, std::vector<Row>& rows) {
     for (const auto last = row + turn.outputs; row != last; ++row) {
       if (turn.sequence->done) continue;
       if (!row->error.empty()) {
-        end(turn.sequence, std::move(row->error));
+        end(turn.sequence, std::move(row->error), row->request_at_fault);
       } else if (row->yields_token) {
         advance(turn.sequence, *row);
       } else {
@@ -253,15 +255,16 @@ void Engine::advance(const std::shared_ptr<Sequence>& sequence, Row& row) {
   try {
     if (request.filter && !progress.finish) request.filter->accept(sequence->tokens.back());
   } catch (const Error& error) {
-    return end(sequence, error.what());
+    return end(sequence, error.what(), true);
   }
   if (progress.finish) scheduler_.retire(*sequence);
   outbox_.emplace_back(sequence, std::move(progress));
 }
 
-void Engine::end(const std::shared_ptr<Sequence>& sequence, std::string error) {
+void Engine::end(const std::shared_ptr<Sequence>& sequence, std::string error, bool request_at_fault) {
   scheduler_.retire(*sequence);
-  outbox_.emplace_back(sequence, Progress{.finish = Finish::error, .error = std::move(error)});
+  outbox_.emplace_back(
+      sequence, Progress{.finish = Finish::error, .error = std::move(error), .request_at_fault = request_at_fault});
 }
 
 void Engine::deliver() {

@@ -47,6 +47,7 @@ class Engine final : public Generator {
     std::span<const uint32_t> allowed;
     ScoredToken result;
     std::string error;
+    bool request_at_fault = false;
   };
 
   void check(const Request& request) const;
@@ -61,7 +62,7 @@ class Engine final : public Generator {
   void decide(Row& row, const BestToken& best, std::span<const float> logits, Sampler& sampler) const;
   void conclude(const Batch& batch, std::vector<Row>& rows);
   void advance(const std::shared_ptr<Sequence>& sequence, Row& row);
-  void end(const std::shared_ptr<Sequence>& sequence, std::string error);
+  void end(const std::shared_ptr<Sequence>& sequence, std::string error, bool request_at_fault = false);
   void deliver();
 
   Forward& model_;

@@ -112,13 +112,22 @@ void Sampler::adjust(const Draw& draw) {
       value = std::clamp(value, -1e30F, 1e30F);
     }
   }
-  for (const int32_t token : draw.forbidden) {
-    if (token >= 0 && token < std::ssize(values_)) values_[token] = kForbidden;
-  }
   for (size_t token = 0; !draw.allowed.empty() && token < values_.size(); ++token) {
     if (token / 32 >= draw.allowed.size() || (draw.allowed[token / 32] >> (token % 32) & 1) == 0)
       values_[token] = kForbidden;
   }
+  if (!draw.forbidden.empty()) forbid_unless_alone(draw.forbidden);
+}
+
+// An output that its grammar has completed may end, however short it is.
+void Sampler::forbid_unless_alone(std::span<const int32_t> tokens) {
+  std::vector<std::pair<int32_t, float>> before;
+  for (const int32_t token : tokens) {
+    if (token >= 0 && token < std::ssize(values_))
+      before.emplace_back(token, std::exchange(values_[token], kForbidden));
+  }
+  if (largest(values_) != kForbidden) return;
+  for (const auto& [token, value] : before) values_[token] = std::max(values_[token], value);
 }
 
 // The token at which the running sum of the weights that reach `floor` passes `target`.

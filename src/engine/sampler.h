@@ -15,8 +15,8 @@ struct Draw {
   std::span<const int32_t> tokens;  // the prompt, then the output so far
   int prompt_length = 0;
   uint64_t seed = 0;
-  std::span<const uint32_t> allowed;  // as TokenFilter gives it
-  std::span<const int32_t> forbidden;
+  std::span<const uint32_t> allowed;   // as TokenFilter gives it
+  std::span<const int32_t> forbidden;  // unless nothing else is allowed
 };
 
 // Whether it has penalties or a bias.
@@ -28,7 +28,7 @@ TokenDraw device_draw(const Draw& draw);
 // Holds scratch memory, so each thread needs its own.
 class Sampler {
  public:
-  // The same draw gives the same token. Throws an Error if every token is forbidden.
+  // The same draw gives the same token. Throws an Error if no token is allowed.
   int32_t sample(std::span<const float> logits, const Draw& draw);
 
   // With the `alternatives` likeliest tokens.
@@ -36,6 +36,7 @@ class Sampler {
 
  private:
   void adjust(const Draw& draw);
+  void forbid_unless_alone(std::span<const int32_t> tokens);
   int32_t pick(float floor, double target) const;
 
   std::vector<float> values_;

@@ -96,7 +96,7 @@ void JobRunner::advance(uint64_t key, size_t choice, Progress progress) {
   Active& active = *found->second;
   Sequence& sequence = active.sequences[choice];
   try {
-    if (progress.finish == Finish::error) throw ApiError(500, progress.error);
+    if (progress.finish == Finish::error) throw ApiError(progress.request_at_fault ? 400 : 500, progress.error);
     record(active, sequence, progress);
     sequence.choice.add(std::move(progress));
     if (active.job.stream)

@@ -38,7 +38,9 @@ Json read_document(const Fields& fields, const char* name) {
   return value.is_string() ? parse_body(value.get_ref<const std::string&>(), name) : value;
 }
 
-Grammar any_object() { return json_grammar({{"type", "object"}}); }
+Grammar any_object(std::string_view whitespace = kUsualWhitespace) {
+  return json_grammar({{"type", "object"}}, whitespace);
+}
 
 std::optional<Grammar> read_response_format(const Fields& fields) {
   if (!fields.has("response_format")) return std::nullopt;
@@ -97,8 +99,15 @@ std::optional<Grammar> read_output_grammar(const Fields& fields) {
   std::vector<Grammar> grammars;
   if (std::optional<Grammar> grammar = read_response_format(fields)) grammars.push_back(std::move(*grammar));
   const Fields outputs = fields.inner("structured_outputs");
-  if (outputs.has("json")) grammars.push_back(json_grammar(read_document(outputs, "json")));
-  if (outputs.flag("json_object", false)) grammars.push_back(any_object());
+  if (outputs.flag("disable_additional_properties", false)) {
+    refuse("structured_outputs",
+           "'disable_additional_properties' is not supported; set additionalProperties in the schema");
+  }
+  const std::string whitespace = outputs.flag("disable_any_whitespace", false)
+                                     ? ""
+                                     : outputs.text("whitespace_pattern").value_or(std::string(kUsualWhitespace));
+  if (outputs.has("json")) grammars.push_back(json_grammar(read_document(outputs, "json"), whitespace));
+  if (outputs.flag("json_object", false)) grammars.push_back(any_object(whitespace));
   if (const auto pattern = outputs.text("regex")) grammars.push_back(regex_grammar(*pattern));
   if (outputs.has("choice"))
     grammars.push_back(choice_grammar(outputs.texts("choice", kMaxChoiceTexts, kMaxGrammarBytes)));

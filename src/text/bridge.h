@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -79,6 +80,19 @@ namespace nibble::bridge {
 inline BridgeBytes lend(std::string_view text) { return {text.data(), text.size()}; }
 inline std::string_view view(BridgeBytes bytes) { return {bytes.data, bytes.size}; }
 
+// The crates quote the source under a message, in numbered lines with a row of carets. It is seldom the user's own.
+inline std::string without_excerpt(std::string_view message) {
+  std::string kept;
+  while (!message.empty()) {
+    const std::string_view line = message.substr(0, message.find('\n'));
+    message.remove_prefix(std::min(line.size() + 1, message.size()));
+    const size_t start = line.find_first_not_of(" ^0123456789");
+    if (start == std::string_view::npos || line[start] == '|') continue;
+    kept.append(kept.empty() ? "" : " ").append(line.substr(line.find_first_not_of(' ')));
+  }
+  return kept;
+}
+
 // Gives what `function` writes, or throws its message after `context`.
 template <class Function, class... Args>
 std::string call(std::string_view context, Function function, Args... args) {
@@ -86,7 +100,8 @@ std::string call(std::string_view context, Function function, Args... args) {
   const auto assign = [](void* target, BridgeBytes bytes) noexcept {
     *static_cast<std::string*>(target) = view(bytes);
   };
-  if (!function(args..., BridgeSink{&written, assign})) fail("{}: {}", context, printable(written, 600));
+  if (!function(args..., BridgeSink{&written, assign}))
+    fail("{}: {}", context, printable(without_excerpt(written), 600));
   return written;
 }
 

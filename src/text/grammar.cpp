@@ -18,11 +18,33 @@ constexpr std::string_view kAnyText = "/(?s:.*)/";
 
 std::string literal(std::string_view text) { return Json(text).dump(); }
 
-std::string inline_json(const Json& given) {
+// A format is only a hint, but llguidance refuses those that it cannot enforce, such as pydantic's "path".
+void drop_unknown_formats(Json& node, bool keys_are_names = false) {
+  const auto is_one_of = [](std::string_view word, std::initializer_list<std::string_view> words) {
+    return std::ranges::count(words, word) != 0;
+  };
+  if (!node.is_structured()) return;
+  if (!keys_are_names && node.contains("format") && node["format"].is_string() &&
+      !is_one_of(node["format"].get_ref<const std::string&>(),
+                 {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"})) {
+    node.erase("format");
+  }
+  for (const auto& member : node.items()) {
+    if (!keys_are_names && is_one_of(member.key(), {"const", "enum"})) continue;
+    const bool lists_names = is_one_of(member.key(), {"properties", "patternProperties", "$defs", "definitions"});
+    drop_unknown_formats(member.value(), !keys_are_names && lists_names);
+  }
+}
+
+std::string inline_json(const Json& given, std::string_view whitespace = kUsualWhitespace) {
   if (!given.is_object() && !given.is_boolean()) fail("a JSON schema must be an object, not {}", given.type_name());
   Json schema = given == true ? Json::object() : given;
-  // A weak model would pad without end. Most real schemas use oneOf where anyOf is meant.
-  if (schema.is_object()) schema["x-guidance"] = {{"whitespace_pattern", R"([ \n\t]{1,40})"}, {"coerce_one_of", true}};
+  drop_unknown_formats(schema);
+  if (schema.is_object()) {
+    // Most real schemas use oneOf where anyOf is meant.
+    schema["x-guidance"] = {{"coerce_one_of", true}, {"whitespace_flexible", !whitespace.empty()}};
+    if (!whitespace.empty()) schema["x-guidance"]["whitespace_pattern"] = whitespace;
+  }
   return "%json " + schema.dump();
 }
 
@@ -85,7 +107,9 @@ class GrammarFilter final : public TokenFilter {
 
 }  // namespace
 
-Grammar json_grammar(const Json& schema) { return {"start: " + inline_json(schema)}; }
+Grammar json_grammar(const Json& schema, std::string_view whitespace) {
+  return {"start: " + inline_json(schema, whitespace)};
+}
 
 Grammar regex_grammar(std::string_view pattern) {
   // The whole output must match, so anchors add nothing.

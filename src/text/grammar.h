@@ -22,7 +22,11 @@ struct Grammar {
   std::string lark;
 };
 
-Grammar json_grammar(const Json& schema);
+// A weak model would pad without end.
+inline constexpr std::string_view kUsualWhitespace = R"([ \n\t]{1,40})";
+
+// `whitespace` is a pattern for what may stand between tokens of the JSON; if it is empty, nothing may.
+Grammar json_grammar(const Json& schema, std::string_view whitespace = kUsualWhitespace);
 Grammar regex_grammar(std::string_view pattern);
 Grammar choice_grammar(const std::vector<std::string>& choices);
 // Lark, or GBNF.

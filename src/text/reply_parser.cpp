@@ -35,6 +35,26 @@ Sighting find_marker(std::string_view text, const std::vector<std::string_view>&
   return first;
 }
 
+// Finds where the outermost objects of some JSON end.
+class ObjectScanner {
+ public:
+  bool closes_with(char next) {
+    if (std::exchange(escaped_, false)) return false;
+    if (next == '"') in_string_ = !in_string_;
+    if (in_string_) {
+      escaped_ = next == '\\';
+      return false;
+    }
+    if (next == '{') ++depth_;
+    return next == '}' && depth_ > 0 && --depth_ == 0;
+  }
+
+ private:
+  int depth_ = 0;
+  bool in_string_ = false;
+  bool escaped_ = false;
+};
+
 // Holds the text that is not yet certain, and steps through it until no step can be taken.
 class SteppingParser : public ReplyParser {
  public:
@@ -71,12 +91,12 @@ class SteppingParser : public ReplyParser {
   bool step_shaped() {
     if (rules_.form == ReplyForm::verbatim) {
       out_.content += take(kNowhere);
+    } else if (rules_.form == ReplyForm::call_list) {
+      return step_call_list();
+    } else if (ended_ && read_literal(pending_)) {
+      out_.calls = {{rules_.function, std::string(trim(pending_))}};
     } else if (ended_) {
-      std::string_view rest = pending_;
-      if (rules_.form == ReplyForm::call_list) out_.calls = kTaggedJsonCalls.read(rest, Json());
-      if (rules_.form == ReplyForm::arguments && read_literal(rest))
-        out_.calls = {{rules_.function, std::string(trim(rest))}};
-      if (out_.calls.empty()) out_.content += pending_;
+      out_.content += pending_;
     }
     return false;
   }
@@ -86,6 +106,26 @@ class SteppingParser : public ReplyParser {
   Reply out_;
   bool ended_ = false;
   bool cut_short_ = false;
+
+ private:
+  // Each call leaves as it closes, so that a list which is cut short loses only its last.
+  bool step_call_list() {
+    while (scanned_ < pending_.size()) {
+      if (!objects_.closes_with(pending_[scanned_++])) continue;
+      std::string_view object = std::string_view(pending_).substr(0, scanned_).substr(pending_.find('{'));
+      const std::vector<ToolCall> calls = kTaggedJsonCalls.read(object, Json());
+      if (calls.empty()) continue;
+      out_.calls.insert(out_.calls.end(), calls.begin(), calls.end());
+      take(std::exchange(scanned_, 0));
+      listed_ = true;
+    }
+    if (ended_) out_.content += pending_.substr(listed_ ? std::min(pending_.find('{'), pending_.size()) : 0);
+    return false;
+  }
+
+  ObjectScanner objects_;
+  size_t scanned_ = 0;
+  bool listed_ = false;
 };
 
 // Reasoning and calls are spans between markers, and the rest is content.

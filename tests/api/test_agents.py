@@ -12,6 +12,12 @@ PARAMETERS = {
     "required": ["city", "days"],
     "additionalProperties": False,
 }
+FORMATS = {
+    "type": "object",
+    "properties": {"format": {"type": "string", "format": "path", "maxLength": 0}, "const": {"const": {"format": "x"}}},
+    "required": ["format", "const"],
+    "additionalProperties": False,
+}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}]
 ARGUMENTS = {"city": "Zürich", "days": 2}
 TEXT = json.dumps(ARGUMENTS, ensure_ascii=False)
@@ -133,12 +139,19 @@ def test_a_random_model_is_held_to_the_schema(server, seed):
     [
         ({"regex": r"\d{3}-[a-c]{2}"}, r"[0-9]{3}-[a-c]{2}"),
         ({"choice": ["oui", "né"]}, "oui|né"),
+        ({"json": FORMATS, "disable_any_whitespace": True}, r'\{"format":"","const":\{"format":"x"\}\}'),
+        ({"json": {"const": [1]}, "whitespace_pattern": "~"}, r"~*\[~*1~*\]~*"),
         ({"grammar": 'root ::= "SELECT " column\ncolumn ::= "a" | "b"'}, "SELECT [ab]"),
     ],
 )
 def test_other_kinds_of_structure(server, outputs, pattern):
     for choice in server.chat(structured_outputs=outputs, temperature=2, seed=0, n=4).choices:
         assert re.fullmatch(pattern, choice.message.content)
+
+
+def test_a_grammar_that_is_complete_may_end_before_min_tokens(server):
+    choice = server.chat(structured_outputs={"choice": ["no"]}, min_tokens=9).choices[0]
+    assert (choice.message.content, choice.finish_reason) == ("no", "stop")
 
 
 @pytest.mark.parametrize(
@@ -148,6 +161,8 @@ def test_other_kinds_of_structure(server, outputs, pattern):
         ({"tool_choice": "required"}, "no 'tools'"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "tides"}}}, "tides"),
         ({"structured_outputs": {"regex": "("}}, "not usable"),
+        ({"structured_outputs": {"json": {"type": "array", "uniqueItems": True}}}, r"uniqueItems[^|]*$"),
+        ({"structured_outputs": {"choice": ["a"]}, "allowed_token_ids": [5]}, "no token to choose"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "just one"),
     ],
 )

@@ -64,7 +64,9 @@ TEST(Sampler, ObeysMasksAndSaysWhenNothingIsLeft) {
   };
   EXPECT_EQ(sample({}), 3);
   EXPECT_EQ(sample({3}), 40);
-  EXPECT_TRUE(fails_with([&] { sample({3, 40}); }, {"no token"}));
+  EXPECT_EQ(sample({3, 40}), 3);
+  const std::vector<uint32_t> nothing = {0};
+  EXPECT_TRUE(fails_with([&] { Sampler().sample(logits, {.sampling = sampling, .allowed = nothing}); }, {"no token"}));
 }
 
 TEST(Sampler, ScoresByTheRawDistribution) {

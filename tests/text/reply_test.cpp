@@ -190,6 +190,15 @@ TEST(ReplyParser, LooksForNoMarkupInShapedOutput) {
             (Reply{"", "", {kG, kG}}));
 }
 
+TEST(ReplyParser, AListOfCallsThatIsCutShortKeepsTheWholeOnes) {
+  ReplyRules rules = rules_for({kBraced});
+  rules.form = ReplyForm::call_list;
+  const std::string arguments = R"({"s": "}\"}"})";
+  const std::string first = R"([{"name": "f", "arguments": )" + arguments + "}";
+  EXPECT_EQ(make_reply_parser(rules)->push(first), (Reply{"", "", {{"f", arguments}}}));
+  EXPECT_EQ(parse(rules, first + R"(, {"name": "g)", nullptr, true), (Reply{"", R"({"name": "g)", {{"f", arguments}}}));
+}
+
 TEST(ReplyParser, SurvivesFloodsOfMarkersAndBrackets) {
   for (const std::string_view unit : {"<tool_call>", "<tool_call>{\"a\": \"</tool_call>", "["}) {
     std::string text = "<tool_call>";
