@@ -31,10 +31,12 @@ double median_of(int repeats, FunctionRef<double()> measure) {
 
 // What one decode step must cover: the weights as the kernels hold them, each expert by its chance of being
 // chosen, and the visible keys and values.
-double bytes_per_step(const LoadPlan& plan, const DeviceCosts& costs, int batch, int depth) {
+double bytes_per_step(const LoadPlan& plan, const Backend& backend, int batch, int depth) {
+  const DeviceCosts& costs = backend.costs();
   const DecoderSpec& spec = *plan.spec;
   std::vector<double> shares(spec.matrices.size(), 1);
   shares[spec.embedding] = 0;
+  shares[spec.head] = backend.head_share_read();
   if (spec.layer_inputs) shares[spec.layer_inputs->table] = 0;
   double bytes = 0;
   for (const LayerSpec& layer : spec.layers) {
@@ -188,8 +190,7 @@ int bench(const Options& options) {
   for (const int batch : bench.batches) {
     for (const int depth : bench.depths) {
       const double seconds = median_of(bench.repeats, [&] { return meter.seconds_per_step(batch, depth); });
-      const double bytes =
-          bytes_per_step(plan, model.backend().costs(), batch, depth + kWarmSteps + bench.decode_tokens / 2);
+      const double bytes = bytes_per_step(plan, model.backend(), batch, depth + kWarmSteps + bench.decode_tokens / 2);
       report["decode"].push_back({{"batch", batch},
                                   {"depth", depth},
                                   {"tokens_per_second", batch / seconds},

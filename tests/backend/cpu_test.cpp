@@ -131,6 +131,31 @@ TEST_P(CpuOps, IntegerProductsAreExact) {
   }
 }
 
+// Alone, a row takes several slabs at a time. Their number here is odd, and the last is narrow.
+TEST_P(CpuOps, ARowAloneGivesTheBitsThatItDoesInABatch) {
+  constexpr int kInputs = 384;
+  constexpr int kRows = 66 * cpu::kSlabRows + 5;
+  std::vector<float> inputs = random_floats(int64_t{Rig::kTokens} * kInputs, 1);
+  inputs[7] = 300;
+  for (const Format& format : {kGptq, kAwq, kInt8, kMxfp4, kNvfp4, kBf16}) {
+    Rig rig(target(), Work(target(), 2, kInputs));
+    const auto pair = rig.load({{{format, kRows, kInputs, false, true}, {kAwq, kRows, kInputs}}}, kRows);
+    const Feed input = rig.feed(inputs, kInputs);
+    Buffer* output = rig.buffer(kRows, true);
+    const auto first_row = [&](std::vector<int32_t> tokens) {
+      rig->run({.tokens = std::move(tokens)}, [&] {
+        input.issue();
+        rig->gated({input.buffer, {}, pair[0].matrix, pair[1].matrix, Activation::silu, output});
+      });
+      std::vector<float> values = rig.read(output, kRows).values;
+      values.resize(kRows);
+      return values;
+    };
+    const std::vector<float> alone = first_row({0});
+    EXPECT_TRUE(alone == first_row({0, 1})) << MatrixSpec{format}.name();
+  }
+}
+
 // Rows that are mostly zeros have more outliers than a list holds.
 TEST_P(CpuOps, SparseAndEmptyRows) {
   constexpr int kInputs = 256;

@@ -75,6 +75,8 @@ class CpuBackend final : public Backend {
     return best;
   }
 
+  double head_share_read() const override { return head_.share_read(); }
+
   void reserve(const WorkShape& work) override { most_tokens_ = work.tokens; }
 
   std::vector<const Matrix*> load_matrices(std::span<const MatrixLoad> loads) override {

@@ -58,6 +58,11 @@ std::span<const BestToken> Head::best_tokens() {
   return best_;
 }
 
+double Head::share_read() const {
+  if (!sketch_ || logits_ != nullptr) return 1;
+  return static_cast<double>(sketch_->matrix->weights.slab_bytes) / static_cast<double>(matrix_->weights.slab_bytes);
+}
+
 float* Head::multiply(const CpuMatrix& matrix) {
   const int64_t width = matrix.input_width();
   const int64_t vocab = matrix.output_width();

@@ -20,6 +20,7 @@ class Head {
   void after_looking_up(const CpuMatrix& table, int64_t row) const;
 
   std::span<const BestToken> best_tokens();
+  double share_read() const;
   std::span<const float> all_logits();
 
   static int64_t scratch_bytes(const WorkShape& work);

@@ -74,6 +74,17 @@ struct Outlier {
   float value;
 };
 
+inline constexpr int kMostStreams = 2;
+
+// Up to kMostStreams slabs, evenly spaced.
+struct SlabSet {
+  int64_t first = 0;
+  int64_t step = 0;
+  int count = 1;
+
+  [[gnu::always_inline]] int64_t operator[](int index) const { return first + index * step; }
+};
+
 enum class CacheType : uint8_t { f32, f16, fp8 };
 
 // One KV head of one sequence. Its part of a page is keys [padded_dim, kPageTokens], so that a vector's lanes are
@@ -109,6 +120,9 @@ struct Kernels {
   // Fills `products` for one slab, from the start of a tile. A token's results do not depend on the other tokens.
   void (*multiply)(const Weights& weights, int64_t slab, const InputForm& form, const std::byte* inputs, int tokens,
                    float* products);
+  // The same bits for one token and several slabs. `products` is [slabs, kSlabRows].
+  void (*multiply_one_token)(const Weights& weights, const SlabSet& slabs, const InputForm& form,
+                             const std::byte* input, float* products);
   // All the columns of a row of dense weights.
   void (*widen_row)(const Weights& weights, int64_t row, float* values);
 

@@ -34,6 +34,16 @@ const Entry& owner_of(const std::vector<Entry>& entries, int64_t task) {
   return *(std::ranges::upper_bound(entries, task, {}, &Entry::first_task) - 1);
 }
 
+// Calls take(place in the results, row, first column of the output, width) for each row of each slab.
+template <class Take>
+void for_each_result(const CpuMatrix& matrix, const SlabSet& slabs, int64_t rows, const Take& take) {
+  for (int index = 0; index < slabs.count; ++index) {
+    const int64_t col = slabs[index] * kSlabRows;
+    const int64_t width = std::min<int64_t>(kSlabRows, matrix.weights.rows - col);
+    for (int64_t row = 0; row < rows; ++row) take((index * rows + row) * kSlabRows, row, col, width);
+  }
+}
+
 // Writes the matrix's `inputs` values for a row.
 void transform_input(const Context& context, const InputRows& input, int index, const CpuMatrix& matrix,
                      float* values) {
@@ -96,9 +106,24 @@ void Multiplier::run_rotated(const Product& product) {
 void Multiplier::add_job(const Product& product) {
   Job job = {.product = &product, .operand = find_operand(product.input, *product.matrix)};
   if (product.up != nullptr) job.up_operand = find_operand(product.input, *product.up);
-  job.first_task = multiply_tasks_;
-  multiply_tasks_ += product.matrix->slabs() * ceil_div(product.input.count, kTaskRows);
   jobs_.push_back(job);
+}
+
+// A product of one row takes several slabs in a task, as long as every thread still has some tasks.
+int64_t Multiplier::deal_tasks() {
+  constexpr int64_t kTasksPerThread = 4;
+  int64_t slabs = 0;
+  for (const Job& job : jobs_) slabs += job.product->matrix->slabs();
+  const int64_t streams = std::clamp<int64_t>(slabs / (kTasksPerThread * context_.pool.size()), 1, kMostStreams);
+  int64_t tasks = 0;
+  for (Job& job : jobs_) {
+    const int rows = job.product->input.count;
+    const bool streamed = rows == 1 && operands_[job.operand].form.type == InputType::int8;
+    job.slab_sets = ceil_div(job.product->matrix->slabs(), streamed ? streams : 1);
+    job.first_task = tasks;
+    tasks += job.slab_sets * ceil_div(rows, kTaskRows);
+  }
+  return tasks;
 }
 
 size_t Multiplier::find_operand(const InputRows& input, const CpuMatrix& matrix) {
@@ -121,13 +146,13 @@ void Multiplier::run_jobs() {
     const Operand& operand = owner_of(operands_, task);
     prepare_tile(operand, static_cast<int>(task - operand.first_task) * kTileTokens, row_scratch_[thread]);
   });
-  context_.pool.for_each(multiply_tasks_, [&](int64_t task, int) {
+  context_.pool.for_each(deal_tasks(), [&](int64_t task, int) {
     const Job& job = owner_of(jobs_, task);
-    run_slab(job, task - job.first_task);
+    run_task(job, task - job.first_task);
   });
   operands_.clear();
   jobs_.clear();
-  operand_bytes_ = prepare_tasks_ = multiply_tasks_ = 0;
+  operand_bytes_ = prepare_tasks_ = 0;
 }
 
 void Multiplier::prepare_tile(const Operand& operand, int first, Memory& scratch) const {
@@ -151,34 +176,38 @@ void Multiplier::prepare_tile(const Operand& operand, int first, Memory& scratch
   }
 }
 
-void Multiplier::run_slab(const Job& job, int64_t task) const {
+void Multiplier::run_task(const Job& job, int64_t task) const {
   const Product& product = *job.product;
-  const int64_t slab = task % product.matrix->slabs();
-  const int64_t width = std::min<int64_t>(kSlabRows, product.matrix->weights.rows - slab * kSlabRows);
-  const int start = static_cast<int>(task / product.matrix->slabs()) * kTaskRows;
+  const CpuMatrix& matrix = *product.matrix;
+  // The next task's slabs follow this one's in memory.
+  SlabSet slabs = {.first = task % job.slab_sets, .step = job.slab_sets};
+  slabs.count = static_cast<int>(ceil_div(matrix.slabs() - slabs.first, slabs.step));
+  const int start = static_cast<int>(task / job.slab_sets) * kTaskRows;
   const int end = std::min(start + kTaskRows, product.input.count);
   alignas(64) std::array<float, size_t{kBatchRows} * kSlabRows> values;
   alignas(64) std::array<float, size_t{kBatchRows} * kSlabRows> ups;
   for (int first = start; first < end; first += kBatchRows) {
     const int count = std::min(kBatchRows, end - first);
-    multiply(*product.matrix, operands_[job.operand], slab, first, count, values.data());
-    if (product.up != nullptr) multiply(*product.up, operands_[job.up_operand], slab, first, count, ups.data());
-    for (int64_t row = 0; row < count; ++row) {
-      emit(product, &values[row * kSlabRows], &ups[row * kSlabRows], width,
-           product.output + (first + row) * product.stride + slab * kSlabRows);
-    }
+    multiply(matrix, operands_[job.operand], slabs, first, count, values.data());
+    if (product.up != nullptr) multiply(*product.up, operands_[job.up_operand], slabs, first, count, ups.data());
+    for_each_result(matrix, slabs, count, [&](int64_t at, int64_t row, int64_t col, int64_t width) {
+      emit(product, &values[at], &ups[at], width, product.output + (first + row) * product.stride + col);
+    });
   }
 }
 
-void Multiplier::multiply(const CpuMatrix& matrix, const Operand& operand, int64_t slab, int first, int count,
+void Multiplier::multiply(const CpuMatrix& matrix, const Operand& operand, const SlabSet& slabs, int first, int count,
                           float* results) const {
   const std::byte* inputs = operand_memory_.data() + operand.offset + first * operand.form.token_bytes;
-  context_.kernels.multiply(matrix.weights, slab, operand.form, inputs, count, results);
-  if (matrix.bias.empty()) return;
-  const int64_t width = std::min<int64_t>(kSlabRows, matrix.weights.rows - slab * kSlabRows);
-  for (int64_t row = 0; row < count; ++row) {
-    for (int64_t col = 0; col < width; ++col) results[row * kSlabRows + col] += matrix.bias[slab * kSlabRows + col];
+  if (slabs.count > 1) {
+    context_.kernels.multiply_one_token(matrix.weights, slabs, operand.form, inputs, results);
+  } else {
+    context_.kernels.multiply(matrix.weights, slabs.first, operand.form, inputs, count, results);
   }
+  if (matrix.bias.empty()) return;
+  for_each_result(matrix, slabs, count, [&](int64_t at, int64_t /*row*/, int64_t col, int64_t width) {
+    for (int64_t index = 0; index < width; ++index) results[at + index] += matrix.bias[col + index];
+  });
 }
 
 void Multiplier::emit(const Product& product, const float* values, const float* ups, int64_t count,

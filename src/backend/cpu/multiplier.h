@@ -55,6 +55,7 @@ class Multiplier {
     const Product* product = nullptr;
     size_t operand = 0;
     size_t up_operand = 0;
+    int64_t slab_sets = 0;  // a task takes one, through some of the rows
     int64_t first_task = 0;
   };
 
@@ -63,8 +64,9 @@ class Multiplier {
   size_t find_operand(const InputRows& input, const CpuMatrix& matrix);
   void run_jobs();
   void prepare_tile(const Operand& operand, int first, Memory& scratch) const;
-  void run_slab(const Job& job, int64_t task) const;
-  void multiply(const CpuMatrix& matrix, const Operand& operand, int64_t slab, int first, int count,
+  int64_t deal_tasks();
+  void run_task(const Job& job, int64_t task) const;
+  void multiply(const CpuMatrix& matrix, const Operand& operand, const SlabSet& slabs, int first, int count,
                 float* results) const;
   void emit(const Product& product, const float* values, const float* ups, int64_t count, float* output) const;
 
@@ -73,7 +75,6 @@ class Multiplier {
   std::vector<Job> jobs_;
   int64_t operand_bytes_ = 0;
   int64_t prepare_tasks_ = 0;
-  int64_t multiply_tasks_ = 0;
   Memory operand_memory_;
   Memory unrotated_;
   std::vector<Memory> row_scratch_;  // for each thread

@@ -11,9 +11,10 @@ inline constexpr int kSlabVectors = kSlabRows / kLanes;
 // The hardware's prefetcher falls behind once arithmetic spaces out the reads.
 inline constexpr int kPrefetchDistance = 6144;
 
-NIBBLE_INLINE void prefetch_group_header(const Weights& weights, const std::byte* group) {
+NIBBLE_INLINE void prefetch_group_header(const Weights& weights, const std::byte* group,
+                                         int distance = kPrefetchDistance) {
   for (int line = 0; line < weights.codes_offset; line += kCacheLine) {
-    __builtin_prefetch(group + kPrefetchDistance + line);
+    __builtin_prefetch(group + distance + line);
   }
 }
 

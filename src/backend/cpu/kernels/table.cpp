@@ -5,7 +5,7 @@
 #include "backend/cpu/kernels/rows.h"
 
 #ifdef NIBBLE_INTEGER_DOTS
-#include "backend/cpu/kernels/integer_product.h"
+#include "backend/cpu/kernels/streamed_product.h"
 #endif
 
 namespace nibble::cpu::NIBBLE_ISA {
@@ -64,6 +64,16 @@ void multiply(const Weights& weights, int64_t slab, const InputForm& form, const
   product_kernel(weights.codes, form.type)(weights, slab, form, inputs, tokens, products);
 }
 
+void multiply_one_token(const Weights& weights, const SlabSet& slabs, const InputForm& form, const std::byte* input,
+                        float* products) {
+#ifdef NIBBLE_INTEGER_DOTS
+  if (form.type == InputType::int8) return multiply_streamed(weights, slabs, form, input, products);
+#endif
+  for (int index = 0; index < slabs.count; ++index) {
+    multiply(weights, slabs[index], form, input, 1, products + index * kSlabRows);
+  }
+}
+
 }  // namespace
 
 extern constinit const Kernels kKernels = {
@@ -74,6 +84,7 @@ extern constinit const Kernels kKernels = {
     .input_form = input_form,
     .prepare = prepare,
     .multiply = multiply,
+    .multiply_one_token = multiply_one_token,
     .widen_row = widen_row,
     .attend = attend,
     .sum_squares = sum_squares,
