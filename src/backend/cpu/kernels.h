@@ -120,7 +120,7 @@ struct Kernels {
   // Fills `products` for one slab, from the start of a tile. A token's results do not depend on the other tokens.
   void (*multiply)(const Weights& weights, int64_t slab, const InputForm& form, const std::byte* inputs, int tokens,
                    float* products);
-  // The same bits for one token and several slabs. `products` is [slabs, kSlabRows].
+  // The same bits for one token and several slabs. `products` is [slabs, kSlabRows]. Null if it is no faster.
   void (*multiply_one_token)(const Weights& weights, const SlabSet& slabs, const InputForm& form,
                              const std::byte* input, float* products);
   // All the columns of a row of dense weights.

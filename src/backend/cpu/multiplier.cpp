@@ -118,7 +118,8 @@ int64_t Multiplier::deal_tasks() {
   int64_t tasks = 0;
   for (Job& job : jobs_) {
     const int rows = job.product->input.count;
-    const bool streamed = rows == 1 && operands_[job.operand].form.type == InputType::int8;
+    const bool streamed = context_.kernels.multiply_one_token != nullptr && rows == 1 &&
+                          operands_[job.operand].form.type == InputType::int8;
     job.slab_sets = ceil_div(job.product->matrix->slabs(), streamed ? streams : 1);
     job.first_task = tasks;
     tasks += job.slab_sets * ceil_div(rows, kTaskRows);

@@ -7,6 +7,8 @@
 
 #define NIBBLE_ISA avx2
 #define NIBBLE_INTEGER_DOTS
+// Reading two slabs at a time gains an eighth on Zen 3, and nothing on a Xeon with AVX-512.
+#define NIBBLE_STREAMS
 
 namespace nibble::cpu::avx2 {
 

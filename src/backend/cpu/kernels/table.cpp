@@ -5,6 +5,9 @@
 #include "backend/cpu/kernels/rows.h"
 
 #ifdef NIBBLE_INTEGER_DOTS
+#include "backend/cpu/kernels/integer_product.h"
+#endif
+#ifdef NIBBLE_STREAMS
 #include "backend/cpu/kernels/streamed_product.h"
 #endif
 
@@ -64,15 +67,15 @@ void multiply(const Weights& weights, int64_t slab, const InputForm& form, const
   product_kernel(weights.codes, form.type)(weights, slab, form, inputs, tokens, products);
 }
 
+#ifdef NIBBLE_STREAMS
 void multiply_one_token(const Weights& weights, const SlabSet& slabs, const InputForm& form, const std::byte* input,
                         float* products) {
-#ifdef NIBBLE_INTEGER_DOTS
   if (form.type == InputType::int8) return multiply_streamed(weights, slabs, form, input, products);
-#endif
   for (int index = 0; index < slabs.count; ++index) {
     multiply(weights, slabs[index], form, input, 1, products + index * kSlabRows);
   }
 }
+#endif
 
 }  // namespace
 
@@ -84,7 +87,9 @@ extern constinit const Kernels kKernels = {
     .input_form = input_form,
     .prepare = prepare,
     .multiply = multiply,
+#ifdef NIBBLE_STREAMS
     .multiply_one_token = multiply_one_token,
+#endif
     .widen_row = widen_row,
     .attend = attend,
     .sum_squares = sum_squares,
