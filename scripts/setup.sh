@@ -59,6 +59,21 @@ rust_is_recent() {
   version=$(cargo --version 2>/dev/null | cut -d' ' -f2) && printf '%s\n' "$OLDEST_RUST" "$version" | sort -CV
 }
 
+# A minimal Debian does not list the suite, and its sources are left as they are.
+install_from_security_suite() {
+  grep -qx ID=debian /etc/os-release || return 0
+  local folder codename
+  folder=$(mktemp -d)
+  codename=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
+  chmod 755 "$folder"
+  mkdir -p "$folder/lists/partial"
+  printf 'deb http://deb.debian.org/%s main\n' "debian $codename" "debian-security $codename-security" >"$folder/list"
+  local only_these=(-o "Dir::Etc::SourceList=$folder/list" -o Dir::Etc::SourceParts=- -o "Dir::State::Lists=$folder/lists")
+  apt_get "${only_these[@]}" update
+  apt_get "${only_these[@]}" install -y --no-install-recommends "$@"
+  rm -rf "$folder" 2>/dev/null || true # apt may have run as another user
+}
+
 install_rust() {
   rust_is_recent && return
   if ! has rustup && has apt-get; then
@@ -67,6 +82,7 @@ install_rust() {
     update_lists
     if apt-cache show cargo-web &>/dev/null; then apt_get install -y --no-install-recommends cargo-web rustc-web; fi
     hash -r
+    rust_is_recent || install_from_security_suite cargo-web rustc-web
   fi
   rust_is_recent || die "Rust $OLDEST_RUST or later is needed. With rustup: rustup update stable && rustup default stable"
 }
