@@ -200,7 +200,9 @@ int compare(const Options& options) {
   }
   Reader quantized(plan, options.model, window);
   std::optional<Reader> original;
-  if (original_plan) original.emplace(*original_plan, options.model, window);
+  ModelOptions for_original = options.model;
+  if (options.compare.exact_original) for_original.placement.precision = Precision::float32;
+  if (original_plan) original.emplace(*original_plan, for_original, window);
   const Totals totals = score(windows, plan.spec->vocab, quantized, original ? &*original : nullptr);
   (options.json ? print_json : print_text)(totals, distances);
   return 0;

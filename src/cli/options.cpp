@@ -241,6 +241,7 @@ void add_own_flags(CLI::App& command, Flags& flags, Options& options) {
   } else if (options.command == Command::compare) {
     command.add_option("ORIGINAL", options.compare.original, "Without it, only perplexity is measured");
     flags.text("--text", "FILE", "In place of the built-in text", options.compare.text_file);
+    flags.enables("--exact-original", "Run ORIGINAL in float32, whatever --dtype says", options.compare.exact_original);
   } else if (options.command == Command::bench) {
     flags.counts("--prompt-tokens", "Lengths of prefill; 0 is none (512)", options.bench.prompt_tokens);
     flags.counts("--batch", "Sequences that decode together; 0 is none (1)", options.bench.batches);

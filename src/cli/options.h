@@ -59,6 +59,7 @@ struct CheckOptions {
 struct CompareOptions {
   std::string original;
   std::string text_file;
+  bool exact_original = false;
 };
 
 struct BenchOptions {

@@ -44,6 +44,13 @@ def test_a_model_equals_itself():
     assert (report["kl_divergence"], report["top1_agreement"], report["furthest_matrices"]) == (0, 1, [])
 
 
+def test_an_exact_original_shows_what_the_fast_path_costs():
+    model = CHECKPOINTS / "gptq-3bit"
+    report = json.loads(nibble("compare", model, model, "--exact-original", "--device", "cpu", "--json").stdout)
+    assert report["original_perplexity"] == pytest.approx(report_of("compare", model)["perplexity"], rel=1e-6)
+    assert report["kl_divergence"] > 0
+
+
 def test_compare_finds_the_matrix_that_an_exporter_got_wrong(copy):
     wrong = copy("gptq-3bit").change(r"1\.mlp\.up_proj\.scales", lambda scales: scales.map(lambda value: value * 2))
     report = report_of("compare", wrong.save(), CHECKPOINTS / "gptq-3bit")
