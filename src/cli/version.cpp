@@ -2,7 +2,7 @@
 
 #include "backend/devices.h"
 #include "base/error.h"
-#include "base/shared_module.h"
+#include "parallel/mpi_launch.h"
 
 namespace nibble {
 namespace {
@@ -16,13 +16,21 @@ std::string describe_device(DeviceKind device) {
   }
 }
 
+// The module may have come in a wheel, to a machine that lacks the library.
+std::string describe_mpi() {
+  try {
+    require_mpi();
+    return "Open MPI, used under mpirun";
+  } catch (const Error& error) {
+    return fmt::format("none: {}", error.what());
+  }
+}
+
 }  // namespace
 
 std::string describe_version() {
-  return fmt::format(
-      "nibble {}\nCPU:  {}\nCUDA: {}\nMPI:  {}\n", NIBBLE_VERSION, describe_device(DeviceKind::cpu),
-      describe_device(DeviceKind::cuda),
-      find_module("libnibble_mpi.so").empty() ? "none: built without Open MPI" : "Open MPI, opened under mpirun");
+  return fmt::format("nibble {}\nCPU:  {}\nCUDA: {}\nMPI:  {}\n", NIBBLE_VERSION, describe_device(DeviceKind::cpu),
+                     describe_device(DeviceKind::cuda), describe_mpi());
 }
 
 }  // namespace nibble

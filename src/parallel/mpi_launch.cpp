@@ -12,7 +12,14 @@ int number_in(const char* variable, int fallback) {
   return text == nullptr ? fallback : static_cast<int>(std::strtol(text, nullptr, 10));
 }
 
+void* find_entry() {
+  return find_module_entry("libnibble_mpi.so", "nibble_open_mpi_group",
+                           "Install Open MPI (libopenmpi-dev) and build again");
+}
+
 }  // namespace
+
+void require_mpi() { find_entry(); }
 
 std::optional<MpiLaunch> find_mpi_launch() {
   const MpiLaunch launch{number_in("OMPI_COMM_WORLD_RANK", 0), number_in("OMPI_COMM_WORLD_SIZE", 1),
@@ -22,9 +29,7 @@ std::optional<MpiLaunch> find_mpi_launch() {
 }
 
 std::unique_ptr<Group> open_mpi_group() {
-  void* entry = find_module_entry("libnibble_mpi.so", "nibble_open_mpi_group",
-                                  "Install Open MPI (libopenmpi-dev) and build again");
-  return std::unique_ptr<Group>(reinterpret_cast<Group* (*)()>(entry)());
+  return std::unique_ptr<Group>(reinterpret_cast<Group* (*)()>(find_entry())());
 }
 
 }  // namespace nibble

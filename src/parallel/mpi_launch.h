@@ -21,4 +21,7 @@ std::optional<MpiLaunch> find_mpi_launch();
 // Opens the MPI module that lies beside the program. If a rank dies, mpirun ends the others.
 std::unique_ptr<Group> open_mpi_group();
 
+// Throws an Error that says why, unless Open MPI can be opened. It does not start it.
+void require_mpi();
+
 }  // namespace nibble
