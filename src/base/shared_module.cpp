@@ -2,9 +2,12 @@
 
 #include <dlfcn.h>
 
+#include <filesystem>
+
 #include "base/error.h"
 
 namespace nibble {
+namespace {
 
 std::filesystem::path find_module(std::string_view file) {
   std::error_code error;
@@ -14,6 +17,8 @@ std::filesystem::path find_module(std::string_view file) {
   }
   return {};
 }
+
+}  // namespace
 
 void* find_module_entry(std::string_view file, const char* symbol, std::string_view remedy) {
   const std::filesystem::path path = find_module(file);

@@ -59,7 +59,9 @@ void Mixture::run(const ExpertsOp& op, int rows) {
   if (op.input == op.output && count > kMostRows) {
     // One wave's results must not reach the next wave's inputs.
     const int64_t floats = rows * stride_of(op.input);
-    inputs = std::copy_n(inputs, floats, inputs_.fit<float>(floats)) - floats;
+    auto* copy = inputs_.fit<float>(floats);
+    std::copy_n(inputs, floats, copy);
+    inputs = copy;
   }
   for (int first = 0; first < count; first += kMostRows) {
     run_wave(op, inputs, first, std::min(kMostRows, count - first));
