@@ -200,8 +200,9 @@ void time_cublas(const std::vector<int>& token_counts) {
 
 void time_format(ThreadPool& pool, const std::string& format, const std::vector<int>& token_counts, bool each) {
   std::vector<std::pair<bool, Part>> columns = {{false, Part::all}, {true, Part::all}};
-  if (each)
+  if (each) {
     columns.insert(columns.end(), {{false, Part::qkv}, {false, Part::o}, {false, Part::gate_up}, {false, Part::down}});
+  }
   std::vector<std::string> lines(token_counts.size());
   for (const auto& [fused, part] : columns) {
     Layers layers(pool, kFormats.at(format), std::ranges::max(token_counts));
@@ -209,8 +210,9 @@ void time_format(ThreadPool& pool, const std::string& format, const std::vector<
       lines[index] += fmt::format(" {:8.1f}", layers.time(token_counts[index], fused, part));
     }
   }
-  for (size_t index = 0; index < lines.size(); ++index)
+  for (size_t index = 0; index < lines.size(); ++index) {
     fmt::print("{:12} {:6}{}\n", format, token_counts[index], lines[index]);
+  }
 }
 
 }  // namespace

@@ -30,8 +30,9 @@ std::string_view header_text(std::span<const std::byte> content, std::string_vie
   const std::string_view text(reinterpret_cast<const char*>(content.data()), content.size());
   refuse_lfs_pointer(text, file);
   if (text.starts_with("GGUF")) fail("{} is a GGUF file, whatever its name says. nibble reads safetensors", file);
-  if (text.starts_with("PK\x03\x04"))
+  if (text.starts_with("PK\x03\x04")) {
     fail("{} is a pickle archive, whatever its name says. nibble reads safetensors", file);
+  }
   if (text.size() < 8) fail("{} is truncated: it has only {} bytes. Download it again", file, text.size());
   const auto length = load_unaligned<uint64_t>(text.data());
   if (length > kMaxHeaderBytes) {
@@ -83,8 +84,9 @@ void read_entry(dom::element entry, Tensor& tensor, std::vector<int64_t>& offset
     fail("{}: {} lacks a valid dtype, shape or data_offsets. {}", tensor.file, tensor.name, kDownloadAgain);
   }
   const std::optional<DType> dtype = parse_dtype(type);
-  if (!dtype)
+  if (!dtype) {
     fail("{}: {} has the dtype '{}', which nibble does not read", tensor.file, tensor.name, printable(type, 40));
+  }
   tensor.dtype = *dtype;
   if (offsets[1] - offsets[0] != stored_bytes(tensor)) {
     fail("{}: {} is {}, which takes {} bytes, but its offsets are {} to {}. {}", tensor.file, tensor.name,

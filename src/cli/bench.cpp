@@ -45,8 +45,9 @@ double bytes_per_step(const LoadPlan& plan, const Backend& backend, int batch, i
     bytes += page / kPageTokens * batch * (depth + 1 - math.mask.first_visible(depth));
     if (!layer.moe) continue;
     const double chosen = 1 - std::pow(1 - static_cast<double>(layer.moe->math.top_k) / layer.moe->math.experts, batch);
-    for (const MatrixId id : {layer.moe->experts.gate, layer.moe->experts.up, layer.moe->experts.down})
+    for (const MatrixId id : {layer.moe->experts.gate, layer.moe->experts.up, layer.moe->experts.down}) {
       shares[id] = chosen;
+    }
   }
   for (size_t id = 0; id < shares.size(); ++id) {
     for (const QuantMatrix& matrix : plan.binding->matrices[id]) {
@@ -93,8 +94,9 @@ class Meter {
     };
     std::vector<Request> requests;
     requests.reserve(batch);
-    for (int i = 0; i < batch; ++i)
+    for (int i = 0; i < batch; ++i) {
       requests.push_back(random_request(depth, decode_allowance(options_, batch, depth, step_tokens_)));
+    }
     std::vector<RequestId> ids;
     ids.reserve(batch);
     for (Request& request : requests) {
@@ -111,8 +113,9 @@ class Meter {
  private:
   Request random_request(int prompt_tokens, int max_tokens) {
     Request request{.max_tokens = max_tokens, .sampling = {.temperature = options_.temperature}};
-    for (int i = 0; i < prompt_tokens; ++i)
+    for (int i = 0; i < prompt_tokens; ++i) {
       request.prompt.push_back(static_cast<int32_t>(mix_bits(++draws_) % generator_.vocab_size()));
+    }
     return request;
   }
 
@@ -158,8 +161,9 @@ void size_for_bench(Options& options) {
   for (const int batch : bench.batches) {
     sequences = std::max(sequences, batch);
     const int step_tokens = memory.step_tokens != 0 ? memory.step_tokens : kSmallestStep + batch;
-    for (const int depth : bench.depths)
+    for (const int depth : bench.depths) {
       context = std::max<int64_t>(context, int64_t{depth} + decode_allowance(bench, batch, depth, step_tokens));
+    }
   }
   if (memory.context == 0) memory.context = std::min<int64_t>(context, Config::kMaxSize);
   if (memory.sequences == 0) memory.sequences = sequences;
@@ -207,8 +211,9 @@ int bench(const Options& options) {
   // Last, as its buffer would count towards the peak.
   const double bandwidth = model.backend().measure_read_bandwidth();
   report["read_bytes_per_second"] = bandwidth;
-  for (Json& row : report["decode"])
+  for (Json& row : report["decode"]) {
     row["bandwidth_share"] = row["bytes_per_second"].get<double>() / bandwidth / plan.options.ranks;
+  }
 
   if (options.json) {
     std::cout << report.dump(2) << '\n';

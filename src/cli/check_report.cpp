@@ -80,8 +80,9 @@ class TextWriter {
     size_t width = 0;
     for (const PrecisionLine& line : lines) width = std::max(width, line.matrices.size() + 1);
     text_ += fmt::format("\n{}\n", painted(kBold, "Precision"));
-    for (const PrecisionLine& line : lines)
+    for (const PrecisionLine& line : lines) {
       text_ += fmt::format("  {:{}} {}\n", line.matrices + ":", width, line.precision);
+    }
   }
 
   void write_memory(const MemoryPlan& memory) {
@@ -92,8 +93,9 @@ class TextWriter {
       text_ += fmt::format("  {}{} = weights {} + KV cache {} + workspace {}\n", label, format_bytes(rank.total()),
                            format_bytes(rank.weights), format_bytes(rank.cache), format_bytes(rank.workspace));
     };
-    if (memory.ranks.size() > kMostRanksListed)
+    if (memory.ranks.size() > kMostRanksListed) {
       write_rank("fullest rank: ", std::ranges::max(memory.ranks, {}, &RankMemory::total));
+    }
     for (size_t rank = 0; rank < memory.ranks.size() && memory.ranks.size() <= kMostRanksListed; ++rank) {
       write_rank(memory.ranks.size() == 1 ? "" : fmt::format("rank {}: ", rank), memory.ranks[rank]);
     }
@@ -108,8 +110,9 @@ class TextWriter {
       std::string line = "  -";
       // Only a terminal gets wrapped lines, so that a search of the output finds whole messages.
       for (const std::string& word : split(finding.text(), ' ')) {
-        if (colour_ && line.size() > 4 && line.size() + word.size() >= kLineWidth)
+        if (colour_ && line.size() > 4 && line.size() + word.size() >= kLineWidth) {
           text_ += std::exchange(line, "   ") + '\n';
+        }
         line += ' ' + word;
       }
       text_ += line + '\n';
@@ -124,8 +127,9 @@ class TextWriter {
 
 Json to_json(const FindingList& findings) {
   Json list = Json::array();
-  for (const Finding& finding : findings.items())
+  for (const Finding& finding : findings.items()) {
     list.push_back({{"message", finding.text()}, {"count", finding.count}});
+  }
   return list;
 }
 
@@ -153,10 +157,12 @@ std::string to_json(const CheckReport& report) {
   Json precision = Json::array();
   Json set_aside = Json::array();
   if (plan.binding) {
-    for (const PrecisionLine& line : precision_map(*plan.spec, *plan.binding))
+    for (const PrecisionLine& line : precision_map(*plan.spec, *plan.binding)) {
       precision.push_back({{"matrices", line.matrices}, {"precision", line.precision}});
-    for (const SetAside& entry : plan.binding->set_aside)
+    }
+    for (const SetAside& entry : plan.binding->set_aside) {
       set_aside.push_back({{"reason", entry.reason}, {"tensors", entry.tensors}, {"bytes", entry.bytes}});
+    }
   }
   const Json document = {
       {"ok", plan.findings.ok()},

@@ -89,8 +89,9 @@ std::vector<std::vector<int32_t>> cut_windows(const Tokenizer& tokenizer, const 
   opening.resize(std::min<size_t>(opening.size(), 1));
   std::vector<std::vector<int32_t>> windows;
   for (const int32_t token : tokenizer.encode(text, false)) {
-    if (token >= vocab)
+    if (token >= vocab) {
       fail("the tokenizer gives token {}, which is outside the model's vocabulary of {}", token, vocab);
+    }
     if (windows.empty() || std::ssize(windows.back()) == window) windows.push_back(opening);
     windows.back().push_back(token);
   }
@@ -135,8 +136,9 @@ void print_json(const Totals& totals, const std::optional<Distances>& distances)
     report["top1_agreement"] = totals.mean(static_cast<double>(totals.agreements));
     report["median_matrix_error"] = distances->median;
     report["furthest_matrices"] = Json::array();
-    for (const MatrixDistance& matrix : distances->furthest)
+    for (const MatrixDistance& matrix : distances->furthest) {
       report["furthest_matrices"].push_back({{"name", matrix.name}, {"error", matrix.error}});
+    }
     report["matrix_caveat"] = distances->caveat.empty() ? Json() : Json(distances->caveat);
   }
   std::cout << report.dump(2) << '\n';
@@ -160,11 +162,13 @@ void print_text(const Totals& totals, const std::optional<Distances>& distances)
     std::cout << fmt::format("Matrices furthest from the original, by relative error (median {:.1f}%)\n",
                              100 * distances->median);
   }
-  for (const MatrixDistance& matrix : distances->furthest)
+  for (const MatrixDistance& matrix : distances->furthest) {
     std::cout << fmt::format("  {:6.1f}%  {}\n", 100 * matrix.error, matrix.name);
-  if (!distances->caveat.empty())
+  }
+  if (!distances->caveat.empty()) {
     std::cout << fmt::format("These distances are meaningless here: {}. Judge by the KL divergence.\n",
                              distances->caveat);
+  }
 }
 
 }  // namespace

@@ -46,8 +46,7 @@ void require_same_shape(const DecoderSpec& ours, const DecoderSpec& theirs) {
       !std::ranges::equal(ours.vectors, theirs.vectors, {}, &VectorSpec::size, &VectorSpec::size)) {
     fail(
         "the two are different models: a {} of {} layers, {} wide, with {} tokens, and a {} of {} layers, {} wide, "
-        "with {} tokens. "
-        "Their matrices must have the same sizes",
+        "with {} tokens. Their matrices must have the same sizes",
         ours.family, ours.layers.size(), ours.hidden, ours.vocab, theirs.family, theirs.layers.size(), theirs.hidden,
         theirs.vocab);
   }
@@ -59,8 +58,9 @@ std::string find_caveat(const LoadPlan& quantized, const LoadPlan& original) {
   const Binding& ours = *quantized.binding;
   const Binding& theirs = *original.binding;
   for (const std::vector<QuantMatrix>& copies : ours.matrices) {
-    if (std::ranges::any_of(copies, &QuantMatrix::has_transforms))
+    if (std::ranges::any_of(copies, &QuantMatrix::has_transforms)) {
       return "the export applies a rotation or smoothing factors at run time";
+    }
   }
   const MatrixId embedding = quantized.spec->embedding;
   if (relative_error(ours.matrices[embedding].front(), theirs.matrices[embedding].front()) > kUnrelated) {
@@ -68,8 +68,9 @@ std::string find_caveat(const LoadPlan& quantized, const LoadPlan& original) {
   }
   for (size_t id = 0; id < ours.vectors.size(); ++id) {
     SquaredError error;
-    for (int64_t i = 0; i < quantized.spec->vectors[id].size; ++i)
+    for (int64_t i = 0; i < quantized.spec->vectors[id].size; ++i) {
       error.add(ours.vectors[id].value(i, 0), theirs.vectors[id].value(i, 0));
+    }
     if (error.relative() > kMoreThanRounding) {
       return fmt::format("{} differs from the original's, as it does when smoothing was folded into the weights",
                          printable(ours.vectors[id].name));

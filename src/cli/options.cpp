@@ -221,8 +221,9 @@ void add_unimplemented_flags(Flags& flags, Options& options) {
   });
   for (const LackedFlag& flag : kLackedFlags) {
     declare(flag.name, flag.arity, [&](const std::string& value) {
-      if (std::ranges::count(split(flag.harmless_values, ' '), value) == 0)
+      if (std::ranges::count(split(flag.harmless_values, ' '), value) == 0) {
         fail_usage("{} is not supported: nibble has no {}", flag.name, flag.feature);
+      }
     });
   }
 }
@@ -250,8 +251,9 @@ void add_own_flags(CLI::App& command, Flags& flags, Options& options) {
     flags.size("--repeats", "The median counts (3)", options.bench.repeats, 1000);
     flags.number("--temperature", "0 is greedy (0)", options.bench.temperature, 0.0F, 100.0F);
   }
-  if (options.command != Command::serve && options.command != Command::run)
+  if (options.command != Command::serve && options.command != Command::run) {
     flags.enables("--json", "Print JSON", options.json);
+  }
 }
 
 // Those that some other command lacks.
@@ -273,8 +275,8 @@ struct CommandFacts {
 
 constexpr auto kCommands = std::to_array<CommandFacts>({
     {Command::serve, "serve", "Serve the OpenAI API",
-     "  nibble serve HuggingFaceTB/SmolLM2-135M-Instruct\n  nibble serve ./laguna -tp 2 --max-model-len 128K --api-key "
-     "secret"},
+     "  nibble serve HuggingFaceTB/SmolLM2-135M-Instruct\n"
+     "  nibble serve ./laguna -tp 2 --max-model-len 128K --api-key secret"},
     {Command::run, "run", "Answer one prompt, or chat",
      "  nibble run HuggingFaceTB/SmolLM2-135M-Instruct 'Why is the sky blue?'"},
     {Command::check, "check", "Say from its headers whether a model will load and fit",
@@ -324,8 +326,9 @@ std::optional<Options> parse_options(std::vector<std::string> arguments) {
     return std::nullopt;
   }
   const auto* facts = std::ranges::find_if(kCommands, [&](const CommandFacts& known) { return name == known.name; });
-  if (facts == kCommands.end())
+  if (facts == kCommands.end()) {
     fail_usage("'{}' is not a command. They are serve, run, check, compare and bench", printable(name));
+  }
 
   Options options{.command = facts->command};
   read_environment(options);

@@ -54,12 +54,14 @@ std::string describe_role(const DecoderSpec& spec, const Binding& binding, const
   for (const MatrixId id : ids) layers_by_form.add(describe_copies(binding.matrices[id]), spec.matrices[id].layer);
   const auto& groups = layers_by_form.groups();
   if (ids.front() == spec.head && binding.head_is_embedding) return groups.front().first + ", tied to embed_tokens";
-  if (groups.size() == 1 && (ids.size() == spec.layers.size() || groups.front().second.front() == kAbsent))
+  if (groups.size() == 1 && (ids.size() == spec.layers.size() || groups.front().second.front() == kAbsent)) {
     return groups.front().first;
+  }
   std::vector<std::string> parts;
   parts.reserve(groups.size());
-  for (const auto& [form, layers] : groups)
+  for (const auto& [form, layers] : groups) {
     parts.push_back(fmt::format("{} {}", describe_layers(layers, parts.empty()), form));
+  }
   return fmt::format("{}", fmt::join(parts, "; "));
 }
 
@@ -76,8 +78,9 @@ void add_absences(const DecoderSpec& spec, std::vector<PrecisionLine>& lines) {
        {std::pair(KvSource::v_from_k, "v_proj"), std::pair(KvSource::other_layer, "k_proj, v_proj")}) {
     const auto count =
         std::ranges::count(spec.layers, source, [](const LayerSpec& layer) { return layer.attention.math.kv_source; });
-    if (count != 0)
+    if (count != 0) {
       lines.push_back({matrices, fmt::format("absent by design in {} layer{}", count, count == 1 ? "" : "s")});
+    }
   }
 }
 

@@ -48,11 +48,13 @@ std::string full_name(std::string name, const FlagTable& flags) {
   }
   if (flags.contains(name)) return name;
   std::vector<std::string> completions;
-  for (auto flag = flags.lower_bound(name); flag != flags.end() && flag->first.starts_with(name); ++flag)
+  for (auto flag = flags.lower_bound(name); flag != flags.end() && flag->first.starts_with(name); ++flag) {
     completions.push_back(flag->first);
+  }
   if (completions.empty()) fail_usage("{} is not a flag of this command. --help lists them", printable(name));
-  if (completions.size() > 1)
+  if (completions.size() > 1) {
     fail_usage("{} could mean {}", printable(name), printable(fmt::format("{}", fmt::join(completions, " or "))));
+  }
   return completions.front();
 }
 
@@ -68,8 +70,9 @@ Json json_or_text(const std::string& value) {
 void set_member(Json& document, std::string_view path, const std::string& value) {
   const bool appends = path.ends_with('+');
   path.remove_suffix(appends ? 1 : 0);
-  if (std::ranges::count(path, '.') >= kMaxJsonDepth)
+  if (std::ranges::count(path, '.') >= kMaxJsonDepth) {
     fail_usage("a flag's keys are nested more than {} levels deep", kMaxJsonDepth);
+  }
   Json* member = &document;
   for (const std::string& key : split(path, '.')) {
     if (!member->is_object()) *member = Json::object();
@@ -106,8 +109,9 @@ class Speller {
         positionals_.push_back(*next_++);
       }
     }
-    if (const std::optional<Given> model = take("--model"))
+    if (const std::optional<Given> model = take("--model")) {
       positionals_.insert(positionals_.begin(), model->values.front());
+    }
     if (const std::optional<Given> config = take("--config")) add_file(config->values.front());
     if (const std::optional<Given> model = take("--model"); model && positionals_.empty()) {
       positionals_.insert(positionals_.begin(), model->values.front());
@@ -116,8 +120,9 @@ class Speller {
     Spelled spelled{.notes = std::move(notes_)};
     for (const Given& given : given_) {
       if (given.values.empty()) spelled.arguments.push_back(given.flag);
-      for (const std::string& value : given.values)
+      for (const std::string& value : given.values) {
         spelled.arguments.insert(spelled.arguments.end(), {given.flag, value});
+      }
     }
     spelled.arguments.emplace_back("--");
     spelled.arguments.insert(spelled.arguments.end(), positionals_.begin(), positionals_.end());
@@ -188,8 +193,9 @@ class Speller {
         }
         if (flags_.at(given.flag) == Arity::none && setting.truth) {
           given.values.clear();
-          if (!*setting.truth)
+          if (!*setting.truth) {
             given.flag = given.flag.starts_with("--no-") ? positive_form(given.flag) : "--no-" + given.flag.substr(2);
+          }
           if (!flags_.contains(given.flag)) continue;
         }
         check_count(given);

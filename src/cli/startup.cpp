@@ -8,8 +8,9 @@ namespace nibble {
 
 void settle_placement(ModelOptions& options, Command command) {
   Placement& placement = options.placement;
-  if (options.choose_device)
+  if (options.choose_device) {
     placement.device = placement.device_memory != 0 || cuda_device_count() > 0 ? DeviceKind::cuda : DeviceKind::cpu;
+  }
   const std::optional<MpiLaunch> launch = find_mpi_launch();
   if (launch && command == Command::compare) fail_usage("compare runs on one machine, without mpirun");
   if (launch && launch->size != options.plan.ranks) {
@@ -22,8 +23,9 @@ void settle_placement(ModelOptions& options, Command command) {
                local_ranks);
   }
   if (placement.device != DeviceKind::cuda || !placement.gpus.empty() || placement.device_memory != 0 ||
-      local_ranks == 1)
+      local_ranks == 1) {
     return;
+  }
   if (const int found = cuda_device_count(); found > 0 && found < local_ranks) {
     fail("{} ranks need a GPU each, and this machine has {}. Ranks can share one, as in --device cuda:0,0", local_ranks,
          found);
@@ -56,8 +58,9 @@ LoadPlan plan_or_refuse(const std::filesystem::path& folder, const ModelOptions&
 std::filesystem::path tokenizer_folder(const std::filesystem::path& model_folder, const Options& options) {
   ModelLocation location = options.model.location;
   const TextOptions& text = options.text;
-  if (text.tokenizer_revision.empty() && (text.tokenizer.empty() || text.tokenizer == location.model))
+  if (text.tokenizer_revision.empty() && (text.tokenizer.empty() || text.tokenizer == location.model)) {
     return model_folder;
+  }
   if (!text.tokenizer.empty()) location.model = text.tokenizer;
   location.revision = text.tokenizer_revision;
   return resolve_tokenizer(location);

@@ -57,8 +57,9 @@ void parse_device(std::string_view text, ModelOptions& options) {
     fail_usage("--device is '{}', but must be auto, cpu, cuda, or a GPU for each rank, such as cuda:0,1",
                printable(text));
   }
-  for (const std::string& gpu : split(text.substr(5), ','))
+  for (const std::string& gpu : split(text.substr(5), ',')) {
     options.placement.gpus.push_back(parse_number("a GPU of --device", gpu, 0, 1023));
+  }
 }
 
 Config parse_json_flag(const std::string& flag, std::string_view text) {

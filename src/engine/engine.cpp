@@ -51,8 +51,9 @@ void Engine::check(const Request& request) const {
          length, request.max_tokens);
   }
   const auto check_token = [&](int32_t token, std::string_view place) {
-    if (token < 0 || token >= options_.vocab)
+    if (token < 0 || token >= options_.vocab) {
       fail("token {} in {} is outside the vocabulary of {}", token, place, options_.vocab);
+    }
   };
   for (const int32_t token : request.prompt) check_token(token, "the prompt");
   for (const auto& [token, bias] : request.sampling.logit_bias) check_token(token, "logit_bias");
@@ -217,8 +218,9 @@ void Engine::decide(Row& row, const BestToken& best, std::span<const float> logi
       if (must_not_stop(sequence)) draw.forbidden = request.stop_tokens;
       row.result.token = sampler.sample(logits, draw);
     }
-    if (request.logprobs)
+    if (request.logprobs) {
       row.result = sampler.score(logits, row.result.token, std::min(*request.logprobs, options_.vocab));
+    }
   } catch (const Error& error) {
     row.error = error.what();
     row.request_at_fault = true;

@@ -39,8 +39,9 @@ PageClaim PagedCache::new_claim(std::string_view salt) const {
 void PagedCache::hash_pages(PageClaim& claim, std::span<const int32_t> tokens) {
   for (size_t page = claim.keys.size() - 1; page < tokens.size() / kPageTokens; ++page) {
     PrefixKey key = claim.keys.back();
-    for (const int32_t token : tokens.subspan(page * kPageTokens, kPageTokens))
+    for (const int32_t token : tokens.subspan(page * kPageTokens, kPageTokens)) {
       absorb(key, static_cast<uint64_t>(token));
+    }
     claim.keys.push_back(key);
   }
 }
@@ -111,8 +112,9 @@ void PagedCache::publish(PageClaim& claim, std::span<const int32_t> computed) {
 void PagedCache::release(PageClaim& claim) {
   for (size_t g = 0; g < groups_.size(); ++g) {
     // Last first, so that a prefix is forgotten from its end.
-    for (auto page = claim.runs[g].pages.rbegin(); page != claim.runs[g].pages.rend(); ++page)
+    for (auto page = claim.runs[g].pages.rbegin(); page != claim.runs[g].pages.rend(); ++page) {
       groups_[g].pool.release(*page);
+    }
     claim.runs[g] = {};
   }
   claim.published = 0;
@@ -120,8 +122,9 @@ void PagedCache::release(PageClaim& claim) {
 
 double PagedCache::usage() const {
   double fullest = 0;
-  for (const Group& group : groups_)
+  for (const Group& group : groups_) {
     fullest = std::max(fullest, static_cast<double>(group.pool.held()) / group.pool.size());
+  }
   return fullest;
 }
 

@@ -92,8 +92,9 @@ void Rank::join_logits(const std::vector<Bytes>& parts) {
   for (size_t rank = 0; rank < parts.size(); ++rank) {
     const Range tokens = plan_.shares[rank].matrices[plan_.spec->head].rows;
     const size_t bytes = tokens.count * sizeof(float);
-    for (size_t row = 0; row < best_.size(); ++row)
+    for (size_t row = 0; row < best_.size(); ++row) {
       std::memcpy(&logits_[row * vocab + tokens.first], &parts[rank][row * bytes], bytes);
+    }
   }
 }
 

@@ -113,8 +113,9 @@ void Sampler::adjust(const Draw& draw) {
     }
   }
   for (size_t token = 0; !draw.allowed.empty() && token < values_.size(); ++token) {
-    if (token / 32 >= draw.allowed.size() || (draw.allowed[token / 32] >> (token % 32) & 1) == 0)
+    if (token / 32 >= draw.allowed.size() || (draw.allowed[token / 32] >> (token % 32) & 1) == 0) {
       values_[token] = kForbidden;
+    }
   }
   if (!draw.forbidden.empty()) forbid_unless_alone(draw.forbidden);
 }
@@ -123,8 +124,9 @@ void Sampler::adjust(const Draw& draw) {
 void Sampler::forbid_unless_alone(std::span<const int32_t> tokens) {
   std::vector<std::pair<int32_t, float>> before;
   for (const int32_t token : tokens) {
-    if (token >= 0 && token < std::ssize(values_))
+    if (token >= 0 && token < std::ssize(values_)) {
       before.emplace_back(token, std::exchange(values_[token], kForbidden));
+    }
   }
   if (largest(values_) != kForbidden) return;
   for (const auto& [token, value] : before) values_[token] = std::max(values_[token], value);
@@ -160,8 +162,9 @@ int32_t Sampler::sample(std::span<const float> logits, const Draw& draw) {
 
   to_weights(values_, most, 1 / sampling.temperature);
   float floor = std::clamp(sampling.min_p, std::numeric_limits<float>::min(), 1.0F);
-  if (sampling.top_k > 0 && sampling.top_k < std::ssize(values_))
+  if (sampling.top_k > 0 && sampling.top_k < std::ssize(values_)) {
     floor = std::max(floor, values_[leaders(values_, sampling.top_k).back()]);
+  }
   double remaining = mass(values_, floor);
   const double nucleus = remaining * sampling.top_p;
   // Top-p without sorting: a token is in the nucleus if the likelier ones do not fill it. One that is not rules
@@ -186,8 +189,9 @@ ScoredToken Sampler::score(std::span<const float> logits, int32_t token, int alt
   ScoredToken scored{.token = token, .logprob = logprob(token)};
   scored.rank =
       1 + static_cast<int>(std::ranges::count_if(logits, [own = logits[token]](float logit) { return logit > own; }));
-  for (const int32_t index : leaders(logits, static_cast<size_t>(alternatives)))
+  for (const int32_t index : leaders(logits, static_cast<size_t>(alternatives))) {
     scored.top.push_back({index, logprob(index)});
+  }
   return scored;
 }
 

@@ -73,8 +73,9 @@ Batch Scheduler::plan() {
   }
   // After a preemption, the next in line is the one just turned out.
   if (totals_.preemptions != earlier_preemptions && !batch.empty()) return batch;
-  while (room.tokens > 0 && room.outputs > 0 && std::ssize(running_) < limits_.sequences && admit_next(room, batch))
+  while (room.tokens > 0 && room.outputs > 0 && std::ssize(running_) < limits_.sequences && admit_next(room, batch)) {
     take(batch.back());
+  }
   return batch;
 }
 

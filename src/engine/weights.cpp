@@ -94,8 +94,9 @@ void Weights::prepare(Job& job, int column_multiple) const {
     transforms = repacker->values().transforms();
     job.source = std::move(repacker);
   }
-  if (transforms.changes_input() || transforms.output)
+  if (transforms.changes_input() || transforms.output) {
     job.transforms = std::make_unique<const Transforms>(std::move(transforms));
+  }
 }
 
 void Weights::load(std::vector<Job>& jobs, Backend& backend, ThreadPool& pool) {

@@ -30,8 +30,9 @@ class AutoRound final : public Format {
                .symmetric = config["sym"].flag_or(false)},
         bits_(config["bits"].size_or(4)) {
     require_integer_weights(config);
-    if (config["act_bits"].number_or(16) <= 8)
+    if (config["act_bits"].number_or(16) <= 8) {
       config["act_bits"].refuse("nibble reads only AutoRound's weight-only exports");
+    }
     words_.hints.add_group(config["group_size"]);
     for (const auto& [name, rule] : config["extra_config"].members()) {
       require_integer_weights(rule);

@@ -11,12 +11,15 @@ class Awq final : public Format {
     for (const Config& version : {config["version"], config["format"], config["checkpoint_format"]}) {
       if (version.lowercase_or("gemm") != "gemm") version.refuse("nibble reads only AWQ's GEMM layout");
     }
-    if (config["backend"].lowercase_or("") == "llm-awq")
+    if (config["backend"].lowercase_or("") == "llm-awq") {
       config["backend"].refuse("nibble reads only AWQ's GEMM layout");
-    if (const Config bits = config.any_of({"bits", "w_bit"}); bits.size_or(4) != 4)
+    }
+    if (const Config bits = config.any_of({"bits", "w_bit"}); bits.size_or(4) != 4) {
       bits.refuse("AWQ has only 4-bit weights");
-    if (config["pack_method"].text_or("reorder") != "reorder")
+    }
+    if (config["pack_method"].text_or("reorder") != "reorder") {
       config["pack_method"].refuse("nibble reads AWQ only in its usual order");
+    }
     words_.hints.add_group(config.any_of({"group_size", "q_group_size"}));
     for (const Config& part : config["modules_to_not_convert"].items()) skipped_.add_substring(part.text());
   }

@@ -11,8 +11,9 @@ namespace {
 // would take more than the header.
 int64_t block_size(const Module& module, const Grid& grid, int64_t count) {
   const auto size = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(ceil_div(count, grid.size()))));
-  if (ceil_div(count, size) != grid.size() || grid.cols != 1)
+  if (ceil_div(count, size) != grid.size() || grid.cols != 1) {
     module.refuse_shape(grid, "bitsandbytes block size in a matrix");
+  }
   return size;
 }
 
@@ -49,8 +50,9 @@ struct FlatScales {
 QuantMatrix read_four_bits(const Module& module, const Grid& codes) {
   const int64_t weights = module.rows() * module.cols();
   // Another bnb_4bit_quant_storage only relabels the bytes.
-  if (std::ssize(codes.tensor->bytes) * 2 != weights || module.cols() % 2 != 0)
+  if (std::ssize(codes.tensor->bytes) * 2 != weights || module.cols() % 2 != 0) {
     module.refuse_shape(codes, "4-bit bitsandbytes matrix");
+  }
   QuantMatrix matrix = module.matrix({.data = codes.data,
                                       .name = codes.tensor->name.c_str(),
                                       .line_stride = module.cols() / 2,
@@ -99,8 +101,9 @@ QuantMatrix read_eight_bits(const Module& module, const Grid& codes) {
 class BitsAndBytes final : public Format {
   std::optional<QuantMatrix> read_quantized(const Module& module) override {
     const Tensor* weight = module.find("weight");
-    if (weight == nullptr || (is_wide_float(weight->dtype) && module.find("weight.absmax") == nullptr))
+    if (weight == nullptr || (is_wide_float(weight->dtype) && module.find("weight.absmax") == nullptr)) {
       return std::nullopt;
+    }
     const Grid codes = *module.take("weight");
     const bool eight_bits = codes.dtype() == DType::i8 && codes.is(module.rows(), module.cols());
     return eight_bits ? read_eight_bits(module, codes) : read_four_bits(module, codes);

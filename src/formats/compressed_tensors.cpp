@@ -93,8 +93,9 @@ class CompressedTensors final : public Format {
 
   std::string_view reason_to_set_aside(std::string_view tensor) const override {
     if (rotations_.owns(tensor)) return "rotation matrices that are known, folded into the weights, or cancel out";
-    if (!compressed_ && tensor.find(".weight_") != std::string_view::npos)
+    if (!compressed_ && tensor.find(".weight_") != std::string_view::npos) {
       return "scales of weights that are stored uncompressed";
+    }
     return Format::reason_to_set_aside(tensor);
   }
 

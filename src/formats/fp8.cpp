@@ -10,8 +10,9 @@ class Fp8 final : public Format {
   explicit Fp8(const Config& config) : in_blocks_(config["weight_block_size"]) {
     if (config["fmt"].lowercase_or("e4m3") != "e4m3") config["fmt"].refuse("nibble reads only e4m3");
     hints_.set_block(config["weight_block_size"]);
-    for (const Config& name : config.any_of({"ignored_layers", "modules_to_not_convert"}).items())
+    for (const Config& name : config.any_of({"ignored_layers", "modules_to_not_convert"}).items()) {
       skipped_.add_glob(name.text());
+    }
   }
 
  private:
@@ -26,8 +27,9 @@ class Fp8 final : public Format {
     if (!scales) scales = module.take("weight_scale");
     if (!scales) scales = module.need(in_blocks_ ? "weight_scale_inv" : "weight_scale", *codes);
     attach_scales(module, matrix, *scales, hints_);
-    if (fp4 && matrix.scales.element != Element::e8m0)
+    if (fp4 && matrix.scales.element != Element::e8m0) {
       codes->refuse("an fp8 checkpoint holds F8_E4M3 or MXFP4 weights");
+    }
     return matrix;
   }
 

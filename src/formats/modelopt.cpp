@@ -26,19 +26,22 @@ int bits_of(const Config& algorithm) {
 class ModelOpt final : public Format {
  public:
   explicit ModelOpt(const Config& config) {
-    if (config["has_zero_point"].flag_or(false))
+    if (config["has_zero_point"].flag_or(false)) {
       config["has_zero_point"].refuse("nibble reads only ModelOpt's symmetric weights");
+    }
     // Only the KV cache is quantized when there is no algorithm.
-    if (config["quant_algo"].lowercase_or("mixed_precision") != "mixed_precision")
+    if (config["quant_algo"].lowercase_or("mixed_precision") != "mixed_precision") {
       bits_ = bits_of(config["quant_algo"]);
+    }
     hints_.add_group(config["group_size"]);
     for (const auto& [name, rule] : config["quantized_layers"].members()) {
       rules_.add_name(name, bits_of(rule["quant_algo"]));
       hints_.add_group(rule["group_size"]);
     }
     hints_.groups.push_back(16);
-    for (const Config& name : config.any_of({"exclude_modules", "ignore"}).items())
+    for (const Config& name : config.any_of({"exclude_modules", "ignore"}).items()) {
       rules_.add_glob(name.text(), kUnquantizedBits);
+    }
   }
 
  private:
@@ -47,22 +50,25 @@ class ModelOpt final : public Format {
     if (!codes) return std::nullopt;
     QuantMatrix matrix = read_codes(module, *codes);
     attach_scales(module, matrix, module.need("weight_scale", *codes), hints_);
-    if (matrix.scales.element == Element::e4m3)
+    if (matrix.scales.element == Element::e4m3) {
       matrix.global_scale = module.need("weight_scale_2", *codes).float_list(1);
+    }
     return matrix;
   }
 
   static QuantMatrix read_codes(const Module& module, const Grid& codes) {
     if (codes.dtype() != DType::u8) return byte_matrix(module, codes);
     // W4A16_AWQ pairs outputs, where FP4 pairs inputs.
-    if (codes.is(ceil_div(module.rows(), 2), module.cols()))
+    if (codes.is(ceil_div(module.rows(), 2), module.cols())) {
       return module.matrix(codes.packed_down_columns(Element::signed_int, 4));
+    }
     return fp4_matrix(module, codes);
   }
 
   void add_transforms(const Module& module, QuantMatrix& matrix) override {
-    if (const std::optional<Grid> factors = module.take("pre_quant_scale"))
+    if (const std::optional<Grid> factors = module.take("pre_quant_scale")) {
       matrix.input_factors = factors->float_list(module.cols());
+    }
   }
 
   int declared_bits(const Module& module) const override { return rules_.find(module.name()).value_or(bits_); }

@@ -37,8 +37,9 @@ std::optional<QuantMatrix> read_packed_words(const Module& module, const WordSet
                                          : codes.packed_along_rows(Element::unsigned_int, bits));
 
   const Grid scales = module.need("scales", *words);
-  if (scales.cols != module.rows() || !is_wide_float(scales.dtype()))
+  if (scales.cols != module.rows() || !is_wide_float(scales.dtype())) {
     module.refuse_shape(scales, "float scales in a matrix");
+  }
   attach_scales(module, matrix, scales.transposed(), settings.hints);
 
   const Grid zeros = module.need("qzeros", *words);

@@ -70,8 +70,9 @@ class Quark final : public Format {
     refuse_online_rotations(config["algo_config"]);
     const Config exported = config["export"];
     const std::string pack_method = exported["pack_method"].text_or("reorder");
-    if (pack_method != "order" && pack_method != "reorder")
+    if (pack_method != "order" && pack_method != "reorder") {
       exported["pack_method"].refuse("it must be order or reorder");
+    }
     order_ = pack_method == "order" ? FieldOrder::stream : FieldOrder::interleaved;
     if (exported["weight_format"].text_or("real_quantized") != "real_quantized") {
       exported["weight_format"].refuse("nibble reads only real_quantized exports");
@@ -98,15 +99,17 @@ class Quark final : public Format {
 
     QuantMatrix matrix = is_fp8 ? byte_matrix(module, *codes) : read_packed_floats(module, *codes, scheme);
     attach_scales(module, matrix, module.need("weight_scale", *codes), scheme.hints);
-    if (matrix.scales.element == Element::e4m3)
+    if (matrix.scales.element == Element::e4m3) {
       matrix.global_scale = module.need("weight_scale_2", *codes).float_list(1);
+    }
     return matrix;
   }
 
   static QuantMatrix read_packed_floats(const Module& module, const Grid& codes, const Scheme& scheme) {
     if (scheme.type.bits == 4) return fp4_matrix(module, codes);
-    if (scheme.type.bits != 6 || codes.dtype() != DType::u8)
+    if (scheme.type.bits != 6 || codes.dtype() != DType::u8) {
       codes.refuse("its scheme in the config has no such weights");
+    }
     module.expect(codes, module.rows(), ceil_div(module.cols() * 6, 8), "an FP6 matrix");
     return module.matrix(codes.packed_along_rows(scheme.type.element, 6));
   }

@@ -26,10 +26,8 @@ constexpr std::array kProducers = {
         "data_type iters nsamples seqlen "},
     Producer{"awq", "AWQ", open_awq,
              " bits w_bit group_size q_group_size zero_point pack_method version format checkpoint_format "
-             "modules_to_not_convert "
-             "backend "
-             "do_fuse sym desc_act lm_head meta method pack_dtype provider autoround_version data_type "
-             "to_quant_block_names "},
+             "modules_to_not_convert backend do_fuse sym desc_act lm_head meta method pack_dtype provider "
+             "autoround_version data_type to_quant_block_names "},
     Producer{"auto-round", "AutoRound", open_auto_round, ""},
     Producer{"compressed-tensors", "compressed-tensors", open_compressed_tensors,
              " config_groups ignore ignored_layers format quantization_status kv_cache_scheme transform_config "
@@ -67,8 +65,9 @@ bool says_nothing(const Config& value) {
 void review_keys(const Producer& producer, const Config& config, FindingList& notes) {
   for (const auto& [key, value] : config.members()) {
     if (key == "quant_method" || says_nothing(value) ||
-        producer.known_keys.find(" " + key + " ") != std::string_view::npos)
+        producer.known_keys.find(" " + key + " ") != std::string_view::npos) {
       continue;
+    }
     for (const std::string_view word : {"rotat", "hadamard", "transform_config", "adapter"}) {
       if (key.find(word) != std::string::npos) {
         value.refuse(fmt::format("nibble does not implement that for {}, and the model would answer wrongly without it",
@@ -81,16 +80,18 @@ void review_keys(const Producer& producer, const Config& config, FindingList& no
 
 std::string describe_weights(const Config& spec) {
   std::string text;
-  if (const Config type = spec.any_of({"dtype", "quant_algo", "bnb_4bit_quant_type", "fmt"}); type.is_text())
+  if (const Config type = spec.any_of({"dtype", "quant_algo", "bnb_4bit_quant_type", "fmt"}); type.is_text()) {
     text += ", " + type.text();
+  }
   if (const Config bits = spec.any_of({"bits", "w_bit", "num_bits"}); bits.is_number()) {
     text += fmt::format(", {}-bit{}", bits.json(), spec["type"].is_text() ? " " + spec["type"].text() : "");
   }
   if (const Config group = spec.any_of({"group_size", "q_group_size"}); group.is_number() && group.number() > 0) {
     text += " in groups of " + group.json();
   }
-  if (const Config block = spec.any_of({"weight_block_size", "block_structure"}))
+  if (const Config block = spec.any_of({"weight_block_size", "block_structure"})) {
     text += " in blocks of " + block.json();
+  }
   return text;
 }
 

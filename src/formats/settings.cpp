@@ -35,8 +35,9 @@ void compare_sources(const Config& main, const Config& side, Findings& findings)
         key == "format" || key == "checkpoint_format" ? main.any_of({key, "checkpoint_format", "format"}) : main[key];
     if (!ours || !theirs || ours.is_object() || ours.is_list() || key == "quant_method") continue;
     if (ours.is_text() && theirs.is_text() ? ours.lowercase_or("") == theirs.lowercase_or("")
-                                           : ours.json() == theirs.json())
+                                           : ours.json() == theirs.json()) {
       continue;
+    }
     const std::string conflict =
         fmt::format("{} is {}, but {} is {}", ours.where(), ours.json(), theirs.where(), theirs.json());
     if (std::ranges::count(kBinding, key) != 0) {

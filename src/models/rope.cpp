@@ -115,8 +115,9 @@ class RopeReader {
       const std::vector<Config> factors = list.items();
       std::vector<float> frequencies = rope_.table.frequencies;
       if (factors.size() != frequencies.size()) list.refuse(fmt::format("it must list {} factors", frequencies.size()));
-      for (size_t pair = 0; pair < factors.size(); ++pair)
+      for (size_t pair = 0; pair < factors.size(); ++pair) {
         frequencies[pair] /= static_cast<float>(factors[pair].positive());
+      }
       return frequencies;
     };
     const double trained = std::clamp<double>(trained_context(), 2, Config::kMaxSize);

@@ -49,8 +49,9 @@ LayerSpec& SpecBuilder::add_layer(std::string_view feed_forward_norm) {
 Config SpecBuilder::layer_entry(const Config& list) const {
   const std::vector<Config> entries = list.items();
   if (entries.empty()) return {};
-  if (std::ssize(entries) < layers_)
+  if (std::ssize(entries) < layers_) {
     list.refuse(fmt::format("it must have an entry for each of the {} layers", layers_));
+  }
   return entries[layer_];
 }
 
@@ -138,8 +139,9 @@ AttentionSpec SpecBuilder::attention(const AttentionOptions& options) {
   const auto projection = [&](const std::string& name, int64_t rows, bool bias) {
     if (rows == 0) return kAbsent;
     std::vector<Place> places = {{"self_attn." + name, {rows, hidden}}};
-    if (options.fused)
+    if (options.fused) {
       places.insert(places.begin(), {"self_attn.qkv_proj", {math.projected_width(), hidden}, fused_row});
+    }
     fused_row += rows;
     return add_matrix(name, rows, hidden, std::move(places), bias);
   };
@@ -211,8 +213,9 @@ MoeSpec SpecBuilder::moe(const std::vector<std::string_view>& routers, ModuleCla
                               std::min(moe.math.experts, kMaxTopK));
   std::vector<Place> places;
   places.reserve(routers.size());
-  for (const std::string_view name : routers)
+  for (const std::string_view name : routers) {
     places.push_back({std::string(name), {moe.math.experts, spec_.hidden, router_class}});
+  }
   moe.router = add_matrix("router", moe.math.experts, spec_.hidden, std::move(places), options.bias);
   moe.experts = experts(moe.math.experts, options);
   return moe;

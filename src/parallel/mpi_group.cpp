@@ -26,8 +26,9 @@ void wait_for(MPI_Request& request) {
 }
 
 int count_of(size_t size) {
-  if (size > INT_MAX)
+  if (size > INT_MAX) {
     fail("a message between ranks has {} elements, and MPI allows {}. Lower --max-num-seqs", size, INT_MAX);
+  }
   return static_cast<int>(size);
 }
 

@@ -79,8 +79,9 @@ class ThreadRank final : public Group {
       const float* addend = meeting_->values[other].data() + mine.first;
       for (int64_t i = 0; i < mine.count; ++i) total[i] += addend[i];
     }
-    for (int other = 1; other < size(); ++other)
+    for (int other = 1; other < size(); ++other) {
       std::copy_n(total, mine.count, meeting_->values[other].data() + mine.first);
+    }
     meeting_->barrier.wait();
   }
 
@@ -96,8 +97,9 @@ class ThreadRank final : public Group {
     meeting_->parts[rank_] = part;
     meeting_->barrier.wait();
     std::vector<Bytes> parts;
-    for (int other = 0; receives && other < size(); ++other)
+    for (int other = 0; receives && other < size(); ++other) {
       parts.emplace_back(meeting_->parts[other].begin(), meeting_->parts[other].end());
+    }
     meeting_->barrier.wait();
     return parts;
   }

@@ -104,8 +104,7 @@ class Binder {
           std::ranges::count(wanted.places, 2, &Place::row_step) != 0) {
         fail(
             "{} was exported by GPTQModel (meta.quantizer), which cuts this family's interleaved gate and up rows into "
-            "halves, "
-            "so that the model answers wrongly. Use an export from another quantizer",
+            "halves, so that the model answers wrongly. Use an export from another quantizer",
             module.name());
       }
       if (module.kind() == ModuleClass::embedding && (matrix.bias || matrix.has_transforms())) {
@@ -192,8 +191,7 @@ class Binder {
       } else if (!already_refused(tensor.name)) {
         findings_.problems.add(
             fmt::format("{} ({}) is stored in {}, but a {} model with this config has no use for it, and ignoring it "
-                        "could give wrong "
-                        "answers. Check that config.json belongs to these weights",
+                        "could give wrong answers. Check that config.json belongs to these weights",
                         tensor.name, tensor.form(), tensor.file, spec_.family),
             std::string_view(tensor.name).substr(tensor.name.rfind('.') + 1));
       }
@@ -202,8 +200,9 @@ class Binder {
 
   void set_aside(const Tensor& tensor, std::string_view reason) {
     auto entry = std::ranges::find(binding_.set_aside, reason, &SetAside::reason);
-    if (entry == binding_.set_aside.end())
+    if (entry == binding_.set_aside.end()) {
       entry = binding_.set_aside.insert(entry, {std::string(reason), printable(tensor.name)});
+    }
     ++entry->tensors;
     entry->bytes += std::ssize(tensor.bytes);
   }

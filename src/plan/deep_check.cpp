@@ -11,8 +11,9 @@ float read_kv_scale(const Tensor* scales) {
   if (scales == nullptr) return 1;
   const std::vector<float> values = scales->floats();
   for (const float value : values) {
-    if (!std::isfinite(value) || value <= 0)
+    if (!std::isfinite(value) || value <= 0) {
       fail("{} holds {}, but a KV scale must be finite and above 0", scales->name, value);
+    }
   }
   return std::ranges::max(values);
 }

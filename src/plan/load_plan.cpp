@@ -18,23 +18,27 @@ bool has_safetensors(const std::filesystem::path& folder) {
 
 Config read_model_config(const std::filesystem::path& folder, const Config& overrides) {
   const Config config = Config::read(folder / "config.json");
-  if (!config)
+  if (!config) {
     fail("{} has no config.json. Name the folder of a Hugging Face checkpoint, or a Hub id", folder.string());
+  }
   Config model = config.overlaid(overrides, "text_config");
   const Config newer = model["text_config"].or_else(model)["rope_parameters"];
   for (const std::string_view key : {"rope_theta", "rope_scaling"}) {
-    if (overrides[key] && newer.any_of({key, "full_attention"}))
+    if (overrides[key] && newer.any_of({key, "full_attention"})) {
       overrides[key].refuse("this config's rope_parameters would win over it. Override those instead");
+    }
   }
   return model;
 }
 
 uint64_t fingerprint_of(const Config& model, const TensorStore& store, const PlanOptions& options) {
   uint64_t digest = model.digest();
-  for (const bool option : {options.expert_parallel, options.fp8_cache, options.random_weights})
+  for (const bool option : {options.expert_parallel, options.fp8_cache, options.random_weights}) {
     digest = mix_bits(digest + (option ? 1 : 0));
-  for (const Tensor& tensor : store.tensors())
+  }
+  for (const Tensor& tensor : store.tensors()) {
     digest += mix_bits(std::hash<std::string>()(tensor.name) + tensor.bytes.size());
+  }
   return digest;
 }
 
@@ -60,8 +64,9 @@ LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& optio
       }
     });
   }
-  if (plan.spec)
+  if (plan.spec) {
     findings.attempt([&] { plan.shares = split_model(*plan.spec, options.ranks, options.expert_parallel); });
+  }
 
   if (options.random_weights && plan.spec && format && settings->method.empty() && !has_safetensors(folder)) {
     plan.binding = imagine_weights(*plan.spec);

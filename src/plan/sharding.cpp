@@ -45,8 +45,9 @@ Range split_width(int64_t width, int ranks, int part) {
 class Splitter {
  public:
   Splitter(const DecoderSpec& spec, int ranks, int rank) : spec_(spec), ranks_(ranks), rank_(rank) {
-    for (const MatrixSpec& matrix : spec.matrices)
+    for (const MatrixSpec& matrix : spec.matrices) {
       share_.matrices.push_back({{0, matrix.rows}, {0, matrix.cols}, {0, matrix.copies}});
+    }
   }
 
   RankShare split(bool expert_parallel) {
@@ -62,8 +63,9 @@ class Splitter {
       if (layer.mlp) split_mlp(*layer.mlp, part);
       if (layer.moe && expert_parallel) {
         const MlpSpec& experts = layer.moe->experts;
-        for (const MatrixId id : {experts.gate, experts.up, experts.down})
+        for (const MatrixId id : {experts.gate, experts.up, experts.down}) {
           share_.matrices[id].copies = even_part(layer.moe->math.experts, ranks_, part);
+        }
       } else if (layer.moe) {
         split_mlp(layer.moe->experts, part);
       }

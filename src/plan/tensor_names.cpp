@@ -11,8 +11,9 @@ constexpr std::string_view kLayers = "layers.";
 
 bool has_part_starting(std::string_view name, std::initializer_list<std::string_view> starts) {
   for (size_t at = 0;; ++at) {
-    if (std::ranges::any_of(starts, [&](std::string_view start) { return name.substr(at).starts_with(start); }))
+    if (std::ranges::any_of(starts, [&](std::string_view start) { return name.substr(at).starts_with(start); })) {
       return true;
+    }
     at = name.find('.', at);
     if (at == std::string_view::npos) return false;
   }
@@ -44,8 +45,9 @@ std::string find_decoder_prefix(const TensorStore& store) {
 
 std::string_view reason_never_needed(std::string_view name, std::string_view prefix, const DecoderSpec& spec) {
   if (is_other_modality(name)) return "vision and audio; nibble serves text only";
-  if (ends_with_any(name, {".inv_freq", ".cos_cached", ".sin_cached"}))
+  if (ends_with_any(name, {".inv_freq", ".cos_cached", ".sin_cached"})) {
     return "rotary tables, which follow from the config";
+  }
   if (ends_with_any(name, {".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point", "k_proj.output_scale",
                            "v_proj.output_scale"})) {
     return "KV-cache scales, which only --kv-cache-dtype fp8 uses";

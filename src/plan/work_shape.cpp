@@ -97,8 +97,9 @@ WorkShape model_work(const LoadPlan& plan, int rank, const Encodings& encodings)
     work.transforms = work.transforms || std::ranges::any_of(plan.binding->matrices[id], &QuantMatrix::has_transforms);
   }
   if (spec.layer_inputs) add_product(work, encodings, {spec.layer_inputs->projection});
-  for (size_t n = 0; n < spec.layers.size(); ++n)
+  for (size_t n = 0; n < spec.layers.size(); ++n) {
     add_layer(work, encodings, spec.layers[n], plan.shares[rank].attention[n].math);
+  }
   return work;
 }
 

@@ -238,8 +238,9 @@ void Repacker::read(int64_t first_row, int64_t rows, const RowBlock& block) cons
     gather_codes(first_row, rows, block.codes);
   }
   // The kernels would take an FP8 NaN for a number, where a wider one reaches the logits.
-  if (values_.matrix().codes.element == Element::e4m3)
+  if (values_.matrix().codes.element == Element::e4m3) {
     require_finite(values_.matrix(), encoding_, block.codes, {first_row, rows});
+  }
   if (!encoding_.dense()) read_scales(first_row, rows, block.scales);
   if (encoding_.has_zeros) read_zeros(first_row, rows, block.zeros);
 }

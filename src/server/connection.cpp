@@ -171,11 +171,13 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
     if ((in_head ? head_size_ : 0) + (needs_more ? input_.size() : 0) > kMaxHeaderBytes) {
       throw ApiError(431, fmt::format("the request's headers are larger than {}", format_bytes(kMaxHeaderBytes)));
     }
-    if (error == http::error::body_limit)
+    if (error == http::error::body_limit) {
       throw ApiError(413, fmt::format("the request's body is larger than {}", format_bytes(kMaxBodyBytes)));
+    }
     if (error && !needs_more) throw ApiError(400, "the request is not valid HTTP: " + error.message());
-    if (!body_->grow_to(parser_->get().body().size()))
+    if (!body_->grow_to(parser_->get().body().size())) {
       throw ApiError(429, "too many large requests are arriving; try again shortly");
+    }
 
     if (in_head && parser_->is_header_done()) read_head();
     if (state_ == State::receiving && parser_->is_done()) dispatch();
@@ -186,8 +188,9 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
     const auto& message = parser_->get();
     request_.method = to_string(message.method_string());
     request_.path = to_string(message.target().substr(0, message.target().find('?')));
-    for (const auto& field : message)
+    for (const auto& field : message) {
       request_.headers.emplace_back(lower_case(to_string(field.name_string())), to_string(field.value()));
+    }
     keep_alive_ = message.keep_alive();
     chunks_ = message.version() > 10;
 

@@ -120,8 +120,9 @@ Protocol::endpoint tcp_endpoint(asio::io_context& io, const ServerOptions& optio
   const auto found =
       asio::ip::tcp::resolver(io).resolve(options.host.empty() ? "0.0.0.0" : options.host, std::to_string(options.port),
                                           asio::ip::resolver_base::passive, error);
-  if (error || found.empty())
+  if (error || found.empty()) {
     fail("--host {} is not an address of this machine: {}", printable(options.host), error.message());
+  }
   // "localhost" is reached as 127.0.0.1 by more clients than as ::1.
   for (const auto& entry : found) {
     if (entry.endpoint().address().is_v4()) return entry.endpoint();

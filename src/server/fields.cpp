@@ -112,8 +112,9 @@ std::optional<uint64_t> Fields::bits(const char* name) const {
   if (!has(name)) return std::nullopt;
   const Json value = scalar(get(name));
   if (value.is_number_integer()) return value.get<uint64_t>();
-  if (const auto small = as_integer(value, std::numeric_limits<int>::min(), std::numeric_limits<int>::max()))
+  if (const auto small = as_integer(value, std::numeric_limits<int>::min(), std::numeric_limits<int>::max())) {
     return *small;
+  }
   refuse_value(name, "an integer of at most 64 bits");
 }
 
@@ -158,9 +159,10 @@ std::vector<int32_t> read_tokens(const Json& list, const std::string& field, int
   tokens.reserve(list.size());
   for (const Json& item : list) {
     const std::optional<int> token = as_integer(item, 0, vocab_size - 1);
-    if (!token)
+    if (!token) {
       refuse(field, "'{}' holds {}, but token ids in this vocabulary run from 0 to {}", field, describe(item),
              vocab_size - 1);
+    }
     tokens.push_back(*token);
   }
   return tokens;

@@ -42,16 +42,18 @@ void add_echoes(const Tokenizer& tokenizer, Job& job) {
   for (Prompt& prompt : job.prompts) {
     if (prompt.echo.empty()) prompt.echo = tokenizer.decode(prompt.tokens);
     bytes += prompt.echo.size() * job.samples;
-    if (bytes > kMaxEchoBytes)
+    if (bytes > kMaxEchoBytes) {
       refuse("echo", "the prompts, times n, are more than {} to echo", format_bytes(kMaxEchoBytes));
+    }
   }
 }
 
 void check_size(const Job& job) {
   size_t tokens = 0;
   for (const Prompt& prompt : job.prompts) tokens += prompt.tokens.size() * job.samples;
-  if (tokens > kMaxPromptTokensInJob)
+  if (tokens > kMaxPromptTokensInJob) {
     refuse("prompt", "the prompts, times n, have more than {} tokens", kMaxPromptTokensInJob);
+  }
   const std::optional<int> top = job.requests.front().prompt_logprobs;
   if (top && tokens * (*top + 1) > kMaxPromptLogprobs) {
     refuse("prompt_logprobs", "the request asks for more than {} log-probabilities of prompt tokens",
@@ -94,9 +96,10 @@ std::string JobReader::render_chat(const Fields& fields) const {
 
   const std::optional<std::string> own = fields.text("chat_template");
   if (!own) return model_.text.chat_template().render(std::move(conversation));
-  if (!options_.trust_request_chat_template)
+  if (!options_.trust_request_chat_template) {
     refuse("chat_template",
            "a request's own 'chat_template' needs a server started with --trust-request-chat-template");
+  }
   return model_.text.compile_template(*own)->render(std::move(conversation));
 }
 
@@ -160,8 +163,9 @@ Job JobReader::read_common(const Fields& fields) const {
   job.min_tokens = fields.integer("min_tokens", 0).value_or(0);
 
   job.stream = fields.flag("stream", false);
-  if (!job.stream && !fields.object("stream_options").empty())
+  if (!job.stream && !fields.object("stream_options").empty()) {
     refuse("stream_options", "'stream_options' needs 'stream' to be true");
+  }
   const Fields stream_options = fields.inner("stream_options");
   const bool forced = options_.enable_force_include_usage;
   job.final_usage = forced || stream_options.flag("include_usage", false);
@@ -169,8 +173,9 @@ Job JobReader::read_common(const Fields& fields) const {
   job.cached_token_details = options_.enable_prompt_tokens_details;
   job.echo = fields.flag("echo", false);
   job.prompt_logprobs = read_logprob_count(fields, "prompt_logprobs");
-  if (job.stream && job.prompt_logprobs > 0)
+  if (job.stream && job.prompt_logprobs > 0) {
     refuse("prompt_logprobs", "'prompt_logprobs' is not available with 'stream'");
+  }
   if (job.stream) job.prompt_logprobs.reset();
   job.token_ids = fields.flag("return_token_ids", false);
   job.tokens_as_ids = fields.flag("return_tokens_as_token_ids", options_.return_tokens_as_token_ids);
@@ -246,19 +251,23 @@ void JobReader::add_requests(const Fields& fields, const std::optional<Grammar>&
       .logprobs = job.logprobs,
       .prompt_logprobs = job.echo && !job.chat ? std::max(job.logprobs, job.prompt_logprobs) : job.prompt_logprobs,
       .cache_salt = fields.text("cache_salt").value_or("")};
-  if (common.stop_tokens.size() > kMaxStopTokens)
+  if (common.stop_tokens.size() > kMaxStopTokens) {
     refuse("stop_token_ids", "'stop_token_ids' has more than {} tokens", kMaxStopTokens);
-  if (common.cache_salt.size() > kMaxPhraseBytes)
+  }
+  if (common.cache_salt.size() > kMaxPhraseBytes) {
     refuse("cache_salt", "'cache_salt' is longer than {} bytes", kMaxPhraseBytes);
+  }
   // Nothing can follow the end of a grammar.
-  if (!fields.flag("ignore_eos", false) || grammar)
+  if (!fields.flag("ignore_eos", false) || grammar) {
     common.stop_tokens.insert(common.stop_tokens.end(), end_tokens_.begin(), end_tokens_.end());
+  }
 
   for (Prompt& prompt : job.prompts) {
     common.max_tokens = fit_to_context(fields, job, prompt);
-    if (job.min_tokens > common.max_tokens)
+    if (job.min_tokens > common.max_tokens) {
       refuse("min_tokens", "'min_tokens' is {}, but at most {} tokens can be generated", job.min_tokens,
              common.max_tokens);
+    }
     job.requests.insert(job.requests.end(), job.samples, common);
   }
   check_size(job);
@@ -298,8 +307,9 @@ Job JobReader::read_chat(const Json& body) const {
   const std::string text = render_chat(fields);
   job.prompts = {{encode(fields, text, true)}};
   const Fields last(fields.get("messages").back());
-  if (job.echo && last.get("role") == "assistant" && last.get("content").is_string())
+  if (job.echo && last.get("role") == "assistant" && last.get("content").is_string()) {
     job.prompts[0].echo = last.get("content");
+  }
 
   ReplyRules& rules = job.reply_rules;
   rules.markup = model_.text.markup();

@@ -99,8 +99,9 @@ void JobRunner::advance(uint64_t key, size_t choice, Progress progress) {
     if (progress.finish == Finish::error) throw ApiError(progress.request_at_fault ? 400 : 500, progress.error);
     record(active, sequence, progress);
     sequence.choice.add(std::move(progress));
-    if (active.job.stream)
+    if (active.job.stream) {
       active.exchange->send(active.writer.events(choice, sequence.choice.take_output(), sequence.choice.usage()));
+    }
   } catch (const std::exception& error) {
     const ApiError failure = to_api_error(error);
     log_warning("request {} failed: {}", printable(active.job.id), printable(failure.what()));

@@ -49,8 +49,9 @@ std::optional<Grammar> read_response_format(const Fields& fields) {
   if (type == "text") return std::nullopt;
   if (type == "json_object") return any_object();
   if (type == "structural_tag") return structural_tag_grammar(fields.get("response_format"));
-  if (type != "json_schema")
+  if (type != "json_schema") {
     refuse("response_format.type", "'response_format.type' must be text, json_object, json_schema or structural_tag");
+  }
   const Fields wrapper = format.inner("json_schema");
   if (!wrapper.has("schema")) wrapper.refuse_value("schema", "a JSON schema");
   return json_grammar(read_document(wrapper, "schema"));
@@ -68,12 +69,14 @@ const Json& find_tool(const Json& tools, const std::string& name) {
 void refuse_unsupported(const Fields& fields) {
   for (const char* name : {"suffix", "prompt_embeds", "logits_processors", "audio"}) {
     const Json& value = fields.get(name);
-    if (value.is_string() ? !value.get_ref<const std::string&>().empty() : !value.empty())
+    if (value.is_string() ? !value.get_ref<const std::string&>().empty() : !value.empty()) {
       refuse(name, "'{}' is not supported", name);
+    }
   }
   if (fields.flag("use_beam_search", false)) refuse("use_beam_search", "beam search is not supported");
-  if (fields.bits("priority").value_or(0) != 0)
+  if (fields.bits("priority").value_or(0) != 0) {
     refuse("priority", "'priority' must be 0: requests run in order of arrival");
+  }
 }
 
 Sampling read_sampling(const Fields& fields, const GenerationDefaults& defaults, int vocab_size) {
@@ -109,11 +112,13 @@ std::optional<Grammar> read_output_grammar(const Fields& fields) {
   if (outputs.has("json")) grammars.push_back(json_grammar(read_document(outputs, "json"), whitespace));
   if (outputs.flag("json_object", false)) grammars.push_back(any_object(whitespace));
   if (const auto pattern = outputs.text("regex")) grammars.push_back(regex_grammar(*pattern));
-  if (outputs.has("choice"))
+  if (outputs.has("choice")) {
     grammars.push_back(choice_grammar(outputs.texts("choice", kMaxChoiceTexts, kMaxGrammarBytes)));
+  }
   if (const auto text = outputs.text("grammar")) grammars.push_back(written_grammar(*text));
-  if (outputs.has("structural_tag"))
+  if (outputs.has("structural_tag")) {
     grammars.push_back(structural_tag_grammar(read_document(outputs, "structural_tag")));
+  }
 
   if (grammars.size() > 1 || (grammars.empty() && !fields.get("structured_outputs").empty())) {
     refuse("structured_outputs",

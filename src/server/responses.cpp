@@ -87,8 +87,9 @@ Json ResponseWriter::usage_object(const Usage& usage) const {
   object["total_tokens"] = usage.prompt_tokens + usage.completion_tokens;
   object["completion_tokens"] = usage.completion_tokens;
   if (job_.cached_token_details) object["prompt_tokens_details"]["cached_tokens"] = usage.cached_tokens;
-  if (job_.reply_rules.markup.has_reasoning())
+  if (job_.reply_rules.markup.has_reasoning()) {
     object["completion_tokens_details"]["reasoning_tokens"] = usage.reasoning_tokens;
+  }
   return object;
 }
 
@@ -117,8 +118,9 @@ Json ResponseWriter::completion_logprobs(size_t choice, const Output& output) {
     const auto add_candidate = [&](int32_t token, float logprob) {
       if (const auto [name, fresh] = seen.insert(token_name(token)); fresh) top.add(*name, finite(logprob));
     };
-    for (const Candidate& candidate : likeliest(scored, *job_.logprobs))
+    for (const Candidate& candidate : likeliest(scored, *job_.logprobs)) {
       add_candidate(candidate.token, candidate.logprob);
+    }
     add_candidate(scored.token, scored.logprob);
     add(scored.token, finite(scored.logprob), top.take());
   };
@@ -149,8 +151,9 @@ Json ResponseWriter::chat_logprobs(const Output& output) const {
   for (const ScoredToken& scored : output.tokens) {
     content.push_back(entry(scored.token, scored.logprob));
     Json& top = content.back()["top_logprobs"] = Json::array();
-    for (const Candidate& candidate : likeliest(scored, *job_.logprobs))
+    for (const Candidate& candidate : likeliest(scored, *job_.logprobs)) {
       top.push_back(entry(candidate.token, candidate.logprob));
+    }
   }
   return ObjectBuilder(1).add("content", std::move(content)).take();
 }

@@ -65,10 +65,12 @@ class Api final : public HttpHandler {
     }
     if (auto preflight = apply_cors(options_.allowed_origins, request)) return preflight;
     const Route* route = find_route(request);
-    if ((route == nullptr || route->needs_key()) && !keys_.admit(request))
+    if ((route == nullptr || route->needs_key()) && !keys_.admit(request)) {
       return HttpResponse{401, R"({"error":"Unauthorized"})"};
-    if (route == nullptr)
+    }
+    if (route == nullptr) {
       return ApiError(404, fmt::format("there is no route {}", printable(request.path, 100))).response();
+    }
     if (route->method != method_of(request)) {
       request.reply_headers.emplace_back("Allow", route->method);
       return ApiError(405, fmt::format("{} takes {}", route->path, route->method)).response();
@@ -109,8 +111,9 @@ class Api final : public HttpHandler {
   void answered(const HttpRequest& request, int status) override {
     const Route* route = find_route(request);
     const bool routine = route != nullptr && !route->needs_key() && status == 200;
-    if (options_.log_access && !routine)
+    if (options_.log_access && !routine) {
       log_info("{} {} {} {}", request.peer, printable(request.method, 20), printable(request.path, 100), status);
+    }
   }
 
   bool tick() override {

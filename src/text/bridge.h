@@ -100,8 +100,9 @@ std::string call(std::string_view context, Function function, Args... args) {
   const auto assign = [](void* target, BridgeBytes bytes) noexcept {
     *static_cast<std::string*>(target) = view(bytes);
   };
-  if (!function(args..., BridgeSink{&written, assign}))
+  if (!function(args..., BridgeSink{&written, assign})) {
     fail("{}: {}", context, printable(without_excerpt(written), 600));
+  }
   return written;
 }
 

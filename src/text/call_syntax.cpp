@@ -67,10 +67,11 @@ bool add_call(std::string_view name, const std::optional<Json>& arguments, Calls
 // Takes one object with a name and arguments, or a list of them.
 bool add_json_calls(const std::optional<Json>& value, Calls& calls) {
   if (!value) return false;
-  if (value->is_array())
+  if (value->is_array()) {
     return !value->empty() && std::ranges::all_of(*value, [&](const Json& one) {
       return add_json_calls(std::optional<Json>(std::in_place, one), calls);
     });
+  }
   const Json& name = member(*value, "name");
   const Json& given = member(*value, value->contains("arguments") ? "arguments" : "parameters");
   if (!name.is_string() || (given.is_null() && value->size() > 2)) return false;
@@ -131,8 +132,10 @@ Calls read_parameters(std::string_view& text, const Json& tools) {
       if (raw->ends_with('\n')) raw->remove_suffix(1);
       arguments[key] = typed_value(*raw, tools, name, key);
     }
-    if (!reader.take("</function>") || !add_call(name, std::optional<Json>(std::in_place, std::move(arguments)), calls))
+    if (!reader.take("</function>") ||
+        !add_call(name, std::optional<Json>(std::in_place, std::move(arguments)), calls)) {
       return {};
+    }
   }
   return calls;
 }
@@ -188,8 +191,9 @@ Calls read_separated(std::string_view& text, const Json& /*tools*/) {
   while (reader.take("<｜tool▁call▁begin｜>")) {
     const std::string_view name = reader.take_name();
     if (!reader.take("<｜tool▁sep｜>") || !add_call(name, reader.take_value(), calls) ||
-        !reader.take("<｜tool▁call▁end｜>"))
+        !reader.take("<｜tool▁call▁end｜>")) {
       return {};
+    }
   }
   return calls;
 }

@@ -108,8 +108,9 @@ struct ChatModel::State {
 ChatModel::ChatModel(const fs::path& folder, const ChatOptions& options, bool with_tokenizer)
     : state_(std::make_unique<State>()) {
   const Json config = read_tokenizer_config(folder);
-  if (const fs::path file = folder / "tokenizer.json"; with_tokenizer && is_present(file))
+  if (const fs::path file = folder / "tokenizer.json"; with_tokenizer && is_present(file)) {
     state_->tokenizer.emplace(file, config);
+  }
   state_->end_of_sequence = token_text(config.value("eos_token", Json()));
   state_->variables = template_variables(config, options.template_kwargs);
   state_->format = content_format(options.content_format);

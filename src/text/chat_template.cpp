@@ -197,8 +197,9 @@ std::string ChatTemplate::run(const Json& variables) const {
 }
 
 std::string ChatTemplate::render(Conversation conversation) const {
-  if (!conversation.messages.is_array() || conversation.messages.empty())
+  if (!conversation.messages.is_array() || conversation.messages.empty()) {
     fail("'messages' must be a list of at least one message");
+  }
   for (Json& message : conversation.messages) normalize_message(message);
   const bool continues = conversation.continue_final_message;
   if (continues) mark_continuation(conversation.messages.back());

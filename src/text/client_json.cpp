@@ -24,8 +24,9 @@ Json parse_client_json(std::string_view text, std::string_view source) {
     }
     if (c == '{') key_counts.push_back(0);
     if (c == '}' && key_counts.size() > 1) key_counts.pop_back();
-    if (c == ':' && ++key_counts.back() > kMaxKeysInObject)
+    if (c == ':' && ++key_counts.back() > kMaxKeysInObject) {
       fail("{} has an object with more than {} keys", source, kMaxKeysInObject);
+    }
   }
   return parse_json(text, source);
 }

@@ -205,8 +205,9 @@ const BridgeVocabulary* GrammarCompiler::vocabulary() const {
 
 std::vector<std::shared_ptr<TokenFilter>> GrammarCompiler::compile(const Grammar& grammar, ReplyStart start,
                                                                    int copies) const {
-  if (grammar.lark.size() > kMaxGrammarBytes)
+  if (grammar.lark.size() > kMaxGrammarBytes) {
     fail("the schema or grammar is larger than {}", format_bytes(kMaxGrammarBytes));
+  }
   check_grammar_cost(grammar.lark);
   Json grammars = Json::array();
   grammars.push_back({{"lark_grammar", reply_rules(markup_, start)}});

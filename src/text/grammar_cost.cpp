@@ -21,8 +21,9 @@ bool is_terminal_name(std::string_view name) {
 
 // Takes a name, a string, a regular expression, a special token or one character. Empty at the end.
 std::string_view take_symbol(std::string_view& text) {
-  while ((text = trim_left(text)).starts_with('#') || text.starts_with("//"))
+  while ((text = trim_left(text)).starts_with('#') || text.starts_with("//")) {
     text.remove_prefix(std::min(text.find('\n'), text.size()));
+  }
   if (text.empty()) return text;
   size_t size = 1;
   if (is_name_character(text[0])) {

@@ -174,8 +174,9 @@ class SpanParser final : public SteppingParser {
     const std::string_view text = trim_left(pending_);
     const size_t skipped = pending_.size() - text.size();
     if (text.starts_with(reasoning_->open)) return pass_markup(skipped + reasoning_->open.size(), State::reasoning);
-    if (text.starts_with(reasoning_->close))
+    if (text.starts_with(reasoning_->close)) {
       return pass_markup(skipped + reasoning_->close.size(), State::first_content);
+    }
     const bool undecided = reasoning_->open.starts_with(text) || reasoning_->close.starts_with(text);
     return (ended_ || !undecided) && enter(State::first_content);
   }
@@ -184,16 +185,18 @@ class SpanParser final : public SteppingParser {
     // An opener may be mere talk of a call, or a call by a model that forgot to close its reasoning. Only the rest of
     // the reply tells which, so it is held.
     std::vector<std::string_view> markers = {reasoning_->close};
-    if (calls_ != nullptr && !contains(pending_, reasoning_->close))
+    if (calls_ != nullptr && !contains(pending_, reasoning_->close)) {
       markers.insert(markers.end(), calls_->opens.begin(), calls_->opens.end());
+    }
     const Sighting sighting = find_marker(pending_, markers);
     out_.reasoning += take(trim_right(std::string_view(pending_).substr(0, certain_size(sighting))).size());
     if (sighting.at == kNowhere) return false;
     const size_t end = pending_.find(sighting.marker) + sighting.marker.size();
     if (sighting.marker == reasoning_->close) return pass_markup(end, State::first_content);
     if (!ended_) return false;
-    if (std::string_view rest = std::string_view(pending_).substr(end); !read_calls(rest).empty())
+    if (std::string_view rest = std::string_view(pending_).substr(end); !read_calls(rest).empty()) {
       return enter(State::content);
+    }
     out_.reasoning += trim_right(take(kNowhere));
     return false;
   }
@@ -214,8 +217,9 @@ class SpanParser final : public SteppingParser {
 
   bool step_content() {
     std::vector<std::string_view> markers;
-    if (calls_ != nullptr && malformed_calls_ < kMaxMalformedCalls)
+    if (calls_ != nullptr && malformed_calls_ < kMaxMalformedCalls) {
       markers.assign(calls_->opens.begin(), calls_->opens.end());
+    }
     if (reasoning_ != nullptr && reasoning_->anywhere) markers.push_back(reasoning_->open);
     const Sighting sighting = find_marker(pending_, markers);
     const std::string_view certain = std::string_view(pending_).substr(0, certain_size(sighting));
@@ -233,8 +237,10 @@ class SpanParser final : public SteppingParser {
   // Calls must run up to their closer, though a model that ends its reply may leave that out.
   std::vector<ToolCall> read_calls(std::string_view& text) const {
     std::vector<ToolCall> calls = calls_->read(text, *rules_.tools);
-    if (!calls_->close.empty() && !LiteralReader(text).take(calls_->close) && (cut_short_ || !trim_left(text).empty()))
+    if (!calls_->close.empty() && !LiteralReader(text).take(calls_->close) &&
+        (cut_short_ || !trim_left(text).empty())) {
       calls.clear();
+    }
     return calls;
   }
 

@@ -168,8 +168,9 @@ void Tokenizer::read_vocabulary(const std::filesystem::path& file) {
   strips_first_space_ = decoder.strips_first_space;
 
   for (const ListedToken& token : list_tokens(handle_.get())) {
-    if (token.id >= kMaxTokenId)
+    if (token.id >= kMaxTokenId) {
       fail("{} has the token id {}; ids must be below {}", file.string(), token.id, kMaxTokenId);
+    }
     if (token.id >= tokens_.size()) tokens_.resize(token.id + 1);
     tokens_[token.id] = {token.spelling, decoder.bytes(token), token.special};
     if (token.added) added_[token.spelling] = static_cast<int32_t>(token.id);

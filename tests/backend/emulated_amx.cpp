@@ -17,8 +17,9 @@ struct EmulatedUnit {
 
   template <int Tile>
   static void load(const void* from, int64_t stride) {
-    for (int row = 0; row < 16; ++row)
+    for (int row = 0; row < 16; ++row) {
       std::memcpy(registers[Tile][row], static_cast<const char*>(from) + row * stride, 64);
+    }
   }
 
   template <int Tile>

@@ -52,8 +52,9 @@ class PagedModel final : public Forward {
     best_.clear();
     for (const StepSequence& sequence : step.sequences) run(step, sequence);
     logits_.assign(received.with_logits() ? best_.size() * kVocab : 0, 0);
-    for (size_t row = 0; row < logits_.size() / kVocab; ++row)
+    for (size_t row = 0; row < logits_.size() / kVocab; ++row) {
       logits_[row * kVocab + std::max(best_[row].token, 0)] = 5;
+    }
     for (size_t row = 0; row < sent.draws.size(); ++row) {
       if (sent.draws[row].temperature != 0) best_.at(row).token = sent.draws[row].top_k;
     }
@@ -136,8 +137,9 @@ class Rig {
  private:
   static MemoryPlan plan_for(const std::vector<Mask>& masks, int spare_pages) {
     MemoryPlan memory{.limits = {.tokens = 40, .sequences = 6, .output_rows = 8, .context = 300}};
-    for (const Mask& mask : masks)
+    for (const Mask& mask : masks) {
       memory.groups.push_back({mask, static_cast<int>(pages_held(mask, 300, 40)) + spare_pages});
+    }
     return memory;
   }
 

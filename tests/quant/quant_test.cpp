@@ -97,8 +97,9 @@ class Generator {
     const bool packed = bits < 8 || (is_integer(element) && bits == 8 && below(2) == 0);
     plane.word_bytes = !packed ? bits / 8 : below(2) == 0 ? 4 : 1 << below(4);
     plane.packs_rows = packed && below(3) == 0;
-    if (bits == 4 && below(2) == 0)
+    if (bits == 4 && below(2) == 0) {
       plane.order = plane.word_bytes == 4 ? FieldOrder::interleaved : FieldOrder::high_first;
+    }
     if ((bits == 3 || bits == 5) && plane.word_bytes == 4 && below(2) == 0) plane.order = FieldOrder::padded;
     const int64_t lines = plane.packs_rows ? cols : rows;
     const int64_t fields = plane.packs_rows ? rows : cols;
@@ -112,8 +113,9 @@ class Generator {
     std::vector<std::byte>& bytes = storage_.emplace_back(lines * words * plane.word_bytes);
     // Floats get a clear bit in their exponent, and so are finite.
     const bool is_float = element >= Element::e4m3;
-    for (std::byte& byte : bytes)
+    for (std::byte& byte : bytes) {
       byte = static_cast<std::byte>(element == Element::e8m0 ? 120 + below(10) : random_() & (is_float ? 0xBF : 0xFF));
+    }
     plane.data = bytes.data();
     return plane;
   }
@@ -246,8 +248,9 @@ TEST(QuantMatrix, PartsAddUpEvenWhenCutsCrossARotation) {
     const Floats left = product(matrix.slice_rows(rows).slice_cols({0, cut}), {x.begin(), x.begin() + cut});
     const Floats right = product(matrix.slice_rows(rows).slice_cols({cut, 96 - cut}), {x.begin() + cut, x.end()});
     ASSERT_EQ(std::ssize(left), rows.count);
-    for (int64_t row = 0; row < rows.count; ++row)
+    for (int64_t row = 0; row < rows.count; ++row) {
       ASSERT_NEAR(left[row] + right[row], whole[rows.first + row], 1e-3) << "seed " << seed;
+    }
   }
 }
 

@@ -100,8 +100,9 @@ TEST(StopStrings, CutAtTheFirstToCompleteHoweverTheTextArrives) {
 
     StopStrings scanner(stops, include);
     std::string seen;
-    for (size_t at = 0, size = 0; at < text.size(); at += size)
+    for (size_t at = 0, size = 0; at < text.size(); at += size) {
       seen += scanner.push(text.substr(at, size = 1 + random() % 5));
+    }
     EXPECT_EQ(seen + scanner.finish(), expected) << text;
     EXPECT_EQ(scanner.hit(), hit) << text;
   }

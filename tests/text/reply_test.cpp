@@ -143,8 +143,9 @@ TEST(ReplyParser, ReadsEachSyntaxHoweverItIsCut) {
   for (const Case& one : cases()) {
     SCOPED_TRACE(one.text);
     EXPECT_EQ(parse(rules_for(one), one.text), one.expected);
-    for (int round = 0; round < 30; ++round)
+    for (int round = 0; round < 30; ++round) {
       ASSERT_EQ(parse(rules_for(one), one.text, &random), parse(rules_for(one), one.text));
+    }
   }
 }
 

@@ -273,8 +273,9 @@ void Attention::finish(const AttentionOp& op, const Task& task, std::span<const 
     for (const Partial& partial : partials) largest = std::max(largest, partial.states[query].largest);
     const auto weight = [&](float score) { return score == largest ? 1 : std::exp(score - largest); };
     float total = sinks == nullptr ? 0 : weight(sinks[head]);
-    for (const Partial& partial : partials)
+    for (const Partial& partial : partials) {
       total += partial.states[query].total * weight(partial.states[query].largest);
+    }
 
     float* output = row_of(op.output, row) + int64_t{head} * math.head_dim;
     std::fill_n(output, math.head_dim, 0.0F);

@@ -38,8 +38,10 @@ Rows Multiplier::rotation_rows(int rows, int width) {
 void Multiplier::side_by_side(const Task& task, std::span<const Operand* const> operands) {
   for (int first_col = 0; !operands.empty();) {
     size_t count = 1;
-    while (count < std::min<size_t>(operands.size(), kMaxSiblings) && can_share_launch(*operands[0], *operands[count]))
+    while (count < std::min<size_t>(operands.size(), kMaxSiblings) &&
+           can_share_launch(*operands[0], *operands[count])) {
       ++count;
+    }
     launch(task, operands.first(count), first_col, false);
     for (const Operand* operand : operands.first(count)) first_col += operand->output_width;
     operands = operands.subspan(count);

@@ -13,8 +13,9 @@ DecoderSpec describe_gemma3(const Config& stored) {
       "num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
       "hidden_activation": "gelu_pytorch_tanh", "max_position_embeddings": 131072, "tie_word_embeddings": true,
       "query_pre_attn_scalar": 256, "sliding_window": 4096, "rope_theta": 1e6})");
-  if (config["use_bidirectional_attention"].flag_or(false))
+  if (config["use_bidirectional_attention"].flag_or(false)) {
     config["use_bidirectional_attention"].refuse("nibble serves only causal models");
+  }
   const Config local_rope = config["rope_parameters"][kSlidingAttention].or_else(Config::parse(
       fmt::format(R"({{"rope_theta": {}}})", config["rope_local_base_freq"].positive_or(1e4)), "rope_local_base_freq"));
   const int period = config.any_of({"sliding_window_pattern", "_sliding_window_pattern"}).size_or(6);

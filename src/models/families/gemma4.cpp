@@ -69,8 +69,9 @@ DecoderSpec describe_gemma4(const Config& stored) {
       "max_position_embeddings": 131072, "tie_word_embeddings": true, "sliding_window": 512,
       "rope_parameters": {"sliding_attention": {"rope_theta": 1e4},
       "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}})");
-  if (config["use_bidirectional_attention"].json() == "\"all\"")
+  if (config["use_bidirectional_attention"].json() == "\"all\"") {
     config["use_bidirectional_attention"].refuse("nibble serves only causal models");
+  }
   SpecBuilder builder(config);
   DecoderSpec& spec = builder.spec();
   spec.embedding_scale = std::sqrt(static_cast<float>(spec.hidden));
@@ -87,14 +88,16 @@ DecoderSpec describe_gemma4(const Config& stored) {
     const bool shares = n >= first_sharing;
     AttentionOptions options = attention_options(builder, config, n);
     if (shares) {
-      if (!last_of_type.contains(options.layer_type))
+      if (!last_of_type.contains(options.layer_type)) {
         config["num_kv_shared_layers"].refuse("then no layer writes the keys that others read");
+      }
       const AttentionMath& writer = spec.layers[last_of_type[options.layer_type]].attention.math;
       options.kv_heads = writer.kv_heads;
       options.head_dim = writer.head_dim;
       options.kv_source = KvSource::other_layer;
-      for (const char* unused : {"self_attn.k_", "self_attn.v_"})
+      for (const char* unused : {"self_attn.k_", "self_attn.v_"}) {
         builder.set_aside(unused, "keys and values of layers that read an earlier layer's");
+      }
     } else {
       last_of_type[options.layer_type] = n;
     }

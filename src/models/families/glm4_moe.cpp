@@ -6,8 +6,9 @@ namespace nibble {
 DecoderSpec describe_glm4_moe(const Config& stored) {
   const Config config = with_defaults(
       stored, R"({"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5})");
-  if (config["topk_group"].size_or(1) < config["n_group"].size_or(1))
+  if (config["topk_group"].size_or(1) < config["n_group"].size_or(1)) {
     config["n_group"].refuse("nibble does not route by groups of experts");
+  }
   SpecBuilder builder(config);
   for (int n = 0; n < builder.layers(); ++n) {
     LayerSpec& layer = builder.add_layer();

@@ -9,8 +9,9 @@ DecoderSpec describe_gpt_oss(const Config& stored) {
       "rms_norm_eps": 1e-5, "rope_theta": 150000, "rope_parameters": {"rope_type": "yarn", "factor": 32, "truncate": false,
       "original_max_position_embeddings": 4096}})");
   for (const auto& [key, value] : {std::pair("swiglu_limit", kSwishLimit), std::pair("swiglu_alpha", kSwishSlope)}) {
-    if (static_cast<float>(config[key].number_or(value)) != value)
+    if (static_cast<float>(config[key].number_or(value)) != value) {
       config[key].refuse("nibble implements only the published value");
+    }
   }
   const bool bias = config["attention_bias"].flag_or(true);
   SpecBuilder builder(config);

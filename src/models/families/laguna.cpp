@@ -49,8 +49,9 @@ DecoderSpec describe_laguna(const Config& stored) {
                                .qkv_bias = bias,
                                .output_bias = bias,
                                .gate = gate_of(config["gating"])};
-    if (attention.layer_type == kSlidingAttention && config["swa_rope_parameters"])
+    if (attention.layer_type == kSlidingAttention && config["swa_rope_parameters"]) {
       attention.rope = config["swa_rope_parameters"];
+    }
     layer.attention = builder.attention(attention);
 
     const Config listed = config["mlp_only_layers"];

@@ -93,8 +93,9 @@ void multiply_one_token(SlabDecoder<Kind> decoder, const float* inputs, int64_t 
         }
       }
     }
-    for (int row = 0; row < kSlabRows; row += kLanes)
+    for (int row = 0; row < kSlabRows; row += kLanes) {
       store(products + row, load<Floats>(products + row) + sums[row / kLanes]);
+    }
   }
 }
 

@@ -66,8 +66,9 @@ inline void quantize(const float* values, const InputForm& form, std::byte* tile
 
 NIBBLE_INLINE void load_integer_scales(const Weights& weights, const std::byte* group, float* scales) {
   const float factor = weights.global_scale * (weights.codes == CodeKind::fp4 ? 0.5F : 1.0F);
-  for (int row = 0; row < kSlabRows; row += kLanes)
+  for (int row = 0; row < kSlabRows; row += kLanes) {
     store(scales + row, load_scales(weights.scales, group, row) * factor);
+  }
 }
 
 inline constexpr int kQuads = std::tuple_size_v<Quads>;

@@ -138,8 +138,9 @@ __device__ __forceinline__ void publish(const WarpAttention<Tiling>& state, int 
     if (head >= heads) continue;
     float2* sums = &as<float2>(Shared::page(warp_index())) + head * Tiling::kValueDims / 2 + lane_index() % 4;
 #pragma unroll
-    for (int i = 0; i < Tiling::kValueDims / 8; ++i)
+    for (int i = 0; i < Tiling::kValueDims / 8; ++i) {
       sums[4 * i] = {state.sums[i][2 * half], state.sums[i][2 * half + 1]};
+    }
     if (lane_index() % 4 == 0) Shared::weights(warp_index())[head] = {state.most[half], state.total[half]};
   }
 }

@@ -37,8 +37,9 @@ TensorMap map_panels(const Rows& rows, int row_count, int width, int tile_rows) 
                          : kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, rows.data, size.data(), &row_bytes,
                                    box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result != CUDA_SUCCESS)
+  if (result != CUDA_SUCCESS) {
     fail("the NVIDIA driver could not make a tensor map (error {})", static_cast<int>(result));
+  }
   return std::bit_cast<TensorMap>(map);
 }
 
@@ -133,8 +134,9 @@ void multiply_gemm(Launcher& launcher, const Product& product, const PartialSums
         map_panels(product.input.rows, product.rows, input_width(product.input, product.matrices.views[0]), tile_rows);
   }
   plan_ring(args, limits, tile_rows, most_resident > 1);
-  if (!routed)
+  if (!routed) {
     args.splits = choose_splits(product, limits, count_strips(args) * row_tiles, tile_rows, partial_sums.capacity);
+  }
   const SplitSums split = args.splits > 1 ? divert_to_splits(args, partial_sums.data) : SplitSums{};
 
   const int shared_bytes = args.stages * args.stage_bytes + kGemmSpareBytes;

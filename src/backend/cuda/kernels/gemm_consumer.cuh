@@ -50,8 +50,9 @@ class ScaledReader {
 
   __device__ __forceinline__ void begin_group(int group) {
     uint32_t both = reader_.bf16_scales(group);
-    if constexpr (!F::kInteger && F::kRawExponent != 0)
+    if constexpr (!F::kInteger && F::kRawExponent != 0) {
       both = multiply_bf16(both, bf16_pair_power_of_two(kFloatScaleBoost));
+    }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       scales_[row] = __byte_perm(both, 0, row == 0 ? 0x1010 : 0x3232);

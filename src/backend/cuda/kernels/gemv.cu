@@ -222,8 +222,9 @@ __device__ __forceinline__ void stage_row(const Share& share, int row) {
   }
   float squares = 0;
 #pragma unroll 1
-  for (; col < matrix.cols; col += stride)
+  for (; col < matrix.cols; col += stride) {
     put(col, read_columns(input, order, width, share.source_rows[row], col, squares).packed());
+  }
   if (!input.norm.enabled) return;
   squares = warp_sum(squares);
   if (lane_index() == 0) books().squares[row][warp_index()] = squares;

@@ -99,8 +99,9 @@ class HeadPreparer {
         if (dim(i) < end) elements[slot + dim(i)] = element;
       }
     };
-    if (cache.type == CacheType::bf16)
+    if (cache.type == CacheType::bf16) {
       return write_all(&as<uint16_t>(cache.data), [](float value) { return to_bf16(value); });
+    }
     if (cache.type == CacheType::float32) return write_all(&as<float>(cache.data), [](float value) { return value; });
     const float scale = kind == HeadKind::key ? cache.key_scale : cache.value_scale;
     write_all(&as<uint8_t>(cache.data), [&](float& value) {

@@ -49,8 +49,9 @@ __global__ void __launch_bounds__(kThreads) repack_kernel(const __grid_constant_
   const int group = stored.groups == 1 ? 0 : index * layout.groups + entry / kTileRows;
   const int64_t source = stored_row(entry % kTileRows) * stored.groups + group;
   const int size = scale_bytes(layout.scales);
-  for (int i = 0; i < size; ++i)
+  for (int i = 0; i < size; ++i) {
     unit[unit_code_bytes(layout.codes) + entry * size + i] = stored.scales[source * size + i];
+  }
   if (layout.has_zeros) unit[layout.zeros_at + entry] = stored.zeros[source];
   if (matrix.row_scales != nullptr && index == 0) {
     matrix.row_scales[stored.first_row + tile * kTileRows + entry] = scale_at(stored.scale_kind, stored.scales, source);

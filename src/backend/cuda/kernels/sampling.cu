@@ -80,8 +80,9 @@ __device__ __forceinline__ void for_own_logits(const float* logits, int vocab, T
   for (int index = thread_index(); index < count; index += kBatch * kDrawThreads) {
     float values[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
+    for (int i = 0; i < kBatch; ++i) {
       values[i] = logits[set.first + min(index + i * kDrawThreads, count - 1) * set.stride];
+    }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (index + i * kDrawThreads < count) take(values[i]);
@@ -95,8 +96,9 @@ __device__ __forceinline__ uint32_t key_reached_by(int count, const OwnCount& ow
   uint32_t key = 0;
 #pragma unroll 1
   for (uint32_t bit = 1U << 31; bit != 0; bit >>= 1) {
-    if (reduce_block(own_count(key | bit), [](int own) { return __reduce_add_sync(kAllLanes, own); }) >= count)
+    if (reduce_block(own_count(key | bit), [](int own) { return __reduce_add_sync(kAllLanes, own); }) >= count) {
       key |= bit;
+    }
   }
   return key;
 }
