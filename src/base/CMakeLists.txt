@@ -1,4 +1,6 @@
 nibble_library(base
-  SOURCES error.cpp findings.cpp json.cpp log.cpp mapped_file.cpp numbers.cpp pattern.cpp shared_module.cpp system.cpp thread_pool.cpp
+  SOURCES
+    error.cpp findings.cpp json.cpp log.cpp mapped_file.cpp numbers.cpp pattern.cpp shared_module.cpp strings.cpp
+    system.cpp text_file.cpp thread_pool.cpp utf8.cpp
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
   PRIVATE spdlog::spdlog PkgConfig::PCRE2 ${CMAKE_DL_LIBS})

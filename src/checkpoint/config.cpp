@@ -1,11 +1,11 @@
 #include "checkpoint/config.h"
 
-#include <algorithm>
-#include <cctype>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/strings.h"
+#include "base/text_file.h"
 
 namespace nibble {
 
@@ -144,11 +144,7 @@ std::string Config::text() const {
   return value_->get<std::string>();
 }
 
-std::string Config::lowercase_or(std::string_view fallback) const {
-  std::string value = text_or(fallback);
-  std::ranges::transform(value, value.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  return value;
-}
+std::string Config::lowercase_or(std::string_view fallback) const { return lower_case(text_or(fallback)); }
 
 uint64_t Config::digest() const { return value_ == nullptr ? 0 : std::hash<std::string>()(value_->dump()); }
 

@@ -6,8 +6,8 @@
 #include <filesystem>
 
 #include "base/error.h"
-#include "base/json.h"
 #include "base/numbers.h"
+#include "base/text_file.h"
 
 namespace nibble {
 namespace {

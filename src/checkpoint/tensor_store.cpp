@@ -5,7 +5,7 @@
 #include <iterator>
 #include <set>
 
-#include "base/json.h"
+#include "base/text_file.h"
 #include "checkpoint/safetensors.h"
 
 namespace nibble {

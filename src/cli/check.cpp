@@ -1,8 +1,8 @@
 #include <unistd.h>
 
-#include <cstdlib>
 #include <iostream>
 
+#include "base/system.h"
 #include "cli/commands.h"
 #include "cli/inspection.h"
 
@@ -17,7 +17,7 @@ int check(const Options& options) {
   });
   if (found) inspect(headers, options, report);
   for (const std::string& note : options.notes) report.plan.findings.notes.add(note);
-  const bool colour = isatty(STDOUT_FILENO) != 0 && std::getenv("NO_COLOR") == nullptr;
+  const bool colour = isatty(STDOUT_FILENO) != 0 && environment("NO_COLOR").empty();
   std::cout << (options.json ? to_json(report) : to_text(report, colour));
   return report.plan.findings.ok() ? 0 : 1;
 }

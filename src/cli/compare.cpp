@@ -5,6 +5,7 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "base/text_file.h"
 #include "cli/commands.h"
 #include "cli/matrix_distance.h"
 #include "cli/sample_text.h"

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "base/text_file.h"
 #include "cli/options.h"
 
 namespace nibble {

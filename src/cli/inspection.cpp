@@ -1,5 +1,6 @@
 #include "cli/inspection.h"
 
+#include "base/strings.h"
 #include "base/system.h"
 #include "cli/startup.h"
 #include "plan/deep_check.h"
@@ -35,7 +36,7 @@ bool looks_whole(const std::filesystem::path& tokenizer) {
   std::error_code error;
   if (std::filesystem::file_size(tokenizer, error) < kLargeBytes || error) return false;
   const MappedFile file(tokenizer);
-  return file.text().substr(0, file.text().find_last_not_of(" \t\r\n") + 1).ends_with("}");
+  return trim_right(file.text()).ends_with("}");
 }
 
 void check_text(const ModelHeaders& headers, const Options& options, LoadPlan& plan) {

@@ -1,11 +1,11 @@
-#include <cstdlib>
 #include <iostream>
 #include <new>
 
 #include "base/log.h"
+#include "base/strings.h"
+#include "base/system.h"
 #include "cli/commands.h"
 #include "cli/startup.h"
-#include "cli/values.h"
 
 namespace nibble {
 namespace {
@@ -14,8 +14,7 @@ constexpr int kFailed = 1;
 constexpr int kBadUsage = 2;
 
 void set_up_logging() {
-  const char* variable = std::getenv("VLLM_LOGGING_LEVEL");
-  const std::string_view level = variable == nullptr ? "" : variable;
+  const std::string_view level = environment("VLLM_LOGGING_LEVEL");
   if (level == "DEBUG") set_log_level(LogLevel::debug);
   if (level == "WARNING") set_log_level(LogLevel::warning);
   if (level == "ERROR" || level == "CRITICAL") set_log_level(LogLevel::error);

@@ -1,11 +1,12 @@
 #include "cli/options.h"
 
 #include <CLI/CLI.hpp>
-#include <cstdlib>
 #include <functional>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "base/strings.h"
+#include "base/system.h"
 #include "cli/values.h"
 #include "cli/version.h"
 #include "cli/vllm_flags.h"
@@ -288,16 +289,13 @@ constexpr auto kCommands = std::to_array<CommandFacts>({
 });
 
 void read_environment(Options& options) {
-  const auto variable = [](const char* name) -> std::string_view {
-    return std::getenv(name) == nullptr ? "" : std::getenv(name);
-  };
-  if (const auto key = variable("VLLM_API_KEY"); !key.empty()) options.server.api_keys = {std::string(key)};
-  const std::string_view allow = variable("VLLM_ALLOW_LONG_MAX_MODEL_LEN");
+  if (const auto key = environment("VLLM_API_KEY"); !key.empty()) options.server.api_keys = {std::string(key)};
+  const std::string_view allow = environment("VLLM_ALLOW_LONG_MAX_MODEL_LEN");
   options.model.memory.allow_long_context = allow == "1" || allow == "true";
-  if (const auto seconds = variable("VLLM_HTTP_TIMEOUT_KEEP_ALIVE"); !seconds.empty()) {
+  if (const auto seconds = environment("VLLM_HTTP_TIMEOUT_KEEP_ALIVE"); !seconds.empty()) {
     options.server.keep_alive_seconds = parse_number("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", seconds, 0.01, 1e6);
   }
-  if (const auto gibibytes = variable("VLLM_CPU_KVCACHE_SPACE"); !gibibytes.empty()) {
+  if (const auto gibibytes = environment("VLLM_CPU_KVCACHE_SPACE"); !gibibytes.empty()) {
     options.model.memory.cpu_cache_bytes =
         static_cast<int64_t>(parse_number("VLLM_CPU_KVCACHE_SPACE", gibibytes, 0.0, 1e6) * 0x1p30);
   }

@@ -6,19 +6,9 @@
 #include <charconv>
 #include <cmath>
 
-namespace nibble {
+#include "base/strings.h"
 
-std::vector<std::string> split(std::string_view text, char separator) {
-  std::vector<std::string> parts(1);
-  for (const char character : text) {
-    if (character == separator) {
-      parts.emplace_back();
-    } else {
-      parts.back() += character;
-    }
-  }
-  return parts;
-}
+namespace nibble {
 
 int64_t parse_size(std::string_view flag, std::string_view text, int64_t most) {
   double amount = 0;

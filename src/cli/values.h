@@ -11,8 +11,6 @@
 // The values of flags, as vLLM writes them. A bad one is a UsageError that names the flag.
 namespace nibble {
 
-std::vector<std::string> split(std::string_view text, char separator);
-
 // k, m, g and t are powers of 1000, and their capitals powers of 1024.
 int64_t parse_size(std::string_view flag, std::string_view text, int64_t most);
 

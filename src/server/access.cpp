@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cctype>
 
+#include "base/strings.h"
 #include "server/api_error.h"
-#include "text/strings.h"
 
 namespace nibble {
 
@@ -25,7 +25,7 @@ bool ApiKeys::admit(const HttpRequest& request) const {
   if (digests_.empty()) return true;
   constexpr std::string_view kScheme = "bearer ";
   const std::string_view authorization = request.header("authorization");
-  if (!starts_with_word(authorization, kScheme)) return false;
+  if (!lower_case(authorization).starts_with(kScheme)) return false;
   // Digests have one length, so neither does a key's length show.
   const Digest given = digest(trim(authorization.substr(kScheme.size())));
   bool matched = false;
@@ -48,11 +48,6 @@ std::optional<HttpResponse> apply_cors(const std::vector<std::string>& allowed_o
   headers.emplace_back("Access-Control-Allow-Headers", request.header("access-control-request-headers"));
   headers.emplace_back("Access-Control-Max-Age", "600");
   return HttpResponse{.content_type = "text/plain"};
-}
-
-bool starts_with_word(std::string_view text, std::string_view lower_case_prefix) {
-  return std::ranges::equal(text.substr(0, lower_case_prefix.size()), lower_case_prefix,
-                            [](unsigned char a, char b) { return std::tolower(a) == b; });
 }
 
 }  // namespace nibble

@@ -28,7 +28,4 @@ class ApiKeys {
 // Adds the CORS headers for an allowed origin, and gives the response to a preflight request.
 std::optional<HttpResponse> apply_cors(const std::vector<std::string>& allowed_origins, HttpRequest& request);
 
-// Whether `text` begins with `prefix`, in whatever case.
-bool starts_with_word(std::string_view text, std::string_view lower_case_prefix);
-
 }  // namespace nibble

@@ -8,6 +8,7 @@
 #include <cctype>
 #include <utility>
 
+#include "base/strings.h"
 #include "server/api_error.h"
 
 namespace nibble {
@@ -19,11 +20,6 @@ constexpr double kSlowestBytesPerSecond = 16 << 10;
 constexpr double kLingerSeconds = 5;
 
 std::string to_string(boost::beast::string_view text) { return {text.data(), text.size()}; }
-
-std::string lower_case(std::string text) {
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return text;
-}
 
 void append_header(std::string_view name, std::string_view value, std::string& head) {
   head.append(name).append(": ");

@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "base/log.h"
-#include "text/strings.h"
+#include "base/utf8.h"
 
 namespace nibble {
 namespace {

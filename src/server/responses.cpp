@@ -5,8 +5,8 @@
 #include <random>
 #include <unordered_set>
 
+#include "base/utf8.h"
 #include "server/fields.h"
-#include "text/strings.h"
 
 namespace nibble {
 namespace {

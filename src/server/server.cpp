@@ -8,11 +8,12 @@
 #include <utility>
 
 #include "base/log.h"
+#include "base/strings.h"
+#include "base/utf8.h"
 #include "server/access.h"
 #include "server/job_reader.h"
 #include "server/job_runner.h"
 #include "server/responses.h"
-#include "text/strings.h"
 
 namespace nibble {
 namespace {
@@ -76,7 +77,7 @@ class Api final : public HttpHandler {
       return ApiError(405, fmt::format("{} takes {}", route->path, route->method)).response();
     }
     // A web page may send other types to any server without asking first.
-    if (route->has_body() && !starts_with_word(request.header("content-type"), "application/json")) {
+    if (route->has_body() && !lower_case(request.header("content-type")).starts_with("application/json")) {
       return ApiError(400, "Unsupported Media Type: send 'Content-Type: application/json'", "", "Bad Request")
           .response();
     }

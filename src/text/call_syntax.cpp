@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/strings.h"
 #include "text/literal_reader.h"
 #include "text/python_text.h"
-#include "text/strings.h"
 
 namespace nibble {
 namespace {

@@ -4,11 +4,13 @@
 #include <optional>
 
 #include "base/error.h"
+#include "base/strings.h"
+#include "base/text_file.h"
+#include "base/utf8.h"
 #include "text/chat_template.h"
 #include "text/detokenizer.h"
 #include "text/markup.h"
 #include "text/reply_parser.h"
-#include "text/strings.h"
 
 namespace nibble {
 namespace {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <ctime>
 
+#include "base/strings.h"
 #include "text/bridge.h"
 #include "text/client_json.h"
 #include "text/python_text.h"
-#include "text/strings.h"
 
 namespace nibble {
 namespace {

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "text/strings.h"
+#include "base/strings.h"
+#include "base/utf8.h"
 
 namespace nibble {
 

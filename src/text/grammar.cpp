@@ -7,7 +7,6 @@
 #include "text/bridge.h"
 #include "text/gbnf.h"
 #include "text/grammar_cost.h"
-#include "text/strings.h"
 
 namespace nibble {
 namespace {

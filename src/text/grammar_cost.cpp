@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/error.h"
-#include "text/strings.h"
+#include "base/strings.h"
 
 namespace nibble {
 namespace {

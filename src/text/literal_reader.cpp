@@ -4,7 +4,8 @@
 #include <charconv>
 #include <nlohmann/json.hpp>
 
-#include "text/strings.h"
+#include "base/strings.h"
+#include "base/utf8.h"
 
 namespace nibble {
 namespace {

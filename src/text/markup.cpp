@@ -4,7 +4,7 @@
 #include <string>
 
 #include "base/error.h"
-#include "text/strings.h"
+#include "base/strings.h"
 
 namespace nibble {
 namespace {

@@ -5,7 +5,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
-#include "text/strings.h"
+#include "base/strings.h"
+#include "base/utf8.h"
 
 namespace nibble {
 namespace {

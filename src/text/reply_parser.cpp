@@ -4,9 +4,9 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "base/strings.h"
 #include "text/literal_reader.h"
 #include "text/python_text.h"
-#include "text/strings.h"
 
 namespace nibble {
 namespace {

@@ -6,8 +6,10 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "base/strings.h"
+#include "base/text_file.h"
+#include "base/utf8.h"
 #include "text/bridge.h"
-#include "text/strings.h"
 
 namespace nibble {
 namespace {
@@ -144,7 +146,6 @@ std::string token_text(const Json& value) {
 Tokenizer::Tokenizer(const std::filesystem::path& file, const Json& config) {
   const std::string context = file.string() + " is not a usable tokenizer";
   const std::string text = read_text_file(file);
-  refuse_lfs_pointer(text, file);
   handle_ = bridge::create(context, bridge_tokenizer_free, bridge_tokenizer_new, bridge::lend(text));
   read_vocabulary(file);
 

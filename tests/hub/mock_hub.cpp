@@ -5,12 +5,12 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <sstream>
 #include <utility>
 
 #include "base/error.h"
+#include "base/strings.h"
 
 namespace nibble::testing {
 namespace {
@@ -30,9 +30,7 @@ HttpRequest read_request(int connection) {
   for (std::string line; std::getline(lines, line);) {
     const size_t colon = line.find(": ");
     if (colon == std::string::npos) continue;
-    std::string name = line.substr(0, colon);
-    std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
-    request.headers[name] = line.substr(colon + 2);
+    request.headers[lower_case(line.substr(0, colon))] = line.substr(colon + 2);
   }
   return request;
 }

@@ -3,12 +3,12 @@
 #include <future>
 #include <nlohmann/json.hpp>
 
+#include "base/strings.h"
 #include "server/client.h"
 #include "server/fake_generator.h"
 #include "server/http.h"
 #include "support/errors.h"
 #include "support/files.h"
-#include "text/strings.h"
 
 // What a real engine or a well-behaved client cannot be made to do. tests/api covers the rest.
 namespace nibble::testing {

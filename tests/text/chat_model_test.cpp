@@ -3,13 +3,13 @@
 #include <ctime>
 #include <random>
 
+#include "base/utf8.h"
 #include "support/errors.h"
 #include "support/files.h"
 #include "text/chat_template.h"
 #include "text/detokenizer.h"
 #include "text/markup.h"
 #include "text/printers.h"
-#include "text/strings.h"
 
 namespace nibble::testing {
 namespace {

@@ -3,9 +3,9 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "base/utf8.h"
 #include "text/printers.h"
 #include "text/reply_parser.h"
-#include "text/strings.h"
 
 namespace nibble {
 namespace {

@@ -1,8 +1,8 @@
-#include <cstdlib>
 #include <string>
 
 #include "backend/cpu/kernels.h"
 #include "base/error.h"
+#include "base/system.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -65,11 +65,11 @@ std::vector<const Kernels*> supported_kernels() {
 
 const Kernels& choose_kernels() {
   const std::vector<const Kernels*> supported = supported_kernels();
-  const char* wanted = std::getenv("NIBBLE_CPU_ISA");
-  if (wanted == nullptr || *wanted == '\0') return *supported.back();
+  const std::string_view wanted = environment("NIBBLE_CPU_ISA");
+  if (wanted.empty()) return *supported.back();
   std::string names;
   for (const Kernels* kernels : supported) {
-    if (std::string_view(wanted) == kernels->name) return *kernels;
+    if (wanted == kernels->name) return *kernels;
     names += fmt::format("{}{}", names.empty() ? "" : ", ", kernels->name);
   }
   fail("NIBBLE_CPU_ISA is '{}', but this processor runs only these: {}. Name one of them, or unset it.",

@@ -1,12 +1,11 @@
 #include "backend/cuda/gpu.h"
 
 #include <algorithm>
-#include <cstdlib>
-#include <string_view>
 
 #include "backend/cuda/kernels/loading.h"
 #include "base/error.h"
 #include "base/numbers.h"
+#include "base/system.h"
 
 namespace nibble::cuda {
 namespace {
@@ -34,8 +33,7 @@ void require_gpu(int index) {
 }
 
 GpuLimits limits_of(const cudaDeviceProp& properties) {
-  const char* variable = std::getenv("NIBBLE_CUDA_AMPERE");
-  const bool as_ampere = variable != nullptr && std::string_view(variable) == "1";
+  const bool as_ampere = environment("NIBBLE_CUDA_AMPERE") == "1";
   const auto shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin);
   return {.multiprocessors = properties.multiProcessorCount,
           .block_shared_bytes = as_ampere ? std::min(shared_bytes, kAmpereSharedBytes) : shared_bytes,

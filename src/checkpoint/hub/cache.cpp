@@ -4,7 +4,8 @@
 
 #include <system_error>
 
-#include "base/json.h"
+#include "base/strings.h"
+#include "base/text_file.h"
 #include "checkpoint/hub/output_file.h"
 #include "checkpoint/hub/repository.h"
 
@@ -13,10 +14,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string folder_name(std::string id) {
-  if (const size_t slash = id.find('/'); slash != std::string::npos) id.replace(slash, 1, "--");
-  return "models--" + id;
-}
+std::string folder_name(const std::string& id) { return "models--" + replace_all(id, "/", "--"); }
 
 // Others read the cache while we write it, so each entry is made under this name and then renamed.
 fs::path draft_of(const fs::path& path) { return fmt::format("{}.{}.incomplete", path.string(), gettid()); }

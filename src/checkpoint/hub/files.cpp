@@ -7,7 +7,7 @@
 #include <iterator>
 
 #include "base/error.h"
-#include "base/json.h"
+#include "base/text_file.h"
 
 namespace nibble::hub {
 namespace {

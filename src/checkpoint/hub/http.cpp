@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "base/log.h"
+#include "base/strings.h"
 
 namespace nibble::hub {
 namespace {
@@ -37,11 +38,6 @@ int64_t leading_number(std::string_view text) {
 int64_t number_after(std::string_view text, std::string_view mark) {
   const size_t found = text.find(mark);
   return found == std::string_view::npos ? -1 : leading_number(text.substr(found + mark.size()));
-}
-
-std::string lower_case(std::string text) {
-  std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  return text;
 }
 
 class Url {
@@ -89,10 +85,7 @@ size_t on_header(char* data, size_t /*one*/, size_t size, Exchange* exchange) {
   if (line.starts_with("HTTP/")) {
     exchange->reply = {.status = number_after(line, " ")};
   } else if (colon != std::string_view::npos) {
-    std::string_view value = line.substr(colon + 1);
-    value.remove_prefix(std::min(value.find_first_not_of(" \t"), value.size()));
-    value = value.substr(0, value.find_last_not_of(" \t\r\n") + 1);
-    exchange->reply.headers[lower_case(std::string(line.substr(0, colon)))] = value;
+    exchange->reply.headers[lower_case(line.substr(0, colon))] = trim(line.substr(colon + 1));
   }
   return size;
 }

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cctype>
 
+#include "base/strings.h"
+
 namespace nibble::hub {
 namespace {
 
@@ -25,11 +27,7 @@ std::string bare_etag(std::string etag) {
   return etag;
 }
 
-std::string encode_revision(const std::string& revision) {
-  std::string encoded;
-  for (const char letter : percent_encode(revision)) encoded += letter == '/' ? "%2F" : std::string(1, letter);
-  return encoded;
-}
+std::string encode_revision(const std::string& revision) { return replace_all(percent_encode(revision), "/", "%2F"); }
 
 }  // namespace
 

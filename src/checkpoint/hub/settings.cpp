@@ -9,7 +9,9 @@
 #include <initializer_list>
 
 #include "base/error.h"
-#include "base/json.h"
+#include "base/strings.h"
+#include "base/system.h"
+#include "base/text_file.h"
 
 namespace nibble::hub {
 namespace {
@@ -19,24 +21,16 @@ namespace fs = std::filesystem;
 constexpr double kDefaultTimeout = 10;
 constexpr double kLongestTimeout = 3600;
 
-std::string trimmed(const std::string& text) {
-  constexpr const char* kSpace = " \t\r\n";
-  const size_t first = text.find_first_not_of(kSpace);
-  return first == std::string::npos ? "" : text.substr(first, text.find_last_not_of(kSpace) + 1 - first);
-}
-
 // The first of these variables that is set and not blank.
 std::string variable(std::initializer_list<const char*> names) {
   for (const char* name : names) {
-    const char* value = std::getenv(name);
-    if (value != nullptr && !trimmed(value).empty()) return trimmed(value);
+    if (const std::string_view value = trim(environment(name)); !value.empty()) return std::string(value);
   }
   return "";
 }
 
 bool switched_on(const char* name) {
-  std::string value = variable({name});
-  std::ranges::transform(value, value.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  const std::string value = lower_case(variable({name}));
   return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 
@@ -75,7 +69,7 @@ Settings read_settings(const std::string& token, const fs::path& cache_folder) {
       .endpoint = variable({"HF_ENDPOINT"}),
       .cache_folder =
           cache_folder.empty() ? folder_from({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, hf_home / "hub") : cache_folder,
-      .token = trimmed(token.empty() ? stored_token(hf_home) : token),
+      .token = std::string(trim(token.empty() ? stored_token(hf_home) : token)),
       .offline = switched_on("HF_HUB_OFFLINE") || switched_on("TRANSFORMERS_OFFLINE"),
       .metadata_timeout = timeout("HF_HUB_ETAG_TIMEOUT"),
       .download_timeout = timeout("HF_HUB_DOWNLOAD_TIMEOUT"),

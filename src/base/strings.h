@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace nibble {
 
@@ -15,18 +16,10 @@ std::string_view trim_right(std::string_view text);
 inline std::string_view trim(std::string_view text) { return trim_left(trim_right(text)); }
 
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
+std::string lower_case(std::string_view text);  // of ASCII letters only
+std::vector<std::string> split(std::string_view text, char separator);
 
 // How many bytes at the end of `text` could grow into `marker`.
 size_t partial_marker_length(std::string_view text, std::string_view marker);
-
-// Removes the whole characters from the front of `bytes` and returns them, with U+FFFD for each ill-formed run. What
-// remains may yet become a character.
-std::string take_whole_characters(std::string& bytes);
-std::string to_valid_utf8(std::string_view bytes);
-
-size_t count_characters(std::string_view utf8);
-// Removes the first character of well-formed text.
-char32_t take_character(std::string_view& utf8);
-void append_character(char32_t code, std::string& utf8);
 
 }  // namespace nibble
