@@ -139,13 +139,13 @@ std::vector<Tensor> parse_safetensors(std::span<const std::byte> content, std::s
   return tensors;
 }
 
-std::vector<std::pair<std::string, std::string>> parse_shard_index(std::string_view text, std::string_view file) {
+ShardIndex parse_shard_index(std::string_view text, std::string_view file) {
   dom::parser parser;
   dom::object map;
   if (parse_object(parser, text, file)["weight_map"].get(map) != SUCCESS) {
     fail("{} has no weight_map. {}", file, kDownloadAgain);
   }
-  std::vector<std::pair<std::string, std::string>> shards;
+  ShardIndex shards;
   for (const auto& [name, value] : map) {
     std::string_view shard;
     if (value.get(shard) != SUCCESS) fail("{}: the entry for {} must be a file name", file, printable(name));

@@ -19,6 +19,7 @@ inline constexpr size_t kMaxTensorNameBytes = 1024;
 std::vector<Tensor> parse_safetensors(std::span<const std::byte> content, std::string_view file);
 
 // Each tensor's name with its shard, from a model.safetensors.index.json.
-std::vector<std::pair<std::string, std::string>> parse_shard_index(std::string_view text, std::string_view file);
+using ShardIndex = std::vector<std::pair<std::string, std::string>>;
+ShardIndex parse_shard_index(std::string_view text, std::string_view file);
 
 }  // namespace nibble

@@ -3,91 +3,46 @@
 #include <algorithm>
 #include <bit>
 #include <iterator>
-#include <set>
 
-#include "base/text_file.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/weight_files.h"
 
 namespace nibble {
 namespace {
 
-constexpr std::string_view kSingleFile = "model.safetensors";
-constexpr std::string_view kUsualIndex = "model.safetensors.index.json";
-
 uint32_t hash_of(std::string_view name) { return static_cast<uint32_t>(std::hash<std::string_view>()(name)); }
 
-std::vector<std::string> list_folder(const std::filesystem::path& folder) {
-  std::vector<std::string> names;
+FileNames list_folder(const std::filesystem::path& folder) {
+  FileNames names;
   std::error_code error;
   for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
-    std::string name = entry->path().filename().string();
-    if (!name.starts_with('.')) names.push_back(std::move(name));  // macOS leaves a "._" twin beside each file
+    names.insert(entry->path().filename());
   }
   if (error) fail("cannot list {}: {}", folder.string(), error.message());
-  std::ranges::sort(names);
   return names;
-}
-
-std::vector<std::string> ending_with(std::vector<std::string> names, std::string_view suffix) {
-  std::erase_if(names, [&](const std::string& name) { return !name.ends_with(suffix); });
-  return names;
-}
-
-// Mistral's own format repeats the weights under other names, and an adapter is no model.
-std::vector<std::string> without_other_formats(std::vector<std::string> names) {
-  std::erase_if(
-      names, [](const std::string& name) { return name.starts_with("consolidated") || name.starts_with("adapter_"); });
-  return names;
-}
-
-[[noreturn]] void refuse_folder(const std::filesystem::path& folder, const std::vector<std::string>& names) {
-  if (const auto found = ending_with(names, ".gguf"); !found.empty()) {
-    fail("{} has {} and no safetensors files. nibble does not read GGUF: use the checkpoint that it was made from",
-         folder.string(), found.front());
-  }
-  for (const std::string_view suffix : {".bin", ".pt", ".pth", ".ckpt"}) {
-    if (const auto found = ending_with(names, suffix); !found.empty()) {
-      fail(
-          "{} has {} and no safetensors files. Pickle files can run code, so nibble does not read them: convert the "
-          "weights to safetensors",
-          folder.string(), found.front());
-    }
-  }
-  fail("{} has no weights: expected model.safetensors, or shards with an index", folder.string());
 }
 
 }  // namespace
 
 TensorStore::TensorStore(const std::filesystem::path& folder, Findings& findings) {
-  std::vector<std::string> files;
-  findings.attempt([&] { files = choose_files(folder); });
-  for (const std::string& file : files) findings.attempt([&] { open_shard(folder, file); });
+  WeightFiles files;
+  findings.attempt([&] {
+    const FileNames names = list_folder(folder);
+    require_weights(folder, names);
+    files = choose_weight_files(names, folder);
+  });
+  index_name_ = files.index;
+  for (const std::string& file : files.shards) findings.attempt([&] { open_shard(folder, file); });
   index_tensors(findings);
-}
 
-std::vector<std::string> TensorStore::choose_files(const std::filesystem::path& folder) {
-  const std::vector<std::string> names = list_folder(folder);
-  const auto has = [&](std::string_view name) { return std::ranges::binary_search(names, name); };
-  const auto indexes = without_other_formats(ending_with(names, ".safetensors.index.json"));
-  if (!indexes.empty()) {
-    index_name_ = has(kUsualIndex) ? kUsualIndex : indexes.front();
-    promised_ = parse_shard_index(read_text_file(folder / index_name_), index_name_);
-    std::set<std::string_view> listed;
-    for (const auto& [tensor, file] : promised_) listed.insert(file);
-    if (listed.empty()) fail("{} lists no tensors", index_name_);
-    // Exporters that write one file often copy the original model's index along with its other files.
-    if (listed.contains(kSingleFile) || !has(kSingleFile)) return {listed.begin(), listed.end()};
-    promised_.clear();
-  }
-  if (has(kSingleFile)) return {std::string(kSingleFile)};
-  std::vector<std::string> files = without_other_formats(ending_with(names, ".safetensors"));
-  if (files.empty()) refuse_folder(folder, names);
-  return files;
+  absentees_ = std::move(files.shard_of_tensor);
+  std::erase_if(absentees_, [&](const auto& entry) { return find(entry.first) != nullptr; });
+  absentees_.shrink_to_fit();
+  std::ranges::sort(absentees_);
 }
 
 void TensorStore::open_shard(const std::filesystem::path& folder, const std::string& file) {
   std::error_code ignored;
-  if (!promised_.empty() && !std::filesystem::exists(folder / file, ignored)) {
+  if (!index_name_.empty() && !std::filesystem::exists(folder / file, ignored)) {
     fail("{} is missing, though {} lists it. The download is incomplete", file, index_name_);
   }
   const Shard& shard = shards_.emplace_back(folder, file);
@@ -116,9 +71,6 @@ void TensorStore::index_tensors(Findings& findings) {
                             "stored twice");
     }
   }
-  std::erase_if(promised_, [&](const auto& promise) { return find(promise.first) != nullptr; });
-  promised_.shrink_to_fit();
-  std::ranges::sort(promised_);
 }
 
 const Tensor* TensorStore::find(std::string_view name) const {
@@ -127,9 +79,9 @@ const Tensor* TensorStore::find(std::string_view name) const {
 }
 
 std::string TensorStore::explain_absence(std::string_view name) const {
-  const auto found = std::ranges::lower_bound(promised_, name, {},
-                                              [](const auto& promise) -> std::string_view { return promise.first; });
-  if (found == promised_.end() || found->first != name) return "";
+  const auto found =
+      std::ranges::lower_bound(absentees_, name, {}, [](const auto& entry) -> std::string_view { return entry.first; });
+  if (found == absentees_.end() || found->first != name) return "";
   return fmt::format("{} places it in {}, which lacks it. ", index_name_, found->second);
 }
 

@@ -10,7 +10,7 @@
 
 #include "base/findings.h"
 #include "base/mapped_file.h"
-#include "checkpoint/tensor.h"
+#include "checkpoint/safetensors.h"
 
 namespace nibble {
 
@@ -24,7 +24,7 @@ class TensorStore {
   const Tensor* find(std::string_view name) const;
 
   // What the index lists and no file holds, each name with its shard.
-  const std::vector<std::pair<std::string, std::string>>& absentees() const { return promised_; }
+  const ShardIndex& absentees() const { return absentees_; }
   // Why a tensor is not there, as a sentence, if the index promised it; else empty.
   std::string explain_absence(std::string_view name) const;
 
@@ -44,12 +44,11 @@ class TensorStore {
 
   // Where the name is, or else the empty slot where it belongs.
   size_t slot_of(std::string_view name, uint32_t hash) const;
-  std::vector<std::string> choose_files(const std::filesystem::path& folder);
   void open_shard(const std::filesystem::path& folder, const std::string& file);
   void index_tensors(Findings& findings);
 
   std::string index_name_;
-  std::vector<std::pair<std::string, std::string>> promised_;  // at last, only the names that no file holds, sorted
+  ShardIndex absentees_;  // sorted
   std::deque<Shard> shards_;
   std::vector<Tensor> tensors_;
   std::vector<Slot> slots_;

@@ -59,6 +59,13 @@ def test_a_folder_with_other_weights(copy, name, fragment):
     assert_refused(folder, name, fragment)
 
 
+def test_a_folder_with_only_an_adapter(copy):
+    folder = copy("plain-llama").folder
+    (folder / WEIGHTS).rename(folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text("{}")
+    assert_refused(folder, "is an adapter")
+
+
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json"])
 def test_a_missing_file(copy, name):
     folder = copy("plain-llama").folder

@@ -138,8 +138,11 @@ TEST_F(Hub, ChoosesWeightsWithoutAUsableIndex) {
   EXPECT_TRUE(names_in(resolve()).contains("model.safetensors"));
 
   hub.commit = std::string(40, 'b');
-  hub.files = {
-      {"config.json", "{}"}, {"gptq_model-4bit.safetensors", "w"}, {"onnx/a.safetensors", "x"}, {"vocab.json", "v"}};
+  hub.files = {{"config.json", "{}"},
+               {"gptq_model-4bit.safetensors", "w"},
+               {"._gptq_model-4bit.safetensors", "fork"},
+               {"onnx/a.safetensors", "x"},
+               {"vocab.json", "v"}};
   EXPECT_EQ(names_in(resolve()), (Names{"config.json", "gptq_model-4bit.safetensors", "vocab.json"}));
 }
 
@@ -303,7 +306,7 @@ TEST_F(Hub, ExplainsRepositoriesThatCannotBeServed) {
   hub.files = {{"model-Q4_K_M.gguf", ""}};
   EXPECT_TRUE(refused_with({"GGUF"}));
   hub.files = {{"config.json", "{}"}, {"pytorch_model.bin", ""}};
-  EXPECT_TRUE(refused_with({"pickles"}));
+  EXPECT_TRUE(refused_with({"pytorch_model.bin", "Pickle"}));
   hub.files = {{"adapter_config.json", "{}"}, {"adapter_model.safetensors", ""}};
   EXPECT_TRUE(refused_with({"adapter"}));
   hub.files = {{"model.safetensors", ""}};

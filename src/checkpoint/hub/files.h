@@ -1,16 +1,14 @@
 #pragma once
 
 #include <filesystem>
-#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "checkpoint/weight_files.h"
+
+// Which of a repository's files serving needs.
 namespace nibble::hub {
-
-// Which of a repository's files serving needs. The weights are those that TensorStore would open.
-
-using FileNames = std::set<std::string>;
 
 // Whether a relative path from elsewhere stays below the folder that it is joined to.
 bool stays_inside(std::string_view path);

@@ -102,9 +102,9 @@ class HubModel {
   // Without the Hub's list of files, the snapshot is judged by its own index.
   bool cached_whole() const {
     if (commit_.empty()) return false;
-    const hub::FileNames present = cache_.files(commit_);
+    const FileNames present = cache_.files(commit_);
     if (text_only_) return present.contains("tokenizer.json");
-    const hub::FileNames& listed = repository_ ? repository_->files() : present;
+    const FileNames& listed = repository_ ? repository_->files() : present;
     const auto all_present = [&](const std::vector<std::string>& names) {
       return std::ranges::all_of(names, [&](const std::string& name) { return present.contains(name); });
     };

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <filesystem>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "checkpoint/safetensors.h"
+
+// Which of a model's files hold its weights. The same rules choose what is downloaded and what is opened.
+namespace nibble {
+
+using FileNames = std::set<std::string>;
+
+struct WeightFiles {
+  std::vector<std::string> shards;  // those that an index lists may be missing
+  std::string index;                // empty unless it lists the shards
+  ShardIndex shard_of_tensor;
+};
+
+// Empty if there is none.
+std::string index_file(const FileNames& available);
+
+// Throws, saying what `model` holds instead, unless it has safetensors.
+void require_weights(const std::string& model, const FileNames& available);
+
+// Any index must be in `folder`.
+WeightFiles choose_weight_files(const FileNames& available, const std::filesystem::path& folder);
+
+}  // namespace nibble
