@@ -61,9 +61,7 @@ enum class Part : uint8_t { all, qkv, o, gate_up, down };
 class Layers {
  public:
   Layers(ThreadPool& pool, const Encoding& format, int most_tokens) : backend_(open_cuda_backend({.pool = &pool})) {
-    backend_->reserve({.tokens = most_tokens,
-                       .sequences = most_tokens,
-                       .output_rows = most_tokens,
+    backend_->reserve({.limits = {.tokens = most_tokens, .sequences = most_tokens, .output_rows = most_tokens},
                        .vocab = kVocab,
                        .hidden = kHidden,
                        .product_cols = kWidth,

@@ -17,7 +17,9 @@ Decoder::Decoder(const LoadPlan& plan, const MemoryPlan& memory, int rank, Preci
       context_(memory.limits.context),
       backend_(backend),
       weights_(plan, rank, backend, pool) {
-  backend.reserve(with_limits(model_work(plan, rank, weights_.encodings()), memory.limits));
+  WorkShape work = model_work(plan, rank, weights_.encodings());
+  work.limits = memory.limits;
+  backend.reserve(work);
   const auto shapes = buffer_shapes(spec_, share_);
   for (size_t role = 0; role < kBufferRoles; ++role) {
     if (shapes[role].width != 0) buffers_[role] = backend.make_buffer(shapes[role]);

@@ -112,8 +112,9 @@ class MemoryPlanner {
   }
 
   RankMemory memory_at(const Rank& rank, const StepLimits& limits, int64_t level) const {
-    RankMemory memory{rank.weights,
-                      result_.budget.runtime_bytes + costs_.scratch_bytes(with_limits(rank.work, limits))};
+    WorkShape work = rank.work;
+    work.limits = limits;
+    RankMemory memory{rank.weights, result_.budget.runtime_bytes + costs_.scratch_bytes(work)};
     for (const BufferShape& shape : rank.buffers) {
       if (shape.width != 0) memory.workspace += costs_.buffer_bytes(shape, limits.tokens);
     }

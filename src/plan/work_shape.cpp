@@ -103,13 +103,4 @@ WorkShape model_work(const LoadPlan& plan, int rank, const Encodings& encodings)
   return work;
 }
 
-WorkShape with_limits(WorkShape work, const StepLimits& limits) {
-  work.tokens = limits.tokens;
-  work.sequences = limits.sequences;
-  work.output_rows = limits.output_rows;
-  work.context = limits.context;
-  work.cache_groups = limits.cache_groups;
-  return work;
-}
-
 }  // namespace nibble

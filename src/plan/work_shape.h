@@ -26,21 +26,12 @@ inline constexpr size_t kBufferRoles = 9;
 // By BufferRole. A buffer that the model does not need has no width.
 std::array<BufferShape, kBufferRoles> buffer_shapes(const DecoderSpec& spec, const RankShare& share);
 
-struct StepLimits {
-  int tokens = 0;
-  int sequences = 0;
-  int output_rows = 0;
-  int context = 0;
-  int cache_groups = 0;
-};
-
 // By MatrixId, then by the rank's own experts.
 using Encodings = std::vector<std::vector<Encoding>>;
 
 Encodings planned_encodings(const LoadPlan& plan, int rank, int column_multiple);
 
-// Its limits are left for with_limits.
+// Its limits are left for the caller to set.
 WorkShape model_work(const LoadPlan& plan, int rank, const Encodings& encodings);
-WorkShape with_limits(WorkShape work, const StepLimits& limits);
 
 }  // namespace nibble

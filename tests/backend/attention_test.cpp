@@ -129,7 +129,7 @@ class AttentionRun {
     Work work(target_, most_rows_, 64);
     for (const auto& [sequence, length] : lengths) {
       pages_ += static_cast<int>(ceil_div(length, kPageTokens));
-      work.context = std::max(work.context, length);
+      work.limits.context = std::max(work.limits.context, length);
     }
     const std::vector<int32_t> order = shuffled(pages_, 1);
     auto next = order.begin();
@@ -139,7 +139,7 @@ class AttentionRun {
     }
     unused_pages_.resize(pages_);
     work.add_narrow_feed(math.projected_width());
-    work.cache_groups = 2;
+    work.limits.cache_groups = 2;
     work.q_heads = math.q_heads;
     work.q_width = math.q_width();
     work.kv_width = math.kv_heads * math.head_dim;

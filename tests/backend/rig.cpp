@@ -158,10 +158,10 @@ void TableSource::read(int64_t first_row, int64_t rows, const RowBlock& block) c
 }
 
 Work::Work(const Target& target, int most_tokens, int hidden_width)
-    : WorkShape{.tokens = most_tokens,
-                .sequences = most_tokens,
-                .output_rows = 1,
-                .context = most_tokens + 1,
+    : WorkShape{.limits = {.tokens = most_tokens,
+                           .sequences = most_tokens,
+                           .output_rows = 1,
+                           .context = most_tokens + 1},
                 .vocab = Rig::kTokens + 1,
                 .hidden = hidden_width},
       target_(target) {

@@ -135,7 +135,7 @@ void check_head(const Target& target, const HeadCase& test) {
   Work work(target, std::ranges::max(test.batches), hidden);
   work.add_head_or_expert(test.spec);
   work.vocab = static_cast<int>(vocab);
-  work.output_rows = std::min(work.tokens, 130);
+  work.limits.output_rows = std::min(work.limits.tokens, 130);
   Rig rig(target, work);
   const LoadedMatrix head = rig.load({{test.spec}}, test.checked_rows)[0];
   const PlainNorm norm = random_norm(hidden, 1);
@@ -205,7 +205,7 @@ TEST_P(Ops, BestTokenIsTheFirstOfEqualsAndReportsNonFiniteRows) {
   for (const int64_t token : {77, 78, 1500, 39999}) std::fill_n(&weights[token * kHidden], kHidden, 1.0F);
   Work work(target(), 3, kHidden);
   work.vocab = kVocab;
-  work.output_rows = 3;
+  work.limits.output_rows = 3;
   Rig rig(target(), work);
   const Feed input = rig.feed(random_floats(int64_t{Rig::kTokens} * kHidden, 2, 0.1F, 1), kHidden);
   const LogitsOp op = {input.buffer, {}, rig.load_table(weights, kHidden)};

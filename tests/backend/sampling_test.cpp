@@ -57,7 +57,7 @@ void expect_counts(const std::vector<int>& counts, const std::vector<double>& ch
 void check_draws(const Target& target, int vocab, bool ties) {
   Work work(target, kRows, kHidden);
   work.vocab = vocab;
-  work.output_rows = kRows;
+  work.limits.output_rows = kRows;
   Rig rig(target, work);
   std::vector<float> weights = random_floats(int64_t{vocab} * kHidden, vocab, 0.25F);
   if (ties) std::fill(weights.begin() + int64_t{50} * kHidden, weights.end(), 0);

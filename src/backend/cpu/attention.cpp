@@ -3,6 +3,8 @@
 #include <array>
 #include <limits>
 
+#include "backend/formulas.h"
+
 namespace nibble::cpu {
 namespace {
 
@@ -88,21 +90,13 @@ class Turns {
   std::array<float, kMaxHeadDim / 2> sines_;
 };
 
-float temperature(const AttentionMath& math, int position) {
-  if (math.temperature_period == 0) return 1;
-  const int periods = (position + 1) / math.temperature_period;
-  return 1 + math.temperature_gain * std::log1p(static_cast<float>(periods));
-}
-
-float softplus(float x) { return std::max(x, 0.0F) + std::log1p(std::exp(-std::fabs(x))); }
-
 void apply_gate(const AttentionMath& math, const float* projected, int head, float* output) {
-  const float* gates = projected + math.projected_width() - math.gate_width();
+  const float* gates = projected + gate_column(math, head, 0);
   if (math.gate == OutputGate::per_head) {
-    const float factor = softplus(gates[head]);
+    const float factor = softplus(*gates);
     for (int dim = 0; dim < math.head_dim; ++dim) output[dim] *= factor;
   } else if (math.gate == OutputGate::per_element) {
-    for (int dim = 0; dim < math.head_dim; ++dim) output[dim] *= softplus(gates[head * math.head_dim + dim]);
+    for (int dim = 0; dim < math.head_dim; ++dim) output[dim] *= softplus(gates[dim]);
   }
 }
 
@@ -208,7 +202,7 @@ void Attention::prepare_row(const AttentionOp& op, const StepSequence& sequence,
 
   const float* projected = row_of(op.projected, sequence.first_row + token);
   float* queries = row_of(op.output, sequence.first_row + token);
-  const float factor = math.score_scale * temperature(math, position) * cache.scales.key;
+  const float factor = math.score_scale * query_temperature(math, position) * cache.scales.key;
   for (int head = 0; head < math.q_heads; ++head) {
     place(op.q_norm, projected + head * dims, factor, queries + head * dims);
   }

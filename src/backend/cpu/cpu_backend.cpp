@@ -9,6 +9,7 @@
 #include "backend/cpu/experts.h"
 #include "backend/cpu/head.h"
 #include "backend/cpu/sketch.h"
+#include "backend/resource_owner.h"
 #include "base/error.h"
 #include "base/system.h"
 
@@ -77,22 +78,24 @@ class CpuBackend final : public Backend {
 
   double head_share_read() const override { return head_.share_read(); }
 
-  void reserve(const WorkShape& work) override { most_tokens_ = work.tokens; }
+  void reserve(const WorkShape& work) override { most_tokens_ = work.limits.tokens; }
 
   std::vector<const Matrix*> load_matrices(std::span<const MatrixLoad> loads) override {
     std::vector<const Matrix*> matrices;
-    for (auto& matrix : cpu::load_matrices(loads, context_.pool)) matrices.push_back(keep(std::move(matrix)));
+    for (auto& matrix : cpu::load_matrices(loads, context_.pool)) {
+      matrices.push_back(resources_.keep(std::move(matrix)));
+    }
     return matrices;
   }
 
   const Vector* load_vector(std::span<const float> values) override {
-    auto* vector = keep(std::make_unique<CpuVector>());
+    auto* vector = resources_.keep(std::make_unique<CpuVector>());
     vector->values.assign(values.begin(), values.end());
     return vector;
   }
 
   const ExpertSet* group_experts(std::span<const Expert> experts) override {
-    auto* set = keep(std::make_unique<CpuExperts>());
+    auto* set = resources_.keep(std::make_unique<CpuExperts>());
     set->experts.assign(experts.begin(), experts.end());
     for (const Expert& expert : experts) {
       if (expert.gate == nullptr) continue;
@@ -103,11 +106,11 @@ class CpuBackend final : public Backend {
   }
 
   KvCache* make_cache(const CacheShape& shape, int pages, const CacheScales& scales) override {
-    return keep(std::make_unique<CpuCache>(shape, context_.precision, pages, scales));
+    return resources_.keep(std::make_unique<CpuCache>(shape, context_.precision, pages, scales));
   }
 
   Buffer* make_buffer(const BufferShape& shape) override {
-    auto* buffer = keep(std::make_unique<CpuBuffer>());
+    auto* buffer = resources_.keep(std::make_unique<CpuBuffer>());
     buffer->width = shape.width;
     buffer->memory.fit<float>(buffer->width * most_tokens_);
     return buffer;
@@ -207,13 +210,6 @@ class CpuBackend final : public Backend {
   }
 
  private:
-  template <class T>
-  T* keep(std::unique_ptr<T> resource) {
-    T* kept = resource.get();
-    resources_.push_back(std::move(resource));
-    return kept;
-  }
-
   InputRows rows_from(const Buffer* input, const std::optional<Norm>& norm, int first) const {
     return {row_of(input, first), stride_of(input), std::min(kMostRows, rows_ - first), norm};
   }
@@ -226,7 +222,7 @@ class CpuBackend final : public Backend {
   Attention attention_{context_};
   Mixture mixture_{context_, multiplier_};
   Head head_{context_, multiplier_};
-  std::vector<std::unique_ptr<Resource>> resources_;
+  ResourceOwner resources_;
   std::vector<Product> products_;
   std::vector<Memory> row_scratch_;  // for each thread
   const Step* step_ = nullptr;

@@ -1,8 +1,9 @@
 #include "backend/cpu/experts.h"
 
 #include <array>
-#include <limits>
 #include <numeric>
+
+#include "backend/formulas.h"
 
 namespace nibble::cpu {
 namespace {
@@ -11,13 +12,13 @@ using PerExpert = std::array<float, kMaxExperts>;
 
 void score_experts(const RouterMath& router, const PerExpert& logits, PerExpert& scores) {
   const int count = router.experts;
-  if (router.score == RouterScore::sigmoid) {
-    for (int expert = 0; expert < count; ++expert) scores[expert] = 1 / (1 + std::exp(-logits[expert]));
-    return;
-  }
   const float largest = *std::max_element(logits.begin(), logits.begin() + count);
   float total = 0;
-  for (int expert = 0; expert < count; ++expert) total += scores[expert] = std::exp(logits[expert] - largest);
+  for (int expert = 0; expert < count; ++expert) {
+    scores[expert] = raw_expert_score(router, logits[expert], largest);
+    total += scores[expert];
+  }
+  if (router.score != RouterScore::softmax) return;
   for (int expert = 0; expert < count; ++expert) scores[expert] /= total;
 }
 
@@ -37,8 +38,8 @@ const CpuExperts& experts_of(const ExpertsOp& op) { return *static_cast<const Cp
 }  // namespace
 
 int64_t Mixture::scratch_bytes(const WorkShape& work) {
-  const int64_t choices = int64_t{work.tokens} * work.top_k;
-  const int64_t inputs = choices > kMostRows ? int64_t{work.tokens} * work.hidden : 0;
+  const int64_t choices = int64_t{work.limits.tokens} * work.top_k;
+  const int64_t inputs = choices > kMostRows ? int64_t{work.limits.tokens} * work.hidden : 0;
   return (std::min<int64_t>(choices, kMostRows) * (work.expert_width + work.hidden) + 5 * choices + inputs) *
          int64_t{sizeof(float)};
 }
@@ -72,23 +73,18 @@ void Mixture::route(const ExpertsOp& op, const float* logits, Choice* choices) {
   const RouterMath& router = op.router;
   PerExpert ranks{};
   PerExpert scores;
-  for (int expert = 0; expert < router.experts; ++expert) {
-    const float cap = router.logit_cap;
-    ranks[expert] = cap == 0 ? logits[expert] : cap * std::tanh(logits[expert] / cap);
-  }
+  for (int expert = 0; expert < router.experts; ++expert) ranks[expert] = capped(logits[expert], router.logit_cap);
   score_experts(router, ranks, scores);
   if (const float* bias = values_of(op.selection_bias)) {
     for (int expert = 0; expert < router.experts; ++expert) ranks[expert] = scores[expert] + bias[expert];
   }
   const auto chosen = highest(ranks, router.experts, router.top_k);
-  // Sigmoids can all round to 0.
-  float total = std::numeric_limits<float>::min();
+  float total = 0;
   for (int place = 0; place < router.top_k; ++place) total += scores[chosen[place]];
   const float* factors = values_of(op.expert_factors);
   for (int place = 0; place < router.top_k; ++place) {
     const int32_t expert = chosen[place];
-    const float share = router.renormalize ? scores[expert] / total : scores[expert];
-    choices[place] = {expert, share * router.scale * (factors == nullptr ? 1 : factors[expert])};
+    choices[place] = {expert, expert_weight(router, scores[expert], total, factors, expert)};
   }
 }
 

@@ -6,7 +6,7 @@
 namespace nibble::cpu {
 
 int64_t Head::scratch_bytes(const WorkShape& work) {
-  return int64_t{work.output_rows} * (work.vocab + work.hidden) * int64_t{sizeof(float)};
+  return int64_t{work.limits.output_rows} * (work.vocab + work.hidden) * int64_t{sizeof(float)};
 }
 
 void Head::forget() {

@@ -62,7 +62,7 @@ void transform_input(const Context& context, const InputRows& input, int index, 
 Multiplier::Multiplier(const Context& context) : context_(context), row_scratch_(context.pool.size()) {}
 
 int64_t Multiplier::scratch_bytes(const WorkShape& work) {
-  const int64_t rows = std::min<int64_t>(kMostRows, int64_t{work.tokens} * std::max(work.top_k, 1));
+  const int64_t rows = std::min<int64_t>(kMostRows, int64_t{work.limits.tokens} * std::max(work.top_k, 1));
   // Only the products of the hidden state have more than two siblings.
   int64_t floats = 2 * (work.product_cols + work.hidden);
   if (work.transforms) floats += std::max({work.product_rows, 2 * work.expert_width, int64_t{work.vocab}});

@@ -14,11 +14,11 @@ constexpr int64_t kWordBytes = 4;
 constexpr int64_t kPartialSumBytes = int64_t{32} << 20;
 
 int64_t step_bytes(const WorkShape& work) {
-  const int64_t tables = int64_t{work.sequences} * work.cache_groups;
+  const int64_t tables = int64_t{work.limits.sequences} * work.limits.cache_groups;
   // A page that sequences share is in the table of each, so the size of the cache is no bound.
-  const int64_t entries = tables * (work.context / kPageTokens + 2);
-  const int64_t draws = (work.output_rows + 1) * int64_t{sizeof(TokenDraw)};
-  return (3 * int64_t{work.tokens} + 4 * int64_t{work.sequences} + tables + entries) * kWordBytes + draws;
+  const int64_t entries = tables * (work.limits.context / kPageTokens + 2);
+  const int64_t draws = (work.limits.output_rows + 1) * int64_t{sizeof(TokenDraw)};
+  return (3 * int64_t{work.limits.tokens} + 4 * int64_t{work.limits.sequences} + tables + entries) * kWordBytes + draws;
 }
 
 }  // namespace
@@ -39,7 +39,7 @@ int64_t Costs::buffer_bytes(const BufferShape& shape, int tokens) const {
 }
 
 ScratchSizes Costs::scratch_sizes(const WorkShape& work) const {
-  const int64_t tokens = work.tokens;
+  const int64_t tokens = work.limits.tokens;
   const int64_t choices = tokens * work.top_k;
   const int64_t hidden = round_up(work.hidden, kColumnMultiple);
   const int64_t expert_rows = choices * std::max(hidden, work.expert_width);
@@ -53,7 +53,7 @@ ScratchSizes Costs::scratch_sizes(const WorkShape& work) const {
           .routing = (6 * choices + 4) * kWordBytes,
           .expert_hidden = choices * work.expert_width * activation_bytes(),
           .expert_outputs = choices * hidden * activation_bytes(),
-          .logits = int64_t{work.output_rows} * work.vocab * kWordBytes};
+          .logits = int64_t{work.limits.output_rows} * work.vocab * kWordBytes};
 }
 
 int64_t Costs::scratch_bytes(const WorkShape& work) const {

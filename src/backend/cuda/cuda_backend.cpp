@@ -9,6 +9,7 @@
 #include "backend/cuda/module.h"
 #include "backend/cuda/output_head.h"
 #include "backend/cuda/rank_sums.h"
+#include "backend/resource_owner.h"
 #include "base/numbers.h"
 
 namespace nibble::cuda {
@@ -26,10 +27,10 @@ struct Workspace {
 
   Workspace(Gpu& gpu, Precision precision, const WorkShape& work, const ScratchSizes& sizes)
       : shape(work),
-        steps(gpu, work.cache_groups, sizes.step),
+        steps(gpu, work.limits.cache_groups, sizes.step),
         multiplier(gpu, precision, sizes),
         mixture(gpu, precision, multiplier, sizes),
-        head(gpu, multiplier, work.output_rows, sizes.logits),
+        head(gpu, multiplier, work.limits.output_rows, sizes.logits),
         queries(gpu, sizes.queries),
         attention_counters(reinterpret_cast<uint32_t*>(gpu.allocate_zeros(kAttentionCounters * sizeof(uint32_t)))) {}
 };
@@ -88,25 +89,27 @@ class CudaBackend final : public Backend {
     gpu_.select();
     if (!loader_) loader_.emplace(gpu_, costs_, *options_.pool, for_each_);
     std::vector<const Matrix*> matrices;
-    for (std::unique_ptr<GpuMatrix>& matrix : loader_->load(loads)) matrices.push_back(keep(std::move(matrix)));
+    for (std::unique_ptr<GpuMatrix>& matrix : loader_->load(loads)) {
+      matrices.push_back(resources_.keep(std::move(matrix)));
+    }
     return matrices;
   }
 
   const Vector* load_vector(std::span<const float> values) override {
     gpu_.select();
-    GpuVector* vector = keep(std::make_unique<GpuVector>());
+    GpuVector* vector = resources_.keep(std::make_unique<GpuVector>());
     vector->values = gpu_.upload(values);
     return vector;
   }
 
   const ExpertSet* group_experts(std::span<const Expert> experts) override {
     gpu_.select();
-    return keep(make_expert_set(gpu_, experts));
+    return resources_.keep(make_expert_set(gpu_, experts));
   }
 
   KvCache* make_cache(const CacheShape& shape, int pages, const CacheScales& scales) override {
     gpu_.select();
-    GpuCache* cache = keep(std::make_unique<GpuCache>());
+    GpuCache* cache = resources_.keep(std::make_unique<GpuCache>());
     std::byte* data = gpu_.allocate(pages * costs_.page_bytes(shape));
     cache->view = shape.fp8 ? CacheView{data, CacheType::fp8, shape.group, scales.key, scales.value}
                             : CacheView{data, plain() ? CacheType::float32 : CacheType::bf16, shape.group};
@@ -115,9 +118,9 @@ class CudaBackend final : public Backend {
 
   Buffer* make_buffer(const BufferShape& shape) override {
     gpu_.select();
-    GpuBuffer* buffer = keep(std::make_unique<GpuBuffer>());
-    buffer->rows = {gpu_.allocate_zeros(costs_.buffer_bytes(shape, work_->shape.tokens)), row_stride(shape.width),
-                    shape.float32 || plain()};
+    GpuBuffer* buffer = resources_.keep(std::make_unique<GpuBuffer>());
+    buffer->rows = {gpu_.allocate_zeros(costs_.buffer_bytes(shape, work_->shape.limits.tokens)),
+                    row_stride(shape.width), shape.float32 || plain()};
     return buffer;
   }
 
@@ -126,7 +129,7 @@ class CudaBackend final : public Backend {
     loader_.reset();
     own_rows_ = static_cast<int>(step.tokens.size());
     own_outputs_ = step.output_rows.size();
-    const WorkShape& most = work_->shape;
+    const StepLimits& most = work_->shape.limits;
     const bool only_decodes = std::ssize(step.sequences) == own_rows_ && std::ssize(step.output_rows) == own_rows_;
     if (!only_decodes || !options_.graphs || (rank_sums_ && !rank_sums_->can_be_recorded())) {
       step_ = work_->steps.upload(step, own_rows_);
@@ -228,18 +231,11 @@ class CudaBackend final : public Backend {
   bool plain() const { return options_.precision == Precision::float32; }
   int rows() const { return step_.view.rows; }
 
-  template <class T>
-  T* keep(std::unique_ptr<T> resource) {
-    T* kept = resource.get();
-    resources_.push_back(std::move(resource));
-    return kept;
-  }
-
   BackendOptions options_;
   ForEach for_each_;
   Costs costs_;
   Gpu gpu_;
-  std::vector<std::unique_ptr<Resource>> resources_;
+  ResourceOwner resources_;
   std::optional<MatrixLoader> loader_;
   std::optional<Workspace> work_;
   std::unique_ptr<RankSums> rank_sums_;

@@ -2,6 +2,7 @@
 
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/kernels/simd.h"
+#include "backend/formulas.h"
 
 // Kernels over one row of floats, of any length.
 namespace nibble::cpu::NIBBLE_ISA {
@@ -39,8 +40,7 @@ NIBBLE_INLINE Floats times_sigmoid(Floats value, Floats x) { return value / (1.0
 NIBBLE_INLINE Floats combine(Activation activation, Floats gate, Floats up) {
   switch (activation) {
     case Activation::silu: return times_sigmoid(gate, gate) * up;
-    // (1 + tanh(x)) / 2 is sigmoid(2x).
-    case Activation::gelu_tanh: return times_sigmoid(gate, 1.59576912F * gate * (1.0F + 0.044715F * gate * gate)) * up;
+    case Activation::gelu_tanh: return times_sigmoid(gate, kGeluSlope * gate * (1.0F + kGeluCubic * gate * gate)) * up;
     case Activation::clamped_swish: break;
   }
   gate = smaller(splat(kSwishLimit), gate);

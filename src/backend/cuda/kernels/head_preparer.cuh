@@ -31,9 +31,7 @@ class HeadPreparer {
 #pragma unroll
       for (int kind = 0; kind < kKinds; ++kind) weights_[kind][at] = weights[kind];
     }
-    if (thread_index() != 0) return;
-    const int periods = math.temperature_period == 0 ? 0 : (position + 1) / math.temperature_period;
-    temperature_ = 1 + math.temperature_gain * log1pf(static_cast<float>(periods));
+    if (thread_index() == 0) temperature_ = query_temperature(math, position);
   }
 
   // Dimensions past the head are zero.

@@ -41,15 +41,9 @@ __device__ __forceinline__ float output_factor(const Attention& attention, int h
   return attention.cache.value_scale / total;
 }
 
-__device__ __forceinline__ int gate_column(const AttentionMath& math, int head, int dim) {
-  const int index = math.gate == OutputGate::per_head ? head : head * math.head_dim + dim;
-  return math.q_width() + math.k_width() + math.v_width() + index;
-}
-
 __device__ __forceinline__ float output_gate(const Attention& attention, int row, int head, int dim) {
   if (attention.math.gate == OutputGate::none) return 1;
-  const float gate = load(attention.projected, row, gate_column(attention.math, head, dim));
-  return gate > 20 ? gate : log1pf(expf(gate));
+  return softplus(load(attention.projected, row, gate_column(attention.math, head, dim)));
 }
 
 __device__ __forceinline__ void write_output(const Attention& attention, int row, int head, int dim, float value) {

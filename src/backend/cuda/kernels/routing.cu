@@ -26,7 +26,7 @@ struct Candidates {
     }
 #pragma unroll
     for (float& logit : logits) {
-      if (router.logit_cap != 0) logit = router.logit_cap * tanhf(logit / router.logit_cap);
+      logit = capped(logit, router.logit_cap);
       most = fmaxf(most, logit);
     }
     const bool softmax = router.score == RouterScore::softmax;
@@ -34,7 +34,7 @@ struct Candidates {
     float total = 0;
 #pragma unroll
     for (int i = 0; i < kLaneExperts; ++i) {
-      scores[i] = softmax ? expf(logits[i] - most) : 1 / (1 + expf(-logits[i]));
+      scores[i] = raw_expert_score(router, logits[i], most);
       if (i * kWarpLanes + lane_index() < router.experts) total += scores[i];
     }
     const float normalizer = softmax ? 1 / warp_sum(total) : 1;
@@ -86,21 +86,20 @@ __global__ void __launch_bounds__(kChoiceWarps* kWarpLanes)
   Candidates<kLaneExperts> candidates(choice, token);
   // Lane k keeps the kth choice.
   int expert = 0;
-  float weight = 0;
+  float own_score = 0;
   for (int k = 0; k < router.top_k; ++k) {
     float score = 0;
     const int best = candidates.take_best(score);
     if (k != lane_index()) continue;
     expert = best;
-    weight = score;
+    own_score = score;
   }
-  if (router.renormalize) weight /= warp_sum(weight) + std::numeric_limits<float>::min();
+  const float sum_of_chosen = warp_sum(own_score);
   if (lane_index() >= router.top_k) return;
   const int row = token * router.top_k + lane_index();
   const bool absent = padding || (choice.some_absent && choice.matrices[expert].rows == 0);
   choice.expert_of_row[row] = absent ? -1 : expert;
-  choice.weight_of_row[row] =
-      weight * router.scale * (choice.expert_factors == nullptr ? 1 : choice.expert_factors[expert]);
+  choice.weight_of_row[row] = expert_weight(router, own_score, sum_of_chosen, choice.expert_factors, expert);
 }
 
 struct GroupArgs {

@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kSearchThreads) find_best_kernel(const __grid_
       const int token = first + i * stride;
       if (token >= args.vocab) continue;
       float logit = values[i];
-      if (args.cap != 0) logits[token] = logit = args.cap * tanhf(logit / args.cap);
+      if (args.cap != 0) logits[token] = logit = capped(logit, args.cap);
       const uint32_t key = fabsf(logit) < kInfinity ? sort_key(logit) : ~0U;
       if (key <= best_key) continue;
       best_key = key;

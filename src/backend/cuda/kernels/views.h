@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "backend/cuda/layout.h"
-#include "models/blocks.h"
+#include "backend/formulas.h"
 
 // What kernels are told about things in the GPU's memory. Every pointer here is a device address.
 namespace nibble::cuda {
@@ -70,9 +70,8 @@ struct Gating {
 };
 
 constexpr Gating gating_of(Activation activation) {
-  constexpr float kGeluSlope = 1.5957691216F;  // 2 sqrt(2 / pi), as 1 + tanh(x) = 2 sigmoid(2x)
   switch (activation) {
-    case Activation::gelu_tanh: return {.linear = kGeluSlope, .cubic = kGeluSlope * 0.044715F};
+    case Activation::gelu_tanh: return {.linear = kGeluSlope, .cubic = kGeluSlope * kGeluCubic};
     case Activation::clamped_swish: return {.linear = kSwishSlope, .offset = 1, .limit = kSwishLimit};
     case Activation::silu: break;
   }
