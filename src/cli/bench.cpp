@@ -8,7 +8,7 @@
 #include "base/system.h"
 #include "cli/commands.h"
 #include "cli/startup.h"
-#include "quant/repacker.h"
+#include "quant/encoding_choice.h"
 
 namespace nibble {
 namespace {

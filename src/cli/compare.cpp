@@ -19,9 +19,9 @@ constexpr int kStepTokens = 64;
 constexpr size_t kMatricesListed = 5;
 
 // Gives a model's whole distribution at each position of a window, a few positions at a time.
-class Reader {
+class LogitReader {
  public:
-  Reader(const LoadPlan& plan, const ModelOptions& options, int window)
+  LogitReader(const LoadPlan& plan, const ModelOptions& options, int window)
       : model_(plan, options.placement,
                {.context = window, .allow_long_context = true, .sequences = 1, .step_tokens = kStepTokens}),
         cache_(model_.leader().memory().groups, false),
@@ -108,7 +108,8 @@ void show_progress(int64_t done, int64_t total, int64_t step) {
                            kOnTerminal && done < total ? '\r' : '\n');
 }
 
-Totals score(const std::vector<std::vector<int32_t>>& windows, size_t vocab, Reader& quantized, Reader* original) {
+Totals score(const std::vector<std::vector<int32_t>>& windows, size_t vocab, LogitReader& quantized,
+             LogitReader* original) {
   int64_t total = 0;
   for (const std::vector<int32_t>& window : windows) total += std::ssize(window) - 1;
   Totals totals;
@@ -172,6 +173,14 @@ void print_text(const Totals& totals, const std::optional<Distances>& distances)
   }
 }
 
+Options options_for_original(Options options) {
+  options.model.location.model = options.compare.original;
+  options.model.location.revision = "main";
+  options.text = {.skip_tokenizer = true};
+  if (options.compare.exact_original) options.model.placement.precision = Precision::float32;
+  return options;
+}
+
 }  // namespace
 
 int compare(const Options& options) {
@@ -181,14 +190,11 @@ int compare(const Options& options) {
   const ModelHeaders files = find_model(options);
   const std::filesystem::path& folder = files.folder;
   const LoadPlan plan = plan_or_refuse(folder, options.model);
+  const Options for_original = options_for_original(options);
   std::optional<LoadPlan> original_plan;
   std::optional<Distances> distances;
   if (!options.compare.original.empty()) {
-    Options original = options;
-    original.model.location.model = options.compare.original;
-    original.model.location.revision = "main";
-    original.text = {.skip_tokenizer = true};
-    original_plan = plan_or_refuse(find_model(original).folder, options.model);
+    original_plan = plan_or_refuse(find_model(for_original).folder, options.model);
     distances = measure_distances(plan, *original_plan, kMatricesListed);
   }
 
@@ -203,11 +209,9 @@ int compare(const Options& options) {
   } catch (const Error& error) {
     fail("{}: {}", options.compare.text_file.empty() ? "the built-in text" : options.compare.text_file, error.what());
   }
-  Reader quantized(plan, options.model, window);
-  std::optional<Reader> original;
-  ModelOptions for_original = options.model;
-  if (options.compare.exact_original) for_original.placement.precision = Precision::float32;
-  if (original_plan) original.emplace(*original_plan, for_original, window);
+  LogitReader quantized(plan, options.model, window);
+  std::optional<LogitReader> original;
+  if (original_plan) original.emplace(*original_plan, for_original.model, window);
   const Totals totals = score(windows, plan.spec->vocab, quantized, original ? &*original : nullptr);
   (options.json ? print_json : print_text)(totals, distances);
   return 0;

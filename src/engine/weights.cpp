@@ -4,7 +4,7 @@
 #include <cstring>
 #include <iterator>
 
-#include "plan/deep_check.h"
+#include "quant/encoding_choice.h"
 #include "quant/random_source.h"
 #include "quant/repacker.h"
 

@@ -4,7 +4,7 @@
 
 #include "formats/format.h"
 
-// One for each producer; registry.cpp chooses among them.
+// One for each reader in readers/. registry.cpp chooses among them.
 namespace nibble {
 
 std::unique_ptr<Format> open_gptq(const QuantSettings& settings);

@@ -83,16 +83,4 @@ void attach_column_groups(const Module& module, QuantMatrix& matrix, std::string
   matrix.column_groups = groups->packed_along_rows(Element::signed_int, 32);
 }
 
-QuantMatrix fp4_matrix(const Module& module, const Grid& codes) {
-  if (codes.dtype() != DType::u8 && codes.dtype() != DType::i8) codes.refuse("FP4 codes are stored as U8");
-  module.expect(codes, module.rows(), ceil_div(module.cols(), 2), "an FP4 matrix");
-  return module.matrix(codes.packed_along_rows(Element::e2m1, 4));
-}
-
-QuantMatrix byte_matrix(const Module& module, const Grid& codes) {
-  if (codes.word_bits() != 8 || codes.dtype() == DType::f8_e8m0) codes.refuse("8-bit codes were expected");
-  module.expect(codes, module.rows(), module.cols(), "an 8-bit matrix");
-  return module.matrix(codes.numbers());
-}
-
 }  // namespace nibble

@@ -28,10 +28,4 @@ void attach_plain_zeros(const Module& module, QuantMatrix& matrix, const Grid& z
 // The group of each input, if the module has such a tensor.
 void attach_column_groups(const Module& module, QuantMatrix& matrix, std::string_view suffix);
 
-// FP4 pairs, the even input in the low nibble.
-QuantMatrix fp4_matrix(const Module& module, const Grid& codes);
-
-// One FP8 or 8-bit integer code in each byte.
-QuantMatrix byte_matrix(const Module& module, const Grid& codes);
-
 }  // namespace nibble

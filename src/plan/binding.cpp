@@ -1,6 +1,7 @@
 #include "plan/binding.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "formats/format.h"
@@ -217,6 +218,17 @@ class Binder {
 };
 
 }  // namespace
+
+float read_kv_scale(const Tensor* scales) {
+  if (scales == nullptr) return 1;
+  const std::vector<float> values = scales->floats();
+  for (const float value : values) {
+    if (!std::isfinite(value) || value <= 0) {
+      fail("{} holds {}, but a KV scale must be finite and above 0", scales->name, value);
+    }
+  }
+  return std::ranges::max(values);
+}
 
 Binding bind_weights(const DecoderSpec& spec, const TensorStore& store, Format& format, bool fp8_cache,
                      Findings& findings) {

@@ -26,6 +26,9 @@ struct KvScaleTensors {
   const Tensor* value = nullptr;
 };
 
+// The one scale that serves all of a tensor's heads; 1 if there is no tensor.
+float read_kv_scale(const Tensor* scales);
+
 // The tensors behind a spec's weights. They point into a TensorStore.
 struct Binding {
   std::vector<std::vector<QuantMatrix>> matrices;  // by MatrixId, then by expert

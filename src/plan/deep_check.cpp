@@ -1,22 +1,8 @@
 #include "plan/deep_check.h"
 
-#include <algorithm>
-#include <cmath>
-
 #include "quant/repacker.h"
 
 namespace nibble {
-
-float read_kv_scale(const Tensor* scales) {
-  if (scales == nullptr) return 1;
-  const std::vector<float> values = scales->floats();
-  for (const float value : values) {
-    if (!std::isfinite(value) || value <= 0) {
-      fail("{} holds {}, but a KV scale must be finite and above 0", scales->name, value);
-    }
-  }
-  return std::ranges::max(values);
-}
 
 void check_values(const DecoderSpec& spec, const Binding& binding, ThreadPool& pool, Findings& findings) {
   std::vector<const QuantMatrix*> matrices;

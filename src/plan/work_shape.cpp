@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "quant/repacker.h"
+#include "quant/encoding_choice.h"
 
 namespace nibble {
 namespace {

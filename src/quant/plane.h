@@ -89,6 +89,10 @@ struct Plane {
     return static_cast<uint32_t>(word & mask);
   }
 
+  // Of integer fields.
+  int lowest_value() const { return element == Element::unsigned_int ? 0 : -(1 << (bits - 1)); }
+  int middle_value() const { return lowest_value() + (1 << (bits - 1)); }
+
   float value(int64_t row, int64_t col) const { return element_value(element, bits, field(row, col)); }
 
  private:

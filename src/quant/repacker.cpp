@@ -3,77 +3,14 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <numeric>
 
 #include "base/error.h"
 #include "base/mapped_file.h"
 #include "quant/decode_source.h"
+#include "quant/encoding_choice.h"
 
 namespace nibble {
 namespace {
-
-constexpr std::array kKernelGroups = {128, 64, 32, 16};
-
-CodeKind code_kind(const Plane& codes) {
-  switch (codes.element) {
-    case Element::table: return CodeKind::table4;
-    case Element::e2m1: return CodeKind::fp4;
-    case Element::e2m3:  // E4M3 holds every 6-bit float exactly
-    case Element::e3m2:
-    case Element::e4m3: return CodeKind::fp8;
-    case Element::f16: return CodeKind::f16;
-    case Element::bf16: return CodeKind::bf16;
-    case Element::f32: return CodeKind::f32;
-    default: return codes.bits <= 4 ? CodeKind::int4 : CodeKind::int8;
-  }
-}
-
-ScaleKind scale_kind(const Plane& scales) {
-  if (!scales) return ScaleKind::none;
-  switch (scales.element) {
-    case Element::e4m3: return ScaleKind::e4m3;
-    case Element::e8m0: return ScaleKind::e8m0;
-    case Element::f16: return ScaleKind::f16;
-    case Element::bf16: return ScaleKind::bf16;
-    default: return ScaleKind::f32;
-  }
-}
-
-int lowest_integer(const Plane& codes) { return codes.element == Element::unsigned_int ? 0 : -(1 << (codes.bits - 1)); }
-int middle_integer(const Plane& codes) { return lowest_integer(codes) + (1 << (codes.bits - 1)); }
-
-// The kernel group under which consecutive groups of columns can stay where they are, or -1.
-int aligned_group(const Axis& cols) {
-  if (cols.block == kWholeAxis) return kOneGroupPerRow;
-  for (const int group : kKernelGroups) {
-    if (cols.block % group == 0 && cols.first % group == 0) return group;
-  }
-  return cols.first / cols.block == cols.stored(cols.count - 1) / cols.block ? kOneGroupPerRow : -1;
-}
-
-void set_width(Encoding& encoding, int group, int64_t cols, int column_multiple) {
-  encoding.group = group;
-  encoding.cols = round_up(cols, std::lcm(std::max(group, 1), column_multiple));
-}
-
-// Each stored group is padded to whole kernel groups, of the size that takes the fewest bytes.
-void fit_padded_groups(Encoding& encoding, const std::vector<int64_t>& members, int column_multiple) {
-  Encoding best;
-  for (const int group : kKernelGroups) {
-    int64_t cols = 0;
-    for (const int64_t count : members) cols += round_up(count, group);
-    set_width(encoding, group, cols, column_multiple);
-    if (best.cols == 0 || encoding.bytes_per_row() < best.bytes_per_row()) best = encoding;
-  }
-  encoding = best;
-}
-
-std::vector<int64_t> likely_members(const QuantMatrix& matrix) {
-  const Axis& cols = matrix.cols;
-  std::vector<int64_t> members(matrix.groups);
-  for (int64_t col = 0; col < cols.count; ++col) ++members[std::min(cols.stored(col) / cols.block, matrix.groups - 1)];
-  return members;
-}
 
 // Calls `action` with a value of the unsigned type that has this many bytes.
 template <class Action>
@@ -147,21 +84,6 @@ Range stored_range(const Axis& axis, int64_t block = 1) {
 
 }  // namespace
 
-Encoding planned_encoding(const QuantMatrix& matrix, int column_multiple) {
-  Encoding encoding{.codes = code_kind(matrix.codes),
-                    .scales = scale_kind(matrix.scales),
-                    .rows = matrix.rows.count,
-                    .inputs = matrix.cols.count};
-  encoding.has_zeros =
-      is_integer(matrix.codes.element) && (matrix.zeros ? !matrix.symmetric : middle_integer(matrix.codes) != 0);
-  if (const int group = aligned_group(matrix.cols); group >= 0) {
-    set_width(encoding, group, encoding.inputs, column_multiple);
-  } else {
-    fit_padded_groups(encoding, likely_members(matrix), column_multiple);
-  }
-  return encoding;
-}
-
 Repacker::Repacker(const QuantMatrix& matrix, int column_multiple) : values_(matrix) {
   encoding_ = planned_encoding(matrix, column_multiple);
   if (matrix.dense()) return;
@@ -184,7 +106,7 @@ bool Repacker::needs_zeros() const {
   const Plane& zeros = matrix.zeros;
   const Range rows = stored_range(matrix.rows, matrix.rows.block);
   const Range groups = values_.scattered() ? Range{0, matrix.groups} : stored_range(matrix.cols, matrix.cols.block);
-  const auto middle = static_cast<float>(middle_integer(matrix.codes));
+  const auto middle = static_cast<float>(matrix.codes.middle_value());
   const uint32_t first = zeros.field(rows.first, groups.first);
   for (int64_t group = groups.first; group < groups.end(); ++group) {
     for (int64_t row = rows.first; row < rows.end(); ++row) {
@@ -221,7 +143,7 @@ void Repacker::map_codes() {
     const float value = element_value(codes.element, codes.bits, field);
     if (is_integer(codes.element)) {
       const int shift =
-          encoding_.has_zeros ? -lowest_integer(codes) : middle_code(encoding_.codes) - middle_integer(codes);
+          encoding_.has_zeros ? -codes.lowest_value() : middle_code(encoding_.codes) - codes.middle_value();
       kernel_codes_[field] = static_cast<uint8_t>(static_cast<int>(value) + shift);
     } else if (codes.bits == 6) {
       while (e4m3_to_float(kernel_codes_[field]) != value) ++kernel_codes_[field];
@@ -345,7 +267,7 @@ void Repacker::read_scales(int64_t first_row, int64_t rows, std::byte* scales) c
 
 void Repacker::read_zeros(int64_t first_row, int64_t rows, uint8_t* zeros) const {
   const QuantMatrix& matrix = values_.matrix();
-  const auto lowest = static_cast<float>(lowest_integer(matrix.codes));
+  const auto lowest = static_cast<float>(matrix.codes.lowest_value());
   const auto limit = static_cast<float>(1 << code_bits(encoding_.codes));
   for (int64_t row = 0; row < rows; ++row) {
     const int64_t grid_row = matrix.rows.stored(first_row + row) / matrix.rows.block;

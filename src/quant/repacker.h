@@ -9,10 +9,6 @@
 
 namespace nibble {
 
-// What a Repacker will give, judged from headers alone. The real one may drop zero points that all turn out to be
-// the middle code, and pads scattered groups by their real sizes.
-Encoding planned_encoding(const QuantMatrix& matrix, int column_multiple);
-
 // Collapses a stored matrix into a kernel Encoding without changing any weight. It throws an Error that names the
 // tensor when a scale is not finite or a zero point contradicts the config.
 class Repacker final : public MatrixSource {

@@ -6,6 +6,7 @@
 #include <random>
 
 #include "quant/decode_source.h"
+#include "quant/encoding_choice.h"
 #include "quant/repacker.h"
 
 namespace nibble::testing {

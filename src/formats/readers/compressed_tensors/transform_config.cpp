@@ -1,4 +1,4 @@
-#include "formats/ct_rotations.h"
+#include "formats/readers/compressed_tensors/transform_config.h"
 
 #include <algorithm>
 #include <array>
@@ -60,11 +60,11 @@ DeferredFloats read_once(const StoredRotation& stored) {
 
 }  // namespace
 
-CtRotations::CtRotations(const Config& transform_config) {
+TransformConfig::TransformConfig(const Config& transform_config) {
   for (const auto& [name, scheme] : transform_config["config_groups"].members()) read_scheme(name, scheme);
 }
 
-void CtRotations::read_scheme(const std::string& name, const Config& scheme) {
+void TransformConfig::read_scheme(const std::string& name, const Config& scheme) {
   schemes_.push_back(name);
   const std::string type = scheme["type"].text();
   std::array<std::vector<std::string>, 2> head_rules;  // of q, and of k
@@ -82,7 +82,7 @@ void CtRotations::read_scheme(const std::string& name, const Config& scheme) {
       rotates_keys_ = true;
     } else {
       rules_.push_back({name, type, location, scheme["head_dim"].size_or(0), scheme["randomize"].flag_or(false),
-                        inverse, CtTargets({apply["targets"]}), CtTargets({apply["ignore"]})});
+                        inverse, TargetLists({apply["targets"]}), TargetLists({apply["ignore"]})});
     }
   }
   if (head_rules[0] != head_rules[1] || (!head_rules[0].empty() && type == "random-matrix")) {
@@ -90,7 +90,7 @@ void CtRotations::read_scheme(const std::string& name, const Config& scheme) {
   }
 }
 
-void CtRotations::attach(const Module& module, ModuleClass kind, QuantMatrix& matrix) {
+void TransformConfig::attach(const Module& module, ModuleClass kind, QuantMatrix& matrix) {
   for (Rule& rule : rules_) {
     if (!rule.targets.find(module.name(), kind) || rule.ignored.find(module.name(), kind)) continue;
     Axis& axis = rule.location == "input" ? matrix.cols : matrix.rows;
@@ -112,7 +112,7 @@ void CtRotations::attach(const Module& module, ModuleClass kind, QuantMatrix& ma
 }
 
 // Modules that share a matrix store it once, under just one of them.
-DeferredFloats CtRotations::find_matrix(const Rule& rule, int64_t size, Ledger& ledger) {
+DeferredFloats TransformConfig::find_matrix(const Rule& rule, int64_t size, Ledger& ledger) {
   const bool hadamard = rule.type != "random-matrix";
   const auto find = [&](std::string_view part, const std::vector<int64_t>& shape) -> const Tensor* {
     for (const std::string_view location : kLocations) {
@@ -132,7 +132,7 @@ DeferredFloats CtRotations::find_matrix(const Rule& rule, int64_t size, Ledger& 
                     .normalized = hadamard});
 }
 
-void CtRotations::require_all_applied() const {
+void TransformConfig::require_all_applied() const {
   for (const Rule& rule : rules_) {
     if (rule.applied) continue;
     fail(
@@ -142,7 +142,7 @@ void CtRotations::require_all_applied() const {
   }
 }
 
-bool CtRotations::owns(std::string_view tensor) const {
+bool TransformConfig::owns(std::string_view tensor) const {
   const auto belongs = [&](const std::string& scheme, std::string_view location, std::string_view part) {
     const std::string ending = tensor_ending(scheme, location, part);
     const bool runs = location == "input" || location == "output";

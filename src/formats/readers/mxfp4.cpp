@@ -1,3 +1,4 @@
+#include "formats/byte_codes.h"
 #include "formats/readers.h"
 #include "formats/scale_grid.h"
 

@@ -1,10 +1,10 @@
-#include "formats/ct_targets.h"
+#include "formats/readers/compressed_tensors/target_lists.h"
 
 #include <map>
 
 namespace nibble {
 
-CtTargets::CtTargets(const std::vector<Config>& lists) {
+TargetLists::TargetLists(const std::vector<Config>& lists) {
   std::map<std::string, int> expressions;  // the alphabetically first wins
   for (int index = 0; index < std::ssize(lists); ++index) {
     for (const Config& item : lists[index].items()) {
@@ -23,7 +23,7 @@ CtTargets::CtTargets(const std::vector<Config>& lists) {
   for (const auto& [expression, index] : expressions) rules_.add_regex(expression, index);
 }
 
-std::optional<int> CtTargets::find(const std::string& name, ModuleClass kind) const {
+std::optional<int> TargetLists::find(const std::string& name, ModuleClass kind) const {
   if (const std::optional<int> index = rules_.find(name)) return index;
   if (kind == ModuleClass::bare_router) return std::nullopt;
   return kind == ModuleClass::linear ? linear_ : embedding_;

@@ -12,11 +12,11 @@
 namespace nibble {
 
 // compressed-tensors' way of picking modules: an exact name beats "re:" and a regex, which beats a class.
-class CtTargets {
+class TargetLists {
  public:
-  CtTargets() = default;
+  TargetLists() = default;
   // Each list of targets stands for its own index.
-  explicit CtTargets(const std::vector<Config>& lists);
+  explicit TargetLists(const std::vector<Config>& lists);
 
   std::optional<int> find(const std::string& name, ModuleClass kind) const;
 

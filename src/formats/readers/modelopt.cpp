@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "formats/byte_codes.h"
 #include "formats/name_rules.h"
 #include "formats/readers.h"
 #include "formats/scale_grid.h"

@@ -7,14 +7,14 @@
 #include <string_view>
 #include <vector>
 
-#include "formats/ct_targets.h"
+#include "formats/readers/compressed_tensors/target_lists.h"
 
 namespace nibble {
 
 // The part of compressed-tensors' transform_config that is not already folded into the weights.
-class CtRotations {
+class TransformConfig {
  public:
-  explicit CtRotations(const Config& transform_config);
+  explicit TransformConfig(const Config& transform_config);
 
   void attach(const Module& module, ModuleClass kind, QuantMatrix& matrix);
 
@@ -33,8 +33,8 @@ class CtRotations {
     int size = 0;          // 0 is the whole vector
     bool permuted = false;
     bool inverse = false;
-    CtTargets targets;
-    CtTargets ignored;
+    TargetLists targets;
+    TargetLists ignored;
     std::map<int64_t, DeferredFloats> matrices;  // by size
     bool applied = false;
   };

@@ -1,9 +1,10 @@
 #include <algorithm>
 #include <array>
 
-#include "formats/ct_rotations.h"
-#include "formats/ct_targets.h"
+#include "formats/byte_codes.h"
 #include "formats/readers.h"
+#include "formats/readers/compressed_tensors/target_lists.h"
+#include "formats/readers/compressed_tensors/transform_config.h"
 #include "formats/scale_grid.h"
 
 namespace nibble {
@@ -87,7 +88,7 @@ class CompressedTensors final : public Format {
       targets.push_back(group.is_object() ? group["targets"] : group);
       schemes_.push_back(read_group(group));
     }
-    targets_ = CtTargets(targets);
+    targets_ = TargetLists(targets);
     unmatched_ = common_ground(schemes_);
   }
 
@@ -161,9 +162,9 @@ class CompressedTensors final : public Format {
 
   std::vector<GroupScheme> schemes_;
   GroupScheme unmatched_;
-  CtTargets targets_;
-  CtTargets ignored_;
-  CtRotations rotations_;
+  TargetLists targets_;
+  TargetLists ignored_;
+  TransformConfig rotations_;
   bool compressed_ = true;
   bool routers_are_linear_ = false;  // as they were before transformers 5
 };

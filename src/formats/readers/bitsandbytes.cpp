@@ -1,6 +1,7 @@
 #include <bit>
 #include <numeric>
 
+#include "formats/byte_codes.h"
 #include "formats/readers.h"
 #include "formats/scale_grid.h"
 
