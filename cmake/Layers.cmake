@@ -1,16 +1,19 @@
 # nibble_layer(NAME [allowed...]) adds the targets of src/NAME. Its files may include only its own headers, and the
-# folders and single headers that are listed. Linking alone would not notice the use of a header.
+# folders and single headers that are listed. Linking alone would not notice the use of a header, so the layer's library
+# depends on a target that reads its includes.
 function(nibble_layer name)
   set(folder ${PROJECT_SOURCE_DIR}/src/${name})
-  list(JOIN ARGN "|" others)
-  string(JOIN "|" allowed ${name}/ ${others})
+  set(script ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/CheckIncludes.cmake)
+  set(stamp ${PROJECT_BINARY_DIR}/${name}.includes-checked)
   file(GLOB_RECURSE sources ${folder}/*.h ${folder}/*.cpp ${folder}/*.cuh ${folder}/*.cu)
-  foreach(source IN LISTS sources)
-    file(STRINGS ${source} strays REGEX "^#include \"[a-z_.]+/")
-    list(FILTER strays EXCLUDE REGEX "^#include \"(${allowed})")
-    if(strays)
-      message(SEND_ERROR "${source} has ${strays}, but ${name}/ may use only: ${ARGN}")
-    endif()
-  endforeach()
+  list(FILTER sources EXCLUDE REGEX "/bridge/target/")
+  add_custom_command(OUTPUT ${stamp}
+    COMMAND ${CMAKE_COMMAND} "-DSOURCES=${sources}" "-DALLOWED=${name}/;${ARGN}" -P ${script}
+    COMMAND ${CMAKE_COMMAND} -E touch ${stamp}
+    DEPENDS ${sources} ${script}
+    COMMENT "Checking the includes of ${name}/"
+    VERBATIM)
+  add_custom_target(nibble_${name}_includes DEPENDS ${stamp})
   add_subdirectory(${folder})
+  add_dependencies(nibble_${name} nibble_${name}_includes)
 endfunction()

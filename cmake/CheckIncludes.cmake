@@ -1,0 +1,12 @@
+# Fails if one of SOURCES includes a header of this project whose path starts with none of ALLOWED.
+cmake_minimum_required(VERSION 3.25)
+list(REMOVE_ITEM ALLOWED "")
+list(JOIN ALLOWED "|" any_allowed)
+list(JOIN ALLOWED " " names)
+foreach(source IN LISTS SOURCES)
+  file(STRINGS ${source} strays REGEX "^#include \"")
+  list(FILTER strays EXCLUDE REGEX "^#include \"(${any_allowed})[^.]*(\\.h|\\.cuh)?\"")
+  if(strays)
+    message(SEND_ERROR "${source} has ${strays}, but its layer may use only: ${names}")
+  endif()
+endforeach()
