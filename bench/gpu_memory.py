@@ -9,10 +9,9 @@ Flags after -- go to nibble. Nothing else may be using the GPU.
 import argparse
 import json
 import subprocess
-import sys
 from contextlib import closing
 
-from http_speed import Stream, random_tokens, seconds_to_first_token, serve
+from serving import Stream, parse_with_flags, random_tokens, seconds_to_first_token, serve
 
 MIB = 1 << 20
 STREAMS = 32
@@ -24,14 +23,12 @@ def used_bytes() -> int:
 
 
 def main() -> None:
-    argv = sys.argv[1:]
-    cut = argv.index("--") if "--" in argv else len(argv)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--nibble", default="build/nibble")
     parser.add_argument("--prompt", type=int, default=8000, help="tokens in the long prompt")
-    args = parser.parse_args(argv[:cut])
-    flags = [args.model, "--device", "cuda", *argv[cut + 1 :]]
+    args, extra_flags = parse_with_flags(parser)
+    flags = [args.model, "--device", "cuda", *extra_flags]
 
     check = subprocess.run([args.nibble, "check", "--json", *flags], check=True, stdout=subprocess.PIPE)
     report = json.loads(check.stdout)

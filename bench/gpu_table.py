@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from http_speed import random_tokens, seconds_to_first_token, serve
+from serving import random_tokens, seconds_to_first_token, serve
 
 BUILD = Path(__file__).resolve().parent.parent / "build"
 DEPTH = 512

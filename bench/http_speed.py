@@ -1,83 +1,24 @@
+#!/usr/bin/env python3
 """Measures what a client sees: the gain from the prefix cache, and decode speed through HTTP against `nibble bench`.
 
-    python bench/http_speed.py prefix MODEL
-    python bench/http_speed.py throughput MODEL --streams 64 -- --device cuda
+    bench/http_speed.py prefix MODEL
+    bench/http_speed.py throughput MODEL --streams 64 -- --device cuda
 
 Flags after -- go to nibble.
 """
 
 import argparse
 import json
-import random
-import re
-import socket
 import statistics
 import subprocess
-import sys
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
+
+from serving import Stream, parse_with_flags, random_tokens, seconds_to_first_token, serve
 
 WARM_STEPS = 4  # as in `nibble bench`
 STEPS_BETWEEN_READS = 16  # of the streams that are not timed; the client shares the server's cores
 SMALLEST_STEP = 256
-
-
-@contextmanager
-def serve(command: list[str]) -> Iterator[int]:
-    with subprocess.Popen([*command, "--port", "0"], stderr=subprocess.PIPE, text=True) as server:
-        assert server.stderr
-        try:
-            log = ""
-            while not (found := re.search(r"Serving on \S+:(\d+)", log)):
-                line = server.stderr.readline()
-                log += line or sys.exit(log)
-            threading.Thread(target=server.stderr.read, daemon=True).start()
-            yield int(found[1])
-        finally:
-            server.terminate()
-
-
-def random_tokens(count: int) -> list[int]:
-    return random.choices(range(300), k=count)
-
-
-class Stream:
-    def __init__(self, port: int, prompt: list[int], max_tokens: int) -> None:
-        body = json.dumps(
-            {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
-        )
-        head = f"POST /v1/completions HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
-        self.socket = socket.create_connection(("127.0.0.1", port))
-        self.socket.sendall((head + body).encode())
-        self.lines = self.socket.makefile("rb")
-        status = self.lines.readline()
-        if b" 200 " not in status:
-            sys.exit(f"the server answered {status.decode()}{self.lines.read1().decode()}")
-
-    def await_tokens(self, count: int) -> None:
-        while count > 0:
-            line = self.lines.readline()
-            if not line or line.startswith((b"data: [DONE]", b'data: {"error"')):
-                sys.exit(f"a stream ended early: {line.decode()}")
-            count -= line.startswith(b"data: ")
-
-    def discard(self) -> None:
-        with suppress(BlockingIOError):
-            self.socket.recv(1 << 20, socket.MSG_DONTWAIT)
-
-    def close(self) -> None:
-        self.lines.close()
-        self.socket.close()
-
-
-def seconds_to_first_token(port: int, prompt: list[int]) -> float:
-    start = time.perf_counter()
-    stream = Stream(port, prompt, 1)
-    stream.await_tokens(1)
-    stream.close()
-    return time.perf_counter() - start
 
 
 def measure_prefix(args: argparse.Namespace, flags: list[str]) -> None:
@@ -129,8 +70,6 @@ def measure_throughput(args: argparse.Namespace, flags: list[str]) -> None:
 
 
 def main() -> None:
-    argv = sys.argv[1:]
-    cut = argv.index("--") if "--" in argv else len(argv)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=["prefix", "throughput"])
     parser.add_argument("model")
@@ -140,8 +79,8 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=64)
     parser.add_argument("--depth", type=int, default=32, help="prompt tokens in each stream")
     parser.add_argument("--tokens", type=int, default=64, help="decode steps to time")
-    args = parser.parse_args(argv[:cut])
-    (measure_prefix if args.what == "prefix" else measure_throughput)(args, argv[cut + 1 :])
+    args, extra_flags = parse_with_flags(parser)
+    (measure_prefix if args.what == "prefix" else measure_throughput)(args, extra_flags)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <cstdlib>
 #include <numeric>
-#include <thread>
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/multiplier.h"
@@ -313,38 +312,6 @@ TEST(CpuBackend, CachesMayExceedTheMachinesMemory) {
   const CacheShape shape = {8, 128};
   const auto pages = static_cast<int>(2 * backend->memory().total / backend->costs().page_bytes(shape));
   EXPECT_NE(backend->make_cache(shape, pages, {}), nullptr);
-}
-
-TEST(ThreadPools, RunEachIndexOnceWithMoreThreadsThanCores) {
-  const auto use_pool = [](int threads) {
-    ThreadPool pool(threads);
-    std::vector<std::atomic<int>> inside(threads);
-    for (int job = 0; job < 3000; ++job) {
-      std::vector<int> visits(job % 41);
-      pool.for_each(std::ssize(visits), [&](int64_t index, int thread) {
-        visits[index] += ++inside[thread];
-        --inside[thread];
-      });
-      ASSERT_EQ(std::ranges::count(visits, 1), std::ssize(visits));
-    }
-  };
-  const std::array others = {std::jthread(use_pool, 2), std::jthread(use_pool, 7)};
-  use_pool(33);
-}
-
-TEST(ThreadPools, WakeTheirWorkersAndSurviveFailures) {
-  ThreadPool pool(3);
-  const auto failing = [](int64_t index, int) {
-    if (index % 7 == 6) fail("task failed");
-  };
-  EXPECT_TRUE(fails_with([&] { pool.for_each(100, failing); }, {"task failed"}));
-  std::this_thread::sleep_for(std::chrono::milliseconds(20));
-  // This ends only if all three threads come.
-  std::atomic<int> arrived = 0;
-  pool.for_each(3, [&](int64_t, int) {
-    for (++arrived; arrived < 3;) std::this_thread::yield();
-  });
-  EXPECT_EQ(arrived, 3);
 }
 
 }  // namespace

@@ -9,6 +9,8 @@
 #include "base/numbers.h"
 #include "base/pattern.h"
 #include "base/range.h"
+#include "base/strings.h"
+#include "base/utf8.h"
 #include "support/errors.h"
 #include "support/files.h"
 
@@ -26,6 +28,12 @@ TEST(Printable, EscapesWhatATerminalWouldObey) {
   EXPECT_EQ(printable("naïve 模型 🙂"), "naïve 模型 🙂");
   EXPECT_EQ(printable("ab模型", 4), "ab...");
 }
+
+TEST(Utf8, ReplacesEachIllFormedRunOnce) {
+  EXPECT_EQ(to_valid_utf8("a\xE6\x97z\xC0\x80\xED\xA0\x80\xF4\x90\xF0\x9F\x99"), "a�z��������");
+}
+
+TEST(Strings, LoweringLeavesOtherScriptsAlone) { EXPECT_EQ(lower_case("@AZ[-É"), "@az[-É"); }
 
 TEST(Findings, FoldsMessagesThatDifferOnlyInNumbers) {
   Findings findings;

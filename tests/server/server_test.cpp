@@ -32,7 +32,7 @@ std::vector<Json> events_of(std::string_view response) {
 
 class ServerTest : public ::testing::Test {
  protected:
-  void start(const std::filesystem::path& folder = data_folder() / "checkpoints/plain-llama") {
+  void start(const std::filesystem::path& folder = tiny_model()) {
     text.emplace(folder);
     model.emplace(ServedModel{generator, *text, defaults, cap});
     server.emplace(options);

@@ -8,6 +8,8 @@ namespace nibble::testing {
 // tests/data, or the folder that the NIBBLE_TEST_DATA variable names when the tests run on another machine.
 std::filesystem::path data_folder();
 
+inline std::filesystem::path tiny_model() { return data_folder() / "checkpoints/plain-llama"; }
+
 class TempFolder {
  public:
   TempFolder();

@@ -14,7 +14,7 @@ constexpr int32_t kEnd = 2;
 constexpr int kVocabulary = 320;
 
 const Tokenizer& tokenizer() {
-  static const ChatModel kModel(data_folder() / "checkpoints/plain-llama");
+  static const ChatModel kModel(tiny_model());
   return kModel.tokenizer();
 }
 
