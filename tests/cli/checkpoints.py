@@ -10,6 +10,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 from serving import CHECKPOINTS, NIBBLE, Server
 
 EXACT_TOLERANCE = 0.005  # nats, on every token
@@ -18,6 +19,9 @@ PACKING = {"F32": "f", "F16": "e", "I32": "i", "I8": "b", "U8": "B"}
 
 def nibble(*arguments, **options) -> subprocess.CompletedProcess:
     return subprocess.run([NIBBLE, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
+
+
+NEEDS_GPU = pytest.mark.skipif("CUDA: none" in nibble("--version").stdout, reason="needs a GPU")
 
 
 def check(folder: Path, *flags: str) -> dict:

@@ -3,12 +3,11 @@
 import json
 
 import pytest
-from checkpoints import assert_right, logprobs, nibble, scores
+from checkpoints import NEEDS_GPU, assert_right, logprobs, nibble, scores
 from serving import CHECKPOINTS, Server
 
 NAMES = sorted(path.parent.name for path in CHECKPOINTS.glob("*/expected.json"))
 WINDOWED = ["seed-laguna-int4-int8-experts", "seed-gemma4-autoround", "seed-llama4-quark-mxfp4", "plain-gemma4-e2b"]
-NEEDS_GPU = pytest.mark.skipif("CUDA: none" in nibble("--version").stdout, reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
 
 

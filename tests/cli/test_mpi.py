@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from checkpoints import assert_answers, logprobs, nibble, scores
+from checkpoints import NEEDS_GPU, assert_answers, logprobs, nibble, scores
 from serving import CHECKPOINTS, NIBBLE, Server, eventually
 
 LAGUNA = CHECKPOINTS / "seed-laguna-int4-int8-experts"
@@ -21,14 +21,26 @@ pytestmark = pytest.mark.skipif(
     not shutil.which("mpirun") or "MPI:  none" in nibble("--version").stdout, reason="needs Open MPI"
 )
 
+# NCCL refuses two ranks on one GPU, unless it takes them to be on two machines.
+AS_TWO_MACHINES = "NIBBLE_ALWAYS_NCCL=1 NCCL_SOCKET_IFNAME=lo NCCL_HOSTID=machine$OMPI_COMM_WORLD_RANK"
+SHARED_GPU = ["--device", "cuda:0,0", "--gpu-memory-utilization", "0.2"]
 
-@pytest.fixture
-def job(tmp_path):
+
+@pytest.fixture(
+    params=[
+        pytest.param(("", []), id="cpu"),
+        pytest.param(("", SHARED_GPU), id="gpu", marks=NEEDS_GPU),
+        pytest.param((AS_TWO_MACHINES, SHARED_GPU), id="nccl", marks=NEEDS_GPU),
+    ]
+)
+def job(request, tmp_path):
+    variables, flags = request.param
+    rank = ["sh", "-c", f'{variables} exec "$0" "$@"', NIBBLE]
     launcher = tmp_path / "launch"
-    launcher.write_text(f'#!/bin/sh\nexec {shlex.join([*MPIRUN, NIBBLE])} "$@"\n')
+    launcher.write_text(f'#!/bin/sh\nexec {shlex.join([*MPIRUN, *rank])} "$@"\n')
     launcher.chmod(0o755)
     with mock.patch("serving.NIBBLE", str(launcher)):
-        server = Server(LAGUNA, "-tp", "2")
+        server = Server(LAGUNA, "-tp", "2", *flags)
     yield server
     server.process.terminate()
     server.process.wait(30)
@@ -88,7 +100,8 @@ def test_the_number_of_ranks_must_match(monkeypatch):
 def test_ranks_with_different_checkpoints_refuse_to_start(copy):
     other = copy(LAGUNA.name)
     other.config["moe_routed_scaling_factor"] = 1.0
-    commands = [[NIBBLE, "serve", folder, "--port", "0", "-tp", "2"] for folder in (LAGUNA, other.save())]
+    flags = ["--port", "0", "-tp", "2", "--device", "cpu"]
+    commands = [[NIBBLE, "serve", folder, *flags] for folder in (LAGUNA, other.save())]
     command = [*MPIRUN[:2], "1", *MPIRUN[3:], *commands[0], ":", "-n", "1", *commands[1]]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert result.returncode != 0

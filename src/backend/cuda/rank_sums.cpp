@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/system.h"
 
 namespace nibble::cuda {
 namespace {
@@ -123,7 +124,7 @@ class HostSums final : public RankSums {
 std::unique_ptr<RankSums> connect_ranks(Gpu& gpu, Group& group) {
   const std::vector<Bytes> gpus = group.share(gpu.uuid());
   const bool shared = std::ranges::any_of(gpus, [&](const Bytes& one) { return std::ranges::count(gpus, one) > 1; });
-  if (shared) return std::make_unique<HostSums>(gpu, group);
+  if (shared && environment("NIBBLE_ALWAYS_NCCL") != "1") return std::make_unique<HostSums>(gpu, group);
   return std::make_unique<NcclSums>(gpu, group);
 }
 

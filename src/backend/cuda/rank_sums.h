@@ -18,7 +18,7 @@ class RankSums {
 };
 
 // Every rank calls this together. It gives NCCL if each has a GPU to itself, even in a group of one. NCCL refuses ranks
-// that share a GPU, so those go through the host.
+// that share a GPU, so those go through the host, unless a test sets NIBBLE_ALWAYS_NCCL.
 std::unique_ptr<RankSums> connect_ranks(Gpu& gpu, Group& group);
 
 }  // namespace nibble::cuda
