@@ -17,4 +17,13 @@ if(SKBUILD)
   install(RUNTIME_DEPENDENCY_SET libraries
     PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\\+\\+)\\.so"
     DESTINATION ${root}/lib/nibble)
+  # A wheel has no links, so each library would be in it twice.
+  install(CODE "file(GLOB libraries [[${root}/lib/nibble/*]])")
+  install(CODE [[
+    foreach(library IN LISTS libraries)
+      if(IS_SYMLINK "${library}")
+        file(REAL_PATH "${library}" file)
+        file(RENAME "${file}" "${library}")
+      endif()
+    endforeach()]])
 endif()
