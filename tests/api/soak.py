@@ -1,6 +1,6 @@
 """Many clients against a cache that is too small for them. Some hang up, and some send nonsense.
 
-    python tests/api/soak.py --clients 256 --rounds 10 --requests 20
+    build/venv-test/bin/python tests/api/soak.py --clients 256 --rounds 10 --requests 20
 
 Every valid request must get the answer that it gets alone, or a 429. After each round all pages must be free, and the
 server's memory must not grow over the second half of the rounds.
