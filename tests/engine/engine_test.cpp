@@ -170,6 +170,7 @@ TEST(Engine, AnswersDoNotDependOnBatchingCachingOrPreemption) {
     for (int i = 0; i < 30; ++i) {
       Request request{.prompt = prompt_of(1 + static_cast<int>(random() % 200), static_cast<int>(random() % 3)),
                       .max_tokens = static_cast<int>(random() % 100)};
+      request.sampling.temperature = 0;  // even one that is cancelled may live to draw kFatal
       if (random() % 4 == 0) request.prompt_logprobs = 0;
       if (random() % 2 == 0) request.stop_tokens = {7};
       if (random() % 5 == 0) rig.engine().cancel(rig.engine().submit(request, [](const Progress&) {}));
