@@ -38,7 +38,11 @@
 #endif
 
 // Tiles stay in registers only if every loop over them is unrolled and every function that takes them is inlined.
+#ifdef __SANITIZE_ADDRESS__
+#define NIBBLE_UNROLL  // with a check at every access, unrolled tiles take many minutes to compile
+#else
 #define NIBBLE_UNROLL _Pragma("GCC unroll 16")
+#endif
 #define NIBBLE_INLINE [[gnu::always_inline]] inline
 
 namespace nibble::cpu::NIBBLE_ISA {
