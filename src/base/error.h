@@ -20,6 +20,17 @@ template <class... Args>
   throw Error(fmt::format(format, std::forward<Args>(args)...));
 }
 
+// The command line itself is at fault. The exit status is 2.
+class UsageError : public Error {
+ public:
+  using Error::Error;
+};
+
+template <class... Args>
+[[noreturn]] void fail_usage(fmt::format_string<Args...> format, Args&&... args) {
+  throw UsageError(fmt::format(format, std::forward<Args>(args)...));
+}
+
 // Text from a file or a client, made safe for one line of a terminal or log: control characters are escaped and
 // anything past `limit` bytes is cut.
 std::string printable(std::string_view text, size_t limit = 300);

@@ -13,17 +13,6 @@
 
 namespace nibble {
 
-// The command line itself is at fault. The exit status is 2.
-class UsageError : public Error {
- public:
-  using Error::Error;
-};
-
-template <class... Args>
-[[noreturn]] void fail_usage(fmt::format_string<Args...> format, Args&&... args) {
-  throw UsageError(fmt::format(format, std::forward<Args>(args)...));
-}
-
 enum class Command : uint8_t { serve, run, check, compare, bench };
 
 // What every command needs in order to load a model.

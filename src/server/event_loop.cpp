@@ -77,7 +77,7 @@ class StreamTransport final : public Transport {
 
 std::unique_ptr<asio::ssl::context> read_tls_files(const ServerOptions& options) {
   if (options.ssl_certfile.empty() && options.ssl_keyfile.empty()) return nullptr;
-  if (options.ssl_certfile.empty()) fail("--ssl-keyfile needs --ssl-certfile");
+  if (options.ssl_certfile.empty()) fail_usage("--ssl-keyfile needs --ssl-certfile");
   auto tls = std::make_unique<asio::ssl::context>(asio::ssl::context::tls_server);
   SSL_CTX_set_min_proto_version(tls->native_handle(), TLS1_2_VERSION);
   SSL_CTX_set_options(tls->native_handle(), SSL_OP_NO_RENEGOTIATION);
@@ -115,7 +115,7 @@ std::string address_text(const Protocol::endpoint& endpoint) {
 }
 
 Protocol::endpoint tcp_endpoint(asio::io_context& io, const ServerOptions& options) {
-  if (options.port < 0 || options.port > 65535) fail("--port {} is not between 0 and 65535", options.port);
+  if (options.port < 0 || options.port > 65535) fail_usage("--port {} is not between 0 and 65535", options.port);
   ErrorCode error;
   const auto found =
       asio::ip::tcp::resolver(io).resolve(options.host.empty() ? "0.0.0.0" : options.host, std::to_string(options.port),
@@ -131,7 +131,7 @@ Protocol::endpoint tcp_endpoint(asio::io_context& io, const ServerOptions& optio
 }
 
 Protocol::endpoint unix_endpoint(asio::io_context& io, const std::string& path) {
-  if (path.size() >= sizeof(sockaddr_un::sun_path)) fail("--uds {} is too long for a socket's path", printable(path));
+  if (path.size() >= sizeof(sockaddr_un::sun_path)) fail_usage("--uds {} is too long for a socket's path", printable(path));
   const Protocol::endpoint endpoint = asio::local::stream_protocol::endpoint(path);
   // A server that was killed leaves its socket behind.
   if (std::error_code ignored; std::filesystem::is_socket(path, ignored)) {

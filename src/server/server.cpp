@@ -242,7 +242,7 @@ ServerOptions normalized(ServerOptions options) {
   if (!options.root_path.empty() && !options.root_path.starts_with('/')) options.root_path.insert(0, 1, '/');
   // An unset variable in a launch script must not leave the server open.
   if (std::ranges::any_of(options.api_keys, [](const std::string& key) { return trim(key).empty(); })) {
-    fail("--api-key is empty. Give a key, or leave the flag out to serve without one.");
+    fail_usage("--api-key is empty. Give a key, or leave the flag out to serve without one.");
   }
   return options;
 }

@@ -83,7 +83,7 @@ Json template_variables(const Json& config, const std::string& keywords) {
   }
   if (keywords.empty()) return variables;
   const Json given = parse_json(keywords, "--default-chat-template-kwargs");
-  if (!given.is_object()) fail("--default-chat-template-kwargs must be a JSON object, not {}", given.type_name());
+  if (!given.is_object()) fail_usage("--default-chat-template-kwargs must be a JSON object, not {}", given.type_name());
   variables.update(given);
   return variables;
 }
@@ -92,7 +92,7 @@ ContentFormat content_format(std::string_view name) {
   if (name == "auto") return ContentFormat::automatic;
   if (name == "string") return ContentFormat::string;
   if (name == "openai") return ContentFormat::parts;
-  fail("--chat-template-content-format {} is not known; give auto, string or openai", printable(name));
+  fail_usage("--chat-template-content-format {} is not known; give auto, string or openai", printable(name));
 }
 
 }  // namespace

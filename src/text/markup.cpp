@@ -59,7 +59,7 @@ const Known<Syntax>* find_by_name(const std::vector<Known<Syntax>>& table, std::
     }
   }
   if (name == "none") return nullptr;
-  fail("{} {} is not known. Leave the flag out to choose from the model, or give one of: {}", flag, printable(name),
+  fail_usage("{} {} is not known. Leave the flag out to choose from the model, or give one of: {}", flag, printable(name),
        names);
 }
 

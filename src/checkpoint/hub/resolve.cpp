@@ -35,7 +35,7 @@ bool is_local(const std::string& model) {
 
 std::string checked_revision(const std::string& revision) {
   if (revision.empty()) return "main";
-  if (!hub::stays_inside(revision)) fail("--revision '{}' is not a branch, tag or commit", printable(revision));
+  if (!hub::stays_inside(revision)) fail_usage("--revision '{}' is not a branch, tag or commit", printable(revision));
   return revision;
 }
 
