@@ -60,6 +60,17 @@ std::string stored_token(const fs::path& hf_home) {
   return access(file.c_str(), R_OK) == 0 ? read_text_file(file) : "";
 }
 
+// A wheel's libcurl knows only where the system that built it keeps its certificates.
+std::string trusted_certificates() {
+  if (std::string file = variable({"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}); !file.empty()) return file;
+  for (const char* file : {"/etc/ssl/certs/ca-certificates.crt",  // Debian, Ubuntu and Arch
+                           "/etc/pki/tls/certs/ca-bundle.crt",    // Red Hat and Amazon Linux
+                           "/etc/ssl/ca-bundle.pem"}) {           // SUSE
+    if (access(file, R_OK) == 0) return file;
+  }
+  return "";
+}
+
 }  // namespace
 
 Settings read_settings(const std::string& token, const fs::path& cache_folder) {
@@ -73,7 +84,7 @@ Settings read_settings(const std::string& token, const fs::path& cache_folder) {
       .offline = switched_on("HF_HUB_OFFLINE") || switched_on("TRANSFORMERS_OFFLINE"),
       .metadata_timeout = timeout("HF_HUB_ETAG_TIMEOUT"),
       .download_timeout = timeout("HF_HUB_DOWNLOAD_TIMEOUT"),
-      .ca_file = variable({"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}),
+      .ca_file = trusted_certificates(),
       .ca_folder = variable({"SSL_CERT_DIR"}),
       .http_proxy = variable({"http_proxy", "HTTP_PROXY"}),
   };
