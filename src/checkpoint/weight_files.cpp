@@ -35,20 +35,21 @@ std::string index_file(const FileNames& available) {
 void require_weights(const std::string& model, const FileNames& available) {
   if (!candidates(available, ".safetensors").empty() || !index_file(available).empty()) return;
   const auto first_with = [&](std::string_view suffix) {
-    const auto found = std::ranges::find_if(available, [&](const std::string& name) { return name.ends_with(suffix); });
+    const auto found = std::ranges::find_if(available, [&](const std::string& name) { return name.ends_with(suffix) && !name.starts_with('.'); });
     return found == available.end() ? "" : printable(*found);
   };
   if (const std::string file = first_with(".gguf"); !file.empty()) {
-    fail("{} has {} and no safetensors files. nibble does not read GGUF: use the checkpoint that it was made from",
+    fail("{} has {} in place of model.safetensors. nibble does not read GGUF: use the checkpoint that it was made from",
          model, file);
   }
   if (available.contains("adapter_config.json")) {
     fail("{} is an adapter, not a whole model. Merge it into its base model and serve the result", model);
   }
+  const bool in_subfolder = contains(first_with(".safetensors"), "/");
   for (const std::string_view suffix : {".bin", ".pt", ".pth", ".ckpt"}) {
-    if (const std::string file = first_with(suffix); !file.empty() && first_with(".safetensors").empty()) {
+    if (const std::string file = first_with(suffix); !file.empty() && !in_subfolder) {
       fail(
-          "{} has {} and no safetensors files. Pickle files can run code, so nibble does not read them: convert the "
+          "{} has {} in place of model.safetensors. Pickle files can run code, so nibble does not read them: convert the "
           "weights to safetensors, or choose a repository or a --revision that has them",
           model, file);
     }

@@ -56,7 +56,9 @@ def test_a_bad_header_entry(copy, entry, fragment):
 def test_a_folder_with_other_weights(copy, name, fragment):
     folder = copy("plain-llama").folder
     (folder / WEIGHTS).rename(folder / name)
-    assert_refused(folder, name, fragment)
+    for bystander in (f"._{name}", f"._{WEIGHTS}", "consolidated.safetensors"):
+        (folder / bystander).touch()
+    assert_refused(folder, f"has {name}", fragment)
 
 
 def test_a_folder_with_only_an_adapter(copy):
