@@ -5,7 +5,7 @@ function(nibble_layer name)
   set(folder ${PROJECT_SOURCE_DIR}/src/${name})
   set(script ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/CheckIncludes.cmake)
   set(stamp ${PROJECT_BINARY_DIR}/${name}.includes-checked)
-  file(GLOB_RECURSE sources ${folder}/*.h ${folder}/*.cpp ${folder}/*.cuh ${folder}/*.cu)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.h ${folder}/*.cpp ${folder}/*.cuh ${folder}/*.cu)
   list(FILTER sources EXCLUDE REGEX "/bridge/target/")
   add_custom_command(OUTPUT ${stamp}
     COMMAND ${CMAKE_COMMAND} "-DSOURCES=${sources}" "-DALLOWED=${name}/;${ARGN}" -P ${script}
