@@ -1,5 +1,6 @@
 """Ranks as processes of Open MPI."""
 
+import ctypes
 import json
 import os
 import shlex
@@ -22,8 +23,15 @@ pytestmark = pytest.mark.skipif(
 )
 
 # NCCL refuses two ranks on one GPU, unless it takes them to be on two machines.
-AS_TWO_MACHINES = "NIBBLE_ALWAYS_NCCL=1 NCCL_SOCKET_IFNAME=lo NCCL_HOSTID=machine$OMPI_COMM_WORLD_RANK"
+AS_TWO_MACHINES = "NIBBLE_ALWAYS_NCCL=1 NCCL_DEBUG=VERSION NCCL_SOCKET_IFNAME=lo NCCL_HOSTID=machine$OMPI_COMM_WORLD_RANK"
 SHARED_GPU = ["--device", "cuda:0,0", "--gpu-memory-utilization", "0.2"]
+
+
+def has_nccl():
+    try:
+        return bool(ctypes.CDLL("libnccl.so.2"))
+    except OSError:
+        return False
 
 
 @pytest.fixture(
@@ -35,6 +43,9 @@ SHARED_GPU = ["--device", "cuda:0,0", "--gpu-memory-utilization", "0.2"]
 )
 def job(request, tmp_path):
     variables, flags = request.param
+    through_nccl = variables == AS_TWO_MACHINES
+    if through_nccl and not has_nccl():
+        pytest.skip("needs NCCL")
     # Open MPI's plug-ins leak, and are unloaded before a suppression could name them.
     rank = ["sh", "-c", f'LSAN_OPTIONS=detect_leaks=0 {variables} exec "$0" "$@"', NIBBLE]
     launcher = tmp_path / "launch"
@@ -45,6 +56,7 @@ def job(request, tmp_path):
     yield server
     server.process.terminate()
     server.process.wait(30)
+    assert ("NCCL version" in server.log()) == through_nccl
 
 
 def ranks_of(job):
