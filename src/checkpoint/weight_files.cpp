@@ -35,7 +35,8 @@ std::string index_file(const FileNames& available) {
 void require_weights(const std::string& model, const FileNames& available) {
   if (!candidates(available, ".safetensors").empty() || !index_file(available).empty()) return;
   const auto first_with = [&](std::string_view suffix) {
-    const auto found = std::ranges::find_if(available, [&](const std::string& name) { return name.ends_with(suffix) && !name.starts_with('.'); });
+    const auto found = std::ranges::find_if(
+        available, [&](const std::string& name) { return name.ends_with(suffix) && !name.starts_with('.'); });
     return found == available.end() ? "" : printable(*found);
   };
   if (const std::string file = first_with(".gguf"); !file.empty()) {
@@ -49,8 +50,8 @@ void require_weights(const std::string& model, const FileNames& available) {
   for (const std::string_view suffix : {".bin", ".pt", ".pth", ".ckpt"}) {
     if (const std::string file = first_with(suffix); !file.empty() && !in_subfolder) {
       fail(
-          "{} has {} in place of model.safetensors. Pickle files can run code, so nibble does not read them: convert the "
-          "weights to safetensors, or choose a repository or a --revision that has them",
+          "{} has {} in place of model.safetensors. Pickle files can run code, so nibble does not read them: convert "
+          "the weights to safetensors, or choose a repository or a --revision that has them",
           model, file);
     }
   }

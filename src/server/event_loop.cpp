@@ -131,7 +131,9 @@ Protocol::endpoint tcp_endpoint(asio::io_context& io, const ServerOptions& optio
 }
 
 Protocol::endpoint unix_endpoint(asio::io_context& io, const std::string& path) {
-  if (path.size() >= sizeof(sockaddr_un::sun_path)) fail_usage("--uds {} is too long for a socket's path", printable(path));
+  if (path.size() >= sizeof(sockaddr_un::sun_path)) {
+    fail_usage("--uds {} is too long for a socket's path", printable(path));
+  }
   const Protocol::endpoint endpoint = asio::local::stream_protocol::endpoint(path);
   // A server that was killed leaves its socket behind.
   if (std::error_code ignored; std::filesystem::is_socket(path, ignored)) {

@@ -59,8 +59,8 @@ const Known<Syntax>* find_by_name(const std::vector<Known<Syntax>>& table, std::
     }
   }
   if (name == "none") return nullptr;
-  fail_usage("{} {} is not known. Leave the flag out to choose from the model, or give one of: {}", flag, printable(name),
-       names);
+  fail_usage("{} {} is not known. Leave the flag out to choose from the model, or give one of: {}", flag,
+             printable(name), names);
 }
 
 template <class Syntax>

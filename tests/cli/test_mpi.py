@@ -23,7 +23,9 @@ pytestmark = pytest.mark.skipif(
 )
 
 # NCCL refuses two ranks on one GPU, unless it takes them to be on two machines.
-AS_TWO_MACHINES = "NIBBLE_ALWAYS_NCCL=1 NCCL_DEBUG=VERSION NCCL_SOCKET_IFNAME=lo NCCL_HOSTID=machine$OMPI_COMM_WORLD_RANK"
+AS_TWO_MACHINES = (
+    "NIBBLE_ALWAYS_NCCL=1 NCCL_DEBUG=VERSION NCCL_SOCKET_IFNAME=lo NCCL_HOSTID=machine$OMPI_COMM_WORLD_RANK"
+)
 SHARED_GPU = ["--device", "cuda:0,0", "--gpu-memory-utilization", "0.2"]
 
 

@@ -62,7 +62,8 @@ std::string stored_token(const fs::path& hf_home) {
 
 // A wheel's libcurl knows only where the system that built it keeps its certificates.
 std::string trusted_certificates() {
-  if (std::string file = variable({"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}); !file.empty()) return file;
+  std::string chosen = variable({"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"});
+  if (!chosen.empty()) return chosen;
   for (const char* file : {"/etc/ssl/certs/ca-certificates.crt",  // Debian, Ubuntu and Arch
                            "/etc/pki/tls/certs/ca-bundle.crt",    // Red Hat and Amazon Linux
                            "/etc/ssl/ca-bundle.pem"}) {           // SUSE
