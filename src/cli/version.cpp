@@ -2,6 +2,7 @@
 
 #include "backend/devices.h"
 #include "base/error.h"
+#include "base/system.h"
 #include "parallel/mpi_launch.h"
 
 namespace nibble {
@@ -9,7 +10,7 @@ namespace {
 
 std::string describe_device(DeviceKind device) {
   try {
-    ThreadPool pool(1);
+    ThreadPool pool(usable_cores());
     return open_backend(device, {.pool = &pool})->name();
   } catch (const Error& error) {
     return fmt::format("none: {}", error.what());

@@ -168,3 +168,10 @@ def test_overrides_reach_the_text_model_and_keep_their_nulls():
 def test_check_refuses_the_flags_that_serve_would(flag):
     assert not check(TINY, flag, "/nothing")["ok"]
     assert not check(TINY, flag, __file__)["ok"]
+
+
+def test_the_version_describes_the_cpu_as_a_model_would_use_it():
+    name, cpu, cuda, mpi = nibble("--version").stdout.splitlines()
+    assert (name.split()[0], cuda.split()[0], mpi.split()[0]) == ("nibble", "CUDA:", "MPI:")
+    sizes = ["--prompt-tokens", "8", "--depth", "8", "--batch", "1", "--decode-tokens", "2", "--repeats", "1"]
+    assert cpu.removeprefix("CPU:").strip() in nibble("bench", TINY, "--device", "cpu", *sizes).stdout
