@@ -12,7 +12,9 @@ void ExitDeadline::start(std::string cause) {
     timer_ = std::jthread([grace = grace_, cause = std::move(cause)](const std::stop_token& lifted) {
       std::mutex mutex;
       std::unique_lock lock(mutex);
-      if (std::condition_variable_any().wait_for(lock, lifted, grace, [&] { return lifted.stop_requested(); })) return;
+      // The result is no guide: libstdc++ does not ask the predicate again after every stop.
+      std::condition_variable_any().wait_for(lock, lifted, grace, [] { return false; });
+      if (lifted.stop_requested()) return;
       log_error("{}. The other ranks have not stopped, so the process ends now", cause);
       std::_Exit(EXIT_FAILURE);
     });

@@ -57,7 +57,13 @@ TEST(ExitDeadline, EndsAStuckProcessWithTheFirstCause) {
 
 TEST(ExitDeadline, SparesAProcessThatWindsDown) {
   const auto wind_down = [] {
-    ExitDeadline(std::chrono::hours(1)).start("rank 1: out of memory");
+    // The deadline is lifted at every stage of its timer's start.
+    for (int round = 0; round < 2000; ++round) {
+      ExitDeadline deadline(std::chrono::hours(1));
+      deadline.start("rank 1: out of memory");
+      const auto lifted = std::chrono::steady_clock::now() + std::chrono::nanoseconds(round * 50);
+      while (std::chrono::steady_clock::now() < lifted) continue;
+    }
     std::_Exit(0);
   };
   EXPECT_EXIT(wind_down(), ::testing::ExitedWithCode(0), "");
