@@ -22,6 +22,8 @@ pytestmark = pytest.mark.skipif(
     not shutil.which("mpirun") or "MPI:  none" in nibble("--version").stdout, reason="needs Open MPI"
 )
 
+# Open MPI's plug-ins leak, and are unloaded before a suppression could name them. One takes locks in two orders.
+OPEN_MPI_FAULTS = "LSAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=detect_deadlocks=0"
 # NCCL refuses two ranks on one GPU, unless it takes them to be on two machines.
 AS_TWO_MACHINES = (
     "NIBBLE_ALWAYS_NCCL=1 NCCL_DEBUG=VERSION NCCL_SOCKET_IFNAME=lo NCCL_HOSTID=machine$OMPI_COMM_WORLD_RANK"
@@ -48,8 +50,7 @@ def job(request, tmp_path):
     through_nccl = variables == AS_TWO_MACHINES
     if through_nccl and not has_nccl():
         pytest.skip("needs NCCL")
-    # Open MPI's plug-ins leak, and are unloaded before a suppression could name them.
-    rank = ["sh", "-c", f'LSAN_OPTIONS=detect_leaks=0 {variables} exec "$0" "$@"', NIBBLE]
+    rank = ["sh", "-c", f'{OPEN_MPI_FAULTS} {variables} exec "$0" "$@"', NIBBLE]
     launcher = tmp_path / "launch"
     launcher.write_text(f'#!/bin/sh\nexec {shlex.join([*MPIRUN, *rank])} "$@"\n')
     launcher.chmod(0o755)
