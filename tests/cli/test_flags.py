@@ -128,7 +128,7 @@ def test_flags_that_cannot_change_results_are_accepted_with_a_note():
     ],
 )
 def test_bad_usage(flags, fragment):
-    result = nibble("serve", TINY, *flags.split())
+    result = nibble("serve", TINY, "--port", "0", *flags.split())
     assert result.returncode == 2
     assert fragment in result.stderr
 
