@@ -8,9 +8,8 @@
 namespace nibble {
 namespace {
 
-std::string describe_device(DeviceKind device) {
+std::string describe_device(DeviceKind device, ThreadPool& pool) {
   try {
-    ThreadPool pool(usable_cores());
     return open_backend(device, {.pool = &pool})->name();
   } catch (const Error& error) {
     return fmt::format("none: {}", error.what());
@@ -30,8 +29,9 @@ std::string describe_mpi() {
 }  // namespace
 
 std::string describe_version() {
-  return fmt::format("nibble {}\nCPU:  {}\nCUDA: {}\nMPI:  {}\n", NIBBLE_VERSION, describe_device(DeviceKind::cpu),
-                     describe_device(DeviceKind::cuda), describe_mpi());
+  ThreadPool pool(usable_cores());
+  return fmt::format("nibble {}\nCPU:  {}\nCUDA: {}\nMPI:  {}\n", NIBBLE_VERSION,
+                     describe_device(DeviceKind::cpu, pool), describe_device(DeviceKind::cuda, pool), describe_mpi());
 }
 
 }  // namespace nibble
