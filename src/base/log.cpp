@@ -10,7 +10,7 @@
 namespace nibble {
 namespace {
 
-constexpr size_t kLongestLine = 4000;
+constexpr size_t kMaxLineBytes = 4000;
 
 spdlog::logger& logger() {
   static spdlog::logger instance = [] {
@@ -31,7 +31,7 @@ spdlog::level::level_enum to_spdlog(LogLevel level) {
 void set_log_level(LogLevel lowest) { logger().set_level(to_spdlog(lowest)); }
 
 void log_line(LogLevel level, std::string_view line) {
-  logger().log(to_spdlog(level), spdlog::string_view_t(printable(line, kLongestLine)));
+  logger().log(to_spdlog(level), spdlog::string_view_t(printable(line, kMaxLineBytes)));
 }
 
 }  // namespace nibble

@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/os/text_file.h"
 #include "base/strings.h"
-#include "base/text_file.h"
 
 namespace nibble {
 

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
-#include "base/text_file.h"
+#include "base/os/text_file.h"
 
 namespace nibble {
 namespace {

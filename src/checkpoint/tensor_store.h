@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/findings.h"
-#include "base/mapped_file.h"
+#include "base/os/mapped_file.h"
 #include "checkpoint/safetensors.h"
 
 namespace nibble {

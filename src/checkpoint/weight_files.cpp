@@ -4,8 +4,8 @@
 #include <iterator>
 
 #include "base/error.h"
+#include "base/os/text_file.h"
 #include "base/strings.h"
-#include "base/text_file.h"
 
 namespace nibble {
 namespace {

@@ -2,9 +2,9 @@
 #include <new>
 
 #include "base/log.h"
+#include "base/os/system.h"
 #include "base/strings.h"
-#include "base/system.h"
-#include "cli/commands.h"
+#include "cli/commands/commands.h"
 #include "cli/startup.h"
 
 namespace nibble {

@@ -2,7 +2,7 @@
 
 #include "backend/cuda/loader.h"
 #include "base/log.h"
-#include "cli/inspection.h"
+#include "cli/commands/inspection.h"
 
 namespace nibble {
 

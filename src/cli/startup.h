@@ -3,9 +3,9 @@
 #include <filesystem>
 
 #include "checkpoint/generation_defaults.h"
-#include "cli/options.h"
+#include "cli/flags/options.h"
 #include "engine/engine.h"
-#include "engine/loaded_model.h"
+#include "engine/ranks/loaded_model.h"
 
 // The steps from options to a running model, which the commands share.
 namespace nibble {

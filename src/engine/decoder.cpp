@@ -12,7 +12,7 @@ using enum BufferRole;
 Decoder::Decoder(const LoadPlan& plan, const MemoryPlan& memory, int rank, Precision precision, Backend& backend,
                  ThreadPool& pool)
     : spec_(*plan.spec),
-      share_(plan.shares[rank]),
+      shard_(plan.shards[rank]),
       split_(plan.options.ranks > 1),
       context_(memory.limits.context),
       backend_(backend),
@@ -20,7 +20,7 @@ Decoder::Decoder(const LoadPlan& plan, const MemoryPlan& memory, int rank, Preci
   WorkShape work = model_work(plan, rank, weights_.encodings());
   work.limits = memory.limits;
   backend.reserve(work);
-  const auto shapes = buffer_shapes(spec_, share_);
+  const auto shapes = buffer_shapes(spec_, shard_);
   for (size_t role = 0; role < kBufferRoles; ++role) {
     if (shapes[role].width != 0) buffers_[role] = backend.make_buffer(shapes[role]);
   }
@@ -61,13 +61,13 @@ std::optional<Norm> Decoder::load_norm(const std::optional<NormSpec>& norm) {
 }
 
 void Decoder::add_embedding(MatrixId table, float scale, BufferRole output) {
-  const MatrixShare& share = share_.matrices[table];
+  const MatrixShard& shard = shard_.matrices[table];
   const EmbedOp op{.table = weights_.matrix(table),
-                   .first_token = static_cast<int>(share.rows.first),
+                   .first_token = static_cast<int>(shard.rows.first),
                    .scale = scale,
                    .output = buffer(output)};
   ops_.emplace_back([this, op] { backend_.embed(op); });
-  add_rank_sum(output, static_cast<int>(share.cols.count));
+  add_rank_sum(output, static_cast<int>(shard.cols.count));
 }
 
 void Decoder::add_layer_inputs(const LayerInputsSpec& inputs) {
@@ -85,12 +85,12 @@ void Decoder::add_layer_inputs(const LayerInputsSpec& inputs) {
 void Decoder::add_attention(int layer, KvCache* cache) {
   const LayerSpec& spec = spec_.layers[layer];
   const AttentionSpec& attention = spec.attention;
-  const AttentionShare& share = share_.attention[layer];
+  const AttentionShard& shard = shard_.attention[layer];
   add_product(stream, load_norm(spec.attention_norm), {attention.q, attention.k, attention.v, attention.gate},
               projected);
 
   AttentionOp op{.projected = buffer(projected),
-                 .math = share.math,
+                 .math = shard.math,
                  .q_norm = load_norm(attention.q_norm),
                  .k_norm = load_norm(attention.k_norm),
                  .v_norm = load_norm(attention.v_norm),
@@ -102,7 +102,7 @@ void Decoder::add_attention(int layer, KvCache* cache) {
   }
   if (attention.sinks != kAbsent) {
     const std::vector<float> sinks = weights_.read_vector(attention.sinks);
-    op.sinks = backend_.load_vector(std::span(sinks).subspan(share.q_heads.first, share.q_heads.count));
+    op.sinks = backend_.load_vector(std::span(sinks).subspan(shard.q_heads.first, shard.q_heads.count));
   }
   ops_.emplace_back([this, op] { backend_.attend(op); });
   add_closing_product(attended, attention.output, spec.attention_output_norm, 1);
@@ -206,7 +206,7 @@ void Decoder::add_closing_product(BufferRole input, MatrixId id, const std::opti
 }
 
 void Decoder::add_rank_sum(BufferRole values, int width) {
-  if (split_) ops_.emplace_back([this, op = SumRanksOp{buffer(values), width}] { backend_.sum_ranks(op); });
+  if (split_) ops_.emplace_back([this, op = AllReduceOp{buffer(values), width}] { backend_.all_reduce(op); });
 }
 
 void Decoder::add_sum(BufferRole input, const std::optional<NormSpec>& norm, BufferRole output, float scale,

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "engine/weights.h"
+#include "engine/ranks/weights.h"
 #include "plan/memory_plan.h"
 
 namespace nibble {
@@ -42,7 +42,7 @@ class Decoder {
                bool accumulate = true);
 
   const DecoderSpec& spec_;
-  const RankShare& share_;
+  const RankShard& shard_;
   bool split_;
   int context_;
   Backend& backend_;

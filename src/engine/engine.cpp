@@ -61,28 +61,32 @@ void Engine::check(const Request& request) const {
 
 RequestId Engine::submit(Request request, Listener listener) {
   check(request);
-  auto sequence = std::make_shared<Sequence>();
-  sequence->tokens = std::move(request.prompt);
-  sequence->prompt_length = static_cast<int>(sequence->tokens.size());
-  sequence->request = std::move(request);
-  sequence->listener = std::move(listener);
-
   const std::scoped_lock lock(mutex_);
-  sequence->id = ++last_id_;
-  sequence->seed = sequence->request.sampling.seed.value_or(mix_bits(options_.seed) + sequence->id);
-  arrivals_.push_back(std::move(sequence));
+  ++last_id_;
+  for (int choice = 0; choice < request.choices; ++choice) {
+    auto sequence = std::make_shared<Sequence>();
+    sequence->id = last_id_;
+    sequence->choice = choice;
+    sequence->tokens = request.prompt;
+    sequence->prompt_length = static_cast<int>(sequence->tokens.size());
+    sequence->request = request;
+    if (!request.filters.empty()) sequence->filter = request.filters[choice];
+    sequence->listener = listener;
+    sequence->seed = request.sampling.seed.value_or(mix_bits(mix_bits(options_.seed) + last_id_)) + choice;
+    arrivals_.push_back(std::move(sequence));
+  }
   mail_.notify_one();
   return last_id_;
 }
 
-void Engine::cancel(RequestId id) {
+void Engine::cancel_choice(RequestId id, int choice) {
   const std::scoped_lock lock(mutex_);
-  cancellations_.push_back(id);
+  cancellations_.emplace_back(id, choice);
   mail_.notify_one();
 }
 
 bool Engine::take_mail(bool wait) {
-  std::vector<RequestId> cancellations;
+  std::vector<std::pair<RequestId, int>> cancellations;
   bool stopping = false;
   {
     std::unique_lock lock(mutex_);
@@ -94,8 +98,9 @@ bool Engine::take_mail(bool wait) {
     cancellations.swap(cancellations_);
     stopping = stopping_;
   }
-  for (const RequestId id : cancellations) {
-    if (const std::shared_ptr<Sequence> sequence = scheduler_.find(id)) {
+  for (const auto& [id, choice] : cancellations) {
+    for (const std::shared_ptr<Sequence>& sequence : scheduler_.all()) {
+      if (sequence->id != id || (choice != kEveryChoice && sequence->choice != choice)) continue;
       scheduler_.retire(*sequence);
       sequence->listener = nullptr;
     }
@@ -156,7 +161,7 @@ void Engine::run_steps() {
 // This depends on the sequence alone, so that a seed gives the same tokens in any company.
 bool Engine::device_chooses(const Sequence& sequence) const {
   const Request& request = sequence.request;
-  return !request.filter && !must_not_stop(sequence) && !adjusts_logits(request.sampling) &&
+  return !sequence.filter && !must_not_stop(sequence) && !adjusts_logits(request.sampling) &&
          (is_greedy(request.sampling) || model_.draws_tokens());
 }
 
@@ -185,7 +190,7 @@ std::vector<Engine::Row> Engine::rows_of(const Batch& batch) {
     if (!turn.yields_token) continue;
     rows.back().yields_token = true;
     try {
-      if (sequence.request.filter && !sequence.done) rows.back().allowed = sequence.request.filter->allowed();
+      if (sequence.filter && !sequence.done) rows.back().allowed = sequence.filter->allowed();
     } catch (const Error& error) {
       rows.back().error = error.what();
       rows.back().request_at_fault = true;
@@ -255,7 +260,7 @@ void Engine::advance(const std::shared_ptr<Sequence>& sequence, Row& row) {
   }
   if (!progress.finish && sequence->generated() >= request.max_tokens) progress.finish = Finish::length;
   try {
-    if (request.filter && !progress.finish) request.filter->accept(sequence->tokens.back());
+    if (sequence->filter && !progress.finish) sequence->filter->accept(sequence->tokens.back());
   } catch (const Error& error) {
     return end(sequence, error.what(), true);
   }
@@ -277,6 +282,7 @@ void Engine::deliver() {
     stats_ = scheduler_.stats();
   }
   for (auto& [sequence, progress] : outbox_) {
+    progress.choice = sequence->choice;
     const bool last = progress.finish.has_value();
     if (sequence->listener) sequence->listener(std::move(progress));
     if (last) sequence->listener = nullptr;

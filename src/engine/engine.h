@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/thread_pool.h"
+#include "base/os/thread_pool.h"
 #include "engine/forward.h"
 #include "engine/sampler.h"
 #include "engine/scheduler.h"
@@ -36,9 +36,13 @@ class Engine final : public Generator {
   bool healthy() const override { return healthy_; }
   EngineStats stats() const override;
   RequestId submit(Request request, Listener listener) override;
-  void cancel(RequestId id) override;
+  void cancel(RequestId id) override { cancel_choice(id, kEveryChoice); }
+  void cancel_choice(RequestId id, int choice) override;
+  bool schedules_by_priority() const override { return false; }
 
  private:
+  static constexpr int kEveryChoice = -1;
+
   // One output row of a step.
   struct Row {
     Sequence* sequence = nullptr;
@@ -76,7 +80,7 @@ class Engine final : public Generator {
   mutable std::mutex mutex_;
   std::condition_variable mail_;
   std::vector<std::shared_ptr<Sequence>> arrivals_;
-  std::vector<RequestId> cancellations_;
+  std::vector<std::pair<RequestId, int>> cancellations_;
   RequestId last_id_ = 0;
   EngineStats stats_;
   bool stopping_ = false;

@@ -13,7 +13,7 @@ namespace nibble {
 namespace {
 
 constexpr float kForbidden = -std::numeric_limits<float>::infinity();
-constexpr float kLowestTemperature = 1e-5F;
+constexpr float kMinTemperature = 1e-5F;
 constexpr size_t kBlock = 256;  // sums run in float within a block, and in double over the blocks
 
 // e^x for x <= 0, in a form that vectorizes. It is 0 below -87, and good to 2e-7 above.
@@ -75,7 +75,7 @@ std::vector<int32_t> leaders(std::span<const float> values, size_t count) {
   return heap;
 }
 
-bool penalizes(const Sampling& sampling) {
+bool penalizes(const SamplingParams& sampling) {
   return sampling.presence_penalty != 0 || sampling.frequency_penalty != 0 || sampling.repetition_penalty != 1;
 }
 
@@ -83,18 +83,18 @@ uint64_t random_state(const Draw& draw) { return mix_bits(draw.seed) + draw.toke
 
 }  // namespace
 
-bool adjusts_logits(const Sampling& sampling) { return penalizes(sampling) || !sampling.logit_bias.empty(); }
+bool adjusts_logits(const SamplingParams& sampling) { return penalizes(sampling) || !sampling.logit_bias.empty(); }
 
-bool is_greedy(const Sampling& sampling) { return sampling.temperature < kLowestTemperature; }
+bool is_greedy(const SamplingParams& sampling) { return sampling.temperature < kMinTemperature; }
 
 TokenDraw device_draw(const Draw& draw) {
-  const Sampling& sampling = draw.sampling;
+  const SamplingParams& sampling = draw.sampling;
   return {is_greedy(sampling) ? 0 : sampling.temperature, sampling.top_p, sampling.top_k, sampling.min_p,
           random_state(draw)};
 }
 
 void Sampler::adjust(const Draw& draw) {
-  const Sampling& sampling = draw.sampling;
+  const SamplingParams& sampling = draw.sampling;
   for (const auto& [token, bias] : sampling.logit_bias) values_[token] += bias;
   if (penalizes(sampling)) {
     // Twice the count in the output, plus one if the prompt has it.
@@ -153,7 +153,7 @@ int32_t Sampler::pick(float floor, double target) const {
 }
 
 int32_t Sampler::sample(std::span<const float> logits, const Draw& draw) {
-  const Sampling& sampling = draw.sampling;
+  const SamplingParams& sampling = draw.sampling;
   values_.assign(logits.begin(), logits.end());
   adjust(draw);
   const float most = largest(values_);

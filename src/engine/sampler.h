@@ -11,7 +11,7 @@ namespace nibble {
 
 // Everything but the logits that decides a sequence's next token.
 struct Draw {
-  const Sampling& sampling;
+  const SamplingParams& sampling;
   std::span<const int32_t> tokens;  // the prompt, then the output so far
   int prompt_length = 0;
   uint64_t seed = 0;
@@ -20,8 +20,8 @@ struct Draw {
 };
 
 // Whether it has penalties or a bias.
-bool adjusts_logits(const Sampling& sampling);
-bool is_greedy(const Sampling& sampling);
+bool adjusts_logits(const SamplingParams& sampling);
+bool is_greedy(const SamplingParams& sampling);
 // What a device needs to sample from logits that nothing adjusts.
 TokenDraw device_draw(const Draw& draw);
 

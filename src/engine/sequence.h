@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/stopwatch.h"
-#include "engine/paged_cache.h"
+#include "engine/cache/paged_cache.h"
 #include "engine/request.h"
 
 namespace nibble {
@@ -13,6 +13,8 @@ namespace nibble {
 struct Sequence {
   RequestId id = 0;
   Request request;  // its prompt has moved to `tokens`
+  int choice = 0;
+  std::shared_ptr<TokenFilter> filter;
   Listener listener;
   uint64_t seed = 0;
   Stopwatch since_arrival;

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "backend/step.h"
-#include "parallel/group.h"
+#include "parallel/communicator.h"
 
 namespace nibble {
 

@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "base/shared_module.h"
+#include "base/os/shared_module.h"
 
 namespace nibble {
 namespace {
@@ -13,7 +13,7 @@ int number_in(const char* variable, int fallback) {
 }
 
 void* find_entry() {
-  return find_module_entry("libnibble_mpi.so", "nibble_open_mpi_group",
+  return find_module_entry("libnibble_mpi.so", "nibble_open_mpi_communicator",
                            "Install Open MPI (libopenmpi-dev) and build again");
 }
 
@@ -28,8 +28,8 @@ std::optional<MpiLaunch> find_mpi_launch() {
   return launch;
 }
 
-std::unique_ptr<Group> open_mpi_group() {
-  return std::unique_ptr<Group>(reinterpret_cast<Group* (*)()>(find_entry())());
+std::unique_ptr<Communicator> open_mpi_communicator() {
+  return std::unique_ptr<Communicator>(reinterpret_cast<Communicator* (*)()>(find_entry())());
 }
 
 }  // namespace nibble

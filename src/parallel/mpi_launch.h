@@ -3,7 +3,7 @@
 #include <memory>
 #include <optional>
 
-#include "parallel/group.h"
+#include "parallel/communicator.h"
 
 namespace nibble {
 
@@ -19,7 +19,7 @@ struct MpiLaunch {
 std::optional<MpiLaunch> find_mpi_launch();
 
 // Opens the MPI module that lies beside the program. If a rank dies, mpirun ends the others.
-std::unique_ptr<Group> open_mpi_group();
+std::unique_ptr<Communicator> open_mpi_communicator();
 
 // Throws an Error that says why, unless Open MPI can be opened. It does not start it.
 void require_mpi();

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/thread_pool.h"
+#include "base/os/thread_pool.h"
 #include "plan/binding.h"
 
 namespace nibble {

@@ -65,7 +65,7 @@ LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& optio
     });
   }
   if (plan.spec) {
-    findings.attempt([&] { plan.shares = split_model(*plan.spec, options.ranks, options.expert_parallel); });
+    findings.attempt([&] { plan.shards = split_model(*plan.spec, options.ranks, options.expert_parallel); });
   }
 
   if (options.random_weights && plan.spec && format && settings->method.empty() && !has_safetensors(folder)) {

@@ -31,7 +31,7 @@ struct LoadPlan {
   std::optional<DecoderSpec> spec;
   std::unique_ptr<TensorStore> store;  // backends may use its files in place
   std::optional<Binding> binding;
-  std::vector<RankShare> shares;
+  std::vector<RankShard> shards;
   uint64_t fingerprint = 0;  // of the config, the headers and the options
 };
 

@@ -10,7 +10,7 @@ namespace {
 constexpr int64_t kGiB = int64_t{1} << 30;
 constexpr int64_t kUsualCpuCacheBytes = 4 * kGiB;
 constexpr int64_t kLargeGpuBytes = 60 * kGiB;
-constexpr int kFewestOutputRows = 64;  // a scored prompt advances by this many tokens a step, at least
+constexpr int kMinOutputRows = 64;  // a scored prompt advances by this many tokens a step, at least
 
 // The largest value from 1 to `most` that is acceptable, or 0.
 template <class Predicate>
@@ -74,7 +74,7 @@ class MemoryPlanner {
 
   Rank measure_rank(int index) const {
     const Encodings encodings = planned_encodings(plan_, index, costs_.column_multiple());
-    Rank rank{.work = model_work(plan_, index, encodings), .buffers = buffer_shapes(spec_, plan_.shares[index])};
+    Rank rank{.work = model_work(plan_, index, encodings), .buffers = buffer_shapes(spec_, plan_.shards[index])};
     for (MatrixId id = 0; id < std::ssize(encodings); ++id) {
       if (id == spec_.head && plan_.binding->head_is_embedding) continue;
       for (const Encoding& encoding : encodings[id]) rank.weights += costs_.matrix_bytes(encoding);
@@ -97,7 +97,7 @@ class MemoryPlanner {
     const auto tokens = static_cast<int>(std::min<int64_t>(wanted, context * sequences));
     return {.tokens = tokens,
             .sequences = std::min(sequences, tokens),
-            .output_rows = std::min(std::max(sequences, kFewestOutputRows), tokens),
+            .output_rows = std::min(std::max(sequences, kMinOutputRows), tokens),
             .context = static_cast<int>(context),
             .cache_groups = static_cast<int>(result_.groups.size())};
   }
@@ -133,13 +133,13 @@ class MemoryPlanner {
   }
 
   void fill(int64_t context) {
-    constexpr int64_t kMostPages = int64_t{1} << 24;
+    constexpr int64_t kMaxPages = int64_t{1} << 24;
     int64_t cache_limit = options_.cache_bytes;
     if (cache_limit == 0 && !result_.budget.gpu) {
       cache_limit =
           options_.cpu_cache_bytes != 0 ? options_.cpu_cache_bytes : kUsualCpuCacheBytes / plan_.options.ranks;
     }
-    const int64_t level = largest_that(kMostPages, [&](int64_t pages) { return fits(context, pages, cache_limit); });
+    const int64_t level = largest_that(kMaxPages, [&](int64_t pages) { return fits(context, pages, cache_limit); });
     result_.limits = limits_for(context);
     for (CacheGroup& group : result_.groups) group.pages = static_cast<int>(pages_at(group, result_.limits, level));
     for (const Rank& rank : ranks_) result_.ranks.push_back(memory_at(rank, result_.limits, level));
@@ -186,7 +186,7 @@ MemoryPlan plan_memory(const LoadPlan& plan, const DeviceCosts& costs, const Mem
 }
 
 CacheShape cache_shape(const LoadPlan& plan, const MemoryPlan& memory, int rank, int layer) {
-  const AttentionMath& math = plan.shares[rank].attention[layer].math;
+  const AttentionMath& math = plan.shards[rank].attention[layer].math;
   return {math.kv_heads, math.head_dim, memory.group_of_layer[layer], plan.options.fp8_cache};
 }
 

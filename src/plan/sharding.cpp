@@ -46,11 +46,11 @@ class Splitter {
  public:
   Splitter(const DecoderSpec& spec, int ranks, int rank) : spec_(spec), ranks_(ranks), rank_(rank) {
     for (const MatrixSpec& matrix : spec.matrices) {
-      share_.matrices.push_back({{0, matrix.rows}, {0, matrix.cols}, {0, matrix.copies}});
+      shard_.matrices.push_back({{0, matrix.rows}, {0, matrix.cols}, {0, matrix.copies}});
     }
   }
 
-  RankShare split(bool expert_parallel) {
+  RankShard split(bool expert_parallel) {
     const Range tokens = even_part(spec_.vocab, ranks_, rank_);
     take_rows(spec_.embedding, tokens);
     take_rows(spec_.head, tokens);
@@ -64,18 +64,18 @@ class Splitter {
       if (layer.moe && expert_parallel) {
         const MlpSpec& experts = layer.moe->experts;
         for (const MatrixId id : {experts.gate, experts.up, experts.down}) {
-          share_.matrices[id].copies = even_part(layer.moe->math.experts, ranks_, part);
+          shard_.matrices[id].copies = even_part(layer.moe->math.experts, ranks_, part);
         }
       } else if (layer.moe) {
         split_mlp(layer.moe->experts, part);
       }
     }
-    return std::move(share_);
+    return std::move(shard_);
   }
 
  private:
   void take_rows(MatrixId id, Range rows) {
-    if (id != kAbsent) share_.matrices[id].rows = rows;
+    if (id != kAbsent) shard_.matrices[id].rows = rows;
   }
 
   void split_attention(const AttentionSpec& attention) {
@@ -85,34 +85,34 @@ class Splitter {
     take_rows(attention.k, heads.kv.times(math.head_dim));
     take_rows(attention.v, heads.kv.times(math.head_dim));
     take_rows(attention.gate, heads.q.times(math.gate == OutputGate::per_head ? 1 : math.head_dim));
-    share_.matrices[attention.output].cols = heads.q.times(math.head_dim);
+    shard_.matrices[attention.output].cols = heads.q.times(math.head_dim);
     math.q_heads = static_cast<int>(heads.q.count);
     math.kv_heads = static_cast<int>(heads.kv.count);
-    share_.attention.push_back({math, heads.q});
+    shard_.attention.push_back({math, heads.q});
   }
 
   void split_mlp(const MlpSpec& mlp, int part) {
     const Range width = split_width(spec_.matrices[mlp.down].cols, ranks_, part);
     take_rows(mlp.gate, width);
     take_rows(mlp.up, width);
-    share_.matrices[mlp.down].cols = width;
+    shard_.matrices[mlp.down].cols = width;
   }
 
   const DecoderSpec& spec_;
   int ranks_;
   int rank_;
-  RankShare share_;
+  RankShard shard_;
 };
 
 }  // namespace
 
-QuantMatrix MatrixShare::cut(const QuantMatrix& whole) const {
+QuantMatrix MatrixShard::cut(const QuantMatrix& whole) const {
   QuantMatrix part = whole.slice_rows(rows).slice_cols(cols);
   if (cols.first != 0) part.bias = {};
   return part;
 }
 
-std::vector<RankShare> split_model(const DecoderSpec& spec, int ranks, bool expert_parallel) {
+std::vector<RankShard> split_model(const DecoderSpec& spec, int ranks, bool expert_parallel) {
   int64_t most = spec.vocab;
   for (const LayerSpec& layer : spec.layers) {
     most = std::min<int64_t>(most, layer.attention.math.q_heads);
@@ -125,10 +125,10 @@ std::vector<RankShare> split_model(const DecoderSpec& spec, int ranks, bool expe
         "most {}",
         ranks, most);
   }
-  std::vector<RankShare> shares;
-  shares.reserve(ranks);
-  for (int rank = 0; rank < ranks; ++rank) shares.push_back(Splitter(spec, ranks, rank).split(expert_parallel));
-  return shares;
+  std::vector<RankShard> shards;
+  shards.reserve(ranks);
+  for (int rank = 0; rank < ranks; ++rank) shards.push_back(Splitter(spec, ranks, rank).split(expert_parallel));
+  return shards;
 }
 
 }  // namespace nibble

@@ -8,7 +8,7 @@
 
 namespace nibble {
 
-struct MatrixShare {
+struct MatrixShard {
   Range rows;
   Range cols;
   Range copies;  // the experts that this rank has a part of
@@ -17,19 +17,19 @@ struct MatrixShare {
   QuantMatrix cut(const QuantMatrix& whole) const;
 };
 
-struct AttentionShare {
+struct AttentionShard {
   AttentionMath math;  // with this rank's head counts
   Range q_heads;
 };
 
 // One rank's part of a model.
-struct RankShare {
-  std::vector<MatrixShare> matrices;      // by MatrixId
-  std::vector<AttentionShare> attention;  // by layer
+struct RankShard {
+  std::vector<MatrixShard> matrices;      // by MatrixId
+  std::vector<AttentionShard> attention;  // by layer
 };
 
 // Cuts fall on the borders of heads, and of scale groups where that leaves the parts nearly even. Throws an Error
 // if there are more ranks than query heads.
-std::vector<RankShare> split_model(const DecoderSpec& spec, int ranks, bool expert_parallel);
+std::vector<RankShard> split_model(const DecoderSpec& spec, int ranks, bool expert_parallel);
 
 }  // namespace nibble

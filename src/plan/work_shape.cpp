@@ -54,7 +54,7 @@ void add_layer(WorkShape& work, const Encodings& encodings, const LayerSpec& lay
 
 }  // namespace
 
-std::array<BufferShape, kBufferRoles> buffer_shapes(const DecoderSpec& spec, const RankShare& share) {
+std::array<BufferShape, kBufferRoles> buffer_shapes(const DecoderSpec& spec, const RankShard& shard) {
   std::array<BufferShape, kBufferRoles> shapes{};
   const auto need = [&](BufferRole role, int64_t width, bool float32) {
     BufferShape& shape = shapes[static_cast<size_t>(role)];
@@ -65,9 +65,9 @@ std::array<BufferShape, kBufferRoles> buffer_shapes(const DecoderSpec& spec, con
   need(BufferRole::branch, spec.hidden, true);
   for (size_t n = 0; n < spec.layers.size(); ++n) {
     const LayerSpec& layer = spec.layers[n];
-    need(BufferRole::projected, share.attention[n].math.projected_width(), false);
-    need(BufferRole::attended, share.attention[n].math.q_width(), false);
-    if (layer.mlp) need(BufferRole::hidden, share.matrices[layer.mlp->down].cols.count, false);
+    need(BufferRole::projected, shard.attention[n].math.projected_width(), false);
+    need(BufferRole::attended, shard.attention[n].math.q_width(), false);
+    if (layer.mlp) need(BufferRole::hidden, shard.matrices[layer.mlp->down].cols.count, false);
     if (layer.moe) need(BufferRole::router, layer.moe->math.experts, true);
     if (layer.mlp_output_norm) need(BufferRole::merged, spec.hidden, true);
   }
@@ -81,9 +81,9 @@ std::array<BufferShape, kBufferRoles> buffer_shapes(const DecoderSpec& spec, con
 Encodings planned_encodings(const LoadPlan& plan, int rank, int column_multiple) {
   Encodings encodings(plan.spec->matrices.size());
   for (size_t id = 0; id < encodings.size(); ++id) {
-    const MatrixShare& share = plan.shares[rank].matrices[id];
-    for (int64_t copy = share.copies.first; copy < share.copies.end(); ++copy) {
-      encodings[id].push_back(planned_encoding(share.cut(plan.binding->matrices[id][copy]), column_multiple));
+    const MatrixShard& shard = plan.shards[rank].matrices[id];
+    for (int64_t copy = shard.copies.first; copy < shard.copies.end(); ++copy) {
+      encodings[id].push_back(planned_encoding(shard.cut(plan.binding->matrices[id][copy]), column_multiple));
     }
   }
   return encodings;
@@ -98,7 +98,7 @@ WorkShape model_work(const LoadPlan& plan, int rank, const Encodings& encodings)
   }
   if (spec.layer_inputs) add_product(work, encodings, {spec.layer_inputs->projection});
   for (size_t n = 0; n < spec.layers.size(); ++n) {
-    add_layer(work, encodings, spec.layers[n], plan.shares[rank].attention[n].math);
+    add_layer(work, encodings, spec.layers[n], plan.shards[rank].attention[n].math);
   }
   return work;
 }

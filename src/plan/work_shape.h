@@ -24,7 +24,7 @@ enum class BufferRole : uint8_t {
 inline constexpr size_t kBufferRoles = 9;
 
 // By BufferRole. A buffer that the model does not need has no width.
-std::array<BufferShape, kBufferRoles> buffer_shapes(const DecoderSpec& spec, const RankShare& share);
+std::array<BufferShape, kBufferRoles> buffer_shapes(const DecoderSpec& spec, const RankShard& shard);
 
 // By MatrixId, then by the rank's own experts.
 using Encodings = std::vector<std::vector<Encoding>>;

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "base/error.h"
-#include "base/mapped_file.h"
+#include "base/os/mapped_file.h"
 #include "quant/decode_source.h"
 #include "quant/encoding_choice.h"
 

@@ -12,11 +12,11 @@ namespace {
 
 // A number or a boolean that came in quotes is taken out of them.
 Json scalar(const Json& value) {
-  constexpr size_t kLongestNumber = 32;
+  constexpr size_t kMaxNumberBytes = 32;
   if (!value.is_string()) return value.is_structured() ? Json() : value;
   const auto& text = value.get_ref<const std::string&>();
   if (text == "True" || text == "False") return text == "True";
-  return text.size() <= kLongestNumber ? Json::parse(text, nullptr, false) : Json();
+  return text.size() <= kMaxNumberBytes ? Json::parse(text, nullptr, false) : Json();
 }
 
 std::optional<int> as_integer(const Json& value, int low, int high) {

@@ -276,7 +276,7 @@ void JobReader::add_requests(const Fields& fields, const std::optional<Grammar>&
   for (size_t choice = 0; choice < job.requests.size(); ++choice) {
     Request& request = job.requests[choice];
     request.prompt = job.prompt_of(choice).tokens;
-    request.filter = filters[choice];
+    request.filters = {filters[choice]};
     if (request.sampling.seed) *request.sampling.seed += choice % job.samples;
   }
   if (model_.text.has_tokenizer() && (job.chat || grammar)) {

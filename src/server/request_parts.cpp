@@ -10,9 +10,9 @@
 namespace nibble {
 namespace {
 
-constexpr double kLargestScale = 1e6;
-constexpr float kLowestTemperature = 0.01F;  // above zero; a lower one could overflow the logits
-constexpr float kLargestBias = 100;
+constexpr double kMaxScale = 1e6;
+constexpr float kMinTemperature = 0.01F;  // above zero; a lower one could overflow the logits
+constexpr float kMaxBias = 100;
 constexpr size_t kMaxChoiceTexts = 16384;
 
 std::vector<std::pair<int32_t, float>> read_logit_bias(const Fields& fields, int vocab_size) {
@@ -26,8 +26,7 @@ std::vector<std::pair<int32_t, float>> read_logit_bias(const Fields& fields, int
              printable(key, 40), vocab_size - 1);
     }
     constexpr double kAny = std::numeric_limits<float>::max();
-    biases.emplace_back(token,
-                        std::clamp(values.number(key.c_str(), -kAny, kAny).value_or(0), -kLargestBias, kLargestBias));
+    biases.emplace_back(token, std::clamp(values.number(key.c_str(), -kAny, kAny).value_or(0), -kMaxBias, kMaxBias));
   }
   return biases;
 }
@@ -79,21 +78,21 @@ void refuse_unsupported(const Fields& fields) {
   }
 }
 
-Sampling read_sampling(const Fields& fields, const GenerationDefaults& defaults, int vocab_size) {
-  Sampling sampling{
-      .temperature = fields.number("temperature", 0, kLargestScale).value_or(defaults.temperature.value_or(1)),
+SamplingParams read_sampling(const Fields& fields, const GenerationDefaults& defaults, int vocab_size) {
+  SamplingParams sampling{
+      .temperature = fields.number("temperature", 0, kMaxScale).value_or(defaults.temperature.value_or(1)),
       .top_p = fields.number("top_p", 0, 1).value_or(defaults.top_p.value_or(1)),
       .top_k = std::max(0, fields.integer("top_k", -1).value_or(defaults.top_k.value_or(0))),
       .min_p = fields.number("min_p", 0, 1).value_or(defaults.min_p.value_or(0)),
       .seed = fields.bits("seed"),
       .presence_penalty = fields.number("presence_penalty", -2, 2).value_or(0),
       .frequency_penalty = fields.number("frequency_penalty", -2, 2).value_or(0),
-      .repetition_penalty = fields.number("repetition_penalty", 1 / kLargestScale, kLargestScale)
+      .repetition_penalty = fields.number("repetition_penalty", 1 / kMaxScale, kMaxScale)
                                 .value_or(defaults.repetition_penalty.value_or(1)),
       .logit_bias = read_logit_bias(fields, vocab_size),
   };
   if (fields.has("top_p") && sampling.top_p == 0) fields.refuse_value("top_p", "above 0");
-  if (sampling.temperature > 0) sampling.temperature = std::max(sampling.temperature, kLowestTemperature);
+  if (sampling.temperature > 0) sampling.temperature = std::max(sampling.temperature, kMinTemperature);
   if (fields.get("seed").is_number() && fields.get("seed").get<double>() == -1) sampling.seed.reset();
   return sampling;
 }

@@ -14,7 +14,7 @@ namespace nibble {
 // Fields that would change the result, and that are not implemented.
 void refuse_unsupported(const Fields& fields);
 
-Sampling read_sampling(const Fields& fields, const GenerationDefaults& defaults, int vocab_size);
+SamplingParams read_sampling(const Fields& fields, const GenerationDefaults& defaults, int vocab_size);
 
 // From response_format or structured_outputs.
 std::optional<Grammar> read_output_grammar(const Fields& fields);

@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "base/error.h"
+#include "base/os/text_file.h"
 #include "base/strings.h"
-#include "base/text_file.h"
 #include "base/utf8.h"
 #include "text/chat_template.h"
 #include "text/detokenizer.h"

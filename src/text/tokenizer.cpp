@@ -6,8 +6,8 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "base/os/text_file.h"
 #include "base/strings.h"
-#include "base/text_file.h"
 #include "base/utf8.h"
 #include "text/bridge.h"
 

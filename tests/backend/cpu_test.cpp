@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/cpu/multiplier.h"
+#include "backend/cpu/matmul.h"
 #include "backend/cpu/sketch.h"
 #include "backend/rig.h"
 #include "quant/random_source.h"
@@ -245,7 +245,7 @@ TEST(CpuAmx, EmulatedProductsEqualThoseOfAvx512) {
         std::vector<float> results(size_t{70} * tokens);
         const cpu::Product product = {
             .input = {inputs.data(), 384, tokens}, .matrix = matrix.get(), .output = results.data(), .stride = 70};
-        cpu::Multiplier({kernels, pool, Precision::fast}).run({&product, 1});
+        cpu::Matmul({kernels, pool, Precision::fast}).run({&product, 1});
         return results;
       };
       EXPECT_TRUE(multiply(emulated) == multiply(plain)) << MatrixSpec{format}.name() << ", " << tokens << " tokens";
@@ -255,13 +255,15 @@ TEST(CpuAmx, EmulatedProductsEqualThoseOfAvx512) {
 #endif
 
 // As if a second rank held twice this one's values.
-struct Tripling final : Group {
+struct Tripling final : Communicator {
   int rank() const override { return 0; }
   int size() const override { return 2; }
-  void sum(std::span<float> values) override {
+  void all_reduce(std::span<float> values) override {
     std::ranges::transform(values, values.begin(), [](float x) { return 3 * x; });
   }
-  std::vector<Bytes> share(std::span<const std::byte> part) override { return {2, Bytes(part.begin(), part.end())}; }
+  std::vector<Bytes> all_gather(std::span<const std::byte> part) override {
+    return {2, Bytes(part.begin(), part.end())};
+  }
 };
 
 TEST(CpuBackend, SumsOnlyTheLeadingColumnsOverRanks) {
@@ -275,7 +277,7 @@ TEST(CpuBackend, SumsOnlyTheLeadingColumnsOverRanks) {
   for (size_t at = 0; at < expected.size(); ++at) expected[at] *= at % 40 < 25 ? 3 : 1;
   rig->run(step, [&] {
     values.issue();
-    rig->sum_ranks({values.buffer, 25});
+    rig->all_reduce({values.buffer, 25});
   });
   EXPECT_EQ(rig.read(values).values, expected);
 }

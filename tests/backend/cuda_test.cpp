@@ -4,7 +4,7 @@
 #include "backend/cuda/layout.h"
 #include "backend/cuda/loader.h"
 #include "backend/rig.h"
-#include "parallel/thread_group.h"
+#include "parallel/thread_communicator.h"
 #include "support/errors.h"
 
 // What the CUDA backend promises beyond the contract of every backend.
@@ -56,7 +56,7 @@ TEST(CudaLoader, SaysWhyAGpuCannotBeUsed) {
 }
 
 // Sums the leading `width` of 40 columns, in steps whose shapes recur, as those that a graph replays do.
-void check_sums(Group& group, int width) {
+void check_sums(Communicator& group, int width) {
   constexpr int kWidth = 40;
   Rig rig(kGpu, Work(kGpu, 130, kWidth), &group);
   std::vector<float> table(size_t{Rig::kTokens} * kWidth);
@@ -66,7 +66,7 @@ void check_sums(Group& group, int width) {
     const Step step = rig.random_step(rows);
     rig->run(step, [&] {
       values.issue();
-      rig->sum_ranks({values.buffer, width});
+      rig->all_reduce({values.buffer, width});
     });
     std::vector<float> expected;
     for (const int32_t token : step.tokens) {
@@ -80,14 +80,14 @@ void check_sums(Group& group, int width) {
 }
 
 TEST_F(Gpu, SumsRanksThatShareIt) {
-  const std::vector<std::unique_ptr<Group>> groups = make_thread_group(3);
+  const std::vector<std::unique_ptr<Communicator>> groups = make_thread_communicators(3);
   std::vector<std::jthread> ranks;
-  for (const std::unique_ptr<Group>& group : groups) ranks.emplace_back([&group] { check_sums(*group, 25); });
+  for (const std::unique_ptr<Communicator>& group : groups) ranks.emplace_back([&group] { check_sums(*group, 25); });
 }
 
 TEST_F(Gpu, SumsOneRankThroughNccl) {
   try {
-    check_sums(*make_thread_group(1)[0], 25);
+    check_sums(*make_thread_communicators(1)[0], 25);
   } catch (const Error& error) {
     if (std::string_view(error.what()).starts_with("several GPUs need NCCL")) GTEST_SKIP() << error.what();
     throw;

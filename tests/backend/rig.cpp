@@ -187,9 +187,10 @@ void Work::add_head_or_expert(const MatrixSpec& spec) {
 
 void Work::add_narrow_feed(int width) { add_products({{{kBf16, width, kNarrowFeedInputs}}}); }
 
-Rig::Rig(const Target& target, const WorkShape& work, Group* group, int threads) : target_(target), pool_(threads) {
+Rig::Rig(const Target& target, const WorkShape& work, Communicator* comm, int threads)
+    : target_(target), pool_(threads) {
   if (!target.gpu()) setenv("NIBBLE_CPU_ISA", target.instruction_set.c_str(), 1);
-  backend_ = open_backend(target.device, {.precision = target.precision, .pool = &pool_, .group = group});
+  backend_ = open_backend(target.device, {.precision = target.precision, .pool = &pool_, .comm = comm});
   backend_->reserve(work);
 }
 

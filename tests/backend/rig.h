@@ -133,7 +133,7 @@ class Rig {
   static constexpr int kTokens = 37;
   static constexpr int kPoisonToken = kTokens;
 
-  Rig(const Target& target, const WorkShape& work, Group* group = nullptr, int threads = 3);
+  Rig(const Target& target, const WorkShape& work, Communicator* comm = nullptr, int threads = 3);
 
   Backend* operator->() const { return backend_.get(); }
 

@@ -5,8 +5,8 @@
 
 #include "base/findings.h"
 #include "base/json.h"
-#include "base/mapped_file.h"
 #include "base/numbers.h"
+#include "base/os/mapped_file.h"
 #include "base/pattern.h"
 #include "base/range.h"
 #include "base/strings.h"

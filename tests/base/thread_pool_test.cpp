@@ -1,4 +1,4 @@
-#include "base/thread_pool.h"
+#include "base/os/thread_pool.h"
 
 #include <algorithm>
 #include <array>

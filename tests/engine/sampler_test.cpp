@@ -19,7 +19,7 @@ std::vector<float> likely_logits() {
   return logits;
 }
 
-void expect_shares(const Sampling& sampling, std::array<double, 5> weights) {
+void expect_shares(const SamplingParams& sampling, std::array<double, 5> weights) {
   constexpr int kDraws = 8000;
   const std::vector<float> logits = likely_logits();
   std::vector<int> counts(logits.size());
@@ -44,7 +44,7 @@ TEST(Sampler, PenaltiesCountWhatVllmCounts) {
   const std::vector<float> logits = {4, 3, 2.5, 1};
   const std::vector<int32_t> tokens = {0, 1, 1};  // a prompt of one token, and two of output
   Sampler sampler;
-  const auto greedy = [&](Sampling sampling) {
+  const auto greedy = [&](SamplingParams sampling) {
     sampling.temperature = 0;
     return sampler.sample(logits, {.sampling = sampling, .tokens = tokens, .prompt_length = 1});
   };
@@ -58,7 +58,7 @@ TEST(Sampler, PenaltiesCountWhatVllmCounts) {
 TEST(Sampler, ObeysMasksAndSaysWhenNothingIsLeft) {
   const std::vector<float> logits = likely_logits();
   const std::vector<uint32_t> only_3_and_40 = {1U << 3, 1U << 8};
-  const Sampling sampling;
+  const SamplingParams sampling;
   const auto sample = [&](const std::vector<int32_t>& forbidden) {
     return Sampler().sample(logits, {.sampling = sampling, .allowed = only_3_and_40, .forbidden = forbidden});
   };

@@ -14,7 +14,7 @@
 namespace nibble {
 namespace {
 
-constexpr int64_t kMostValueBytes = 4 << 20;
+constexpr int64_t kMaxValueBytes = 4 << 20;
 
 Json parse_or_null(const uint8_t* data, size_t size) {
   Json document;
@@ -55,7 +55,7 @@ void write_tensors(const Json& tensors, const std::filesystem::path& path) {
   for (const auto& [name, entry] : tensors.items()) {
     double bits = dtype_bits(parse_dtype(entry.at(0).get<std::string>()).value_or(DType::u8));
     for (const Json& extent : entry.at(1)) bits *= extent.get<double>();
-    if (!(bits >= 0 && bits / 8 < static_cast<double>(kMostValueBytes - end))) continue;
+    if (!(bits >= 0 && bits / 8 < static_cast<double>(kMaxValueBytes - end))) continue;
     const int64_t begin = std::exchange(end, end + ceil_div(static_cast<int64_t>(bits), 8));
     header += fmt::format(R"({}:{{"dtype":{},"shape":{},"data_offsets":[{},{}]}},)", Json(name).dump(), entry[0].dump(),
                           entry[1].dump(), begin, end);

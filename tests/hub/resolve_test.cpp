@@ -8,8 +8,8 @@
 #include <cstring>
 #include <set>
 
-#include "base/mapped_file.h"
 #include "base/numbers.h"
+#include "base/os/mapped_file.h"
 #include "hub/mock_hub.h"
 #include "support/errors.h"
 #include "support/files.h"

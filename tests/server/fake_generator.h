@@ -38,6 +38,9 @@ class FakeGenerator final : public Generator {
     running_.erase(id);
   }
 
+  void cancel_choice(RequestId id, int /*choice*/) override { cancel(id); }
+  bool schedules_by_priority() const override { return false; }
+
   // A negative token ends the request with an error.
   void say(const std::vector<int32_t>& more) {
     const std::scoped_lock lock(mutex_);

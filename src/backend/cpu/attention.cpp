@@ -11,7 +11,7 @@ namespace {
 // The queries that share each read of a block of keys and values.
 constexpr int kTaskQueries = 96;
 // With few tasks, each one's context is cut into parts of at least this many positions, to occupy every thread.
-constexpr int kShortestPart = 256;
+constexpr int kMinSplitTokens = 256;
 
 using HeadValues = std::array<float, kMaxHeadDim>;
 
@@ -55,10 +55,10 @@ void write_slot(const Kernels& kernels, const CpuCache& cache, const HeadValues&
   put_in_slot(bytes.data(), &bytes[dims], dims, slot, page);
 }
 
-// The turns of one position, which all its heads share.
-class Turns {
+// The RoPE angles of one position, which all its heads share.
+class RopeAngles {
  public:
-  Turns(const Rotary& rotary, const float* frequencies, int position) : rotary_(rotary) {
+  RopeAngles(const Rotary& rotary, const float* frequencies, int position) : rotary_(rotary) {
     for (int pair = 0; pair < rotary.pairs; ++pair) {
       const float angle = static_cast<float>(position) * frequencies[pair];
       cosines_[pair] = std::cos(angle) * rotary.amplitude;
@@ -179,7 +179,7 @@ int Attention::count_parts() const {
   int longest = 0;
   for (const Task& task : tasks_) longest = std::max(longest, task.sequence->first_position + task.first_token);
   const auto wanted = static_cast<int>(ceil_div(int64_t{2} * context_.pool.size(), std::ssize(tasks_)));
-  return std::max(1, std::min(wanted, longest / kShortestPart));
+  return std::max(1, std::min(wanted, longest / kMinSplitTokens));
 }
 
 // Writes the row's keys and values to the cache, and its queries to the output, where its results will replace them.
@@ -188,15 +188,15 @@ void Attention::prepare_row(const AttentionOp& op, const StepSequence& sequence,
   const CpuCache& cache = cache_of(op);
   const int64_t dims = math.head_dim;
   const int position = sequence.first_position + token;
-  const Turns turns(math.rotary, values_of(op.frequencies), position);
+  const RopeAngles angles(math.rotary, values_of(op.frequencies), position);
   const auto place = [&](const std::optional<Norm>& norm, const float* head, float factor, float* placed) {
     if (math.norm_after_rotary) {
       std::copy_n(head, dims, placed);
-      turns.apply(placed);
+      angles.apply(placed);
       context_.normalize(norm, placed, dims, factor, placed);
     } else {
       context_.normalize(norm, head, dims, factor, placed);
-      turns.apply(placed);
+      angles.apply(placed);
     }
   };
 

@@ -8,7 +8,7 @@
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/memory.h"
 #include "base/numbers.h"
-#include "base/thread_pool.h"
+#include "base/os/thread_pool.h"
 
 // What all the ops share.
 namespace nibble::cpu {

@@ -6,12 +6,12 @@
 #include <chrono>
 
 #include "backend/cpu/attention.h"
-#include "backend/cpu/experts.h"
 #include "backend/cpu/head.h"
+#include "backend/cpu/moe.h"
 #include "backend/cpu/sketch.h"
 #include "backend/resource_owner.h"
 #include "base/error.h"
-#include "base/system.h"
+#include "base/os/system.h"
 
 namespace nibble {
 namespace cpu {
@@ -30,7 +30,7 @@ class CpuCosts final : public DeviceCosts {
   }
 
   int64_t scratch_bytes(const WorkShape& work) const override {
-    return Multiplier::scratch_bytes(work) + Attention::scratch_bytes(work) + Mixture::scratch_bytes(work) +
+    return Matmul::scratch_bytes(work) + Attention::scratch_bytes(work) + Moe::scratch_bytes(work) +
            Head::scratch_bytes(work) + (precision_ == Precision::fast ? sketch_bytes(work.vocab, work.hidden) : 0);
   }
 
@@ -42,7 +42,7 @@ class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const BackendOptions& options)
       : context_{choose_kernels(), options.pool != nullptr ? *options.pool : caller_alone_, options.precision},
-        group_(options.group),
+        comm_(options.comm),
         costs_(options.precision),
         row_scratch_(context_.pool.size()) {}
 
@@ -140,7 +140,7 @@ class CpuBackend final : public Backend {
   }
 
   void project(const ProjectOp& op) override {
-    for (int first = 0; first < rows_; first += kMostRows) {
+    for (int first = 0; first < rows_; first += kMaxRows) {
       products_.clear();
       float* output = row_of(op.output, first);
       for (const Matrix* matrix : op.matrices) {
@@ -151,24 +151,24 @@ class CpuBackend final : public Backend {
                              .accumulate = op.accumulate});
         output += own(matrix)->output_width();
       }
-      multiplier_.run(products_);
+      matmul_.run(products_);
     }
   }
 
   void gated(const GatedOp& op) override {
-    for (int first = 0; first < rows_; first += kMostRows) {
+    for (int first = 0; first < rows_; first += kMaxRows) {
       const Product product = {.input = rows_from(op.input, op.norm, first),
                                .matrix = own(op.gate),
                                .up = own(op.up),
                                .activation = op.activation,
                                .output = row_of(op.output, first),
                                .stride = stride_of(op.output)};
-      multiplier_.run({&product, 1});
+      matmul_.run({&product, 1});
     }
   }
 
   void attend(const AttentionOp& op) override { attention_.run(op, *step_); }
-  void experts(const ExpertsOp& op) override { mixture_.run(op, rows_); }
+  void experts(const ExpertsOp& op) override { moe_.run(op, rows_); }
 
   void add(const AddOp& op) override {
     const int run = op.norm && op.norm_width != 0 ? op.norm_width : op.width;
@@ -190,12 +190,12 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void sum_ranks(const SumRanksOp& op) override {
-    if (group_ == nullptr) return;
+  void all_reduce(const AllReduceOp& op) override {
+    if (comm_ == nullptr) return;
     const int64_t width = op.width;
-    if (width == stride_of(op.values)) return group_->sum(std::span(row_of(op.values, 0), rows_ * width));
+    if (width == stride_of(op.values)) return comm_->all_reduce(std::span(row_of(op.values, 0), rows_ * width));
     std::vector<float> sums = read_buffer(*op.values, op.width);
-    group_->sum(sums);
+    comm_->all_reduce(sums);
     for (int row = 0; row < rows_; ++row) std::copy_n(&sums[row * width], width, row_of(op.values, row));
   }
 
@@ -211,17 +211,17 @@ class CpuBackend final : public Backend {
 
  private:
   InputRows rows_from(const Buffer* input, const std::optional<Norm>& norm, int first) const {
-    return {row_of(input, first), stride_of(input), std::min(kMostRows, rows_ - first), norm};
+    return {row_of(input, first), stride_of(input), std::min(kMaxRows, rows_ - first), norm};
   }
 
   ThreadPool caller_alone_{1};
   Context context_;
-  Group* group_;
+  Communicator* comm_;
   CpuCosts costs_;
-  Multiplier multiplier_{context_};
+  Matmul matmul_{context_};
   Attention attention_{context_};
-  Mixture mixture_{context_, multiplier_};
-  Head head_{context_, multiplier_};
+  Moe moe_{context_, matmul_};
+  Head head_{context_, matmul_};
   ResourceOwner resources_;
   std::vector<Product> products_;
   std::vector<Memory> row_scratch_;  // for each thread

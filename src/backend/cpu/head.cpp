@@ -68,12 +68,12 @@ float* Head::multiply(const CpuMatrix& matrix) {
   const int64_t vocab = matrix.output_width();
   const auto* inputs = reinterpret_cast<const float*>(inputs_.data());
   auto* results = results_.fit<float>(rows_ * vocab);
-  for (int first = 0; first < rows_; first += kMostRows) {
-    const Product product = {.input = {inputs + first * width, width, std::min(kMostRows, rows_ - first)},
+  for (int first = 0; first < rows_; first += kMaxRows) {
+    const Product product = {.input = {inputs + first * width, width, std::min(kMaxRows, rows_ - first)},
                              .matrix = &matrix,
                              .output = results + first * vocab,
                              .stride = vocab};
-    multiplier_.run({&product, 1});
+    matmul_.run({&product, 1});
   }
   return results;
 }

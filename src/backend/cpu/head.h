@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "backend/cpu/multiplier.h"
+#include "backend/cpu/matmul.h"
 #include "backend/cpu/sketch.h"
 
 namespace nibble::cpu {
@@ -11,7 +11,7 @@ namespace nibble::cpu {
 // A step's logits. They are computed when someone asks, as the best tokens alone can cost much less.
 class Head {
  public:
-  Head(const Context& context, Multiplier& multiplier) : context_(context), multiplier_(multiplier) {}
+  Head(const Context& context, Matmul& matmul) : context_(context), matmul_(matmul) {}
 
   void forget();
   void start(const LogitsOp& op, std::span<const int32_t> output_rows);
@@ -32,7 +32,7 @@ class Head {
   bool find_best_by_sketch();
 
   const Context& context_;
-  Multiplier& multiplier_;
+  Matmul& matmul_;
   const CpuMatrix* matrix_ = nullptr;
   std::optional<Sketch> sketch_;
   // Whoever asked for all the logits of one step is likely to ask for the next step's, after its best tokens.

@@ -74,9 +74,9 @@ struct Outlier {
   float value;
 };
 
-inline constexpr int kMostStreams = 2;
+inline constexpr int kMaxStreams = 2;
 
-// Up to kMostStreams slabs, evenly spaced.
+// Up to kMaxStreams slabs, evenly spaced.
 struct SlabSet {
   int64_t first = 0;
   int64_t step = 0;

@@ -3,13 +3,13 @@
 #include <array>
 #include <numeric>
 
-#include "base/mapped_file.h"
+#include "base/os/mapped_file.h"
 
 namespace nibble::cpu {
 namespace {
 
 // Smaller heads stay in the cache.
-constexpr int64_t kFewestWeights = 1 << 22;
+constexpr int64_t kMinWeights = 1 << 22;
 constexpr int64_t kRowsBetweenEvictions = 2048;
 
 // A weight's error is uniform within half a step, so an estimate's is sub-Gaussian, with a deviation of at most
@@ -98,7 +98,7 @@ void Sketch::after_reading(const Weights& head, int64_t row) const {
 }
 
 int64_t sketch_bytes(int64_t vocab, int64_t hidden) {
-  if (vocab * hidden < kFewestWeights) return 0;
+  if (vocab * hidden < kMinWeights) return 0;
   return stored_bytes(sketch_encoding(vocab, round_up(hidden, kColumnMultiple))) + vocab * int64_t{sizeof(float)};
 }
 
@@ -106,7 +106,7 @@ std::optional<Sketch> make_sketch(const Context& context, const CpuMatrix& head)
   const Weights& weights = head.weights;
   const bool plain = weights.scales == ScaleKind::none && weights.cols == head.inputs && head.column_order.empty() &&
                      head.bias.empty() && !head.transforms.changes_input() && !head.transforms.output;
-  const bool pays = context.kernels.has_integer_dots && weights.rows * weights.cols >= kFewestWeights;
+  const bool pays = context.kernels.has_integer_dots && weights.rows * weights.cols >= kMinWeights;
   if (context.precision != Precision::fast || !plain || !pays) return std::nullopt;
   Sketch sketch;
   sketch.steps.resize(weights.rows);

@@ -5,10 +5,10 @@
 #include "backend/cuda/kernels/loading.h"
 #include "backend/cuda/kernels/rows.h"
 #include "backend/cuda/matrix_loader.h"
-#include "backend/cuda/mixture.h"
 #include "backend/cuda/module.h"
-#include "backend/cuda/output_head.h"
-#include "backend/cuda/rank_sums.h"
+#include "backend/cuda/ops/all_reduce.h"
+#include "backend/cuda/ops/lm_head.h"
+#include "backend/cuda/ops/moe.h"
 #include "backend/resource_owner.h"
 #include "base/numbers.h"
 
@@ -19,18 +19,18 @@ namespace {
 struct Workspace {
   WorkShape shape;
   StepUploader steps;
-  Multiplier multiplier;
-  Mixture mixture;
-  OutputHead head;
+  Matmul matmul;
+  Moe moe;
+  LmHead head;
   ScratchArea queries;
   uint32_t* attention_counters;
 
   Workspace(Gpu& gpu, Precision precision, const WorkShape& work, const ScratchSizes& sizes)
       : shape(work),
         steps(gpu, work.limits.cache_groups, sizes.step),
-        multiplier(gpu, precision, sizes),
-        mixture(gpu, precision, multiplier, sizes),
-        head(gpu, multiplier, work.limits.output_rows, sizes.logits),
+        matmul(gpu, precision, sizes),
+        moe(gpu, precision, matmul, sizes),
+        head(gpu, matmul, work.limits.output_rows, sizes.logits),
         queries(gpu, sizes.queries),
         attention_counters(reinterpret_cast<uint32_t*>(gpu.allocate_zeros(kAttentionCounters * sizeof(uint32_t)))) {}
 };
@@ -40,7 +40,7 @@ class CudaBackend final : public Backend {
   CudaBackend(const BackendOptions& options, ForEach for_each)
       : options_(options), for_each_(for_each), costs_(options.precision), gpu_(options.gpu) {
     // Before the memory is planned, as NCCL takes some.
-    if (options.group != nullptr) rank_sums_ = connect_ranks(gpu_, *options.group);
+    if (options.comm != nullptr) all_reduce_ = connect_ranks(gpu_, *options.comm);
   }
 
   ~CudaBackend() override { cudaSetDevice(options_.gpu); }
@@ -62,9 +62,9 @@ class CudaBackend final : public Backend {
 
   double measure_read_bandwidth() override {
     constexpr const char* kDoing = "measuring bandwidth";
-    constexpr int64_t kMostBytes = int64_t{4} << 30;
+    constexpr int64_t kMaxBytes = int64_t{4} << 30;
     constexpr int kPasses = 4;
-    const int64_t bytes = std::min(memory().free / 2, kMostBytes);
+    const int64_t bytes = std::min(memory().free / 2, kMaxBytes);
     const DeviceBytes data = allocate_device(bytes);
     check(cudaMemsetAsync(data.get(), 0x5A, bytes, gpu_.stream()), kDoing);
     const Event start = make_event(cudaEventDefault);
@@ -131,7 +131,7 @@ class CudaBackend final : public Backend {
     own_outputs_ = step.output_rows.size();
     const StepLimits& most = work_->shape.limits;
     const bool only_decodes = std::ssize(step.sequences) == own_rows_ && std::ssize(step.output_rows) == own_rows_;
-    if (!only_decodes || !options_.graphs || (rank_sums_ && !rank_sums_->can_be_recorded())) {
+    if (!only_decodes || !options_.graphs || (all_reduce_ && !all_reduce_->can_be_recorded())) {
       step_ = work_->steps.upload(step, own_rows_);
       ops();
     } else {
@@ -151,38 +151,38 @@ class CudaBackend final : public Backend {
     std::vector<const Operand*> operands;
     for (const Matrix* matrix : op.matrices) operands.push_back(&on_gpu(matrix));
     const ProductOutput output{rows_of(op.output), op.accumulate ? OutputMode::accumulate : OutputMode::store};
-    work_->multiplier.side_by_side({{rows_of(op.input), view_of(op.norm)}, output, rows()}, operands);
+    work_->matmul.side_by_side({{rows_of(op.input), view_of(op.norm)}, output, rows()}, operands);
   }
 
   void gated(const GatedOp& op) override {
     const ProductOutput output{.rows = rows_of(op.output), .gating = gating_of(op.activation)};
-    work_->multiplier.gated({{rows_of(op.input), view_of(op.norm)}, output, rows()}, on_gpu(op.gate), on_gpu(op.up),
-                            can_pair(on_gpu(op.gate), on_gpu(op.up)));
+    work_->matmul.gated({{rows_of(op.input), view_of(op.norm)}, output, rows()}, on_gpu(op.gate), on_gpu(op.up),
+                        can_pair(on_gpu(op.gate), on_gpu(op.up)));
   }
 
   void attend(const AttentionOp& op) override {
-    const Attention attention{.math = op.math,
-                              .step = step_.view,
-                              .cache = static_cast<const GpuCache*>(op.cache)->view,
-                              .projected = rows_of(op.projected),
-                              .q_norm = view_of(op.q_norm),
-                              .k_norm = view_of(op.k_norm),
-                              .v_norm = view_of(op.v_norm),
-                              .frequencies = values_of(op.frequencies),
-                              .sinks = values_of(op.sinks),
-                              .queries = work_->multiplier.activations(work_->queries, rows(),
-                                                                       op.math.q_heads * head_stride(op.math.head_dim)),
-                              .output = rows_of(op.output)};
+    const Attention attention{
+        .math = op.math,
+        .step = step_.view,
+        .cache = static_cast<const GpuCache*>(op.cache)->view,
+        .projected = rows_of(op.projected),
+        .q_norm = view_of(op.q_norm),
+        .k_norm = view_of(op.k_norm),
+        .v_norm = view_of(op.v_norm),
+        .frequencies = values_of(op.frequencies),
+        .sinks = values_of(op.sinks),
+        .queries = work_->matmul.activations(work_->queries, rows(), op.math.q_heads * head_stride(op.math.head_dim)),
+        .output = rows_of(op.output)};
     Launcher& launcher = gpu_.launcher();
     if (plain() || step_.view.prompts != 0) prepare_heads(launcher, attention, plain());
     if (plain()) return attend_plain(launcher, attention);
     if (step_.view.decoding != 0) {
-      attend_decoding(launcher, attention, work_->multiplier.partial_sums(), work_->attention_counters);
+      attend_decode(launcher, attention, work_->matmul.partial_sums(), work_->attention_counters);
     }
-    if (step_.view.prompts != 0) attend_prompts(launcher, attention);
+    if (step_.view.prompts != 0) attend_prefill(launcher, attention);
   }
 
-  void experts(const ExpertsOp& op) override { work_->mixture.run(op, step_.tokens, rows()); }
+  void experts(const ExpertsOp& op) override { work_->moe.run(op, step_.tokens, rows()); }
 
   void add(const AddOp& op) override {
     const int run_width = op.norm && op.norm_width != 0 ? op.norm_width : op.width;
@@ -196,8 +196,8 @@ class CudaBackend final : public Backend {
     modulate_rows(gpu_.launcher(), {rows_of(op.values), factors, op.width, gating_of(op.activation)}, rows());
   }
 
-  void sum_ranks(const SumRanksOp& op) override {
-    if (rank_sums_) rank_sums_->sum(rows_of(op.values), rows(), op.width);
+  void all_reduce(const AllReduceOp& op) override {
+    if (all_reduce_) all_reduce_->sum(rows_of(op.values), rows(), op.width);
   }
 
   void logits(const LogitsOp& op) override { work_->head.run(op, step_); }
@@ -238,8 +238,8 @@ class CudaBackend final : public Backend {
   ResourceOwner resources_;
   std::optional<MatrixLoader> loader_;
   std::optional<Workspace> work_;
-  std::unique_ptr<RankSums> rank_sums_;
-  Graphs graphs_;  // after rank_sums_: NCCL cannot close while a graph holds its launches
+  std::unique_ptr<AllReduce> all_reduce_;
+  Graphs graphs_;  // after all_reduce_: NCCL cannot close while a graph holds its launches
   UploadedStep step_;
   // The step's own, without padding.
   int own_rows_ = 0;

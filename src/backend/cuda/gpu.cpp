@@ -5,7 +5,7 @@
 #include "backend/cuda/kernels/loading.h"
 #include "base/error.h"
 #include "base/numbers.h"
-#include "base/system.h"
+#include "base/os/system.h"
 
 namespace nibble::cuda {
 namespace {
@@ -13,7 +13,7 @@ namespace {
 constexpr int kOldestArchitecture = 8;
 constexpr int kAmpereSharedBytes = 99 * 1024;
 constexpr int64_t kDriverGranule = int64_t{2} << 20;
-constexpr int64_t kLeastSlabBytes = int64_t{32} << 20;
+constexpr int64_t kMinSlabBytes = int64_t{32} << 20;
 
 void require_gpu(int index) {
   int driver = 0;
@@ -106,7 +106,7 @@ std::byte* Gpu::allocate(int64_t bytes) {
   auto slab = std::ranges::find_if(slabs_, [&](const Slab& other) { return other.size - other.used >= bytes; });
   if (slab == slabs_.end()) {
     // Requests repeat, so a slab is a whole number of the one that opens it.
-    const int64_t size = round_up(round_up(kLeastSlabBytes, bytes), kDriverGranule);
+    const int64_t size = round_up(round_up(kMinSlabBytes, bytes), kDriverGranule);
     slab = slabs_.insert(slab, {allocate_device(size), size});
   }
   slab->used += bytes;

@@ -5,7 +5,7 @@
 #include "backend/cuda/costs.h"
 #include "backend/cuda/module.h"
 #include "base/error.h"
-#include "base/shared_module.h"
+#include "base/os/shared_module.h"
 
 namespace nibble {
 namespace {

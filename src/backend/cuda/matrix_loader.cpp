@@ -10,7 +10,7 @@
 namespace nibble::cuda {
 namespace {
 
-constexpr int kMostLanes = 16;
+constexpr int kMaxLanes = 16;
 constexpr int64_t kPieceBytes = int64_t{2} << 20;
 
 }  // namespace
@@ -19,7 +19,7 @@ MatrixLoader::MatrixLoader(Gpu& gpu, const Costs& costs, ThreadPool& pool, ForEa
     : gpu_(gpu), costs_(costs), pool_(pool), for_each_(for_each) {
   GpuLimits limits = gpu.limits();
   limits.hopper = false;  // copies lie between these kernels, so there is nothing to overlap
-  for (int lane = 0; lane < std::min(pool.size(), kMostLanes); ++lane) {
+  for (int lane = 0; lane < std::min(pool.size(), kMaxLanes); ++lane) {
     Stream stream = make_stream();
     Launcher launcher(stream.get(), limits);
     lanes_.push_back({std::move(stream), std::move(launcher), {make_event(), make_event()}});

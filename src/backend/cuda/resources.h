@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "backend/cuda/kernels/attention.h"
+#include "backend/cuda/kernels/attention/attention.h"
 #include "backend/cuda/kernels/views.h"
 #include "backend/ops.h"
 

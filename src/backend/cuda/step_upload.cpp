@@ -27,8 +27,8 @@ struct Offsets {
 
 // Attention ends when its longest sequence does, so one far above the rest is cut to about their length.
 int least_splits(std::span<const StepSequence* const> decoding) {
-  constexpr int64_t kShortest = 2048;
-  constexpr uint64_t kMost = 64;
+  constexpr int64_t kMinLength = 2048;
+  constexpr uint64_t kMaxSplits = 64;
   int64_t longest = 0;
   int64_t total = 0;
   for (const StepSequence* sequence : decoding) {
@@ -36,8 +36,8 @@ int least_splits(std::span<const StepSequence* const> decoding) {
     total += sequence->first_position;
   }
   if (decoding.empty()) return 1;
-  const int64_t ratio = longest / std::max(total / std::ssize(decoding), kShortest);
-  return static_cast<int>(std::bit_floor(std::clamp<uint64_t>(ratio, 1, kMost)));
+  const int64_t ratio = longest / std::max(total / std::ssize(decoding), kMinLength);
+  return static_cast<int>(std::bit_floor(std::clamp<uint64_t>(ratio, 1, kMaxSplits)));
 }
 
 }  // namespace

@@ -4,8 +4,8 @@
 
 #include <system_error>
 
+#include "base/os/text_file.h"
 #include "base/strings.h"
-#include "base/text_file.h"
 #include "checkpoint/hub/output_file.h"
 #include "checkpoint/hub/repository.h"
 

@@ -18,9 +18,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kLengthBytes = 8;              // a safetensors file starts with the length of its header
-constexpr int64_t kFirstRange = 256 << 10;       // holds most headers whole
-constexpr int64_t kLargestMetadata = 512 << 20;  // a header or a config
+constexpr int64_t kLengthBytes = 8;               // a safetensors file starts with the length of its header
+constexpr int64_t kFirstRange = 256 << 10;        // holds most headers whole
+constexpr int64_t kMaxMetadataBytes = 512 << 20;  // a header or a config
 
 // Checks content against the kind of hash that its ETag is. Any other ETag leaves only the size to check.
 class Verifier {
@@ -143,8 +143,8 @@ void download_files(const Repository& repository, const ModelCache& cache, std::
 void download_config(const Repository& repository, const std::string& name, const fs::path& folder) {
   std::string content;
   repository.read(name, 0, kToTheEnd, [&](std::string_view bytes) {
-    if (std::ssize(content.append(bytes)) > kLargestMetadata) {
-      fail("{} of {} is larger than {}", printable(name), repository.id(), format_bytes(kLargestMetadata));
+    if (std::ssize(content.append(bytes)) > kMaxMetadataBytes) {
+      fail("{} of {} is larger than {}", printable(name), repository.id(), format_bytes(kMaxMetadataBytes));
     }
   });
   OutputFile(folder / name).append(content);
@@ -157,7 +157,7 @@ void download_header(const Repository& repository, const std::string& name, cons
   if (size < 0) size = repository.describe(name).size;
   // A length that cannot be right is left for the reader to refuse, as it would in the whole file.
   const int64_t length = std::ssize(start) >= kLengthBytes ? load_unaligned<int64_t>(start.data()) : 0;
-  if (length > std::ssize(start) - kLengthBytes && length <= std::min(size - kLengthBytes, kLargestMetadata)) {
+  if (length > std::ssize(start) - kLengthBytes && length <= std::min(size - kLengthBytes, kMaxMetadataBytes)) {
     repository.read(name, std::ssize(start), kLengthBytes + length, append);
   }
   OutputFile file(folder / name);

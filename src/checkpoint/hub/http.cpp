@@ -19,13 +19,13 @@ namespace {
 using std::chrono::milliseconds;
 using std::chrono::seconds;
 
-constexpr int kMostRedirects = 10;
+constexpr int kMaxRedirects = 10;
 constexpr int kAttempts = 8;
 constexpr size_t kParallelRequests = 8;
-constexpr size_t kLargestText = size_t{256} << 20;
+constexpr size_t kMaxTextBytes = size_t{256} << 20;
 constexpr long kReceiveBuffer = 512 << 10;
 constexpr milliseconds kFirstPause{250};
-constexpr seconds kLongestPause{300};  // the window of the Hub's rate limits
+constexpr seconds kMaxPause{300};  // the window of the Hub's rate limits
 
 using Receiver = std::function<bool(const Reply& reply, std::string_view bytes)>;  // false: that is enough
 
@@ -146,7 +146,7 @@ bool is_passing(long status) {
 
 seconds requested_pause(const Reply& reply) {
   const int64_t reset = reply.status == 429 ? number_after(reply.header("ratelimit"), "t=") : -1;
-  return std::min(seconds(std::max<int64_t>({reply.number("retry-after"), reset, 0})), kLongestPause);
+  return std::min(seconds(std::max<int64_t>({reply.number("retry-after"), reset, 0})), kMaxPause);
 }
 
 }  // namespace
@@ -221,7 +221,7 @@ Reply HttpClient::send(const std::string& url, const Request& request) {
 }
 
 Reply HttpClient::follow(std::string url, const Request& request) {
-  for (int hop = 0; hop <= kMostRedirects; ++hop) {
+  for (int hop = 0; hop <= kMaxRedirects; ++hop) {
     Reply reply = send(url, request);
     if (reply.status / 100 == 2 || (reply.redirects() && request.suffices && request.suffices(reply))) return reply;
     Url next(url);
@@ -234,7 +234,7 @@ Reply HttpClient::follow(std::string url, const Request& request) {
     next.move_to(reply.header("location"));
     url = next.text();
   }
-  fail("{} redirected more than {} times", origin_, kMostRedirects);
+  fail("{} redirected more than {} times", origin_, kMaxRedirects);
 }
 
 // The count of failures starts anew whenever `progress` has moved.
@@ -276,7 +276,7 @@ Reply HttpClient::head(const std::string& url, FunctionRef<bool(const Reply&)> s
 std::string HttpClient::get_text(const std::string& url, int attempts) {
   std::string text;
   const auto append = [&](const Reply& /*reply*/, std::string_view bytes) {
-    if (text.append(bytes).size() > kLargestText) fail("{} sent over {}", origin_, format_bytes(kLargestText));
+    if (text.append(bytes).size() > kMaxTextBytes) fail("{} sent over {}", origin_, format_bytes(kMaxTextBytes));
     return true;
   };
   retry(attempts, 0, [&] {

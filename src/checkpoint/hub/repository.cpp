@@ -10,14 +10,14 @@
 namespace nibble::hub {
 namespace {
 
-constexpr size_t kLongestName = 96;
-constexpr int64_t kLargestFile = int64_t{1} << 50;  // keeps sums of sizes from overflowing
+constexpr size_t kMaxNameBytes = 96;
+constexpr int64_t kMaxFileBytes = int64_t{1} << 50;  // keeps sums of sizes from overflowing
 
 bool is_plain_name(std::string_view name) {
   const auto allowed = [](unsigned char letter) {
     return std::isalnum(letter) != 0 || letter == '-' || letter == '_' || letter == '.';
   };
-  return !name.empty() && name.size() <= kLongestName && name.front() != '.' && name.front() != '-' &&
+  return !name.empty() && name.size() <= kMaxNameBytes && name.front() != '.' && name.front() != '-' &&
          std::ranges::all_of(name, allowed);
 }
 
@@ -86,7 +86,7 @@ RemoteFile Repository::describe(const std::string& name) const {
     const Reply reply = http_.head(file_url(name), describes_file);
     const int64_t size = reply.number(describes_file(reply) ? "x-linked-size" : "content-length");
     const std::string etag = bare_etag(linked_etag.empty() ? reply.header("etag") : linked_etag);
-    if (!is_plain_name(etag) || size < 0 || size > kLargestFile) {
+    if (!is_plain_name(etag) || size < 0 || size > kMaxFileBytes) {
       fail("{} gave no usable hash and size for {} of {} (ETag '{}', size {})", http_.origin(), printable(name), id_,
            printable(etag), size);
     }

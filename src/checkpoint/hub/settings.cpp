@@ -9,9 +9,9 @@
 #include <initializer_list>
 
 #include "base/error.h"
+#include "base/os/system.h"
+#include "base/os/text_file.h"
 #include "base/strings.h"
-#include "base/system.h"
-#include "base/text_file.h"
 
 namespace nibble::hub {
 namespace {
@@ -19,7 +19,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr double kDefaultTimeout = 10;
-constexpr double kLongestTimeout = 3600;
+constexpr double kMaxTimeout = 3600;
 
 // The first of these variables that is set and not blank.
 std::string variable(std::initializer_list<const char*> names) {
@@ -36,8 +36,7 @@ bool switched_on(const char* name) {
 
 std::chrono::seconds timeout(const char* name) {
   const double seconds = std::strtod(variable({name}).c_str(), nullptr);
-  return std::chrono::seconds(
-      static_cast<int>(seconds > 0 ? std::clamp(seconds, 1.0, kLongestTimeout) : kDefaultTimeout));
+  return std::chrono::seconds(static_cast<int>(seconds > 0 ? std::clamp(seconds, 1.0, kMaxTimeout) : kDefaultTimeout));
 }
 
 fs::path home_folder() {

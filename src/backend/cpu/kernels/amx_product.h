@@ -92,7 +92,7 @@ void amx_multiply(const Weights& weights, int64_t slab, const InputForm& form, c
   if (weights.codes == CodeKind::fp4) unpack = unpack_block<CodeKind::fp4>;
   const int64_t code_bytes = (weights.group_bytes - weights.codes_offset) / (weights.group / form.block);
 
-  alignas(kCacheLine) std::byte unpacked[kLargestBlock * kSlabRows];
+  alignas(kCacheLine) std::byte unpacked[kMaxBlock * kSlabRows];
   alignas(kCacheLine) int32_t sums[kUnitRows * kSlabRows];
   alignas(kCacheLine) float scales[kSlabRows];
   std::memset(products, 0, sizeof(float) * tokens * kSlabRows);

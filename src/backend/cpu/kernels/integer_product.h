@@ -5,7 +5,7 @@
 // Products of int4, int8 and fp4 weights with int8 activations. Sums within a block are exact.
 namespace nibble::cpu::NIBBLE_ISA {
 
-inline constexpr int kLargestBlock = 128;
+inline constexpr int kMaxBlock = 128;
 
 // Twice an fp4 value is a whole number, and this makes it unsigned.
 inline constexpr int kFp4ZeroPoint = 12;
@@ -21,7 +21,7 @@ inline int64_t outlier_offset(const InputForm& form, int token, int tile_tokens)
 }
 
 inline InputForm integer_form(const Weights& weights) {
-  int block = kLargestBlock;
+  int block = kMaxBlock;
   while (weights.group % block != 0) block /= 2;
   int zero_point = weights.codes == CodeKind::int4  ? 8
                    : weights.codes == CodeKind::fp4 ? kFp4ZeroPoint
@@ -38,7 +38,7 @@ inline InputForm integer_form(const Weights& weights) {
 NIBBLE_INLINE BlockHeader quantize_block(const float* values, const InputForm& form, OutlierList& outliers,
                                          std::byte* steps, int stride) {
   float size = largest_size(values, form.block);
-  alignas(kCacheLine) float others[kLargestBlock];
+  alignas(kCacheLine) float others[kMaxBlock];
   if (size > outliers.threshold()) {
     outliers.take(values, form.block, others);
     values = others;

@@ -63,9 +63,9 @@ inline void soft_cap(float* values, int64_t count, float cap) {
 }
 
 inline void narrow_to_f16(const float* values, uint16_t* halves, int64_t count) {
-  constexpr float kLargestF16 = 65504;
+  constexpr float kMaxF16 = 65504;
   for (int64_t at = 0; at < count; at += kLanes) {
-    store_f16(halves + at, smaller(splat(kLargestF16), larger(splat(-kLargestF16), load<Floats>(values + at))));
+    store_f16(halves + at, smaller(splat(kMaxF16), larger(splat(-kMaxF16), load<Floats>(values + at))));
   }
 }
 

@@ -20,8 +20,8 @@ template <CodeKind Kind>
 #pragma GCC unroll 1
     for (int slab = 0; slab < slabs.count; ++slab) take(slab, in_first + slab * apart);
   };
-  alignas(kCacheLine) float scales[kMostStreams][kSlabRows];
-  Tile tiles[kMostStreams][kTiles];
+  alignas(kCacheLine) float scales[kMaxStreams][kSlabRows];
+  Tile tiles[kMaxStreams][kTiles];
   const std::byte* group = weights.data + slabs.first * weights.slab_bytes;
   for (const std::byte* end = group + weights.slab_bytes; group < end; group += weights.group_bytes) {
     for_each_slab(group, [&](int slab, const std::byte* own) {

@@ -1,4 +1,4 @@
-#include "backend/cuda/kernels/decode.cuh"
+#include "backend/cuda/kernels/gemm/dequantize.cuh"
 #include "backend/cuda/kernels/loading.h"
 
 namespace nibble::cuda {

@@ -1,13 +1,13 @@
 #include <algorithm>
 
-#include "backend/cuda/kernels/decode.cuh"
+#include "backend/cuda/kernels/gemm/dequantize.cuh"
 #include "backend/cuda/kernels/rows.h"
 
 namespace nibble::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kMostAddThreads = 512;
+constexpr int kMaxAddThreads = 512;
 constexpr int kHeld = 12;  // values that a thread of add_kernel keeps, which covers most rows
 
 __device__ __forceinline__ int own_column() { return static_cast<int>(blockIdx.y) * kThreads + thread_index(); }
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kThreads) embed_kernel(const __grid_constant__
 }
 
 // A block takes one run of one row.
-__global__ void __launch_bounds__(kMostAddThreads, 2) add_kernel(const __grid_constant__ Addition args) {
+__global__ void __launch_bounds__(kMaxAddThreads, 2) add_kernel(const __grid_constant__ Addition args) {
   const int row = static_cast<int>(blockIdx.x);
   const int first = static_cast<int>(blockIdx.y) * args.run_width;
   const int width = min(args.run_width, args.width - first);
@@ -75,7 +75,7 @@ void embed_rows(Launcher& launcher, const Embedding& embedding, int rows) {
 }
 
 void add_rows(Launcher& launcher, const Addition& addition, int rows) {
-  const int threads = std::min(align_up(divide_up(addition.run_width, 4), kWarpLanes), int{kMostAddThreads});
+  const int threads = std::min(align_up(divide_up(addition.run_width, 4), kWarpLanes), int{kMaxAddThreads});
   launcher.launch(add_kernel, {dim3(rows, divide_up(addition.width, addition.run_width)), threads}, addition);
 }
 

@@ -10,7 +10,7 @@ namespace {
 constexpr int kSearchThreads = 256;
 constexpr int kLogitsPerThread = 8;
 constexpr int kDrawThreads = kWarpLanes * kWarpLanes;
-constexpr int kMostLeaders = 4096;
+constexpr int kMaxLeaders = 4096;
 
 // A candidate is its logit's sort key and then its token, inverted so that the first wins. All ones means not finite.
 __global__ void __launch_bounds__(kSearchThreads) find_best_kernel(const __grid_constant__ TokenSearch args) {
@@ -105,7 +105,7 @@ __device__ __forceinline__ uint32_t key_reached_by(int count, const OwnCount& ow
 
 // The threads' own largest logits give a bound that few others reach, and the search goes on among those.
 __device__ __forceinline__ float kth_largest(const float* logits, int vocab, int k) {
-  __shared__ uint32_t leaders[kMostLeaders];
+  __shared__ uint32_t leaders[kMaxLeaders];
   __shared__ int leader_count;
   if (thread_index() == 0) leader_count = 0;
   uint32_t own_best = 0;
@@ -114,13 +114,13 @@ __device__ __forceinline__ float kth_largest(const float* logits, int vocab, int
   if (own_best >= bound) {
     for_own_logits(logits, vocab, {}, [&](float logit) {
       if (sort_key(logit) < bound) return;
-      if (const int slot = atomicAdd(&leader_count, 1); slot < kMostLeaders) leaders[slot] = sort_key(logit);
+      if (const int slot = atomicAdd(&leader_count, 1); slot < kMaxLeaders) leaders[slot] = sort_key(logit);
     });
   }
   __syncthreads();
   return from_sort_key(key_reached_by(k, [&](uint32_t key) {
     int count = 0;
-    if (leader_count > kMostLeaders) {
+    if (leader_count > kMaxLeaders) {
       for_own_logits(logits, vocab, {}, [&](float logit) { count += sort_key(logit) >= key ? 1 : 0; });
     } else {
       for (int slot = thread_index(); slot < leader_count; slot += kDrawThreads) count += leaders[slot] >= key ? 1 : 0;

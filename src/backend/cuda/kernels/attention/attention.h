@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+
+#include "backend/cuda/kernels/gemm/products.h"
+#include "backend/cuda/kernels/launcher.h"
+#include "backend/cuda/kernels/views.h"
+
+namespace nibble::cuda {
+
+struct SequenceView {
+  int32_t first_row = 0;
+  int32_t rows = 0;  // 0 if it only pads the step
+  int32_t first_position = 0;
+  int32_t prompt_rows_before = 0;
+};
+
+// A step's sequences: first those that decode one token, and then the prompts.
+struct StepView {
+  const SequenceView* sequences = nullptr;
+  const int32_t* sequence_of_row = nullptr;
+  // The page for position p is pages[table_starts[group * (decoding + prompts) + sequence] + p / kPageTokens].
+  const int32_t* table_starts = nullptr;
+  const int32_t* pages = nullptr;
+  int rows = 0;
+  int decoding = 0;
+  int prompts = 0;
+  int least_splits = 1;  // of a decoding sequence's keys; more if one is much longer than the rest
+};
+
+enum class CacheType : uint8_t { bf16, float32, fp8 };
+
+struct CacheView {
+  std::byte* data = nullptr;
+  CacheType type = CacheType::bf16;
+  int group = 0;
+  // These are 1 unless the type is fp8.
+  float key_scale = 1;
+  float value_scale = 1;
+};
+
+struct Attention {
+  AttentionMath math;
+  StepView step;
+  CacheView cache;
+  Rows projected;
+  NormView q_norm;
+  NormView k_norm;
+  NormView v_norm;
+  const float* frequencies = nullptr;
+  const float* sinks = nullptr;
+  Rows queries;  // scratch: head_stride() for each q head
+  Rows output;
+};
+
+// How many zeroed counters attend_decode() needs. It leaves them zero.
+inline constexpr int kAttentionCounters = 8192;
+
+// Normalizes and rotates, and writes the queries and the cache, for the prompts' rows or for all.
+void prepare_heads(Launcher& launcher, const Attention& attention, bool decoding_too);
+
+// In float32, for every row, once it is prepared.
+void attend_plain(Launcher& launcher, const Attention& attention);
+
+// For the prompts' rows, once they are prepared.
+void attend_prefill(Launcher& launcher, const Attention& attention);
+
+// For the decoding rows, which it prepares itself.
+void attend_decode(Launcher& launcher, const Attention& attention, const PartialSums& partial_sums, uint32_t* counters);
+
+}  // namespace nibble::cuda

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "backend/cuda/kernels/attention/attention.h"
+#include "backend/cuda/kernels/common.cuh"
+
+// What every attention kernel needs besides the attention itself: the cache, and the way to the output.
+namespace nibble::cuda {
+
+enum class HeadKind : uint8_t { key, value, query };
+
+// Indexed by position / kPageTokens.
+__device__ __forceinline__ const int32_t* page_table(const Attention& attention, int sequence) {
+  const StepView& step = attention.step;
+  return step.pages + step.table_starts[attention.cache.group * (step.decoding + step.prompts) + sequence];
+}
+
+// Counted in elements of the cache.
+__device__ __forceinline__ int64_t slot_index(const AttentionMath& math, int page, int kv_head, HeadKind kind,
+                                              int slot) {
+  const int64_t part = (int64_t{page} * math.kv_heads + kv_head) * 2 + (kind == HeadKind::value ? 1 : 0);
+  return (part * kPageTokens + slot) * head_stride(math.head_dim);
+}
+
+// Still divided by the cache's scale.
+__device__ __forceinline__ float read_cache(const CacheView& cache, int64_t index) {
+  if (cache.type == CacheType::fp8) return from_e4m3(as<uint8_t>(cache.data + index));
+  if (cache.type == CacheType::bf16) return low_bf16(as<uint16_t>(cache.data + 2 * index));
+  return as<float>(cache.data + 4 * index);
+}
+
+// Scores are kept in powers of two. The running maximum starts finite, so that a masked score weighs exactly nothing.
+inline constexpr float kLowestScore = -1e30F;
+
+__device__ __forceinline__ float score_factor(const Attention& attention) {
+  return attention.math.score_scale * attention.cache.key_scale * kLog2E;
+}
+
+// What turns a head's weighted sum of cached values into its output. `total` is the sum of 2^(score - most).
+__device__ __forceinline__ float output_factor(const Attention& attention, int head, float most, float total) {
+  if (attention.sinks != nullptr) total += exp2f(attention.sinks[head] * kLog2E - most);
+  return attention.cache.value_scale / total;
+}
+
+__device__ __forceinline__ float output_gate(const Attention& attention, int row, int head, int dim) {
+  if (attention.math.gate == OutputGate::none) return 1;
+  return softplus(load(attention.projected, row, gate_column(attention.math, head, dim)));
+}
+
+__device__ __forceinline__ void write_output(const Attention& attention, int row, int head, int dim, float value) {
+  store(attention.output, row, head * attention.math.head_dim + dim, value * output_gate(attention, row, head, dim));
+}
+
+}  // namespace nibble::cuda

@@ -1,0 +1,168 @@
+#include "backend/cuda/kernels/attention/tiles.cuh"
+
+// Attention for prompts. A sequence's queries for one kv head are numbered token by token and then head by head, so
+// any ratio of heads fills the tiles. A block takes 16 for each warp, and its warps share two stages of pages.
+namespace nibble::cuda {
+namespace {
+
+constexpr int kMaxWarps = 4;
+
+template <class Tiling>
+constexpr int kStagePages = Tiling::kDims <= 128 ? 4 : 512 / Tiling::kDims;
+
+// Prompt p's tiles are numbered from here, which leaves room for its last, partial one.
+__device__ __forceinline__ int first_tile(const StepView& step, int prompt, int ratio, int tile_queries) {
+  return step.sequences[step.decoding + prompt].prompt_rows_before * ratio / tile_queries + prompt;
+}
+
+struct QueryTile {
+  int sequence;
+  SequenceView view;
+  int ratio;
+  int kv_head;
+  int first;
+  int end;
+
+  __device__ __forceinline__ int row(int query) const { return view.first_row + query / ratio; }
+  __device__ __forceinline__ int head(int query) const { return kv_head * ratio + query % ratio; }
+  __device__ __forceinline__ int position(int query) const { return view.first_position + min(query, end - 1) / ratio; }
+};
+
+__device__ __forceinline__ QueryTile find_tile(const Attention& attention, int tile, int kv_head) {
+  const int ratio = attention.math.q_heads / attention.math.kv_heads;
+  const int tile_queries = block_warps() * kWarpQueries;
+  int low = 0;
+  for (int high = attention.step.prompts; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (first_tile(attention.step, middle, ratio, tile_queries) <= tile ? low : high) = middle;
+  }
+  const int sequence = attention.step.decoding + low;
+  const SequenceView view = attention.step.sequences[sequence];
+  const int first = (tile - first_tile(attention.step, low, ratio, tile_queries)) * tile_queries;
+  return {sequence, view, ratio, kv_head, first, min(first + tile_queries, view.rows * ratio)};
+}
+
+template <class Tiling>
+__device__ __forceinline__ void load_queries(const Attention& attention, const QueryTile& tile, std::byte* to) {
+  constexpr int kChunks = Tiling::kDims / 8;
+  const int stride = head_stride(attention.math.head_dim);
+  for (int index = lane_index(); index < kWarpQueries * kChunks; index += kWarpLanes) {
+    const int query = tile.first + warp_index() * kWarpQueries + index / kChunks;
+    const int dim = index % kChunks * 8;
+    const bool present = query < tile.end && dim < stride;
+    copy_chunk(
+        shared_address(to) + chunk_offset<Tiling::kDims>(index / kChunks, index % kChunks),
+        present ? attention.queries.at(tile.row(query), tile.head(query) * stride + dim) : attention.queries.data,
+        present ? kChunkBytes : 0);
+  }
+}
+
+// The results pass through shared memory, so that one rolled loop can gate them and write whole rows.
+template <class Tiling>
+__device__ __forceinline__ void write_tile(const Attention& attention, const QueryTile& tile, int part,
+                                           const WarpAttention<Tiling>& state, float* results) {
+  constexpr int kStride = Tiling::kValueDims + 8;
+  const int lane = lane_index();
+  const int first = tile.first + warp_index() * kWarpQueries;
+  const bool by_element = attention.math.gate == OutputGate::per_element || attention.math.head_dim % 8 != 0;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int query = min(first + lane / 4 + 8 * half, tile.end - 1);
+    float factor = output_factor(attention, tile.head(query), state.most[half], state.total[half]);
+    if (!by_element) factor *= output_gate(attention, tile.row(query), tile.head(query), 0);
+#pragma unroll
+    for (int i = 0; i < Tiling::kValueDims / 8; ++i) {
+      *reinterpret_cast<float2*>(results + (lane / 4 + 8 * half) * kStride + 8 * i + lane % 4 * 2) = {
+          state.sums[i][2 * half] * factor, state.sums[i][2 * half + 1] * factor};
+    }
+  }
+  __syncwarp();
+  const int run = by_element ? 1 : 8;
+  for (int index = lane * run; index < kWarpQueries * Tiling::kValueDims; index += kWarpLanes * run) {
+    const int query = first + index / Tiling::kValueDims;
+    const int dim = part * Tiling::kValueDims + index % Tiling::kValueDims;
+    if (query >= tile.end || dim >= attention.math.head_dim) continue;
+    const float* result = results + index / Tiling::kValueDims * kStride + index % Tiling::kValueDims;
+    if (by_element) {
+      write_output(attention, tile.row(query), tile.head(query), dim, *result);
+    } else {
+      Octet::from_floats(result).store(attention.output, tile.row(query),
+                                       tile.head(query) * attention.math.head_dim + dim);
+    }
+  }
+}
+
+template <class Tiling>
+__global__ void __launch_bounds__(kMaxWarps* kWarpLanes) prefill_kernel(const __grid_constant__ Attention attention) {
+  constexpr int kPages = kStagePages<Tiling>;
+  constexpr int kStageBytes = kPages * Tiling::kPageBytes;
+  begin_kernel();
+  // Later tokens see more keys, so they go first.
+  const int columns = attention.math.kv_heads * Tiling::kParts;
+  const int block = static_cast<int>(gridDim.x - 1 - blockIdx.x);
+  const int part = block % Tiling::kParts;
+  const QueryTile tile = find_tile(attention, block / columns, block % columns / Tiling::kParts);
+  if (tile.first >= tile.end) return;
+
+  const Mask& mask = attention.math.mask;
+  const PositionRange range{mask.first_visible(tile.position(tile.first)), tile.position(tile.end - 1)};
+  const PageLoader<Tiling> loader{attention, page_table(attention, tile.sequence), tile.kv_head, part};
+  std::byte* queries = dynamic_shared() + 2 * kStageBytes + warp_index() * Tiling::kKeyBytes;
+  const auto load_stage = [&](int stage, int first_page) {
+#pragma unroll 1
+    for (int page = warp_index(); page < kPages && kPages >= kMaxWarps; page += block_warps()) {
+      loader.load(dynamic_shared() + stage * kStageBytes + page * Tiling::kPageBytes, first_page + page, range,
+                  lane_index(), kWarpLanes);
+    }
+#pragma unroll 1
+    for (int page = 0; page < kPages && kPages < kMaxWarps; ++page) {
+      loader.load(dynamic_shared() + stage * kStageBytes + page * Tiling::kPageBytes, first_page + page, range,
+                  thread_index(), block_threads());
+    }
+    commit_copies();
+  };
+  load_queries<Tiling>(attention, tile, queries);
+  load_stage(0, range.first / kPageTokens);
+
+  PositionRange visible[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int position = tile.position(tile.first + warp_index() * kWarpQueries + lane_index() / 4 + 8 * half);
+    visible[half] = {mask.first_visible(position), position};
+  }
+  WarpAttention<Tiling> state;
+  int stage = 0;
+  for (int page = range.first / kPageTokens; page <= range.last / kPageTokens; page += kPages, stage ^= 1) {
+    await_copies<0>();
+    __syncthreads();
+    if (page + kPages <= range.last / kPageTokens) load_stage(stage ^ 1, page + kPages);
+    const int start = page * kPageTokens;
+    state.template attend<kPages>(
+        shared_address(queries), shared_address(dynamic_shared()) + stage * kStageBytes,
+        {{visible[0].first - start, visible[0].last - start}, {visible[1].first - start, visible[1].last - start}},
+        score_factor(attention));
+  }
+  state.finish();
+  __syncthreads();
+  write_tile(attention, tile, part, state,
+             &as<float>(dynamic_shared()) + warp_index() * kWarpQueries * (Tiling::kValueDims + 8));
+}
+
+}  // namespace
+
+void attend_prefill(Launcher& launcher, const Attention& attention) {
+  with_head_tiling(attention.math.head_dim, [&]<class Tiling>(Tiling) {
+    const auto shared_bytes = [](int warps) {
+      return 2 * kStagePages<Tiling> * Tiling::kPageBytes + warps * Tiling::kKeyBytes;
+    };
+    const int warps = shared_bytes(kMaxWarps) <= launcher.limits().block_shared_bytes ? kMaxWarps : kMaxWarps / 2;
+    const StepView& step = attention.step;
+    const int queries = (step.rows - step.decoding) * (attention.math.q_heads / attention.math.kv_heads);
+    const int tiles = queries / (warps * kWarpQueries) + step.prompts;
+    launcher.launch(prefill_kernel<Tiling>,
+                    {dim3(tiles * attention.math.kv_heads * Tiling::kParts), warps * kWarpLanes, shared_bytes(warps)},
+                    attention);
+  });
+}
+
+}  // namespace nibble::cuda

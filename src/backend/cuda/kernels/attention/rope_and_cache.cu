@@ -1,0 +1,59 @@
+#include "backend/cuda/kernels/attention/head_preparer.cuh"
+#include "backend/cuda/kernels/attention/tiles.cuh"
+
+// Writes the queries and the cache. A block takes one row.
+namespace nibble::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+struct PrepareArgs {
+  Attention attention;
+  bool decoding_too = false;
+};
+
+template <int kDims>
+__global__ void __launch_bounds__(kThreads) prepare_heads_kernel(const __grid_constant__ PrepareArgs args) {
+  using Preparer = HeadPreparer<kDims>;
+  __shared__ Preparer preparer;
+  begin_kernel();
+  const Attention& attention = args.attention;
+  const AttentionMath& math = attention.math;
+  const int row = static_cast<int>(blockIdx.x);
+  const int sequence = attention.step.sequence_of_row[row];
+  const SequenceView view = attention.step.sequences[sequence];
+  if (view.rows == 0 || (sequence < attention.step.decoding && !args.decoding_too)) return;
+  const int position = view.first_position + row - view.first_row;
+  const int page = page_table(attention, sequence)[position / kPageTokens];
+  preparer.set_up(attention, position);
+  __syncthreads();
+
+  const int stride = head_stride(math.head_dim);
+  const int heads = math.q_heads + (math.kv_source == KvSource::other_layer ? 0 : 2 * math.kv_heads);
+  for (int index = Preparer::team(); index < heads; index += Preparer::teams()) {
+    const int kv_index = index - math.q_heads;
+    const HeadKind kind = kv_index < 0 ? HeadKind::query : kv_index % 2 == 0 ? HeadKind::key : HeadKind::value;
+    float values[Preparer::kLaneDims];
+    preparer.prepare(attention, kind, kv_index < 0 ? index : kv_index / 2, row, values);
+    if (kind != HeadKind::query) {
+      const int64_t slot = slot_index(math, page, kv_index / 2, kind, position % kPageTokens);
+      Preparer::cache(attention, kind, slot, values);
+      continue;
+    }
+#pragma unroll
+    for (int i = 0; i < Preparer::kLaneDims; ++i) {
+      if (Preparer::dim(i) < stride) store(attention.queries, row, index * stride + Preparer::dim(i), values[i]);
+    }
+  }
+}
+
+}  // namespace
+
+void prepare_heads(Launcher& launcher, const Attention& attention, bool decoding_too) {
+  with_head_tiling(attention.math.head_dim, [&]<class Tiling>(Tiling) {
+    launcher.launch(prepare_heads_kernel<Tiling::kDims>, {dim3(attention.step.rows), kThreads},
+                    PrepareArgs{attention, decoding_too});
+  });
+}
+
+}  // namespace nibble::cuda

@@ -1,0 +1,198 @@
+#pragma once
+
+#include "backend/cuda/kernels/attention/heads.cuh"
+
+// Attention on the tensor cores, for one warp: 16 queries that share a kv head, against pages in shared memory.
+namespace nibble::cuda {
+
+inline constexpr int kWarpQueries = 16;
+
+// Kernels are compiled for heads of 64, 128, 256 and 512, and pad others with zeros. A warp has registers for the sums
+// of 256 dimensions, so two blocks share a larger head: each works out every score, and half of the output.
+template <int kHeadDims>
+struct HeadTiling {
+  static constexpr int kDims = kHeadDims;
+  static constexpr int kValueDims = kDims < 256 ? kDims : 256;
+  static constexpr int kParts = kDims / kValueDims;
+  static constexpr int kKeyBytes = kPageTokens * kDims * 2;  // a warp's queries take the same
+  static constexpr int kPageBytes = kKeyBytes + kPageTokens * kValueDims * 2;
+};
+
+template <class Body>
+void with_head_tiling(int head_dim, const Body& body) {
+  if (head_dim <= 64) return body(HeadTiling<64>{});
+  if (head_dim <= 128) return body(HeadTiling<128>{});
+  if (head_dim <= 256) return body(HeadTiling<256>{});
+  return body(HeadTiling<512>{});
+}
+
+// Where a chunk of a row of bf16 values lies. Swizzling puts the same chunk of eight rows in different banks.
+template <int kRowDims>
+constexpr int chunk_offset(int row, int chunk) {
+  return row * kRowDims * 2 + (chunk ^ row % 8) * kChunkBytes;
+}
+
+template <int kRowDims>
+constexpr int element_offset(int row, int dim) {
+  return chunk_offset<kRowDims>(row, dim / 8) + dim % 8 * 2;
+}
+
+// Positions `first` to `last`, both included.
+struct PositionRange {
+  int first = 0;
+  int last = -1;
+
+  constexpr bool has(int position) const { return position >= first && position <= last; }
+};
+
+// Brings pages of one kv head into shared memory as bf16: the keys, and then one part of the values. Slots outside the
+// range become zeros, as they may hold anything.
+template <class Tiling>
+struct PageLoader {
+  const Attention& attention;
+  const int32_t* table;
+  int kv_head;
+  int part;
+
+  // The threads that take part are numbered from 0.
+  __device__ __forceinline__ void load(std::byte* to, int page_number, PositionRange range, int thread,
+                                       int threads) const {
+    const int first_position = page_number * kPageTokens;
+    const PositionRange slots{range.first - first_position, range.last - first_position};
+    const int page = slots.last >= 0 ? table[page_number] : 0;
+    const int64_t keys = slot_index(attention.math, page, kv_head, HeadKind::key, 0);
+    const int64_t values = slot_index(attention.math, page, kv_head, HeadKind::value, 0);
+    load_rows<Tiling::kDims>(to, keys, 0, slots, thread, threads);
+    load_rows<Tiling::kValueDims>(to + Tiling::kKeyBytes, values, part * Tiling::kValueDims, slots, thread, threads);
+  }
+
+  template <int kRowDims>
+  __device__ __forceinline__ void load_rows(std::byte* to, int64_t first_element, int first_dim, PositionRange slots,
+                                            unsigned thread, unsigned threads) const {
+    constexpr unsigned kChunks = kRowDims / 8;
+    const int stride = head_stride(attention.math.head_dim);
+    const auto each_chunk = [&](const auto& take) {
+#pragma unroll 4
+      for (unsigned index = thread; index < kPageTokens * kChunks; index += threads) {
+        const int slot = static_cast<int>(index / kChunks);
+        const int chunk = static_cast<int>(index % kChunks);
+        const bool present = slots.has(slot) && first_dim + 8 * chunk < stride;
+        take(to + chunk_offset<kRowDims>(slot, chunk), present ? slot * stride + first_dim + 8 * chunk : 0, present);
+      }
+    };
+    if (attention.cache.type == CacheType::bf16) {
+      const std::byte* from = attention.cache.data + 2 * first_element;
+      each_chunk([&](std::byte* chunk, int element, bool present) {
+        copy_chunk(shared_address(chunk), from + 2 * element, present ? kChunkBytes : 0);
+      });
+    } else {
+      const std::byte* from = attention.cache.data + first_element;
+      each_chunk([&](std::byte* chunk, int element, bool present) {
+        const uint2 codes = present ? __ldcg(&as<uint2>(from + element)) : uint2{};
+        as<uint4>(chunk) = {
+            widen_odd_e4m3(__byte_perm(codes.x, 0, 0x1404)), widen_odd_e4m3(__byte_perm(codes.x, 0, 0x3424)),
+            widen_odd_e4m3(__byte_perm(codes.y, 0, 0x1404)), widen_odd_e4m3(__byte_perm(codes.y, 0, 0x3424))};
+      });
+    }
+  }
+};
+
+// The running softmax. Lane 4g + t has queries g and g + 8, and of their sums the dimensions 8i + 2t and the next.
+template <class Tiling>
+struct WarpAttention {
+  float sums[Tiling::kValueDims / 8][4] = {};
+  float most[2] = {kLowestScore, kLowestScore};
+  float total[2] = {};  // the lane's share, until finish()
+
+  // `queries` and `pages` are shared addresses. `visible` is for the lane's two queries, counted from the first page.
+  template <int kPages>
+  __device__ __forceinline__ void attend(uint32_t queries, uint32_t pages, const PositionRange (&visible)[2],
+                                         float factor) {
+    float scores[2 * kPages][4] = {};
+    score<kPages>(scores, queries, pages);
+#pragma unroll
+    for (int query = 0; query < 2; ++query) weigh<kPages>(scores, query, visible[query], factor);
+    add_values<kPages>(scores, pages);
+  }
+
+  __device__ __forceinline__ void finish() {
+#pragma unroll
+    for (float& sum : total) {
+      sum += __shfl_xor_sync(kAllLanes, sum, 1);
+      sum += __shfl_xor_sync(kAllLanes, sum, 2);
+    }
+  }
+
+ private:
+  template <int kPages>
+  __device__ __forceinline__ static void score(float (&scores)[2 * kPages][4], uint32_t queries, uint32_t pages) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int chunk = 0; chunk < Tiling::kDims / 8; chunk += 2) {
+      uint32_t a[4];
+      load_matrices(a,
+                    queries + chunk_offset<Tiling::kDims>(lane % 16, chunk % 8 + lane / 16) + chunk / 8 * kLineBytes);
+      const uint32_t keys = pages + chunk_offset<Tiling::kDims>(lane / 16 * 8 + lane % 8, chunk % 8 + lane / 8 % 2);
+#pragma unroll
+      for (int page = 0; page < kPages; ++page) {
+        uint32_t b[4];
+        load_matrices(b, keys + page * Tiling::kPageBytes + chunk / 8 * kLineBytes);
+        mma(scores[2 * page], a, b[0], b[1]);
+        mma(scores[2 * page + 1], a, b[2], b[3]);
+      }
+    }
+  }
+
+  // Turns one query's scores into weights.
+  template <int kPages>
+  __device__ __forceinline__ void weigh(float (&scores)[2 * kPages][4], int query, PositionRange visible,
+                                        float factor) {
+    const auto score_of = [&](int i) -> float& { return scores[i / 2][2 * query + i % 2]; };
+#pragma unroll
+    for (int i = 0; i < 4 * kPages; ++i) score_of(i) *= factor;
+    if (visible.first > 0 || visible.last < kPages * kPageTokens - 1) {
+#pragma unroll
+      for (int i = 0; i < 4 * kPages; ++i) {
+        if (!visible.has(i / 2 * 8 + lane_index() % 4 * 2 + i % 2)) score_of(i) = -kInfinity;
+      }
+    }
+    float highest = most[query];
+#pragma unroll
+    for (int i = 0; i < 4 * kPages; ++i) highest = fmaxf(highest, score_of(i));
+    highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 1));
+    highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 2));
+    const float decay = fast_exp2(most[query] - highest);
+    most[query] = highest;
+    total[query] *= decay;
+#pragma unroll
+    for (int i = 0; i < 4 * kPages; ++i) {
+      score_of(i) = fast_exp2(score_of(i) - highest);
+      total[query] += score_of(i);
+    }
+#pragma unroll
+    for (int i = 0; i < Tiling::kValueDims / 4; ++i) sums[i / 2][2 * query + i % 2] *= decay;
+  }
+
+  template <int kPages>
+  __device__ __forceinline__ void add_values(const float (&weights)[2 * kPages][4], uint32_t pages) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int page = 0; page < kPages; ++page) {
+      const float(&low)[4] = weights[2 * page];
+      const float(&high)[4] = weights[2 * page + 1];
+      const uint32_t a[4] = {pack_bf16(low[0], low[1]), pack_bf16(low[2], low[3]), pack_bf16(high[0], high[1]),
+                             pack_bf16(high[2], high[3])};
+      const uint32_t values = pages + page * Tiling::kPageBytes + Tiling::kKeyBytes;
+#pragma unroll
+      for (int chunk = 0; chunk < Tiling::kValueDims / 8; chunk += 2) {
+        uint32_t b[4];
+        load_matrices_transposed(
+            b, values + chunk_offset<Tiling::kValueDims>(lane % 16, chunk % 8 + lane / 16) + chunk / 8 * kLineBytes);
+        mma(sums[chunk], a, b[0], b[1]);
+        mma(sums[chunk + 1], a, b[2], b[3]);
+      }
+    }
+  }
+};
+
+}  // namespace nibble::cuda

@@ -1,0 +1,76 @@
+#include "backend/cuda/kernels/gemm/gemv.h"
+
+#include <algorithm>
+
+namespace nibble::cuda {
+namespace {
+
+constexpr int kMaxBlockTiles = 32;
+constexpr int kMinWarps = 4;
+constexpr int kMinSlots = 2;
+
+int pass_rows(const Product& product) { return product.matrices.routed() ? 1 : product.rows; }
+
+// Gives each job blocks in proportion to its tiles, and returns the most tiles that a block then has.
+int deal_blocks(GemvArgs& args, int blocks) {
+  const Matrices& matrices = args.product.matrices;
+  const int jobs = matrices.jobs();
+  int total = 0;
+  for (int job = 0; job < jobs; ++job) total += matrices.views[job].tiles();
+  blocks = std::max(blocks, jobs);
+  // Rounding may ask for a few more blocks than there are, and a second wave would double the time.
+  for (int tiles = divide_up(total, blocks);; ++tiles) {
+    for (int job = 0; job < jobs; ++job) {
+      args.first_block[job + 1] = args.first_block[job] + divide_up(matrices.views[job].tiles(), tiles);
+    }
+    if (args.first_block[jobs] <= blocks) return matrices.paired ? 2 * tiles : tiles;
+  }
+}
+
+struct GemvPlan {
+  GemvArgs args;
+  LaunchShape shape;  // without threads if the product does not fit
+};
+
+GemvPlan plan_gemv(const GpuLimits& limits, const Product& product) {
+  const Matrices& matrices = product.matrices;
+  const MatrixView& matrix = matrices.views[0];
+  GemvArgs args{.product = product, .passes = matrices.routed() ? product.rows : 1, .rows = pass_rows(product)};
+  int tiles = 0;
+  for (int index = 0; index < matrices.count; ++index) tiles += matrices.views[index].tiles();
+  const int wave = std::max(limits.multiprocessors / args.passes, 1);
+  const int block_tiles = deal_blocks(args, wave * divide_up(tiles, wave * kMaxBlockTiles));
+
+  args.sums_at = kGemvInputAt + args.rows * (matrix.cols + kGemvRowPadding) * 2;
+  args.rings_at = align_up(args.sums_at + (block_tiles + kMaxGemvWarps) * args.rows * kTileRows * 4, 128);
+  const int blocks = args.first_block[matrices.jobs()] * args.passes;
+  args.bulk = limits.hopper;
+  // Deeper rings measured slower on Hopper, where the input then waits behind them.
+  const int unit_bytes = matrix.layout.bytes;
+  args.small = limits.hopper && 4 * blocks <= limits.multiprocessors;
+  // A third of the memory is for what runs alongside: attention, or a small product.
+  const int share_bytes = limits.block_shared_bytes * (args.small ? 1 : 2) / 3 - 1024;
+  const int wanted_slots = (share_bytes - args.rings_at) / kMaxGemvWarps / unit_bytes;
+  const int most_slots = limits.hopper ? std::clamp(wanted_slots, kMinSlots, kMaxGemvSlots) : gemv_depth(false);
+  for (int warps = kMaxGemvWarps; warps >= kMinWarps; warps /= 2) {
+    const int slots = std::min((limits.block_shared_bytes - args.rings_at) / warps / unit_bytes, most_slots);
+    if (slots < kMinSlots) continue;
+    args.ring_bytes = slots * unit_bytes;
+    return {args, {dim3(blocks), warps * kWarpLanes, args.rings_at + warps * args.ring_bytes}};
+  }
+  return {};
+}
+
+}  // namespace
+
+bool gemv_fits(const GpuLimits& limits, const Product& product) {
+  return pass_rows(product) <= kMaxGemvRows && plan_gemv(limits, product).shape.threads != 0;
+}
+
+void multiply_gemv(Launcher& launcher, const Product& product, Settled settled) {
+  GemvPlan plan = plan_gemv(launcher.limits(), product);
+  plan.args.settled = settled;
+  launch_gemv(launcher, plan.args, plan.args.small ? plan.shape : spread_out(launcher.limits(), plan.shape));
+}
+
+}  // namespace nibble::cuda

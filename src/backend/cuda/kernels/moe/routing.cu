@@ -1,0 +1,193 @@
+#include "backend/cuda/kernels/common.cuh"
+#include "backend/cuda/kernels/moe/routing.h"
+
+namespace nibble::cuda {
+namespace {
+
+constexpr int kChoiceWarps = 4;
+constexpr int kSumThreads = 128;
+
+// A warp takes a token, and a lane every 32nd expert.
+template <int kLaneExperts>
+struct Candidates {
+  float scores[kLaneExperts];
+  uint32_t ranks[kLaneExperts];  // 0 once chosen
+
+  __device__ __forceinline__ Candidates(const ExpertChoice& choice, int token) {
+    const RouterMath& router = choice.router;
+    float logits[kLaneExperts];
+    float biases[kLaneExperts];
+    float most = -kInfinity;
+#pragma unroll
+    for (int i = 0; i < kLaneExperts; ++i) {
+      const int expert = min(i * kWarpLanes + lane_index(), router.experts - 1);
+      logits[i] = as<float>(choice.logits.at(token, expert));
+      biases[i] = choice.selection_bias == nullptr ? 0 : choice.selection_bias[expert];
+    }
+#pragma unroll
+    for (float& logit : logits) {
+      logit = capped(logit, router.logit_cap);
+      most = fmaxf(most, logit);
+    }
+    const bool softmax = router.score == RouterScore::softmax;
+    if (softmax) most = warp_max(most);
+    float total = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneExperts; ++i) {
+      scores[i] = raw_expert_score(router, logits[i], most);
+      if (i * kWarpLanes + lane_index() < router.experts) total += scores[i];
+    }
+    const float normalizer = softmax ? 1 / warp_sum(total) : 1;
+#pragma unroll
+    for (int i = 0; i < kLaneExperts; ++i) {
+      scores[i] *= normalizer;
+      const float rank = choice.selection_bias == nullptr ? logits[i] : scores[i] + biases[i];
+      ranks[i] = i * kWarpLanes + lane_index() < router.experts ? max(sort_key(rank), 1U) : 0;
+    }
+  }
+
+  // Every lane gets the best expert left, and its score.
+  __device__ __forceinline__ int take_best(float& score) {
+    uint32_t rank = 0;
+    int best = 0;
+    score = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneExperts; ++i) {
+      if (ranks[i] <= rank) continue;
+      rank = ranks[i];
+      best = i * kWarpLanes + lane_index();
+      score = scores[i];
+    }
+    const uint32_t highest = __reduce_max_sync(kAllLanes, rank);
+    best = static_cast<int>(__reduce_min_sync(kAllLanes, static_cast<uint32_t>(rank == highest ? best : kMaxExperts)));
+    score = __shfl_sync(kAllLanes, score, best);
+#pragma unroll
+    for (int i = 0; i < kLaneExperts; ++i) {
+      if (i * kWarpLanes + lane_index() == best) ranks[i] = 0;
+    }
+    return best;
+  }
+};
+
+template <int kLaneExperts>
+__global__ void __launch_bounds__(kChoiceWarps* kWarpLanes)
+    choose_experts_kernel(const __grid_constant__ ExpertChoice choice) {
+  const RouterMath& router = choice.router;
+  const int token = static_cast<int>(blockIdx.x) * kChoiceWarps + warp_index();
+  const bool padding = token < choice.token_count && choice.tokens[token] < 0;
+  if (blockIdx.x == 0) {
+    prefetch_array(choice.matrices, 3 * router.experts * static_cast<int>(sizeof(MatrixView)));
+    prefetch_array(choice.selection_bias, router.experts * 4);
+    prefetch_array(choice.expert_factors, router.experts * 4);
+  }
+  begin_kernel();
+  if (token >= choice.token_count) return;
+
+  Candidates<kLaneExperts> candidates(choice, token);
+  // Lane k keeps the kth choice.
+  int expert = 0;
+  float own_score = 0;
+  for (int k = 0; k < router.top_k; ++k) {
+    float score = 0;
+    const int best = candidates.take_best(score);
+    if (k != lane_index()) continue;
+    expert = best;
+    own_score = score;
+  }
+  const float sum_of_chosen = warp_sum(own_score);
+  if (lane_index() >= router.top_k) return;
+  const int row = token * router.top_k + lane_index();
+  const bool absent = padding || (choice.some_absent && choice.matrices[expert].rows == 0);
+  choice.expert_of_row[row] = absent ? -1 : expert;
+  choice.weight_of_row[row] = expert_weight(router, own_score, sum_of_chosen, choice.expert_factors, expert);
+}
+
+struct GroupArgs {
+  Routing routing;
+  int rows = 0;
+};
+
+// The sum over the block's earlier threads. `warp_totals` is scratch.
+__device__ __forceinline__ int sum_before(int value, int* warp_totals) {
+  int running = value;
+#pragma unroll
+  for (int distance = 1; distance < kWarpLanes; distance *= 2) {
+    const int other = __shfl_up_sync(kAllLanes, running, distance);
+    if (lane_index() >= distance) running += other;
+  }
+  if (lane_index() == kWarpLanes - 1) warp_totals[warp_index()] = running;
+  __syncthreads();
+  return running - value + __reduce_add_sync(kAllLanes, lane_index() < warp_index() ? warp_totals[lane_index()] : 0);
+}
+
+// One block, with a thread for each expert. The order of an expert's rows varies, but no result depends on it.
+__global__ void __launch_bounds__(kMaxExperts) group_rows_kernel(const __grid_constant__ GroupArgs args) {
+  __shared__ int cursors[kMaxExperts];
+  __shared__ int warp_totals[2][kWarpLanes];
+  const Routing& routing = args.routing;
+  const int expert = thread_index();
+  cursors[expert] = 0;
+  begin_kernel();
+  __syncthreads();
+  for (int row = thread_index(); row < args.rows; row += block_threads()) {
+    if (routing.expert_of_row[row] >= 0) atomicAdd(&cursors[routing.expert_of_row[row]], 1);
+  }
+  __syncthreads();
+  const int count = cursors[expert];
+  const int tiles = divide_up(count, routing.tile_rows);
+  const int first = sum_before(count, warp_totals[0]);
+  const int first_tile = sum_before(tiles, warp_totals[1]);
+  cursors[expert] = first;
+  for (int tile = 0; tile < tiles; ++tile) {
+    const int done = tile * routing.tile_rows;
+    routing.tiles[first_tile + tile] = {expert, first + done, min(count - done, routing.tile_rows)};
+  }
+  if (expert == block_threads() - 1) *routing.tile_count = first_tile + tiles;
+  __syncthreads();
+  for (int row = thread_index(); row < args.rows; row += block_threads()) {
+    if (routing.expert_of_row[row] >= 0) routing.sorted_rows[atomicAdd(&cursors[routing.expert_of_row[row]], 1)] = row;
+  }
+}
+
+__global__ void __launch_bounds__(kSumThreads) sum_experts_kernel(const __grid_constant__ ExpertSum sum) {
+  begin_kernel();
+  const int token = static_cast<int>(blockIdx.x);
+  const int col = 8 * (static_cast<int>(blockIdx.y) * kSumThreads + thread_index());
+  if (col >= sum.width) return;
+  Octet total = sum.accumulate ? Octet::load(sum.output, token, col) : Octet{};
+#pragma unroll 4
+  for (int row = token * sum.top_k; row < (token + 1) * sum.top_k; ++row) {
+    // Loading even a row that was not written keeps the loads independent.
+    const Octet part = Octet::load(sum.expert_outputs, row, col);
+    const float weight = sum.weight_of_row == nullptr ? 1 : sum.weight_of_row[row];
+    const bool present = sum.expert_of_row[row] >= 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) total.values[i] += present ? weight * part.values[i] : 0;
+  }
+  if (col + 8 <= sum.width) return total.store(sum.output, token, col);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    if (col + i < sum.width) store(sum.output, token, col + i, total.values[i]);
+  }
+}
+
+}  // namespace
+
+void choose_experts(Launcher& launcher, const ExpertChoice& choice) {
+  const int lane_experts = divide_up(choice.router.experts, kWarpLanes);
+  const auto kernel = lane_experts == 1   ? choose_experts_kernel<1>
+                      : lane_experts <= 8 ? choose_experts_kernel<8>
+                                          : choose_experts_kernel<kMaxExperts / kWarpLanes>;
+  launcher.launch(kernel, {dim3(divide_up(choice.token_count, kChoiceWarps)), kChoiceWarps * kWarpLanes}, choice);
+}
+
+void group_rows(Launcher& launcher, const Routing& routing, int rows, int experts) {
+  const int threads = align_up(std::min(std::max(experts, rows), int{kMaxExperts}), kWarpLanes);
+  launcher.launch(group_rows_kernel, {dim3(1), threads}, GroupArgs{routing, rows});
+}
+
+void sum_experts(Launcher& launcher, const ExpertSum& sum, int tokens) {
+  launcher.launch(sum_experts_kernel, {dim3(tokens, divide_up(sum.width, 8 * kSumThreads)), kSumThreads}, sum);
+}
+
+}  // namespace nibble::cuda

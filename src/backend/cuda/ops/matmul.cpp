@@ -1,0 +1,123 @@
+#include "backend/cuda/ops/matmul.h"
+
+#include <array>
+
+namespace nibble::cuda {
+namespace {
+
+bool has_transforms(const Operand& operand) { return operand.changes_input || operand.rotates_output; }
+
+}  // namespace
+
+bool can_share_launch(const Operand& first, const Operand& second) {
+  return !has_transforms(first) && !has_transforms(second) && first.view.layout == second.view.layout &&
+         first.view.cols == second.view.cols && first.view.column_order == second.view.column_order;
+}
+
+bool can_pair(const Operand& gate, const Operand& up) {
+  return can_share_launch(gate, up) && gate.view.table == up.view.table;
+}
+
+Matmul::Matmul(Gpu& gpu, Precision precision, const ScratchSizes& sizes)
+    : gpu_(gpu),
+      precision_(precision),
+      staged_(gpu, sizes.staged),
+      rotation_(gpu, sizes.rotation),
+      partial_sums_{reinterpret_cast<float*>(gpu.allocate(sizes.partial_sums)), sizes.partial_sums / 4} {}
+
+Rows Matmul::activations(ScratchArea& area, int rows, int width) const {
+  Rows result{.stride = row_stride(width), .float32 = precision_ == Precision::float32};
+  result.data = area.take(int64_t{rows} * result.stride * result.element_bytes());
+  return result;
+}
+
+Rows Matmul::rotation_rows(int rows, int width) {
+  return {rotation_.take(int64_t{rows} * row_stride(width) * 4), row_stride(width), true};
+}
+
+void Matmul::side_by_side(const Task& task, std::span<const Operand* const> operands) {
+  for (int first_col = 0; !operands.empty();) {
+    size_t count = 1;
+    while (count < std::min<size_t>(operands.size(), kMaxSiblings) &&
+           can_share_launch(*operands[0], *operands[count])) {
+      ++count;
+    }
+    launch(task, operands.first(count), first_col, false);
+    for (const Operand* operand : operands.first(count)) first_col += operand->output_width;
+    operands = operands.subspan(count);
+  }
+}
+
+void Matmul::gated(Task task, const Operand& gate, const Operand& up, bool paired) {
+  if (paired) return launch(task, std::array{&gate, &up}, 0, true);
+  launch(task, std::array{&gate}, 0, false);
+  task.output.mode = OutputMode::gate;
+  launch(task, std::array{&up}, 0, false);
+}
+
+void Matmul::launch(const Task& task, std::span<const Operand* const> operands, int first_col, bool paired) {
+  const Operand& operand = *operands[0];
+  Product product{.matrices = {.paired = paired, .mixed_layouts = operand.mixed_layouts, .routing = task.routing},
+                  .input = task.input,
+                  .output = task.output,
+                  .rows = task.rows};
+  Matrices& matrices = product.matrices;
+  for (const Operand* sibling : operands) {
+    if (sibling->by_expert != nullptr) matrices.by_expert[matrices.count] = sibling->by_expert;
+    matrices.views[matrices.count] = sibling->view;
+    matrices.first_col[matrices.count++] = first_col;
+    if (!paired) first_col += sibling->output_width;
+  }
+  if (!operand.rotates_output) return multiply(product, operand);
+
+  Product unrotated = product;
+  unrotated.matrices.first_col = {};
+  unrotated.output = {.rows = rotation_rows(task.rows, operand.view.rows), .row_factors = task.output.row_factors};
+  multiply(unrotated, operand);
+  rotate_output(gpu_.launcher(), product, unrotated.output.rows);
+}
+
+void Matmul::multiply(Product product, const Operand& operand) {
+  const ProductInput& input = product.input;
+  const bool routed = product.matrices.routed();
+  const bool plain = precision_ == Precision::float32;
+  const bool gemv = !plain && (routed ? product.matrices.routing.tiles == nullptr : gemv_fits(gpu_.limits(), product));
+  const bool readable = !operand.has_column_order && !input.norm.enabled && input.rows.float32 == plain;
+  if (operand.changes_input || !(gemv || readable)) product.input = stage(product, operand);
+
+  if (plain) {
+    multiply_plain(gpu_.launcher(), product);
+  } else if (gemv) {
+    launch_gemv(product);
+  } else {
+    multiply_gemm(gpu_.launcher(), product, partial_sums_);
+  }
+}
+
+// Two products of one input run side by side: a router costs nothing next to a shared expert. A copy or a sum
+// over ranks is no launch, and must not write that input between the two.
+void Matmul::launch_gemv(const Product& product) {
+  Launcher& launcher = gpu_.launcher();
+  const bool routed = product.matrices.routed();
+  const bool alongside = !routed && last_gemv_.launches == launcher.launches() &&
+                         last_gemv_.input == product.input.rows.data && last_gemv_.output != product.output.rows.data;
+  multiply_gemv(launcher, product, {.routing = routing_settled_, .input = alongside});
+  routing_settled_ |= routed;
+  if (!alongside) last_gemv_ = {launcher.launches(), product.input.rows.data, product.output.rows.data};
+}
+
+ProductInput Matmul::stage(Product product, const Operand& operand) {
+  int repeats = 1;
+  // Experts that all take a token as it is can share one copy of it.
+  if (product.matrices.routed() && !operand.has_column_order && !operand.changes_input) {
+    std::swap(repeats, product.input.repeats);
+    product.rows /= repeats;
+    product.matrices.by_expert = {};
+  }
+  const Rows staged = activations(staged_, product.rows, operand.view.cols);
+  const Rows work = operand.changes_input ? rotation_rows(product.rows, operand.view.inputs) : Rows{};
+  stage_input(gpu_.launcher(), product, staged, work);
+  return {.rows = staged, .repeats = repeats, .staged = true};
+}
+
+}  // namespace nibble::cuda

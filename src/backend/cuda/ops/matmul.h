@@ -1,0 +1,61 @@
+#pragma once
+
+#include <span>
+
+#include "backend/cuda/costs.h"
+#include "backend/cuda/gpu.h"
+#include "backend/cuda/kernels/gemm/products.h"
+#include "backend/cuda/resources.h"
+
+namespace nibble::cuda {
+
+// Whether two matrices may be side by side in one launch, and whether they may be its gate and value.
+bool can_share_launch(const Operand& first, const Operand& second);
+bool can_pair(const Operand& gate, const Operand& up);
+
+// Turns products into launches: fuses what agrees, stages the inputs that need it, and picks the kernel.
+class Matmul {
+ public:
+  // All of a product but its matrices. Routed rows that were not grouped are taken one by one.
+  struct Task {
+    ProductInput input;
+    ProductOutput output;
+    int rows = 0;
+    Routing routing;
+  };
+
+  Matmul(Gpu& gpu, Precision precision, const ScratchSizes& sizes);
+
+  // Room for activations, in the type that this precision keeps them in.
+  Rows activations(ScratchArea& area, int rows, int width) const;
+  const PartialSums& partial_sums() const { return partial_sums_; }
+
+  void side_by_side(const Task& task, std::span<const Operand* const> operands);
+  void gated(Task task, const Operand& gate, const Operand& up, bool paired);
+
+  // Says that the routing is being written anew.
+  void unsettle_routing() { routing_settled_ = false; }
+
+ private:
+  struct LastGemv {
+    int64_t launches = 0;  // of any kernel, once it was launched
+    const std::byte* input = nullptr;
+    const std::byte* output = nullptr;
+  };
+
+  void launch(const Task& task, std::span<const Operand* const> operands, int first_col, bool paired);
+  void multiply(Product product, const Operand& operand);
+  void launch_gemv(const Product& product);
+  ProductInput stage(Product product, const Operand& operand);
+  Rows rotation_rows(int rows, int width);
+
+  Gpu& gpu_;
+  Precision precision_;
+  ScratchArea staged_;
+  ScratchArea rotation_;
+  PartialSums partial_sums_;
+  bool routing_settled_ = false;
+  LastGemv last_gemv_;
+};
+
+}  // namespace nibble::cuda

@@ -1,0 +1,186 @@
+#include "cli/commands/check_report.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/strings.h"
+#include "cli/commands/precision_map.h"
+#include "cli/flags/values.h"
+
+namespace nibble {
+namespace {
+
+constexpr size_t kLineWidth = 100;
+
+double bits_per_weight(const Binding& binding) {
+  return 8 * static_cast<double>(binding.stored_bytes) / static_cast<double>(binding.parameters);
+}
+
+std::string count_of(int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string describe_parameters(int64_t count) {
+  const auto amount = static_cast<double>(count);
+  if (amount >= 1e9) return fmt::format("{:.1f} B", amount / 1e9);
+  return amount >= 1e6 ? fmt::format("{:.0f} M", amount / 1e6) : fmt::format("{}", count);
+}
+
+class TextWriter {
+ public:
+  TextWriter(const CheckReport& report, bool colour) : report_(report), plan_(report.plan), colour_(colour) {}
+
+  std::string write() {
+    write_verdict();
+    write_summary();
+    if (plan_.binding) write_precision();
+    if (report_.memory) write_memory(*report_.memory);
+    write_findings("Problems", kRed, plan_.findings.problems);
+    write_findings("Notes", kYellow, plan_.findings.notes);
+    return std::move(text_);
+  }
+
+ private:
+  static constexpr std::string_view kBold = "1";
+  static constexpr std::string_view kRed = "1;31";
+  static constexpr std::string_view kGreen = "1;32";
+  static constexpr std::string_view kYellow = "1;33";
+
+  std::string painted(std::string_view style, std::string_view words) const {
+    return colour_ ? fmt::format("\x1b[{}m{}\x1b[0m", style, words) : std::string(words);
+  }
+
+  void write_verdict() {
+    const std::string model = printable(report_.model);
+    if (plan_.findings.ok()) {
+      text_ += fmt::format("{}: {} will load, with a context of {} tokens\n", painted(kGreen, "OK"), model,
+                           report_.memory->limits.context);
+    } else {
+      text_ += fmt::format("{}: {} will not load, for {}\n", painted(kRed, "NO"), model,
+                           count_of(std::ssize(plan_.findings.problems.items()), "reason"));
+    }
+  }
+
+  void write_summary() {
+    if (plan_.spec || !plan_.quantization.empty()) text_ += '\n';
+    if (plan_.spec) {
+      text_ += fmt::format(
+          "{}   {}, {}{}\n", painted(kBold, "Family"), plan_.spec->family,
+          count_of(std::ssize(plan_.spec->layers), "layer"),
+          plan_.binding ? fmt::format(", {} parameters", describe_parameters(plan_.binding->parameters)) : "");
+    }
+    if (!plan_.quantization.empty()) text_ += fmt::format("{}   {}\n", painted(kBold, "Format"), plan_.quantization);
+    if (plan_.binding) {
+      text_ += fmt::format("{}  {}, {:.2f} bits per weight\n", painted(kBold, "Weights"),
+                           format_bytes(plan_.binding->stored_bytes), bits_per_weight(*plan_.binding));
+    }
+  }
+
+  void write_precision() {
+    const std::vector<PrecisionLine> lines = precision_map(*plan_.spec, *plan_.binding);
+    size_t width = 0;
+    for (const PrecisionLine& line : lines) width = std::max(width, line.matrices.size() + 1);
+    text_ += fmt::format("\n{}\n", painted(kBold, "Precision"));
+    for (const PrecisionLine& line : lines) {
+      text_ += fmt::format("  {:{}} {}\n", line.matrices + ":", width, line.precision);
+    }
+  }
+
+  void write_memory(const MemoryPlan& memory) {
+    constexpr size_t kMaxRanksListed = 8;
+    text_ += fmt::format("\n{} on {}, of {}{}\n", painted(kBold, "Memory"), report_.device,
+                         format_bytes(memory.budget.bytes), memory.ranks.size() > 1 ? " for each rank" : "");
+    const auto write_rank = [&](const std::string& label, const RankMemory& rank) {
+      text_ += fmt::format("  {}{} = weights {} + KV cache {} + workspace {}\n", label, format_bytes(rank.total()),
+                           format_bytes(rank.weights), format_bytes(rank.cache), format_bytes(rank.workspace));
+    };
+    if (memory.ranks.size() > kMaxRanksListed) {
+      write_rank("fullest rank: ", std::ranges::max(memory.ranks, {}, &RankMemory::total));
+    }
+    for (size_t rank = 0; rank < memory.ranks.size() && memory.ranks.size() <= kMaxRanksListed; ++rank) {
+      write_rank(memory.ranks.size() == 1 ? "" : fmt::format("rank {}: ", rank), memory.ranks[rank]);
+    }
+    if (memory.longest_context == 0) return;
+    text_ += fmt::format("  longest context that fits: {} tokens{}\n", memory.longest_context,
+                         memory.longest_context >= plan_.spec->max_context ? ", all that the model allows" : "");
+  }
+
+  void write_findings(std::string_view title, std::string_view style, const FindingList& findings) {
+    if (!findings.items().empty()) text_ += fmt::format("\n{}\n", painted(style, title));
+    for (const Finding& finding : findings.items()) {
+      std::string line = "  -";
+      // Only a terminal gets wrapped lines, so that a search of the output finds whole messages.
+      for (const std::string& word : split(finding.text(), ' ')) {
+        if (colour_ && line.size() > 4 && line.size() + word.size() >= kLineWidth) {
+          text_ += std::exchange(line, "   ") + '\n';
+        }
+        line += ' ' + word;
+      }
+      text_ += line + '\n';
+    }
+  }
+
+  const CheckReport& report_;
+  const LoadPlan& plan_;
+  bool colour_;
+  std::string text_;
+};
+
+Json to_json(const FindingList& findings) {
+  Json list = Json::array();
+  for (const Finding& finding : findings.items()) {
+    list.push_back({{"message", finding.text()}, {"count", finding.count}});
+  }
+  return list;
+}
+
+Json to_json(const MemoryPlan& memory, const std::string& device) {
+  Json ranks = Json::array();
+  for (const RankMemory& rank : memory.ranks) {
+    ranks.push_back({{"weight_bytes", rank.weights},
+                     {"cache_bytes", rank.cache},
+                     {"workspace_bytes", rank.workspace},
+                     {"total_bytes", rank.total()}});
+  }
+  return {{"device", device},
+          {"budget_bytes", memory.budget.bytes},
+          {"context", memory.limits.context},
+          {"longest_context", memory.longest_context},
+          {"ranks", ranks}};
+}
+
+}  // namespace
+
+std::string to_text(const CheckReport& report, bool colour) { return TextWriter(report, colour).write(); }
+
+std::string to_json(const CheckReport& report) {
+  const LoadPlan& plan = report.plan;
+  Json precision = Json::array();
+  Json set_aside = Json::array();
+  if (plan.binding) {
+    for (const PrecisionLine& line : precision_map(*plan.spec, *plan.binding)) {
+      precision.push_back({{"matrices", line.matrices}, {"precision", line.precision}});
+    }
+    for (const SetAside& entry : plan.binding->set_aside) {
+      set_aside.push_back({{"reason", entry.reason}, {"tensors", entry.tensors}, {"bytes", entry.bytes}});
+    }
+  }
+  const Json document = {
+      {"ok", plan.findings.ok()},
+      {"model", report.model},
+      {"family", plan.spec ? Json(plan.spec->family) : Json()},
+      {"layers", plan.spec ? Json(plan.spec->layers.size()) : Json()},
+      {"quantization", plan.quantization},
+      {"parameters", plan.binding ? Json(plan.binding->parameters) : Json()},
+      {"weight_bytes", plan.binding ? plan.binding->stored_bytes : 0},
+      {"bits_per_weight", plan.binding ? Json(bits_per_weight(*plan.binding)) : Json()},
+      {"precision", precision},
+      {"set_aside", set_aside},
+      {"memory", report.memory ? to_json(*report.memory, report.device) : Json()},
+      {"problems", to_json(plan.findings.problems)},
+      {"notes", to_json(plan.findings.notes)},
+  };
+  return document.dump(2, ' ', true, Json::error_handler_t::replace) + '\n';
+}
+
+}  // namespace nibble

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "cli/flags/options.h"
+
+// Each returns the program's exit status, or throws an Error.
+namespace nibble {
+
+int serve(const Options& options);
+int run(const Options& options);
+int check(const Options& options);
+int compare(const Options& options);
+int bench(const Options& options);
+
+// Unless the user chose otherwise, asks for just the context and the batch that the measurements need.
+void size_for_bench(Options& options);
+
+}  // namespace nibble

@@ -1,0 +1,74 @@
+#include "cli/commands/inspection.h"
+
+#include "base/os/system.h"
+#include "base/strings.h"
+#include "cli/startup.h"
+#include "plan/deep_check.h"
+
+namespace nibble {
+namespace {
+
+void plan_memory_into(CheckReport& report, const ModelOptions& options) {
+  const Placement& placement = options.placement;
+  DeviceMemory memory;
+  report.device = placement.device == DeviceKind::cpu
+                      ? "a CPU"
+                      : fmt::format("a GPU with {}", format_bytes(placement.device_memory));
+  if (placement.device_memory == 0) {
+    ThreadPool pool(1);
+    try {
+      const std::unique_ptr<Backend> backend =
+          open_backend(placement.device, {.precision = placement.precision, .pool = &pool, .gpu = placement.gpu_of(0)});
+      memory = backend->memory();
+      report.device = backend->name();
+    } catch (const Error& error) {
+      fail("{}. --device-memory answers for a GPU that is not in this machine", error.what());
+    }
+  }
+  report.memory =
+      plan_memory(report.plan, *device_costs(placement.device, placement.precision),
+                  memory_budget(placement, memory, 0, options.plan.ranks), options.memory, report.plan.findings);
+}
+
+// Parsing a large tokenizer takes longer than all the rest, so its last bytes have to show that it is whole.
+bool looks_whole(const std::filesystem::path& tokenizer) {
+  constexpr uintmax_t kLargeBytes = 1 << 20;
+  std::error_code error;
+  if (std::filesystem::file_size(tokenizer, error) < kLargeBytes || error) return false;
+  const MappedFile file(tokenizer);
+  return trim_right(file.text()).ends_with("}");
+}
+
+void check_text(const ModelHeaders& headers, const Options& options, LoadPlan& plan) {
+  generation_defaults(headers.folder, options.text);
+  const std::filesystem::path folder = tokenizer_folder(headers.folder, options);
+  const bool on_trust = !options.check.deep && folder == headers.folder &&
+                        (headers.tokenizer_on_hub || looks_whole(folder / "tokenizer.json"));
+  const ChatModel text(folder, options.text.chat, !on_trust);
+  if (!text.template_fault().empty()) plan.findings.notes.add(text.template_fault());
+  if (on_trust || options.text.skip_tokenizer) return;
+  if (const int tokens = text.tokenizer().size(); folder != headers.folder && tokens > plan.spec->vocab) {
+    plan.findings.notes.add(fmt::format("--tokenizer has {} tokens and the model only {}, so it may be another model's",
+                                        tokens, plan.spec->vocab));
+  }
+}
+
+}  // namespace
+
+void inspect(const ModelHeaders& headers, const Options& options, CheckReport& report) {
+  report.plan = plan_load(headers.folder, options.model.plan);
+  LoadPlan& plan = report.plan;
+  Findings& findings = plan.findings;
+  // The ranks of mpirun may be on other machines, whose memory is not known here.
+  const bool knows_memory = options.command == Command::check || !find_mpi_launch();
+  if (findings.ok() && knows_memory) findings.attempt([&] { plan_memory_into(report, options.model); });
+  if (!plan.binding) return;
+  findings.attempt([&] { check_server_options(options.server); });
+  if (options.command != Command::bench) findings.attempt([&] { check_text(headers, options, plan); });
+  if (options.check.deep && !plan.options.random_weights) {
+    ThreadPool pool(options.model.placement.threads != 0 ? options.model.placement.threads : usable_cores());
+    check_values(*plan.spec, *plan.binding, pool, findings);
+  }
+}
+
+}  // namespace nibble

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "cli/commands/check_report.h"
+#include "cli/flags/options.h"
+
+namespace nibble {
+
+// Finds, without loading it, all that would keep the command from running the model.
+void inspect(const ModelHeaders& headers, const Options& options, CheckReport& report);
+
+}  // namespace nibble

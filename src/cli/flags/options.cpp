@@ -1,0 +1,276 @@
+#include "cli/flags/options.h"
+
+#include <functional>
+#include <iostream>
+
+#include "base/os/system.h"
+#include "base/strings.h"
+#include "cli/commands/version.h"
+#include "cli/flags/flags.h"
+#include "cli/flags/values.h"
+#include "cli/flags/vllm_flags.h"
+
+namespace nibble {
+namespace {
+
+constexpr int64_t kMaxBytes = int64_t{1} << 50;
+constexpr int kMaxRanks = 4096;
+
+void add_source_flags(Flags& flags, ModelOptions& model) {
+  flags.group("Model");
+  flags.value("--config", "FILE", "Flags in YAML; the command line beats them", [](const std::string&) {});
+  flags.text("--revision", "REF", "A branch, tag or commit on the Hub (main)", model.location.revision);
+  flags.value("--download-dir", "DIR", "In place of the Hugging Face cache",
+              [&](const std::string& text) { model.location.cache_folder = text; });
+  flags.text("--hf-token", "TOKEN", "In place of HF_TOKEN", model.location.token);
+  flags.json("--hf-overrides", "Laid over config.json", model.plan.overrides);
+  flags.value(
+      "--load-format", "auto|dummy", "dummy fills the real plan with random weights", [&](const std::string& text) {
+        require_one_of("--load-format", text,
+                       {"auto", "dummy", "safetensors", "hf", "fastsafetensors", "runai_streamer", "bitsandbytes"});
+        model.plan.random_weights = text == "dummy";
+      });
+  flags.value("--quantization", "METHOD", "Never needed: the checkpoint's own format is used",
+              [&](const std::string& text) { model.plan.must_be_quantized = text != "None" && text != "none"; });
+  flags.toggle("--language-model-only", "Always so: vision and audio are set aside", [](bool) {});
+}
+
+void add_device_flags(Flags& flags, ModelOptions& model) {
+  flags.group("Device");
+  flags.value("--device", "auto|cpu|cuda[:0,1]", "auto takes a GPU if there is one",
+              [&](const std::string& text) { parse_device(text, model); });
+  flags.number("--threads", "CPU threads (one for each core)", model.placement.threads, 1, 4096);
+  flags.value("--dtype", "auto|float32", "float32 is the plain, exact path; the others are the fast one",
+              [&](const std::string& text) {
+                require_one_of("--dtype", text, {"auto", "bfloat16", "half", "float16", "float", "float32"});
+                model.placement.precision = text == "float32" || text == "float" ? Precision::float32 : Precision::fast;
+              });
+  flags.number("--tensor-parallel-size", "Ranks that share each layer; also -tp (1)", model.plan.ranks, 1, kMaxRanks);
+  flags.enables("--enable-expert-parallel", "Give ranks whole experts; also -ep", model.plan.expert_parallel);
+  flags.disables("--enforce-eager", "Use no CUDA graphs", model.placement.graphs);
+}
+
+void add_memory_flags(Flags& flags, ModelOptions& model) {
+  flags.group("Memory and scheduling");
+  flags.value("--max-model-len", "N|auto", "Prompt and output together (the model's, or what fits)",
+              [&](const std::string& text) {
+                model.memory.context =
+                    text == "auto" || text == "-1" ? 0 : parse_size("--max-model-len", text, Config::kMaxSize);
+              });
+  flags.number("--gpu-memory-utilization", "The share of each GPU's memory to take (0.92)",
+               model.placement.memory_utilization, 1e-3, 1.0);
+  flags.size("--kv-cache-memory-bytes", "The most for each rank's KV cache", model.memory.cache_bytes, kMaxBytes);
+  flags.value("--kv-cache-dtype", "auto|fp8", "fp8 halves the cache, using the checkpoint's scales",
+              [&](const std::string& text) {
+                require_one_of("--kv-cache-dtype", text, {"auto", "bfloat16", "float16", "fp8", "fp8_e4m3"});
+                model.plan.fp8_cache = text.starts_with("fp8");
+              });
+  flags.size("--max-num-seqs", "Sequences in a step (128 on CPU, 256 on GPU)", model.memory.sequences, 1 << 14);
+  flags.size("--max-num-batched-tokens", "Tokens in a step (512 on CPU, 2048 or 8192 on GPU)", model.memory.step_tokens,
+             1 << 20);
+  flags.enables("--enable-prefix-caching", "Reuse the KV of shared prefixes (on)", model.share_prefixes);
+  flags.number("--seed", "For requests that have none (0; random in run)", model.seed, int64_t{0},
+               std::numeric_limits<int64_t>::max());
+}
+
+void add_text_flags(Flags& flags, TextOptions& text) {
+  flags.group("Text");
+  flags.text("--tokenizer", "MODEL", "Take the tokenizer and template from there", text.tokenizer);
+  flags.text("--tokenizer-revision", "REF", "Of --tokenizer (main)", text.tokenizer_revision);
+  flags.enables("--skip-tokenizer-init", "Serve token ids even if there is no tokenizer", text.skip_tokenizer);
+  flags.text("--chat-template", "FILE|TEXT", "In place of the checkpoint's", text.chat.chat_template);
+  flags.text("--chat-template-content-format", "auto|string|openai", "How content reaches the template",
+             text.chat.content_format);
+  flags.text("--default-chat-template-kwargs", "JSON", "A request's own values win", text.chat.template_kwargs);
+  flags.toggle("--enable-auto-tool-choice", "Always so", [](bool) {});
+  flags.text("--tool-call-parser", "NAME", "Chosen from the model by default", text.chat.tool_call_parser);
+  flags.text("--reasoning-parser", "NAME", "Chosen from the model by default", text.chat.reasoning_parser);
+  flags.text("--generation-config", "auto|vllm|DIR", "Where sampling defaults come from; vllm is none",
+             text.generation_config);
+  flags.json("--override-generation-config", "Laid over those defaults", text.generation_overrides);
+}
+
+void add_server_flags(Flags& flags, ServerOptions& server) {
+  flags.group("Server");
+  flags.text("--host", "ADDRESS", "0.0.0.0 is every interface (127.0.0.1)", server.host);
+  flags.number("--port", "(8000)", server.port, 0, 65535);
+  flags.text("--uds", "PATH", "A Unix socket, in place of host and port", server.uds);
+  flags.texts("--served-model-name", "NAME", "The first appears in replies (MODEL)", server.model_names);
+  flags.texts("--api-key", "KEY", "Accepted bearer tokens (VLLM_API_KEY)", server.api_keys);
+  flags.text("--ssl-keyfile", "FILE", "For TLS", server.ssl_keyfile);
+  flags.text("--ssl-certfile", "FILE", "For TLS", server.ssl_certfile);
+  flags.text("--root-path", "PATH", "The prefix that a proxy adds", server.root_path);
+  flags.texts("--allowed-origins", "ORIGIN", "For CORS (*)", server.allowed_origins);
+  flags.number("--max-logprobs", "-1 lifts the cap (20)", server.max_logprobs, -1, Config::kMaxSize);
+  flags.size("--max-queued-requests", "More are told 429 (4096)", server.max_queued_requests, Config::kMaxSize);
+  flags.number("--client-timeout", "Seconds that a client may stall (30)", server.client_timeout_seconds, 0.01, 1e6);
+  flags.number("--shutdown-timeout", "Seconds that requests may run on after SIGTERM (25)", server.shutdown_seconds,
+               0.0, 1e6);
+  flags.enables("--trust-request-chat-template", "Let requests bring a template", server.trust_request_chat_template);
+  flags.enables("--return-tokens-as-token-ids", "Write log-probabilities' tokens as token_id:N",
+                server.return_tokens_as_token_ids);
+  flags.enables("--enable-prompt-tokens-details", "Report cached tokens", server.enable_prompt_tokens_details);
+  flags.enables("--enable-force-include-usage", "Put usage on every chunk", server.enable_force_include_usage);
+  flags.enables("--enable-log-requests", "Log prompts and settings", server.log_requests);
+  flags.disables("--disable-log-stats", "Log no throughput lines", server.log_stats);
+  flags.disables("--disable-uvicorn-access-log", "Log no line for each request", server.log_access);
+}
+
+void add_unimplemented_flags(Flags& flags, Options& options) {
+  flags.group("");
+  const auto declare = [&](std::string_view name, Arity arity, const std::function<void(const std::string&)>& take) {
+    if (arity == Arity::none) return flags.toggle(std::string(name), "", [take](bool on) { take(on ? "true" : ""); });
+    flags.list(std::string(name), arity, "", "", [take](const Flags::Values& values) { take(values.back()); });
+  };
+  for (const IgnoredFlag& flag : kIgnoredFlags) {
+    declare(flag.name, flag.arity, [&](const std::string&) {
+      options.notes.push_back(fmt::format("{} has no effect: {}", flag.name, flag.reason));
+    });
+  }
+  flags.value("--structured-outputs-config", "", "", [&](const std::string& text) {
+    for (const auto& [key, value] : parse_json_flag("--structured-outputs-config", text).members()) {
+      if (key == "reasoning_parser" && value.is_text()) {
+        options.text.chat.reasoning_parser = value.text();
+      } else if (key != "backend" && key != "disable_fallback" && value.json() != "false") {
+        fail_usage("--structured-outputs-config: {} is not supported. Requests can set their own", printable(key));
+      }
+    }
+    options.notes.emplace_back("--structured-outputs-config chooses no backend: grammars always run on llguidance");
+  });
+  for (const LackedFlag& flag : kLackedFlags) {
+    declare(flag.name, flag.arity, [&](const std::string& value) {
+      if (std::ranges::count(split(flag.harmless_values, ' '), value) == 0) {
+        fail_usage("{} is not supported: nibble has no {}", flag.name, flag.feature);
+      }
+    });
+  }
+}
+
+void add_own_flags(CLI::App& command, Flags& flags, Options& options) {
+  flags.group("Options");
+  if (options.command == Command::run) {
+    command.add_option_function<std::string>(
+        "PROMPT", [&](const std::string& text) { options.run.prompt = text; }, "Without one, it chats");
+    flags.size("--max-tokens", "The longest answer", options.run.max_tokens, Config::kMaxSize);
+    flags.number("--temperature", "0 is greedy (the model's own)", options.run.temperature, 0.0F, 100.0F);
+  } else if (options.command == Command::check) {
+    flags.enables("--deep", "Also read the values", options.check.deep);
+    flags.size("--device-memory", "Answer for GPUs with this much memory each", options.model.placement.device_memory,
+               kMaxBytes);
+  } else if (options.command == Command::compare) {
+    command.add_option("ORIGINAL", options.compare.original, "Without it, only perplexity is measured");
+    flags.text("--text", "FILE", "In place of the built-in text", options.compare.text_file);
+    flags.enables("--exact-original", "Run ORIGINAL in float32, whatever --dtype says", options.compare.exact_original);
+  } else if (options.command == Command::bench) {
+    flags.counts("--prompt-tokens", "Lengths of prefill; 0 is none (512)", options.bench.prompt_tokens);
+    flags.counts("--batch", "Sequences that decode together; 0 is none (1)", options.bench.batches);
+    flags.counts("--depth", "Tokens in each one's cache when it starts (16)", options.bench.depths);
+    flags.size("--decode-tokens", "Steps that are timed (64)", options.bench.decode_tokens, 1 << 20);
+    flags.size("--repeats", "The median counts (3)", options.bench.repeats, 1000);
+    flags.number("--temperature", "0 is greedy (0)", options.bench.temperature, 0.0F, 100.0F);
+  }
+  if (options.command != Command::serve && options.command != Command::run) {
+    flags.enables("--json", "Print JSON", options.json);
+  }
+}
+
+// Those that some other command lacks.
+FlagTable serving_flags() {
+  CLI::App command;
+  Flags flags(command);
+  Options unused;
+  add_server_flags(flags, unused.server);
+  add_text_flags(flags, unused.text);
+  return flags.table();
+}
+
+struct CommandFacts {
+  Command command;
+  const char* name;
+  const char* summary;
+  const char* examples;
+};
+
+constexpr auto kCommands = std::to_array<CommandFacts>({
+    {Command::serve, "serve", "Serve the OpenAI API",
+     "  nibble serve HuggingFaceTB/SmolLM2-135M-Instruct\n"
+     "  nibble serve ./laguna -tp 2 --max-model-len 128K --api-key secret"},
+    {Command::run, "run", "Answer one prompt, or chat",
+     "  nibble run HuggingFaceTB/SmolLM2-135M-Instruct 'Why is the sky blue?'"},
+    {Command::check, "check", "Say from its headers whether a model will load and fit",
+     "  nibble check ./laguna\n  nibble check ./laguna --device cuda --device-memory 20G -tp 2"},
+    {Command::compare, "compare", "Measure how far a quantized model is from its original",
+     "  nibble compare ./smollm2-w4a16 HuggingFaceTB/SmolLM2-135M-Instruct"},
+    {Command::bench, "bench", "Measure speed and memory",
+     "  nibble bench ./model --prompt-tokens 512,2048 --batch 1,8 --depth 512"},
+});
+
+void read_environment(Options& options) {
+  if (const auto key = environment("VLLM_API_KEY"); !key.empty()) options.server.api_keys = {std::string(key)};
+  const std::string_view allow = environment("VLLM_ALLOW_LONG_MAX_MODEL_LEN");
+  options.model.memory.allow_long_context = allow == "1" || allow == "true";
+  if (const auto seconds = environment("VLLM_HTTP_TIMEOUT_KEEP_ALIVE"); !seconds.empty()) {
+    options.server.keep_alive_seconds = parse_number("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", seconds, 0.01, 1e6);
+  }
+  if (const auto gibibytes = environment("VLLM_CPU_KVCACHE_SPACE"); !gibibytes.empty()) {
+    options.model.memory.cpu_cache_bytes =
+        static_cast<int64_t>(parse_number("VLLM_CPU_KVCACHE_SPACE", gibibytes, 0.0, 1e6) * 0x1p30);
+  }
+}
+
+void print_overview() {
+  std::cout
+      << "nibble serves quantized language models as they are published.\n\nUsage: nibble COMMAND MODEL [flags]\n\n";
+  for (const CommandFacts& facts : kCommands) std::cout << fmt::format("  {:9}{}\n", facts.name, facts.summary);
+  std::cout << "\nMODEL is a folder or a Hub id. `nibble COMMAND --help` lists the flags, and `nibble --version` the "
+               "devices.\n";
+}
+
+}  // namespace
+
+std::optional<Options> parse_options(std::vector<std::string> arguments) {
+  if (arguments.empty()) fail_usage("name a command: serve, run, check, compare or bench. --help explains them");
+  const std::string name = arguments.front();
+  arguments.erase(arguments.begin());
+  if (name == "--help" || name == "-h" || name == "help") {
+    print_overview();
+    return std::nullopt;
+  }
+  if (name == "--version" || name == "-v") {
+    std::cout << describe_version();
+    return std::nullopt;
+  }
+  const auto* facts = std::ranges::find_if(kCommands, [&](const CommandFacts& known) { return name == known.name; });
+  if (facts == kCommands.end()) {
+    fail_usage("'{}' is not a command. They are serve, run, check, compare and bench", printable(name));
+  }
+
+  Options options{.command = facts->command};
+  read_environment(options);
+  CLI::App command(facts->summary, fmt::format("nibble {}", name));
+  command.footer(fmt::format("Examples:\n{}", facts->examples))->get_formatter()->column_width(44);
+  command.add_option("MODEL", options.model.location.model, "A folder or a Hub id")->required();
+  Flags flags(command);
+  add_own_flags(command, flags, options);
+  if (options.command == Command::serve || options.command == Command::check) add_server_flags(flags, options.server);
+  add_source_flags(flags, options.model);
+  add_device_flags(flags, options.model);
+  add_memory_flags(flags, options.model);
+  if (options.command != Command::bench) add_text_flags(flags, options.text);
+  add_unimplemented_flags(flags, options);
+
+  Spelled spelled = respell(arguments, flags.table(), serving_flags());
+  options.notes = std::move(spelled.notes);
+  std::ranges::reverse(spelled.arguments);  // as CLI11 takes them
+  try {
+    command.parse(spelled.arguments);
+  } catch (const CLI::CallForHelp&) {
+    std::cout << command.help();
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    fail_usage("{}. `nibble {} --help` explains", printable(error.what()), name);
+  }
+  return options;
+}
+
+}  // namespace nibble

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "checkpoint/hub/resolve.h"
+#include "engine/ranks/placement.h"
+#include "plan/memory_plan.h"
+#include "server/server.h"
+
+namespace nibble {
+
+enum class Command : uint8_t { serve, run, check, compare, bench };
+
+// What every command needs in order to load a model.
+struct ModelOptions {
+  ModelLocation location;
+  PlanOptions plan;
+  Placement placement;
+  bool choose_device = true;  // a GPU if there is one
+  MemoryOptions memory;
+  bool share_prefixes = true;
+  std::optional<uint64_t> seed;
+};
+
+struct TextOptions {
+  std::string tokenizer;  // a folder or a Hub id; empty is the model's own
+  std::string tokenizer_revision;
+  bool skip_tokenizer = false;
+  ChatOptions chat;
+  std::string generation_config = "auto";
+  Config generation_overrides;
+};
+
+struct RunOptions {
+  std::optional<std::string> prompt;
+  int max_tokens = 0;  // 0 lets the answer fill the context
+  std::optional<float> temperature;
+};
+
+struct CheckOptions {
+  bool deep = false;
+};
+
+struct CompareOptions {
+  std::string original;
+  std::string text_file;
+  bool exact_original = false;
+};
+
+struct BenchOptions {
+  std::vector<int> prompt_tokens = {512};
+  std::vector<int> batches = {1};
+  std::vector<int> depths = {16};
+  int decode_tokens = 64;
+  int repeats = 3;
+  float temperature = 0;
+};
+
+struct Options {
+  Command command = Command::serve;
+  ModelOptions model;
+  TextOptions text;
+  ServerOptions server;
+  RunOptions run;
+  CheckOptions check;
+  CompareOptions compare;
+  BenchOptions bench;
+  bool json = false;
+  std::vector<std::string> notes;  // on flags that were accepted and change nothing
+};
+
+// Nothing if the help or the version was asked for, and has been printed.
+std::optional<Options> parse_options(std::vector<std::string> arguments);
+
+}  // namespace nibble

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "engine/ranks/rank.h"
+#include "parallel/exit_deadline.h"
+#include "parallel/mpi_launch.h"
+
+namespace nibble {
+
+// A plan carried out: rank 0, with the other ranks as threads of this process or as processes of mpirun.
+class LoadedModel final : public Forward {
+ public:
+  // The plan has no problems, and outlives the model.
+  LoadedModel(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options);
+  ~LoadedModel() override;
+  LoadedModel(const LoadedModel&) = delete;
+  LoadedModel& operator=(const LoadedModel&) = delete;
+
+  Rank& leader() { return *leader_; }
+
+  bool overlaps() const override { return leader_->overlaps(); }
+  bool draws_tokens() const override { return leader_->draws_tokens(); }
+  void start(const Step& step, bool with_logits) override;
+  StepOutput finish() override;
+
+ private:
+  void start_followers(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options,
+                       const RankInfo& seat);
+  // Called in a catch block. Tells the other ranks, and rethrows with the name of the rank that failed.
+  [[noreturn]] void give_up();
+
+  ExitDeadline deadline_;                             // first, so that it outlasts the ranks
+  std::vector<std::unique_ptr<Communicator>> comms_;  // rank 0's first
+  std::vector<std::jthread> followers_;
+  std::unique_ptr<Rank> leader_;
+  bool failed_ = false;
+};
+
+// The whole life of a process that mpirun started as any rank but 0.
+void follow_mpi_leader(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options,
+                       const MpiLaunch& launch);
+
+}  // namespace nibble

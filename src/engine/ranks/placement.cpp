@@ -1,0 +1,30 @@
+#include "engine/ranks/placement.h"
+
+#include <algorithm>
+
+namespace nibble {
+namespace {
+
+// The driver's context, with our kernels.
+constexpr int64_t kGpuRuntimeBytes = int64_t{640} << 20;
+// For what the driver takes after the context exists: graphs, and kernels that load on first use.
+constexpr int64_t kGpuLaterBytes = int64_t{256} << 20;
+constexpr double kCpuUtilization = 0.95;
+
+}  // namespace
+
+MemoryBudget memory_budget(const Placement& placement, const DeviceMemory& memory, int local_rank, int local_ranks) {
+  const auto part_of = [](int64_t bytes, double share) {
+    return static_cast<int64_t>(static_cast<double>(bytes) * share);
+  };
+  const bool imagined = placement.device_memory != 0;
+  if (placement.device == DeviceKind::cpu) {
+    return {.bytes = (imagined ? placement.device_memory : part_of(memory.free, kCpuUtilization)) / local_ranks};
+  }
+  int64_t bytes = part_of(imagined ? placement.device_memory : memory.total, placement.memory_utilization);
+  if (!imagined) bytes = std::min(bytes, memory.free + kGpuRuntimeBytes - kGpuLaterBytes);
+  const int64_t sharers = placement.gpus.empty() ? 1 : std::ranges::count(placement.gpus, placement.gpu_of(local_rank));
+  return {.bytes = bytes / sharers, .runtime_bytes = kGpuRuntimeBytes / sharers, .gpu = true};
+}
+
+}  // namespace nibble
