@@ -36,6 +36,17 @@ def test_the_model_may_come_last_or_as_a_flag():
     assert settings("--enforce-eager", LAGUNA) == settings("--model", LAGUNA) == (2048, 1)
 
 
+def test_a_model_is_required():
+    result = nibble("check", "--json")
+    assert result.returncode == 2
+    assert "MODEL is required" in result.stderr
+
+
+@pytest.mark.parametrize("policy", ["fcfs", "priority"])
+def test_both_scheduling_policies_are_accepted_without_a_note(policy):
+    assert check(TINY, "--scheduling-policy", policy) == check(TINY)
+
+
 def test_a_config_file_is_beaten_by_the_command_line(tmp_path):
     config = tmp_path / "serve.yaml"
     config.write_bytes(
@@ -110,6 +121,7 @@ def test_flags_that_cannot_change_results_are_accepted_with_a_note():
         ("-pp 2", "pipeline"),
         ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace"),
         ("--kv-cache-dtype fp8_e5m2", "fp8_e5m2"),
+        ("--scheduling-policy lifo", "fcfs, priority"),
         ("--api-key []", "no key"),
         ("--api-key=", "--api-key"),
         ("--tool-call-parser hermez", "hermez is not known"),

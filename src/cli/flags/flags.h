@@ -1,36 +1,60 @@
 #pragma once
 
-#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cstdint>
 #include <functional>
 #include <string>
+#include <string_view>
 #include <vector>
 
-#include "cli/flags/spelling.h"
 #include "cli/flags/values.h"
 
 namespace nibble {
 
-// Declares one command's flags, to CLI11 and to the table that spelling works from.
-class Flags {
- public:
+enum class Arity : uint8_t { none, one, many };
+
+struct Flag {
   using Values = std::vector<std::string>;
 
-  explicit Flags(CLI::App& command) : command_(command) {}
+  std::string name;  // with its dashes
+  Arity arity = Arity::one;
+  std::string kind;  // stands for the value in the help
+  std::string help;  // a flag without any is not listed
+  std::function<void(const Values&)> take;
+  std::string group;
+};
 
-  const FlagTable& table() const { return table_; }
-  void group(std::string title) { group_ = std::move(title); }  // an empty one is hidden
+struct Positional {
+  std::string name;
+  std::string help;
+  std::function<void(const std::string&)> take;
+};
+
+// All that one command accepts. The parser and the help both work from it.
+class Flags {
+ public:
+  using Values = Flag::Values;
+
+  const std::vector<Flag>& all() const { return flags_; }
+  const std::vector<Positional>& positionals() const { return positionals_; }
+
+  const Flag* find(std::string_view name) const {
+    const auto found = std::ranges::find(flags_, name, &Flag::name);
+    return found == flags_.end() ? nullptr : &*found;
+  }
+
+  // Only the first is required.
+  template <class Field>
+  void positional(const std::string& name, const std::string& help, Field& field) {
+    positionals_.push_back({name, help, [&field](const std::string& text) { field = text; }});
+  }
+
+  // The help lists the flags that follow under this title.
+  void group(std::string title) { group_ = std::move(title); }
 
   void list(const std::string& name, Arity arity, const std::string& kind, const std::string& help,
             const std::function<void(const Values&)>& take) {
-    table_[name] = arity;
-    const auto callback = [take](const Values& values) {
-      take(values);
-      return true;
-    };
-    command_.add_option(name, callback, help)
-        ->type_name(kind)
-        ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
-        ->group(group_);
+    flags_.push_back({name, arity, kind, help, take, group_});
   }
 
   void value(const std::string& name, const std::string& kind, const std::string& help,
@@ -69,11 +93,8 @@ class Flags {
 
   // Both --name and --no-name.
   void toggle(const std::string& name, const std::string& help, const std::function<void(bool)>& take) {
-    for (const bool on : {true, false}) {
-      const std::string spelled = on ? name : "--no-" + name.substr(2);
-      table_[spelled] = Arity::none;
-      command_.add_flag_callback(spelled, [take, on] { take(on); }, help)->group(on ? group_ : "");
-    }
+    list(name, Arity::none, "", help, [take](const Values&) { take(true); });
+    list("--no-" + name.substr(2), Arity::none, "", "", [take](const Values&) { take(false); });
   }
 
   void enables(const std::string& name, const std::string& help, bool& field) {
@@ -85,8 +106,8 @@ class Flags {
   }
 
  private:
-  CLI::App& command_;
-  FlagTable table_ = {{"--help", Arity::none}, {"--model", Arity::one}};
+  std::vector<Flag> flags_;
+  std::vector<Positional> positionals_;
   std::string group_;
 };
 

@@ -2,11 +2,14 @@
 
 #include <functional>
 #include <iostream>
+#include <limits>
 
 #include "base/os/system.h"
 #include "base/strings.h"
 #include "cli/commands/version.h"
 #include "cli/flags/flags.h"
+#include "cli/flags/help.h"
+#include "cli/flags/parser.h"
 #include "cli/flags/values.h"
 #include "cli/flags/vllm_flags.h"
 
@@ -18,6 +21,8 @@ constexpr int kMaxRanks = 4096;
 
 void add_source_flags(Flags& flags, ModelOptions& model) {
   flags.group("Model");
+  // The parser itself acts on these two.
+  flags.value("--model", "", "", [](const std::string&) {});
   flags.value("--config", "FILE", "Flags in YAML; the command line beats them", [](const std::string&) {});
   flags.text("--revision", "REF", "A branch, tag or commit on the Hub (main)", model.location.revision);
   flags.value("--download-dir", "DIR", "In place of the Hugging Face cache",
@@ -69,6 +74,11 @@ void add_memory_flags(Flags& flags, ModelOptions& model) {
   flags.size("--max-num-batched-tokens", "Tokens in a step (512 on CPU, 2048 or 8192 on GPU)", model.memory.step_tokens,
              1 << 20);
   flags.enables("--enable-prefix-caching", "Reuse the KV of shared prefixes (on)", model.share_prefixes);
+  flags.value("--scheduling-policy", "fcfs|priority", "priority serves the lowest `priority` first (fcfs)",
+              [&](const std::string& text) {
+                require_one_of("--scheduling-policy", text, {"fcfs", "priority"});
+                model.priority_scheduling = text == "priority";
+              });
   flags.number("--seed", "For requests that have none (0; random in run)", model.seed, int64_t{0},
                std::numeric_limits<int64_t>::max());
 }
@@ -117,7 +127,6 @@ void add_server_flags(Flags& flags, ServerOptions& server) {
 }
 
 void add_unimplemented_flags(Flags& flags, Options& options) {
-  flags.group("");
   const auto declare = [&](std::string_view name, Arity arity, const std::function<void(const std::string&)>& take) {
     if (arity == Arity::none) return flags.toggle(std::string(name), "", [take](bool on) { take(on ? "true" : ""); });
     flags.list(std::string(name), arity, "", "", [take](const Flags::Values& values) { take(values.back()); });
@@ -146,11 +155,9 @@ void add_unimplemented_flags(Flags& flags, Options& options) {
   }
 }
 
-void add_own_flags(CLI::App& command, Flags& flags, Options& options) {
-  flags.group("Options");
+void add_own_flags(Flags& flags, Options& options) {
   if (options.command == Command::run) {
-    command.add_option_function<std::string>(
-        "PROMPT", [&](const std::string& text) { options.run.prompt = text; }, "Without one, it chats");
+    flags.positional("PROMPT", "Without one, it chats", options.run.prompt);
     flags.size("--max-tokens", "The longest answer", options.run.max_tokens, Config::kMaxSize);
     flags.number("--temperature", "0 is greedy (the model's own)", options.run.temperature, 0.0F, 100.0F);
   } else if (options.command == Command::check) {
@@ -158,7 +165,7 @@ void add_own_flags(CLI::App& command, Flags& flags, Options& options) {
     flags.size("--device-memory", "Answer for GPUs with this much memory each", options.model.placement.device_memory,
                kMaxBytes);
   } else if (options.command == Command::compare) {
-    command.add_option("ORIGINAL", options.compare.original, "Without it, only perplexity is measured");
+    flags.positional("ORIGINAL", "Without it, only perplexity is measured", options.compare.original);
     flags.text("--text", "FILE", "In place of the built-in text", options.compare.text_file);
     flags.enables("--exact-original", "Run ORIGINAL in float32, whatever --dtype says", options.compare.exact_original);
   } else if (options.command == Command::bench) {
@@ -174,14 +181,16 @@ void add_own_flags(CLI::App& command, Flags& flags, Options& options) {
   }
 }
 
-// Those that some other command lacks.
-FlagTable serving_flags() {
-  CLI::App command;
-  Flags flags(command);
-  Options unused;
-  add_server_flags(flags, unused.server);
-  add_text_flags(flags, unused.text);
-  return flags.table();
+void take_positionals(const std::vector<std::string>& words, const Flags& flags, std::string_view command) {
+  const std::vector<Positional>& positionals = flags.positionals();
+  if (words.empty()) fail_usage("{} is required. `nibble {} --help` explains", positionals.front().name, command);
+  for (size_t i = 0; i < words.size(); ++i) {
+    if (i == positionals.size()) {
+      fail_usage("The following argument was not expected: {}. `nibble {} --help` explains", printable(words[i]),
+                 command);
+    }
+    positionals[i].take(words[i]);
+  }
 }
 
 struct CommandFacts {
@@ -247,11 +256,12 @@ std::optional<Options> parse_options(std::vector<std::string> arguments) {
 
   Options options{.command = facts->command};
   read_environment(options);
-  CLI::App command(facts->summary, fmt::format("nibble {}", name));
-  command.footer(fmt::format("Examples:\n{}", facts->examples))->get_formatter()->column_width(44);
-  command.add_option("MODEL", options.model.location.model, "A folder or a Hub id")->required();
-  Flags flags(command);
-  add_own_flags(command, flags, options);
+  bool wants_help = false;
+  Flags flags;
+  flags.positional("MODEL", "A folder or a Hub id", options.model.location.model);
+  flags.group("Options");
+  flags.list("--help", Arity::none, "", "Print this; also -h", [&](const Flags::Values&) { wants_help = true; });
+  add_own_flags(flags, options);
   if (options.command == Command::serve || options.command == Command::check) add_server_flags(flags, options.server);
   add_source_flags(flags, options.model);
   add_device_flags(flags, options.model);
@@ -259,17 +269,16 @@ std::optional<Options> parse_options(std::vector<std::string> arguments) {
   if (options.command != Command::bench) add_text_flags(flags, options.text);
   add_unimplemented_flags(flags, options);
 
-  Spelled spelled = respell(arguments, flags.table(), serving_flags());
-  options.notes = std::move(spelled.notes);
-  std::ranges::reverse(spelled.arguments);  // as CLI11 takes them
-  try {
-    command.parse(spelled.arguments);
-  } catch (const CLI::CallForHelp&) {
-    std::cout << command.help();
+  Flags serving_flags;  // only their names are used
+  add_server_flags(serving_flags, options.server);
+  add_text_flags(serving_flags, options.text);
+
+  const std::vector<std::string> positionals = parse_flags(arguments, flags, serving_flags, options.notes);
+  if (wants_help) {
+    std::cout << fmt::format("{}\n{}\nExamples:\n{}\n", facts->summary, describe_flags(name, flags), facts->examples);
     return std::nullopt;
-  } catch (const CLI::ParseError& error) {
-    fail_usage("{}. `nibble {} --help` explains", printable(error.what()), name);
   }
+  take_positionals(positionals, flags, name);
   return options;
 }
 

@@ -3,7 +3,7 @@
 #include <array>
 #include <string_view>
 
-#include "cli/flags/spelling.h"
+#include "cli/flags/flags.h"
 
 // vLLM's flags that nibble does not implement.
 namespace nibble {
@@ -110,7 +110,6 @@ inline constexpr auto kLackedFlags = std::to_array<LackedFlag>({
     {"--allow-credentials", Arity::none, "CORS with credentials; send the key as a bearer token"},
     {"--kv-transfer-config", Arity::one, "transfer of the KV cache"},
     {"--calculate-kv-scales", Arity::none, "calibration of KV scales"},
-    {"--scheduling-policy", Arity::one, "scheduling policy but fcfs", "fcfs"},
     {"--logprobs-mode", Arity::one, "log-probabilities but raw_logprobs", "raw_logprobs"},
     {"--runner", Arity::one, "runner but generate", "generate auto"},
     {"--task", Arity::one, "task but generate", "generate auto"},
