@@ -10,8 +10,8 @@
 
 #include "base/log.h"
 #include "base/numbers.h"
+#include "base/progress_bar.h"
 #include "checkpoint/hub/output_file.h"
-#include "checkpoint/hub/progress.h"
 
 namespace nibble::hub {
 namespace {
@@ -91,7 +91,7 @@ std::unique_ptr<OutputFile> lock_blob(const Repository& repository, const ModelC
 }
 
 // Appends what `partial` lacks, and says whether the whole is right.
-bool complete(const Repository& repository, const RemoteFile& file, OutputFile& partial, Progress& progress) {
+bool complete(const Repository& repository, const RemoteFile& file, OutputFile& partial, ProgressBar& progress) {
   Verifier verifier(file);
   verifier.add_file(partial.path());
   if (partial.size() < file.size) {
@@ -104,7 +104,8 @@ bool complete(const Repository& repository, const RemoteFile& file, OutputFile& 
   return partial.size() == file.size && verifier.matches();
 }
 
-void download_blob(const Repository& repository, const ModelCache& cache, const RemoteFile& file, Progress& progress) {
+void download_blob(const Repository& repository, const ModelCache& cache, const RemoteFile& file,
+                   ProgressBar& progress) {
   OutputFile partial(cache.partial_blob(file.etag));
   if (!complete(repository, file, partial, progress)) {
     log_warning("{} does not match its hash; downloading it again", file.name);
@@ -131,7 +132,7 @@ void download_files(const Repository& repository, const ModelCache& cache, std::
   for (const RemoteFile& file : files) total += bytes_to_fetch(cache, file);
   require_room(cache, repository.id(), total);
 
-  Progress progress(fmt::format("the {} of {}", kind, repository.id()), total);
+  ProgressBar progress(fmt::format("downloading the {} of {}", kind, repository.id()), total, format_bytes);
   repository.http().in_parallel(files.size(), [&](size_t i) {
     const auto lock = lock_blob(repository, cache, files[i]);
     if (fs::exists(cache.snapshot(repository.commit()) / files[i].name)) return;

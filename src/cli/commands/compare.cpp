@@ -1,11 +1,10 @@
-#include <unistd.h>
-
 #include <algorithm>
 #include <cmath>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "base/os/text_file.h"
+#include "base/progress_bar.h"
 #include "cli/commands/commands.h"
 #include "cli/commands/matrix_distance.h"
 #include "cli/commands/sample_text.h"
@@ -101,17 +100,11 @@ std::vector<std::vector<int32_t>> cut_windows(const Tokenizer& tokenizer, const 
   return windows;
 }
 
-void show_progress(int64_t done, int64_t total, int64_t step) {
-  static const bool kOnTerminal = isatty(STDERR_FILENO) != 0;
-  if (!kOnTerminal && done * 10 / total == (done - step) * 10 / total) return;
-  std::cerr << fmt::format("scored {} of {} tokens ({}%){}", done, total, 100 * done / total,
-                           kOnTerminal && done < total ? '\r' : '\n');
-}
-
 Totals score(const std::vector<std::vector<int32_t>>& windows, size_t vocab, LogitReader& quantized,
              LogitReader* original) {
   int64_t total = 0;
   for (const std::vector<int32_t>& window : windows) total += std::ssize(window) - 1;
+  ProgressBar progress("scoring the text", total, [](int64_t tokens) { return fmt::format("{} tokens", tokens); });
   Totals totals;
   for (const std::vector<int32_t>& window : windows) {
     for (int first = 0; first + 1 < std::ssize(window); first += kStepTokens) {
@@ -124,7 +117,7 @@ Totals score(const std::vector<std::vector<int32_t>>& windows, size_t vocab, Log
         totals.add(ours.subspan(row * vocab, vocab), theirs.empty() ? theirs : theirs.subspan(row * vocab, vocab),
                    window[first + row + 1]);
       }
-      show_progress(totals.tokens, total, std::ssize(tokens));
+      progress.advance(std::ssize(tokens));
     }
   }
   return totals;
