@@ -20,7 +20,7 @@
 
 #include "backend/cuda/loader.h"
 #include "base/error.h"
-#include "base/os/system.h"
+#include "base/os/topology.h"
 #include "quant/random_source.h"
 
 namespace nibble {

@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "base/os/system.h"
+#include "base/os/topology.h"
 #include "base/strings.h"
 #include "cli/commands/commands.h"
 #include "cli/startup.h"
@@ -22,6 +23,7 @@ void set_up_logging() {
 
 int dispatch(std::vector<std::string> arguments) {
   set_up_logging();
+  prepare_topology();
   std::optional<Options> options = parse_options(std::move(arguments));
   if (!options) return 0;
   settle_placement(options->model, options->command);

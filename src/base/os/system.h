@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 namespace nibble {
@@ -8,11 +9,8 @@ namespace nibble {
 // Empty if the variable is not set.
 std::string_view environment(const char* variable);
 
-// The cores that this process may use, within its affinity mask and its container's quota.
-int usable_cores();
-
-// Keeps this thread, and those that it starts, on one NUMA node; ranks are dealt out over the nodes in turn.
-void stay_on_numa_node(int rank);
+// The cores' worth of time that this process's container may use, rounded up, if that is limited.
+std::optional<int> core_quota();
 
 // Memory that this process could still take, within its container's limit.
 int64_t available_memory();

@@ -1,6 +1,6 @@
 #include "cli/commands/inspection.h"
 
-#include "base/os/system.h"
+#include "base/os/topology.h"
 #include "base/strings.h"
 #include "cli/startup.h"
 #include "plan/deep_check.h"

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/os/system.h"
 #include "base/os/thread_pool.h"
+#include "base/os/topology.h"
 #include "quant/matrix_values.h"
 
 namespace nibble {

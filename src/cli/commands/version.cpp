@@ -2,7 +2,7 @@
 
 #include "backend/devices.h"
 #include "base/error.h"
-#include "base/os/system.h"
+#include "base/os/topology.h"
 #include "parallel/mpi_launch.h"
 
 namespace nibble {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/os/system.h"
+#include "base/os/topology.h"
 #include "parallel/thread_communicator.h"
 
 namespace nibble {

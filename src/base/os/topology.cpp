@@ -1,0 +1,81 @@
+#include "base/os/topology.h"
+
+#include <hwloc.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "base/os/system.h"
+
+namespace nibble {
+namespace {
+
+using Topology = std::unique_ptr<hwloc_topology, decltype(&hwloc_topology_destroy)>;
+using CoreSet = std::unique_ptr<hwloc_bitmap_s, decltype(&hwloc_bitmap_free)>;
+
+CoreSet no_cores() { return {hwloc_bitmap_alloc(), hwloc_bitmap_free}; }
+
+// All that is left out would cost files to read, or a visit, for each core. The affinity mask already obeys cpusets.
+Topology load_topology() {
+  hwloc_topology_t created = nullptr;
+  Topology topology(hwloc_topology_init(&created) == 0 ? created : nullptr, hwloc_topology_destroy);
+  if (!topology) return topology;
+  hwloc_topology_set_cache_types_filter(created, HWLOC_TYPE_FILTER_KEEP_NONE);
+  hwloc_topology_set_flags(created, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED | HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING |
+                                        HWLOC_TOPOLOGY_FLAG_NO_DISTANCES | HWLOC_TOPOLOGY_FLAG_NO_MEMATTRS |
+                                        HWLOC_TOPOLOGY_FLAG_NO_CPUKINDS);
+  if (hwloc_topology_load(created) != 0) topology.reset();
+  return topology;
+}
+
+// Null in a sandbox that hides it.
+hwloc_topology_t topology() {
+  static const Topology kTopology = load_topology();
+  return kTopology.get();
+}
+
+// None if they cannot be found.
+CoreSet allowed_cores() {
+  CoreSet cores = no_cores();
+  if (topology() != nullptr) hwloc_get_cpubind(topology(), cores.get(), HWLOC_CPUBIND_THREAD);
+  return cores;
+}
+
+// The allowed cores of each NUMA node that has any. A node of memory alone, such as HBM, repeats the cores of the
+// nodes near it, so each core counts only for the first node that has it.
+std::vector<CoreSet> numa_nodes() {
+  std::vector<CoreSet> nodes;
+  const CoreSet unclaimed = allowed_cores();
+  for (unsigned index = 0; hwloc_bitmap_iszero(unclaimed.get()) == 0; ++index) {
+    const hwloc_obj* node = hwloc_get_obj_by_type(topology(), HWLOC_OBJ_NUMANODE, index);
+    if (node == nullptr) break;
+    CoreSet cores = no_cores();
+    hwloc_bitmap_and(cores.get(), unclaimed.get(), node->cpuset);
+    hwloc_bitmap_andnot(unclaimed.get(), unclaimed.get(), node->cpuset);
+    if (hwloc_bitmap_iszero(cores.get()) == 0) nodes.push_back(std::move(cores));
+  }
+  return nodes;
+}
+
+}  // namespace
+
+void prepare_topology() {
+  setenv("HWLOC_PLUGINS_PATH", "", /*replace=*/0);
+  setenv("HWLOC_HIDE_ERRORS", "2", /*replace=*/0);
+}
+
+int usable_cores() {
+  int cores = hwloc_bitmap_weight(allowed_cores().get());
+  if (cores <= 0) cores = static_cast<int>(std::thread::hardware_concurrency());
+  return std::max(1, std::min(cores, core_quota().value_or(cores)));
+}
+
+void stay_on_numa_node(int rank) {
+  const std::vector<CoreSet> nodes = numa_nodes();
+  if (nodes.size() > 1) hwloc_set_cpubind(topology(), nodes[rank % nodes.size()].get(), HWLOC_CPUBIND_THREAD);
+}
+
+}  // namespace nibble

@@ -1,0 +1,16 @@
+#pragma once
+
+// The machine's cores and NUMA nodes, from hwloc.
+namespace nibble {
+
+// Keeps hwloc from opening its plug-ins, which bring in the libraries of displays and GPUs, and from printing its
+// complaints about firmware. It reads both settings only from the environment, so call this before any thread starts.
+void prepare_topology();
+
+// The cores that this thread may use, within its affinity mask and its container's quota.
+int usable_cores();
+
+// Keeps this thread, and those that it starts, on one NUMA node; ranks are dealt out over the nodes in turn.
+void stay_on_numa_node(int rank);
+
+}  // namespace nibble
