@@ -13,12 +13,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 import openai
+import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 CHECKPOINTS = ROOT / "tests" / "data" / "checkpoints"
 TINY = CHECKPOINTS / "plain-llama"
 NIBBLE = os.environ.get("NIBBLE", str(ROOT / "build" / "nibble"))
 NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES_FOR_TWO_RANKS = ["cpu", pytest.param("cuda:0,0", marks=pytest.mark.gpu)]
 
 
 def eventually(condition: Callable[[], object], seconds: float = 120) -> object:
@@ -30,13 +33,16 @@ def eventually(condition: Callable[[], object], seconds: float = 120) -> object:
 
 
 class Server:
-    """`nibble serve` on a free port, with the model named "m". Leaving it checks that it ends cleanly."""
+    """`nibble serve` on a free port, with the model named "m". Leaving it checks that it ends cleanly.
+
+    Three threads share work unevenly. With two or three ranks, each has one.
+    """
 
     def __init__(self, folder: Path, *flags: str) -> None:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
         command = [NIBBLE, "serve", str(folder), "--port", "0", "--served-model-name", "m", "--device", "cpu"]
-        command += ["--threads", "1", "--dtype", "float32", *flags]
+        command += ["--threads", "3", "--dtype", "float32", *flags]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log)
         try:

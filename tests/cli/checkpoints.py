@@ -4,13 +4,12 @@ import json
 import math
 import re
 import shutil
-import statistics
 import struct
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
+from rounding import assert_median, assert_tail
 from serving import CHECKPOINTS, NIBBLE, Server
 
 EXACT_TOLERANCE = 0.005  # nats, on every token
@@ -19,9 +18,6 @@ PACKING = {"F32": "f", "F16": "e", "I32": "i", "I8": "b", "U8": "B"}
 
 def nibble(*arguments, **options) -> subprocess.CompletedProcess:
     return subprocess.run([NIBBLE, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
-
-
-NEEDS_GPU = pytest.mark.skipif("CUDA: none" in nibble("--version").stdout, reason="needs a GPU")
 
 
 def check(folder: Path, *flags: str) -> dict:
@@ -52,7 +48,7 @@ def logprobs(server: Server, prompt: list[int], new_tokens: int) -> list[float]:
 
 
 def assert_answers(server: Server, folder: Path, exact: bool = True) -> None:
-    """Exact bounds the worst token. Fast bounds the median, as rounding may pick another expert."""
+    """Exact bounds the worst token. Fast bounds the median and the tail."""
     expected = json.loads((folder / "expected.json").read_text())
     tolerance = EXACT_TOLERANCE if exact else expected["fast_tolerance"]
     prefill, decode = [], []
@@ -64,9 +60,12 @@ def assert_answers(server: Server, folder: Path, exact: bool = True) -> None:
             decode.append(abs(a - b))
             if margin < 4 * tolerance:  # after a near tie, the continuations may rightly part
                 break
-    summary = max if exact else statistics.median
-    assert summary(prefill) <= tolerance
-    assert summary(decode) <= tolerance
+    if exact:
+        assert max(prefill + decode) <= tolerance
+    else:
+        assert_median(prefill, folder)
+        assert_median(decode, folder)
+        assert_tail(prefill + decode, folder)
 
 
 def assert_right(folder: Path, *flags: str, exact: bool = True) -> None:

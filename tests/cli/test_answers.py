@@ -3,21 +3,12 @@
 import json
 
 import pytest
-from checkpoints import NEEDS_GPU, assert_right, logprobs, nibble, scores
-from serving import CHECKPOINTS, Server
+from checkpoints import assert_right, logprobs, nibble, scores
+from rounding import has_experts, text_config
+from serving import CHECKPOINTS, DEVICES, DEVICES_FOR_TWO_RANKS, Server
 
 NAMES = sorted(path.parent.name for path in CHECKPOINTS.glob("*/expected.json"))
 WINDOWED = ["seed-laguna-int4-int8-experts", "seed-gemma4-autoround", "seed-llama4-quark-mxfp4", "plain-gemma4-e2b"]
-DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
-
-
-def text_config(name):
-    config = json.loads((CHECKPOINTS / name / "config.json").read_text())
-    return config.get("text_config", config)
-
-
-def has_experts(name):
-    return any(text_config(name).get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -27,20 +18,31 @@ def test_one_rank(name, exact, device):
     assert_right(CHECKPOINTS / name, "--device", device, exact=exact)
 
 
+@pytest.mark.parametrize(("name", "stride"), [("gptq-3bit", 48), ("quark-nvfp4-laguna", 6)])
+def test_a_fault_at_a_few_positions_passes_the_median_and_fails_the_tail(copy, name, stride):
+    folder = copy(name).folder
+    expected = json.loads((folder / "expected.json").read_text())
+    for case in expected["cases"]:
+        case["prompt_logprobs"][::stride] = [logprob - 1 for logprob in case["prompt_logprobs"][::stride]]
+    (folder / "expected.json").write_text(json.dumps(expected))
+    with pytest.raises(AssertionError, match="percentile"):
+        assert_right(folder, exact=False)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_uneven_ranks(name):
-    assert_right(CHECKPOINTS / name, "-tp", str(min(3, text_config(name)["num_attention_heads"])))
+    assert_right(CHECKPOINTS / name, "-tp", str(min(3, text_config(CHECKPOINTS / name)["num_attention_heads"])))
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if has_experts(name)])
+@pytest.mark.parametrize("name", [name for name in NAMES if has_experts(CHECKPOINTS / name)])
 def test_whole_experts_on_each_rank(name):
     assert_right(CHECKPOINTS / name, "-tp", "2", "--enable-expert-parallel")
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0,0", marks=NEEDS_GPU)])
+@pytest.mark.parametrize("device", DEVICES_FOR_TWO_RANKS)
 @pytest.mark.parametrize("name", WINDOWED)
 def test_two_ranks_on_the_fast_path(name, device):
-    assert_right(CHECKPOINTS / name, "-tp", "2", "--device", device, exact=False)
+    assert_right(CHECKPOINTS / name, "-tp", "2", "--threads", "4", "--device", device, exact=False)
 
 
 def test_a_rank_for_each_query_head():

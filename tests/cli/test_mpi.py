@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from checkpoints import NEEDS_GPU, assert_answers, logprobs, nibble, scores
+from checkpoints import assert_answers, logprobs, nibble, scores
 from serving import CHECKPOINTS, NIBBLE, Server, eventually
 
 LAGUNA = CHECKPOINTS / "seed-laguna-int4-int8-experts"
@@ -28,7 +28,7 @@ OPEN_MPI_FAULTS = "LSAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=detect_deadlocks=0"
 AS_TWO_MACHINES = (
     "NIBBLE_ALWAYS_NCCL=1 NCCL_DEBUG=VERSION NCCL_SOCKET_IFNAME=lo NCCL_HOSTID=machine$OMPI_COMM_WORLD_RANK"
 )
-SHARED_GPU = ["--device", "cuda:0,0", "--gpu-memory-utilization", "0.2"]
+SHARED_GPU = ["--device", "cuda:0,0", "--gpu-memory-utilization", "0.2", "--kv-cache-memory-bytes", "64M"]
 
 
 def has_nccl():
@@ -41,8 +41,8 @@ def has_nccl():
 @pytest.fixture(
     params=[
         pytest.param(("", []), id="cpu"),
-        pytest.param(("", SHARED_GPU), id="gpu", marks=NEEDS_GPU),
-        pytest.param((AS_TWO_MACHINES, SHARED_GPU), id="nccl", marks=NEEDS_GPU),
+        pytest.param(("", SHARED_GPU), id="gpu", marks=pytest.mark.gpu),
+        pytest.param((AS_TWO_MACHINES, SHARED_GPU), id="nccl", marks=pytest.mark.gpu),
     ]
 )
 def job(request, tmp_path):
