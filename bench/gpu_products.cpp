@@ -15,6 +15,7 @@
 #include <array>
 #include <chrono>
 #include <map>
+#include <random>
 #include <string>
 #include <vector>
 
@@ -31,7 +32,6 @@ constexpr int kProjected = 6144;
 constexpr int kWidth = 14336;
 constexpr int kCopies = 6;
 constexpr int kLayers = 4 * kCopies;
-constexpr int kVocab = 256;
 
 const std::map<std::string, Encoding> kFormats = {{"int4", {CodeKind::int4, ScaleKind::f16, false, 128}},
                                                   {"int8", {CodeKind::int8, ScaleKind::f16, false, 128}},
@@ -57,85 +57,88 @@ double layer_microseconds(int tokens, FunctionRef<void()> run, FunctionRef<void(
 
 enum class Part : uint8_t { all, qkv, o, gate_up, down };
 
-// A backend records one sequence of ops, so each measurement has its own.
 class Layers {
  public:
-  Layers(ThreadPool& pool, const Encoding& format, int most_tokens) : backend_(open_cuda_backend({.pool = &pool})) {
-    backend_->reserve({.limits = {.tokens = most_tokens, .sequences = most_tokens, .output_rows = most_tokens},
-                       .vocab = kVocab,
-                       .hidden = kHidden,
-                       .product_cols = kWidth,
-                       .product_rows = 2 * kWidth});
+  Layers(ThreadPool& pool, const Encoding& format, int max_tokens, bool fused, Part part)
+      : backend_(open_cuda_backend({.pool = &pool})) {
+    program_.buffers = {{kHidden, true}, {kHidden, true}, {kWidth}, {kWidth}, {kWidth}};
+    program_.vectors = {{std::vector<float>(kHidden, 1)}};
+    std::vector<Layer> copies;
     for (int copy = 0; copy < kCopies; ++copy) {
-      copies_.push_back({load(format, kProjected, kHidden), load(format, kHidden, kHidden),
-                         load(format, kWidth, kHidden), load(format, kWidth, kHidden), load(format, kHidden, kWidth)});
+      copies.push_back({load(format, kProjected, kHidden), load(format, kHidden, kHidden),
+                        load(format, kWidth, kHidden), load(format, kWidth, kHidden), load(format, kHidden, kWidth)});
     }
-    norm_ = {backend_->load_vector(std::vector<float>(kHidden, 1)), 1e-5F};
-    for (Buffer** buffer : {&residual_, &sums_}) *buffer = backend_->make_buffer({kHidden, true});
-    for (Buffer** buffer : {&narrow_, &wide_, &output_}) *buffer = backend_->make_buffer({kWidth});
-    fill_inputs(most_tokens);
+    for (int layer = 0; layer < kLayers; ++layer) add(copies[layer % kCopies], fused, part);
+    executable_ = backend_->compile(program_, matrices_, {max_tokens, max_tokens, max_tokens});
+    fill_inputs(max_tokens);
   }
 
-  double time(int tokens, bool fused, Part part) {
-    Step step{.tokens = std::vector<int32_t>(tokens)};
+  double time(int tokens) {
+    Step step;
     for (int row = 0; row < tokens; ++row) {
-      step.sequences.push_back({.first_row = row, .rows = 1});
+      step.add_sequence(std::array{0}, 0);
       step.output_rows.push_back(row);
     }
-    const auto ops = [&] {
-      for (int layer = 0; layer < kLayers; ++layer) issue(copies_[layer % kCopies], fused, part);
+    const auto wait = [&] {
+      executable_->sample({});
+      executable_->output();
     };
-    return layer_microseconds(tokens, [&] { backend_->run(step, ops); }, [&] { backend_->best_tokens(); });
+    return layer_microseconds(tokens, [&] { executable_->forward(step); }, wait);
   }
 
  private:
+  static constexpr BufferRef kResidual = 0;
+  static constexpr BufferRef kSums = 1;
+  static constexpr BufferRef kNarrow = 2;
+  static constexpr BufferRef kWide = 3;
+  static constexpr BufferRef kOutput = 4;
+
   struct Layer {
-    const Matrix* qkv;
-    const Matrix* o;
-    const Matrix* gate;
-    const Matrix* up;
-    const Matrix* down;
+    MatrixRef qkv;
+    MatrixRef o;
+    MatrixRef gate;
+    MatrixRef up;
+    MatrixRef down;
   };
 
-  const Matrix* load(Encoding encoding, int rows, int cols) {
+  MatrixRef load(Encoding encoding, int rows, int cols) {
     encoding.rows = rows;
     encoding.inputs = encoding.cols = cols;
-    const RandomSource source(encoding, ++seed_);
-    return backend_->load_matrices({{{&source}}})[0];
+    const RandomSource source(encoding, matrices_.size() + 1);
+    matrices_.push_back(backend_->load_matrices({{{&source}}})[0]);
+    program_.matrices.push_back({encoding});
+    return static_cast<MatrixRef>(matrices_.size()) - 1;
   }
 
   // Zeros would draw less power than real values, and run faster.
   void fill_inputs(int tokens) {
-    Step step{.tokens = std::vector<int32_t>(tokens), .sequences = {{.rows = tokens}}};
-    for (int row = 0; row < tokens; ++row) step.tokens[row] = row % kVocab;
-    const Matrix* table = load({}, kVocab, kHidden);
-    backend_->run(step, [&] {
-      backend_->embed({.table = table, .output = residual_});
-      backend_->project({residual_, norm_, {&copies_[0].o, 1}, narrow_});
-      backend_->project({residual_, norm_, {&copies_[0].up, 1}, wide_});
-    });
+    std::mt19937 random(1);
+    std::normal_distribution<float> normal;
+    std::vector<float> values(size_t{kWidth} * tokens);
+    std::ranges::generate(values, [&] { return normal(random); });
+    executable_->write(kWide, kWidth, values);
+    for (const BufferRef buffer : {kResidual, kNarrow}) {
+      executable_->write(buffer, kHidden, std::span(values).first(size_t{kHidden} * tokens));
+    }
   }
 
-  void issue(const Layer& layer, bool fused, Part part) {
-    const auto wanted = [&](Part one) { return part == Part::all || part == one; };
-    const Buffer* input = fused ? residual_ : narrow_;
-    const std::optional<Norm> norm = fused ? std::optional(norm_) : std::nullopt;
-    Buffer* sums = fused ? sums_ : output_;
-    if (wanted(Part::qkv)) backend_->project({input, norm, {&layer.qkv, 1}, output_});
-    if (wanted(Part::o)) backend_->project({narrow_, std::nullopt, {&layer.o, 1}, sums, fused});
-    if (wanted(Part::gate_up)) backend_->gated({input, norm, layer.gate, layer.up, Activation::silu, output_});
-    if (wanted(Part::down)) backend_->project({wide_, std::nullopt, {&layer.down, 1}, sums, fused});
+  void add(const Layer& layer, bool fused, Part part) {
+    const auto add_if = [&](Part one, const Op& op) {
+      if (part == Part::all || part == one) program_.ops.push_back(op);
+    };
+    const BufferRef input = fused ? kResidual : kNarrow;
+    const std::optional<Norm> norm = fused ? std::optional(Norm{0, 1e-5F}) : std::nullopt;
+    const BufferRef sums = fused ? kSums : kOutput;
+    add_if(Part::qkv, ProjectOp{input, norm, {layer.qkv}, kOutput});
+    add_if(Part::o, ProjectOp{kNarrow, std::nullopt, {layer.o}, sums, fused});
+    add_if(Part::gate_up, GatedOp{input, norm, layer.gate, layer.up, Activation::silu, kOutput});
+    add_if(Part::down, ProjectOp{kWide, std::nullopt, {layer.down}, sums, fused});
   }
 
   std::unique_ptr<Backend> backend_;
-  uint64_t seed_ = 0;
-  std::vector<Layer> copies_;
-  Norm norm_;
-  Buffer* residual_ = nullptr;
-  Buffer* sums_ = nullptr;
-  Buffer* narrow_ = nullptr;
-  Buffer* wide_ = nullptr;
-  Buffer* output_ = nullptr;
+  Program program_;
+  std::vector<const Matrix*> matrices_;
+  std::unique_ptr<Executable> executable_;
 };
 
 void require(int status, const char* call) {
@@ -203,9 +206,9 @@ void time_format(ThreadPool& pool, const std::string& format, const std::vector<
   }
   std::vector<std::string> lines(token_counts.size());
   for (const auto& [fused, part] : columns) {
-    Layers layers(pool, kFormats.at(format), std::ranges::max(token_counts));
+    Layers layers(pool, kFormats.at(format), std::ranges::max(token_counts), fused, part);
     for (size_t index = 0; index < lines.size(); ++index) {
-      lines[index] += fmt::format(" {:8.1f}", layers.time(token_counts[index], fused, part));
+      lines[index] += fmt::format(" {:8.1f}", layers.time(token_counts[index]));
     }
   }
   for (size_t index = 0; index < lines.size(); ++index) {

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "backend/sampling.h"
 #include "models/blocks.h"
 
 #ifdef __CUDACC__
@@ -46,6 +47,13 @@ NIBBLE_ANY_DEVICE float expert_weight(const RouterMath& router, float score, flo
                                       int expert) {
   if (router.renormalize) score /= sum_of_chosen + std::numeric_limits<float>::min();  // sigmoids can all round to 0
   return score * router.scale * (factors == nullptr ? 1 : factors[expert]);
+}
+
+// The result stays finite, so that a token with an extreme penalty can still be the only one allowed.
+NIBBLE_ANY_DEVICE float edited_logit(const LogitEdit& edit, float logit) {
+  logit += edit.bias;
+  logit = logit > 0 ? logit / edit.repetition_penalty : logit * edit.repetition_penalty;
+  return fminf(fmaxf(logit - edit.penalty, -1e30F), 1e30F);
 }
 
 }  // namespace nibble

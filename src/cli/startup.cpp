@@ -91,8 +91,8 @@ std::optional<int> max_new_tokens_cap(const GenerationDefaults& defaults, const 
 
 RunningModel::RunningModel(const LoadPlan& plan, const ModelOptions& options)
     : model_(plan, options.placement, options.memory),
-      engine_(model_, model_.leader().pool(), memory(),
-              {plan.spec->vocab, options.share_prefixes, options.seed.value_or(0)}) {}
+      engine_(model_, memory(),
+              {plan.spec->vocab, options.prefix_caching, options.priority_scheduling, options.seed.value_or(0)}) {}
 
 int follow(const Options& options, const MpiLaunch& launch) {
   set_log_level(LogLevel::error);

@@ -36,6 +36,7 @@ class RunningModel {
   const MemoryPlan& memory() { return model_.leader().memory(); }
   // Only while no request is running.
   Backend& backend() { return model_.leader().backend(); }
+  double head_share_read() { return model_.leader().executable().head_share_read(); }
 
  private:
   LoadedModel model_;

@@ -9,21 +9,32 @@
 namespace nibble {
 namespace {
 
-bool must_not_stop(const Sequence& sequence) { return sequence.generated() < sequence.request.min_tokens; }
+ScoredToken scored_token(const StepOutput& output, const SamplingRow& row, size_t index) {
+  const SampledToken& sampled = output.tokens[index];
+  ScoredToken scored{sampled.token, sampled.logprob, sampled.rank};
+  for (const TopLogprob& top : output.top_logprobs.subspan(row.first_logprob, std::max(row.logprobs, 0))) {
+    scored.top.push_back({top.token, top.logprob});
+  }
+  return scored;
+}
 
-Draw draw_of(const Sequence& sequence) {
-  return {sequence.request.sampling, sequence.tokens, sequence.prompt_length, sequence.seed};
+// A copy, as ending a sequence changes the scheduler's list.
+template <class Predicate>
+std::vector<std::shared_ptr<Sequence>> sequences_that(const Scheduler& scheduler, const Predicate& matches) {
+  std::vector<std::shared_ptr<Sequence>> found;
+  std::ranges::copy_if(scheduler.sequences(), std::back_inserter(found),
+                       [&](const auto& one) { return matches(*one); });
+  return found;
 }
 
 }  // namespace
 
-Engine::Engine(Forward& model, ThreadPool& pool, const MemoryPlan& memory, const EngineOptions& options)
+Engine::Engine(ModelRunner& model, const MemoryPlan& memory, const EngineOptions& options)
     : model_(model),
-      pool_(pool),
       options_(options),
       context_(memory.limits.context),
-      scheduler_(memory, options.share_prefixes),
-      samplers_(pool.size()),
+      scheduler_(memory, options.prefix_caching),
+      builder_(options.vocab),
       thread_([this] { work(); }) {}
 
 Engine::~Engine() {
@@ -45,6 +56,8 @@ EngineStats Engine::stats() const {
 void Engine::check(const Request& request) const {
   const int64_t length = std::ssize(request.prompt);
   if (length == 0) fail("the prompt is empty");
+  if (request.choices < 1) fail("n is {}, but must be at least 1", request.choices);
+  if (request.priority != 0 && !options_.priority_scheduling) fail("a priority needs --scheduling-policy priority");
   if (request.max_tokens < 0) fail("max_tokens is {}, but must not be negative", request.max_tokens);
   if (length + request.max_tokens > context_) {
     fail("this model's maximum context length is {} tokens, but the prompt has {} and {} more were asked for", context_,
@@ -61,49 +74,52 @@ void Engine::check(const Request& request) const {
 
 RequestId Engine::submit(Request request, Listener listener) {
   check(request);
-  const std::scoped_lock lock(mutex_);
-  ++last_id_;
+  const auto shared = std::make_shared<RequestState>();
+  shared->prompt_length = static_cast<int>(request.prompt.size());
+  std::vector<std::shared_ptr<Sequence>> choices;
   for (int choice = 0; choice < request.choices; ++choice) {
-    auto sequence = std::make_shared<Sequence>();
-    sequence->id = last_id_;
-    sequence->choice = choice;
-    sequence->tokens = request.prompt;
-    sequence->prompt_length = static_cast<int>(sequence->tokens.size());
-    sequence->request = request;
-    if (!request.filters.empty()) sequence->filter = request.filters[choice];
-    sequence->listener = listener;
-    sequence->seed = request.sampling.seed.value_or(mix_bits(mix_bits(options_.seed) + last_id_)) + choice;
+    Sequence& sequence = *choices.emplace_back(std::make_shared<Sequence>(Sequence{shared, choice}));
+    sequence.tokens = choice == 0 ? std::exchange(request.prompt, {}) : choices.front()->tokens;
+    if (!request.filters.empty()) sequence.filter = std::move(request.filters[choice]);
+  }
+  shared->request = std::move(request);
+  shared->listener = std::move(listener);
+
+  const std::scoped_lock lock(mutex_);
+  shared->id = std::exchange(next_id_, next_id_ + choices.size());
+  for (std::shared_ptr<Sequence>& sequence : choices) {
+    sequence->seed = shared->request.sampling.seed.value_or(mix_bits(options_.seed) + shared->id) + sequence->choice;
     arrivals_.push_back(std::move(sequence));
   }
   mail_.notify_one();
-  return last_id_;
+  return shared->id;
 }
 
-void Engine::cancel_choice(RequestId id, int choice) {
+void Engine::post(const Cancellation& cancellation) {
   const std::scoped_lock lock(mutex_);
-  cancellations_.emplace_back(id, choice);
+  cancellations_.push_back(cancellation);
   mail_.notify_one();
 }
 
 bool Engine::take_mail(bool wait) {
-  std::vector<std::pair<RequestId, int>> cancellations;
+  std::vector<std::shared_ptr<Sequence>> arrivals;
+  std::vector<Cancellation> cancellations;
   bool stopping = false;
   {
     std::unique_lock lock(mutex_);
     stats_ = scheduler_.stats();
     if (wait) mail_.wait(lock, [&] { return stopping_ || !arrivals_.empty() || !cancellations_.empty(); });
-    for (std::shared_ptr<Sequence>& sequence : arrivals_) scheduler_.add(std::move(sequence));
-    arrivals_.clear();
-    stats_ = scheduler_.stats();
+    stats_.waiting += static_cast<int>(arrivals_.size());
+    arrivals.swap(arrivals_);
     cancellations.swap(cancellations_);
     stopping = stopping_;
   }
-  for (const auto& [id, choice] : cancellations) {
-    for (const std::shared_ptr<Sequence>& sequence : scheduler_.all()) {
-      if (sequence->id != id || (choice != kEveryChoice && sequence->choice != choice)) continue;
-      scheduler_.retire(*sequence);
-      sequence->listener = nullptr;
-    }
+  for (std::shared_ptr<Sequence>& sequence : arrivals) scheduler_.add(std::move(sequence));
+  for (const Cancellation& cancellation : cancellations) {
+    const auto is_meant = [&](const Sequence& one) {
+      return one.shared->id == cancellation.id && one.choice == cancellation.choice.value_or(one.choice);
+    };
+    for (const std::shared_ptr<Sequence>& sequence : sequences_that(scheduler_, is_meant)) scheduler_.retire(*sequence);
   }
   return !stopping;
 }
@@ -118,175 +134,119 @@ void Engine::work() {
     healthy_ = false;
   }
   for (bool more = true; more;) {
-    more = take_mail(scheduler_.idle() && outbox_.empty());
-    for (const std::shared_ptr<Sequence>& sequence : scheduler_.all()) end(sequence, cause);
+    more = take_mail(scheduler_.sequences().empty() && outbox_.empty());
+    while (!scheduler_.sequences().empty()) fail_request(*scheduler_.sequences().front()->shared, cause);
     deliver();
   }
 }
 
-// While a GPU runs one step, this thread reports the one before and plans the next.
+// A GPU never waits for this thread. A step is sent while the one before still runs, and takes that one's tokens on the
+// device. What its rows want back follows once those tokens are committed, as grammars and penalties depend on them.
 void Engine::run_steps() {
-  Batch batch;
-  for (bool more = true; more;) {
-    Step step = scheduler_.launch(batch);
-    if (batch.empty()) {
-      deliver();
-      more = take_mail(scheduler_.idle());
-      batch = scheduler_.plan();
-      continue;
-    }
-    if (!model_.overlaps()) deliver();
-    step.draws = draws_of(batch);
-    model_.start(step, std::ranges::any_of(batch, [&](const Turn& turn) { return needs_logits(turn); }));
-    deliver();
-    more = take_mail(false);
-    std::vector<Row> rows = rows_of(batch);
-    Batch next = scheduler_.plan();
-
-    const StepOutput output = model_.finish();
-    const auto vocab = static_cast<size_t>(output.logits.empty() ? 0 : options_.vocab);
-    const auto decide_row = [&](int64_t row, int thread) {
-      decide(rows[row], output.best[row], output.logits.subspan(row * vocab, vocab), samplers_[thread]);
-    };
-    if (vocab == 0 || rows.size() == 1) {
-      for (int64_t row = 0; row < std::ssize(rows); ++row) decide_row(row, 0);
-    } else {
-      pool_.for_each(std::ssize(rows), decide_row);
-    }
-    conclude(batch, rows);
-    batch = std::move(next);
+  Batch in_flight;
+  while (take_mail(scheduler_.sequences().empty() && in_flight.empty())) {
+    Batch batch = scheduler_.schedule();
+    if (!batch.empty()) model_.forward(batch.step);
+    commit(in_flight);
+    if (!batch.empty()) sample(batch);
+    in_flight = std::move(batch);
+    if (!model_.asynchronous()) commit(in_flight);
   }
 }
 
-// This depends on the sequence alone, so that a seed gives the same tokens in any company.
-bool Engine::device_chooses(const Sequence& sequence) const {
-  const Request& request = sequence.request;
-  return !sequence.filter && !must_not_stop(sequence) && !adjusts_logits(request.sampling) &&
-         (is_greedy(request.sampling) || model_.draws_tokens());
-}
-
-bool Engine::needs_logits(const Turn& turn) const {
-  if (turn.outputs > (turn.yields_token ? 1 : 0)) return true;
-  return turn.yields_token && (turn.sequence->request.logprobs || !device_chooses(*turn.sequence));
-}
-
-std::vector<TokenDraw> Engine::draws_of(const Batch& batch) const {
-  std::vector<TokenDraw> draws;
-  for (const Turn& turn : batch) {
-    draws.resize(draws.size() + turn.outputs);
-    if (turn.yields_token && device_chooses(*turn.sequence)) draws.back() = device_draw(draw_of(*turn.sequence));
-  }
-  if (std::ranges::all_of(draws, [](const TokenDraw& draw) { return draw.temperature == 0; })) draws.clear();
-  return draws;
-}
-
-std::vector<Engine::Row> Engine::rows_of(const Batch& batch) {
-  std::vector<Row> rows;
-  for (const Turn& turn : batch) {
-    Sequence& sequence = *turn.sequence;
-    for (int position = turn.end_position() - turn.outputs; position < turn.end_position(); ++position) {
-      rows.push_back({&sequence, position});
+void Engine::sample(const Batch& batch) {
+  builder_.clear();
+  for (const Chunk& chunk : batch.chunks) {
+    Sequence& sequence = *chunk.sequence;
+    const int scores_end = chunk.end_position - (chunk.yields_token ? 1 : 0);
+    for (int position = chunk.end_position - chunk.outputs; position < scores_end; ++position) {
+      builder_.add_score(sequence.tokens[position + 1], *sequence.request().prompt_logprobs);
     }
-    if (!turn.yields_token) continue;
-    rows.back().yields_token = true;
+    if (!chunk.yields_token) continue;
     try {
-      if (sequence.filter && !sequence.done) rows.back().allowed = sequence.filter->allowed();
+      if (!sequence.done && sequence.request().max_tokens > 0) {
+        builder_.add_next_token(sequence);
+        continue;
+      }
     } catch (const Error& error) {
-      rows.back().error = error.what();
-      rows.back().request_at_fault = true;
+      fail_request(*sequence.shared, error.what(), true);
     }
+    builder_.add_unused();
   }
-  return rows;
+  model_.sample(builder_.sampling());
 }
 
-void Engine::decide(Row& row, const BestToken& best, std::span<const float> logits, Sampler& sampler) const {
-  const Sequence& sequence = *row.sequence;
-  const Request& request = sequence.request;
-  if (sequence.done || !row.error.empty()) return;
-  if (best.token == kNonFiniteLogits) {
-    row.error =
-        fmt::format("the model gave non-finite logits at position {}. `nibble check --deep` finds the weights at fault",
-                    row.position);
-    return;
-  }
-  if (!row.yields_token) {
-    row.result =
-        sampler.score(logits, sequence.tokens[row.position + 1], std::min(*request.prompt_logprobs, options_.vocab));
-    return;
-  }
-  if (request.max_tokens == 0) return;
-  row.result.token = best.token;
-  try {
-    if (!device_chooses(sequence)) {
-      Draw draw = draw_of(sequence);
-      draw.allowed = row.allowed;
-      if (must_not_stop(sequence)) draw.forbidden = request.stop_tokens;
-      row.result.token = sampler.sample(logits, draw);
-    }
-    if (request.logprobs) {
-      row.result = sampler.score(logits, row.result.token, std::min(*request.logprobs, options_.vocab));
-    }
-  } catch (const Error& error) {
-    row.error = error.what();
-    row.request_at_fault = true;
-  }
-}
-
-void Engine::conclude(const Batch& batch, std::vector<Row>& rows) {
-  auto row = rows.begin();
-  for (const Turn& turn : batch) {
-    for (const auto last = row + turn.outputs; row != last; ++row) {
-      if (turn.sequence->done) continue;
-      if (!row->error.empty()) {
-        end(turn.sequence, std::move(row->error), row->request_at_fault);
-      } else if (row->yields_token) {
-        advance(turn.sequence, *row);
+// Takes in what the batch's step gave, and leaves the batch empty.
+void Engine::commit(Batch& batch) {
+  if (batch.empty()) return;
+  const StepOutput output = model_.output();
+  size_t row = 0;
+  for (const Chunk& chunk : batch.chunks) {
+    RequestState& shared = *chunk.sequence->shared;
+    for (int position = chunk.end_position - chunk.outputs; position < chunk.end_position; ++position, ++row) {
+      const bool scores = !chunk.yields_token || position + 1 < chunk.end_position;
+      // The prompt's scores also serve the other choices.
+      if (chunk.sequence->done && !scores) continue;
+      if (output.tokens[row].token == kNonFiniteLogits) {
+        fail_request(
+            shared,
+            fmt::format(
+                "the model gave non-finite logits at position {}. `nibble check --deep` finds the weights at fault",
+                position));
+      } else if (scores) {
+        shared.prompt_scores.push_back(scored_token(output, builder_.sampling().rows[row], row));
       } else {
-        turn.sequence->opening.prompt.push_back(std::move(row->result));
+        advance(chunk.sequence, scored_token(output, builder_.sampling().rows[row], row));
       }
     }
   }
+  batch = {};
+  deliver();
 }
 
-void Engine::advance(const std::shared_ptr<Sequence>& sequence, Row& row) {
-  const Request& request = sequence->request;
-  Progress progress = std::exchange(sequence->opening, {});
-  sequence->awaits_token = false;
+void Engine::advance(const std::shared_ptr<Sequence>& sequence, ScoredToken token) {
+  const Request& request = sequence->request();
+  Progress progress{.choice = sequence->choice};
+  if (sequence->generated() == 0) {
+    RequestState& shared = *sequence->shared;
+    progress.prompt = request.choices == 1 ? std::move(shared.prompt_scores) : shared.prompt_scores;
+    progress.cached_tokens = shared.cached_tokens;
+    progress.queue_seconds = *sequence->queue_seconds;
+  }
+  --sequence->uncommitted;
   if (request.max_tokens > 0) {
-    const int32_t token = row.result.token;
-    sequence->tokens.push_back(token);
-    progress.token = std::move(row.result);
-    if (std::ranges::count(request.stop_tokens, token) != 0) progress.finish = Finish::stop_token;
+    sequence->tokens.push_back(token.token);
+    if (std::ranges::count(request.stop_tokens, token.token) != 0) progress.finish = Finish::stop_token;
+    progress.token = std::move(token);
   }
   if (!progress.finish && sequence->generated() >= request.max_tokens) progress.finish = Finish::length;
   try {
     if (sequence->filter && !progress.finish) sequence->filter->accept(sequence->tokens.back());
   } catch (const Error& error) {
-    return end(sequence, error.what(), true);
+    return fail_request(*sequence->shared, error.what(), true);
   }
   if (progress.finish) scheduler_.retire(*sequence);
   outbox_.emplace_back(sequence, std::move(progress));
 }
 
-void Engine::end(const std::shared_ptr<Sequence>& sequence, std::string error, bool request_at_fault) {
-  scheduler_.retire(*sequence);
-  outbox_.emplace_back(
-      sequence, Progress{.finish = Finish::error, .error = std::move(error), .request_at_fault = request_at_fault});
+void Engine::fail_request(const RequestState& request, const std::string& error, bool request_at_fault) {
+  for (const auto& sequence :
+       sequences_that(scheduler_, [&](const Sequence& one) { return one.shared.get() == &request; })) {
+    scheduler_.retire(*sequence);
+    outbox_.emplace_back(
+        sequence,
+        Progress{
+            .choice = sequence->choice, .finish = Finish::error, .error = error, .request_at_fault = request_at_fault});
+  }
 }
 
 void Engine::deliver() {
-  if (outbox_.empty()) return;
   {
     // Whoever hears that a request is over finds its pages free.
     const std::scoped_lock lock(mutex_);
     stats_ = scheduler_.stats();
   }
-  for (auto& [sequence, progress] : outbox_) {
-    progress.choice = sequence->choice;
-    const bool last = progress.finish.has_value();
-    if (sequence->listener) sequence->listener(std::move(progress));
-    if (last) sequence->listener = nullptr;
-  }
+  for (auto& [sequence, progress] : outbox_) sequence->shared->listener(std::move(progress));
   outbox_.clear();
 }
 

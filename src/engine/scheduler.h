@@ -1,62 +1,78 @@
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <vector>
 
 #include "engine/sequence.h"
+#include "plan/memory_plan.h"
 
 namespace nibble {
 
 // One sequence's part of a step. Its last `outputs` positions get logits.
-struct Turn {
+struct Chunk {
   std::shared_ptr<Sequence> sequence;
-  int first_position = 0;
-  int rows = 0;
+  int end_position = 0;
   int outputs = 0;
-  bool yields_token = false;
-
-  int end_position() const { return first_position + rows; }
+  bool yields_token = false;  // from the last of them; the others score the prompt
 };
 
-using Batch = std::vector<Turn>;
+struct Batch {
+  std::vector<Chunk> chunks;
+  Step step;
 
-// Continuous batching, first come first served. Prompts are cut into chunks that share steps with decoding, and
-// when pages run out, the youngest sequence gives up its own and is computed again later.
+  bool empty() const { return chunks.empty(); }
+};
+
+// Continuous batching with chunked prefill. Sequences stand in line by priority, and then by arrival.
+//
+// Each running sequence gets a row. Half of the remaining rows go to prompts in their order, so that none starves, and
+// the rest to those with the least left to compute, so that a short one need not wait for a long one. When pages run
+// out, the last in line gives up its own and is computed again later.
 class Scheduler {
  public:
-  Scheduler(const MemoryPlan& memory, bool share_prefixes);
+  Scheduler(const MemoryPlan& memory, bool prefix_caching);
 
+  // The choices of a request come one after another.
   void add(std::shared_ptr<Sequence> sequence);
   // Frees its pages and marks it done.
   void retire(Sequence& sequence);
-  std::shared_ptr<Sequence> find(RequestId id) const;
-  std::vector<std::shared_ptr<Sequence>> all() const;
-  bool idle() const { return running_.empty() && waiting_.empty(); }
+  const std::vector<std::shared_ptr<Sequence>>& sequences() const { return line_; }
 
-  // May be called while a step is in flight: it assumes that each sequence will go on.
-  Batch plan();
-  // Once the step before is over: drops the sequences that ended meanwhile, and counts the rest as computed. The
-  // step's page tables are valid until the next call.
-  Step launch(Batch& batch);
+  // Counts the step as computed. One earlier step may still be uncommitted: its sequences are taken to go on.
+  Batch schedule();
 
   EngineStats stats() const;
 
  private:
-  struct Room {
-    int tokens = 0;
+  struct Budget {
+    int rows = 0;
     int outputs = 0;
   };
 
-  static Turn turn_for(const std::shared_ptr<Sequence>& sequence, const Room& room);
-  bool claim_pages(const Turn& turn);
-  void preempt_youngest();
-  bool admit_next(const Room& room, Batch& batch);
+  void keep_running(Budget& budget);
+  // Gives the longest prompt that may pass those in line.
+  int serve_in_order(Budget& budget);
+  void serve_shortest(Budget& budget, int longest_passing);
+  static void grant(Sequence& sequence, Budget& budget);
+
+  bool may_start(size_t place) const;
+  // Nothing if it now runs. Otherwise the pages that it lacks: 0 or less if only --max-num-seqs is in the way.
+  std::optional<int64_t> try_admit(Sequence& sequence);
+  bool make_way(size_t place, int64_t lacking);
+  int64_t pages_promised(const Sequence& sequence) const;
+  int64_t pages_behind(size_t place, bool only_lower_priority) const;
+  void preempt(Sequence& sequence);
+
+  Batch launch();
+  void fork_choices(size_t place);
 
   StepLimits limits_;
   PagedCache cache_;
-  std::vector<std::shared_ptr<Sequence>> running_;  // oldest first
-  std::deque<std::shared_ptr<Sequence>> waiting_;
+  std::vector<std::shared_ptr<Sequence>> line_;
+  int running_ = 0;
+  // For the step that is being planned.
+  bool admitting_ = true;
+  std::vector<PageCopy> copies_;
   EngineStats totals_;
 };
 

@@ -1,39 +1,59 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "base/stopwatch.h"
 #include "engine/cache/paged_cache.h"
 #include "engine/request.h"
+#include "engine/sampling/penalties.h"
 
 namespace nibble {
 
-// A request on its way through the engine.
-struct Sequence {
+// What the choices of a request share.
+struct RequestState {
   RequestId id = 0;
-  Request request;  // its prompt has moved to `tokens`
-  int choice = 0;
-  std::shared_ptr<TokenFilter> filter;
+  Request request;  // its prompt and its filters have moved to the sequences
   Listener listener;
-  uint64_t seed = 0;
+  int prompt_length = 0;
   Stopwatch since_arrival;
 
-  std::vector<int32_t> tokens;
-  int prompt_length = 0;
-  bool awaits_token = false;  // from the step in flight
+  // One choice computes the prompt for all.
+  bool started = false;
+  bool prefilled = false;
+  int cached_tokens = 0;
+  int scored = 0;  // positions whose logits have scored the next prompt token, once the step in flight is over
+  std::vector<ScoredToken> prompt_scores;
+};
+
+// One choice of a request, on its way through the engine.
+struct Sequence {
+  std::shared_ptr<RequestState> shared;
+  int choice = 0;
+  uint64_t seed = 0;
+  std::shared_ptr<TokenFilter> filter;  // or none
+  Penalties penalties;
+
+  std::vector<int32_t> tokens;  // the prompt, and the output that has been committed
+  int uncommitted = 0;          // further tokens, of steps in flight
+  int output_row = 0;           // of the last of those, in its step
   bool done = false;
 
-  PageClaim claim;
+  // The scheduler's.
+  bool running = false;
+  PageTables pages;
   int computed = 0;  // positions in the cache, once the step in flight is over
-  int scored = 0;    // likewise, positions whose logits have scored the next prompt token
-  bool started = false;
-  Progress opening;  // gathers what the first Progress carries
+  int cached = 0;    // while it waits: positions that the prefix cache had on its arrival
+  int rows = 0;      // in the step that is being planned
+  std::optional<double> queue_seconds;
 
-  int generated() const { return static_cast<int>(tokens.size()) - prompt_length; }
-  int length() const { return static_cast<int>(tokens.size()) + (awaits_token ? 1 : 0); }
-  bool awaits_last_token() const { return awaits_token && generated() + 1 >= request.max_tokens; }
-  bool scores_prompt() const { return request.prompt_logprobs && scored < prompt_length - 1; }
+  const Request& request() const { return shared->request; }
+  int prompt_length() const { return shared->prompt_length; }
+  int generated() const { return static_cast<int>(tokens.size()) - prompt_length(); }
+  int length() const { return static_cast<int>(tokens.size()) + uncommitted; }
+  bool awaits_last_token() const { return uncommitted > 0 && generated() + uncommitted >= request().max_tokens; }
+  bool scores_prompt() const { return request().prompt_logprobs && shared->scored < prompt_length() - 1; }
 };
 
 }  // namespace nibble

@@ -8,25 +8,25 @@
 namespace nibble {
 
 // One for each file in families/. Each takes the text model's own part of the config.
-DecoderSpec describe_gemma3(const Config& config);
-DecoderSpec describe_gemma4(const Config& config);
-DecoderSpec describe_glm4_moe(const Config& config);
-DecoderSpec describe_gpt_oss(const Config& config);
-DecoderSpec describe_laguna(const Config& config);
-DecoderSpec describe_llama(const Config& config);
-DecoderSpec describe_llama4(const Config& config);
-DecoderSpec describe_mistral(const Config& config);
-DecoderSpec describe_mixtral(const Config& config);
-DecoderSpec describe_phi3(const Config& config);
-DecoderSpec describe_qwen2(const Config& config);
-DecoderSpec describe_qwen3(const Config& config);
-DecoderSpec describe_qwen3_moe(const Config& config);
+ModelSpec describe_gemma3(const Config& config);
+ModelSpec describe_gemma4(const Config& config);
+ModelSpec describe_glm4_moe(const Config& config);
+ModelSpec describe_gpt_oss(const Config& config);
+ModelSpec describe_laguna(const Config& config);
+ModelSpec describe_llama(const Config& config);
+ModelSpec describe_llama4(const Config& config);
+ModelSpec describe_mistral(const Config& config);
+ModelSpec describe_mixtral(const Config& config);
+ModelSpec describe_phi3(const Config& config);
+ModelSpec describe_qwen2(const Config& config);
+ModelSpec describe_qwen3(const Config& config);
+ModelSpec describe_qwen3_moe(const Config& config);
 
 namespace {
 
 struct Family {
   std::string_view model_type;
-  DecoderSpec (*describe)(const Config&);
+  ModelSpec (*describe)(const Config&);
 };
 
 constexpr std::array kFamilies = {
@@ -52,7 +52,7 @@ Config with_defaults(const Config& config, std::string_view json) {
   return config.filled_from(Config::parse(json, "the family's defaults"));
 }
 
-DecoderSpec describe_decoder(const Config& model) {
+ModelSpec describe_model(const Config& model) {
   const Config text = model["text_config"].or_else(model);
   const Config type = text["model_type"].or_else(model["model_type"]);
   std::string name = type.text();
@@ -65,7 +65,7 @@ DecoderSpec describe_decoder(const Config& model) {
     const std::string wrapper = model["text_config"] ? fmt::format(" (inside {})", model["model_type"].json()) : "";
     type.refuse(fmt::format("nibble does not serve that family{}. It serves {}", wrapper, fmt::join(names, ", ")));
   }
-  DecoderSpec spec = family->describe(text);
+  ModelSpec spec = family->describe(text);
   spec.family = name;
   spec.head_may_be_tied = spec.head_may_be_tied || model["tie_word_embeddings"].flag_or(false);
   spec.trained_in_bf16 =

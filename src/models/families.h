@@ -1,12 +1,12 @@
 #pragma once
 
 #include "checkpoint/config.h"
-#include "models/decoder_spec.h"
+#include "models/model_spec.h"
 
 namespace nibble {
 
 // From config.json. Throws an Error that names a family or a setting that nibble does not implement.
-DecoderSpec describe_decoder(const Config& model);
+ModelSpec describe_model(const Config& model);
 
 // `config`, with transformers' defaults for the keys that it leaves out.
 Config with_defaults(const Config& config, std::string_view json);

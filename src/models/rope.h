@@ -3,7 +3,7 @@
 #include <string_view>
 
 #include "checkpoint/config.h"
-#include "models/decoder_spec.h"
+#include "models/model_spec.h"
 
 namespace nibble {
 

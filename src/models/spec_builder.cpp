@@ -25,25 +25,28 @@ Activation read_activation(const Config& value) {
 SpecBuilder::SpecBuilder(Config config, float norm_offset)
     : config_(std::move(config)),
       layers_(size_up_to(config_["num_hidden_layers"], kMaxLayers)),
+      activation_(read_activation(config_.any_of({"hidden_activation", "hidden_act"}))),
       epsilon_(static_cast<float>(config_["rms_norm_eps"].positive_or(1e-6))),
       norm_offset_(norm_offset) {
-  spec_.hidden = config_["hidden_size"].size();
+  spec_.decoder.hidden = config_["hidden_size"].size();
   spec_.vocab = config_["vocab_size"].size();
   spec_.max_context = spec_.default_context = config_["max_position_embeddings"].size();
-  spec_.activation = read_activation(config_.any_of({"hidden_activation", "hidden_act"}));
   spec_.head_may_be_tied = config_["tie_word_embeddings"].flag_or(false);
-  spec_.embedding = matrix("embed_tokens", spec_.vocab, spec_.hidden, ModuleClass::embedding);
-  spec_.head = matrix("lm_head", spec_.vocab, spec_.hidden);
-  spec_.final_norm = norm("norm");
-  spec_.layers.reserve(layers_);
+  spec_.decoder.embedding = matrix("embed_tokens", spec_.vocab, spec_.decoder.hidden, ModuleClass::embedding);
+  spec_.decoder.head = matrix("lm_head", spec_.vocab, spec_.decoder.hidden);
+  spec_.decoder.final_norm = norm("norm");
 }
 
-LayerSpec& SpecBuilder::add_layer(std::string_view feed_forward_norm) {
+void SpecBuilder::add_layer() {
   ++layer_;
-  LayerSpec& layer = spec_.layers.emplace_back();
-  layer.attention_norm = norm("input_layernorm");
-  layer.feed_forward_norm = norm(feed_forward_norm);
-  return layer;
+  spec_.decoder.layers.emplace_back();
+}
+
+BlockSpec& SpecBuilder::add_block(std::string_view input_norm, Body body, std::string_view output_norm) {
+  BlockSpec& block = spec_.decoder.layers.back().emplace_back(BlockSpec{.body = std::move(body)});
+  if (!input_norm.empty()) block.norm = norm(input_norm);
+  if (!output_norm.empty()) block.output_norm = norm(output_norm);
+  return block;
 }
 
 Config SpecBuilder::layer_entry(const Config& list) const {
@@ -93,7 +96,7 @@ VectorId SpecBuilder::vector(const std::vector<std::string_view>& names, int64_t
 }
 
 NormSpec SpecBuilder::norm(std::string_view module, int size) {
-  const VectorId weight = vector({fmt::format("{}.weight", module)}, size == 0 ? spec_.hidden : size);
+  const VectorId weight = vector({fmt::format("{}.weight", module)}, size == 0 ? spec_.decoder.hidden : size);
   spec_.vectors.back().offset = norm_offset_;
   return {weight, epsilon_};
 }
@@ -108,7 +111,8 @@ AttentionMath SpecBuilder::attention_math(const AttentionOptions& options) const
   AttentionMath math{.mask = mask_of(options.layer_type), .kv_source = options.kv_source, .gate = options.gate};
   math.q_heads = options.q_heads != 0 ? options.q_heads : config_["num_attention_heads"].size();
   math.kv_heads = options.kv_heads != 0 ? options.kv_heads : config_["num_key_value_heads"].size_or(math.q_heads);
-  math.head_dim = options.head_dim != 0 ? options.head_dim : config_["head_dim"].size_or(spec_.hidden / math.q_heads);
+  math.head_dim =
+      options.head_dim != 0 ? options.head_dim : config_["head_dim"].size_or(spec_.decoder.hidden / math.q_heads);
   if (math.q_heads > kMaxHeads || math.q_heads % math.kv_heads != 0) {
     fail(
         "config.json gives layer {} {} query heads (num_attention_heads) and {} KV heads (num_key_value_heads). The "
@@ -134,7 +138,7 @@ AttentionSpec SpecBuilder::attention(const AttentionOptions& options) {
       rope.table.long_after != 0 ? std::min(rope.table.long_after, spec_.max_context) : spec_.max_context;
   attention.rope = std::move(rope.table);
 
-  const int64_t hidden = spec_.hidden;
+  const int64_t hidden = spec_.decoder.hidden;
   int64_t fused_row = 0;
   const auto projection = [&](const std::string& name, int64_t rows, bool bias) {
     if (rows == 0) return kAbsent;
@@ -159,7 +163,7 @@ AttentionSpec SpecBuilder::attention(const AttentionOptions& options) {
 }
 
 MlpSpec SpecBuilder::mlp(const std::vector<std::string_view>& modules, int64_t width, bool bias) {
-  const int64_t hidden = spec_.hidden;
+  const int64_t hidden = spec_.decoder.hidden;
   std::vector<Place> gate;
   std::vector<Place> up;
   std::vector<Place> down;
@@ -172,11 +176,11 @@ MlpSpec SpecBuilder::mlp(const std::vector<std::string_view>& modules, int64_t w
   const std::string role = modules.front().find("shared") != std::string_view::npos ? "shared_expert." : "mlp.";
   return {add_matrix(role + "gate_proj", width, hidden, std::move(gate), bias),
           add_matrix(role + "up_proj", width, hidden, std::move(up), bias),
-          add_matrix(role + "down_proj", hidden, width, std::move(down), bias)};
+          add_matrix(role + "down_proj", hidden, width, std::move(down), bias), activation_};
 }
 
 MlpSpec SpecBuilder::experts(int count, const ExpertOptions& options) {
-  const int64_t hidden = spec_.hidden;
+  const int64_t hidden = spec_.decoder.hidden;
   const int64_t width = options.width;
   // `fused` is where it lies in a module that holds both gate and up, or is alone.
   const auto projection = [&](const std::string& name, const std::string& numbered, const ModuleShape& shape,
@@ -201,7 +205,7 @@ MlpSpec SpecBuilder::experts(int count, const ExpertOptions& options) {
   return {projection("gate_proj", "w1", {width, hidden}, {"gate_up_proj", {2 * width, hidden}, 0, step}),
           projection("up_proj", "w3", {width, hidden},
                      {"gate_up_proj", {2 * width, hidden}, options.interleaved ? 1 : width, step}),
-          projection("down_proj", "w2", {hidden, width}, {"down_proj", {hidden, width}})};
+          projection("down_proj", "w2", {hidden, width}, {"down_proj", {hidden, width}}), activation_};
 }
 
 MoeSpec SpecBuilder::moe(const std::vector<std::string_view>& routers, ModuleClass router_class,
@@ -214,9 +218,9 @@ MoeSpec SpecBuilder::moe(const std::vector<std::string_view>& routers, ModuleCla
   std::vector<Place> places;
   places.reserve(routers.size());
   for (const std::string_view name : routers) {
-    places.push_back({std::string(name), {moe.math.experts, spec_.hidden, router_class}});
+    places.push_back({std::string(name), {moe.math.experts, spec_.decoder.hidden, router_class}});
   }
-  moe.router = add_matrix("router", moe.math.experts, spec_.hidden, std::move(places), options.bias);
+  moe.router = add_matrix("router", moe.math.experts, spec_.decoder.hidden, std::move(places), options.bias);
   moe.experts = experts(moe.math.experts, options);
   return moe;
 }

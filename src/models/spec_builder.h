@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "checkpoint/config.h"
-#include "models/decoder_spec.h"
+#include "models/model_spec.h"
 #include "models/rope.h"
 
 namespace nibble {
@@ -48,12 +48,15 @@ class SpecBuilder {
   // `norm_offset` is 1 where norms multiply by 1 + weight.
   explicit SpecBuilder(Config config, float norm_offset = 0);
 
-  DecoderSpec& spec() { return spec_; }
-  DecoderSpec finish() { return std::move(spec_); }
+  ModelSpec& spec() { return spec_; }
+  ModelSpec finish() { return std::move(spec_); }
   int layers() const { return layers_; }
+  Activation activation() const { return activation_; }
 
-  // From here on, names are relative to the next layer. It has the baseline's two norms.
-  LayerSpec& add_layer(std::string_view feed_forward_norm = "post_attention_layernorm");
+  // From here on, names are relative to the next layer.
+  void add_layer();
+  // The norms are the names of their modules, or empty for none.
+  BlockSpec& add_block(std::string_view input_norm, Body body, std::string_view output_norm = "");
 
   // The next layer's entry in a list that has one for each layer; nothing if there is no list.
   Config layer_entry(const Config& list) const;
@@ -81,9 +84,10 @@ class SpecBuilder {
   MlpSpec experts(int count, const ExpertOptions& options);
 
   Config config_;
-  DecoderSpec spec_;
+  ModelSpec spec_;
   int layers_;
   int layer_ = kAbsent;
+  Activation activation_;
   float epsilon_;
   float norm_offset_;
 };

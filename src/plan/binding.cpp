@@ -12,21 +12,21 @@ namespace {
 
 class Binder {
  public:
-  Binder(const DecoderSpec& spec, const TensorStore& store, Format& format, Findings& findings)
+  Binder(const ModelSpec& spec, const TensorStore& store, Format& format, Findings& findings)
       : spec_(spec), format_(format), findings_(findings), ledger_(store), prefix_(find_decoder_prefix(store)) {}
 
   Binding bind(bool fp8_cache) {
     binding_.matrices.resize(spec_.matrices.size());
     bind_ends();
     for (MatrixId id = 0; id < std::ssize(spec_.matrices); ++id) {
-      if (id != spec_.embedding && id != spec_.head) bind_matrix(id, modules_of(spec_.matrices[id]));
+      if (id != spec_.decoder.embedding && id != spec_.decoder.head) bind_matrix(id, modules_of(spec_.matrices[id]));
     }
     for (const VectorSpec& vector : spec_.vectors) {
       Plane& plane = binding_.vectors.emplace_back();
       findings_.attempt([&] { plane = read_vector(vector); });
       binding_.parameters += vector.size;
     }
-    binding_.kv_scales.resize(spec_.layers.size());
+    binding_.kv_scales.resize(spec_.decoder.layers.size());
     if (fp8_cache) bind_kv_scales();
     if (findings_.ok()) findings_.attempt([&] { format_.finish(); });
     account_for_the_rest();
@@ -60,19 +60,20 @@ class Binder {
   // The head sits beside the decoder, or beside any module that wraps it. A stored head is used even where the
   // config ties it, as it may differ.
   void bind_ends() {
-    const Place& bare_head = spec_.matrices[spec_.head].places.front();
+    const Place& bare_head = spec_.matrices[spec_.decoder.head].places.front();
     std::vector<Place> heads = {bare_head};
     for (size_t dot = prefix_.find('.'); dot != std::string::npos; dot = prefix_.find('.', dot + 1)) {
       heads.push_back({prefix_.substr(0, dot + 1) + bare_head.module, bare_head.shape});
     }
     if (prefix_.starts_with("language_model.")) std::swap(heads[0], heads[1]);
-    std::vector<Place> tables = modules_of(spec_.matrices[spec_.embedding]);
+    std::vector<Place> tables = modules_of(spec_.matrices[spec_.decoder.embedding]);
     const bool tied = spec_.head_may_be_tied && !(any_exists(heads) && any_exists(tables));
     if (tied) tables.insert(tables.end(), heads.begin(), heads.end());
 
-    bind_matrix(spec_.embedding, tables);
-    if (!tied) return bind_matrix(spec_.head, heads);
-    QuantMatrix& head = binding_.matrices[spec_.head].emplace_back(binding_.matrices[spec_.embedding].front());
+    bind_matrix(spec_.decoder.embedding, tables);
+    if (!tied) return bind_matrix(spec_.decoder.head, heads);
+    QuantMatrix& head =
+        binding_.matrices[spec_.decoder.head].emplace_back(binding_.matrices[spec_.decoder.embedding].front());
     findings_.attempt([&] { format_.add_transforms(module_at(heads.front(), 0), head); });
     binding_.head_is_embedding = !head.has_transforms();
   }
@@ -146,11 +147,11 @@ class Binder {
   }
 
   void bind_kv_scales() {
-    for (int layer = 0; layer < std::ssize(spec_.layers); ++layer) {
-      const AttentionSpec& attention = spec_.layers[layer].attention;
-      if (attention.cache_layer != layer) continue;
+    for (const AttentionSpec* attention : spec_.decoder.bodies<AttentionSpec>()) {
+      if (attention->math.kv_source == KvSource::other_layer) continue;
+      const int layer = attention->cache_layer;
       KvScaleTensors& scales = binding_.kv_scales[layer];
-      scales = {take_kv_scale(attention.module, 'k'), take_kv_scale(attention.module, 'v')};
+      scales = {take_kv_scale(attention->module, 'k'), take_kv_scale(attention->module, 'v')};
       if (!format_.kv_scales_apply()) scales.key = nullptr;
       if (scales.key == nullptr || scales.value == nullptr) {
         findings_.notes.add(fmt::format("layer {} lacks a usable KV scale, so its FP8 cache runs at scale 1", layer));
@@ -208,7 +209,7 @@ class Binder {
     entry->bytes += std::ssize(tensor.bytes);
   }
 
-  const DecoderSpec& spec_;
+  const ModelSpec& spec_;
   Format& format_;
   Findings& findings_;
   Ledger ledger_;
@@ -230,12 +231,12 @@ float read_kv_scale(const Tensor* scales) {
   return std::ranges::max(values);
 }
 
-Binding bind_weights(const DecoderSpec& spec, const TensorStore& store, Format& format, bool fp8_cache,
+Binding bind_weights(const ModelSpec& spec, const TensorStore& store, Format& format, bool fp8_cache,
                      Findings& findings) {
   return Binder(spec, store, format, findings).bind(fp8_cache);
 }
 
-Binding imagine_weights(const DecoderSpec& spec) {
+Binding imagine_weights(const ModelSpec& spec) {
   Binding binding{.head_is_embedding = spec.head_may_be_tied};
   for (const MatrixSpec& matrix : spec.matrices) {
     binding.matrices.emplace_back(
@@ -243,10 +244,10 @@ Binding imagine_weights(const DecoderSpec& spec) {
         QuantMatrix{.rows = {matrix.rows}, .cols = {matrix.cols}, .codes = {.element = Element::bf16, .bits = 16}});
     binding.parameters += matrix.rows * matrix.cols * matrix.copies;
   }
-  if (binding.head_is_embedding) binding.parameters -= int64_t{spec.vocab} * spec.hidden;
+  if (binding.head_is_embedding) binding.parameters -= int64_t{spec.vocab} * spec.decoder.hidden;
   binding.stored_bytes = 2 * binding.parameters;
   binding.vectors.resize(spec.vectors.size());
-  binding.kv_scales.resize(spec.layers.size());
+  binding.kv_scales.resize(spec.decoder.layers.size());
   return binding;
 }
 

@@ -6,7 +6,7 @@
 
 #include "base/findings.h"
 #include "checkpoint/tensor_store.h"
-#include "models/decoder_spec.h"
+#include "models/model_spec.h"
 #include "quant/quant_matrix.h"
 
 namespace nibble {
@@ -42,10 +42,10 @@ struct Binding {
 
 // Every weight that the spec needs must be stored, and every stored tensor must be used or set aside with a reason.
 // Anything else is a problem, and leaves a matrix without codes.
-Binding bind_weights(const DecoderSpec& spec, const TensorStore& store, Format& format, bool fp8_cache,
+Binding bind_weights(const ModelSpec& spec, const TensorStore& store, Format& format, bool fp8_cache,
                      Findings& findings);
 
 // For random weights where there is only a config: every matrix is BF16, and has no data.
-Binding imagine_weights(const DecoderSpec& spec);
+Binding imagine_weights(const ModelSpec& spec);
 
 }  // namespace nibble

@@ -4,11 +4,11 @@
 
 namespace nibble {
 
-void check_values(const DecoderSpec& spec, const Binding& binding, ThreadPool& pool, Findings& findings) {
+void check_values(const ModelSpec& spec, const Binding& binding, ThreadPool& pool, Findings& findings) {
   std::vector<const QuantMatrix*> matrices;
   for (MatrixId id = 0; id < std::ssize(binding.matrices); ++id) {
     for (const QuantMatrix& matrix : binding.matrices[id]) {
-      if (matrix.codes && !(id == spec.head && binding.head_is_embedding)) matrices.push_back(&matrix);
+      if (matrix.codes && !(id == spec.decoder.head && binding.head_is_embedding)) matrices.push_back(&matrix);
     }
   }
   // Gathered first, so that the report does not depend on the threads' order.

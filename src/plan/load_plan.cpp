@@ -52,7 +52,7 @@ LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& optio
   std::optional<QuantSettings> settings;
   std::unique_ptr<Format> format;
   if (findings.attempt([&] { model = read_model_config(folder, options.overrides); })) {
-    findings.attempt([&] { plan.spec = describe_decoder(model); });
+    findings.attempt([&] { plan.spec = describe_model(model); });
     findings.attempt([&] {
       settings = find_quant_settings(folder, model, findings);
       plan.quantization = describe(*settings);

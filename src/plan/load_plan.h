@@ -28,7 +28,7 @@ struct LoadPlan {
   PlanOptions options;
   Findings findings;
   std::string quantization;
-  std::optional<DecoderSpec> spec;
+  std::optional<ModelSpec> spec;
   std::unique_ptr<TensorStore> store;  // backends may use its files in place
   std::optional<Binding> binding;
   std::vector<RankShard> shards;

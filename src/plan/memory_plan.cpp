@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/numbers.h"
+#include "plan/lowering.h"
 
 namespace nibble {
 namespace {
@@ -32,7 +33,6 @@ class MemoryPlanner {
   MemoryPlanner(const LoadPlan& plan, const DeviceCosts& costs, const MemoryBudget& budget,
                 const MemoryOptions& options)
       : plan_(plan), spec_(*plan.spec), costs_(costs), options_(options), result_{.budget = budget} {
-    group_layers();
     for (int rank = 0; rank < plan.options.ranks; ++rank) ranks_.push_back(measure_rank(rank));
   }
 
@@ -59,34 +59,26 @@ class MemoryPlanner {
   struct Rank {
     int64_t weights = 0;
     WorkShape work;
-    std::array<BufferShape, kBufferRoles> buffers;
-    std::vector<int64_t> page_bytes;  // of all a group's layers
+    std::vector<BufferShape> buffers;
+    int64_t page_bytes = 0;
   };
 
-  void group_layers() {
-    for (const LayerSpec& layer : spec_.layers) {
-      const Mask& mask = layer.attention.math.mask;
-      auto group = std::ranges::find(result_.groups, mask, &CacheGroup::mask);
-      if (group == result_.groups.end()) group = result_.groups.insert(group, {mask});
-      result_.group_of_layer.push_back(static_cast<int>(group - result_.groups.begin()));
-    }
+  Rank measure_rank(int index) {
+    Program program = lower(plan_, {.rank = index, .column_multiple = costs_.column_multiple()});
+    if (index == 0) result_.layout = lay_out_caches(program.caches, costs_);
+    Rank rank{.work = work_shape(program),
+              .buffers = program.buffers,
+              .page_bytes = result_.layout.place(program.caches, costs_, 1).bytes()};
+    for (const ProgramMatrix& matrix : program.matrices) rank.weights += costs_.matrix_bytes(matrix.encoding);
+    for (const ProgramVector& vector : program.vectors) rank.weights += vector.part.count * 4;
+    return rank;
   }
 
-  Rank measure_rank(int index) const {
-    const Encodings encodings = planned_encodings(plan_, index, costs_.column_multiple());
-    Rank rank{.work = model_work(plan_, index, encodings), .buffers = buffer_shapes(spec_, plan_.shards[index])};
-    for (MatrixId id = 0; id < std::ssize(encodings); ++id) {
-      if (id == spec_.head && plan_.binding->head_is_embedding) continue;
-      for (const Encoding& encoding : encodings[id]) rank.weights += costs_.matrix_bytes(encoding);
-    }
-    for (const VectorSpec& vector : spec_.vectors) rank.weights += vector.size * 4;
-    rank.page_bytes.resize(result_.groups.size());
-    for (int layer = 0; layer < std::ssize(spec_.layers); ++layer) {
-      if (spec_.layers[layer].attention.cache_layer != layer) continue;
-      const CacheShape shape = cache_shape(plan_, result_, index, layer);
-      rank.page_bytes[shape.group] += costs_.page_bytes(shape);
-    }
-    return rank;
+  // What so many sequences can hold, if they share no page.
+  int64_t pages_for(int64_t sequences, int64_t context, int64_t step_tokens) const {
+    const CacheLayout& layout = result_.layout;
+    const int64_t windows = std::ranges::count_if(layout.groups, [](const Mask& mask) { return mask.span != 0; });
+    return sequences * (layout.pages_held(context) + windows) + windows * ceil_div(step_tokens, kPageTokens);
   }
 
   StepLimits limits_for(int64_t context) const {
@@ -99,35 +91,28 @@ class MemoryPlanner {
             .sequences = std::min(sequences, tokens),
             .output_rows = std::min(std::max(sequences, kMinOutputRows), tokens),
             .context = static_cast<int>(context),
-            .cache_groups = static_cast<int>(result_.groups.size())};
+            .cache_groups = static_cast<int>(result_.layout.groups.size()),
+            .table_entries = pages_for(sequences, context, tokens)};
   }
 
-  // Each group gets `level` pages, but enough for one longest sequence and no more than a full batch can hold.
-  int64_t pages_at(const CacheGroup& group, const StepLimits& limits, int64_t level) const {
-    const int64_t fewest = pages_held(group.mask, limits.context, limits.tokens);
-    // One sequence more lets a finished prompt stay cached while a full batch runs.
-    const int64_t most =
-        (limits.sequences + 1) * pages_held(group.mask, limits.context, 1) + ceil_div(limits.tokens, kPageTokens);
-    return std::max(fewest, std::min(level, most));
+  // Enough for one longest sequence, and no more than a full batch can use. One sequence more than that lets a finished
+  // prompt stay cached meanwhile.
+  int64_t pool_pages(const StepLimits& limits, int64_t wanted) const {
+    return std::max(result_.layout.pages_held(limits.context, limits.tokens),
+                    std::min(wanted, pages_for(limits.sequences + 1, limits.context, limits.tokens)));
   }
 
-  RankMemory memory_at(const Rank& rank, const StepLimits& limits, int64_t level) const {
-    WorkShape work = rank.work;
-    work.limits = limits;
-    RankMemory memory{rank.weights, result_.budget.runtime_bytes + costs_.scratch_bytes(work)};
-    for (const BufferShape& shape : rank.buffers) {
-      if (shape.width != 0) memory.workspace += costs_.buffer_bytes(shape, limits.tokens);
-    }
-    for (size_t group = 0; group < rank.page_bytes.size(); ++group) {
-      memory.cache += rank.page_bytes[group] * pages_at(result_.groups[group], limits, level);
-    }
+  RankMemory memory_at(const Rank& rank, const StepLimits& limits, int64_t wanted) const {
+    RankMemory memory{rank.weights, result_.budget.runtime_bytes + costs_.scratch_bytes(rank.work, limits),
+                      rank.page_bytes * pool_pages(limits, wanted)};
+    for (const BufferShape& shape : rank.buffers) memory.workspace += costs_.buffer_bytes(shape, limits.tokens);
     return memory;
   }
 
-  bool fits(int64_t context, int64_t level, int64_t cache_limit) const {
+  bool fits(int64_t context, int64_t wanted, int64_t cache_limit) const {
     const StepLimits limits = limits_for(context);
     return std::ranges::all_of(ranks_, [&](const Rank& rank) {
-      const RankMemory memory = memory_at(rank, limits, level);
+      const RankMemory memory = memory_at(rank, limits, wanted);
       return memory.total() <= result_.budget.bytes && (cache_limit == 0 || memory.cache <= cache_limit);
     });
   }
@@ -139,10 +124,10 @@ class MemoryPlanner {
       cache_limit =
           options_.cpu_cache_bytes != 0 ? options_.cpu_cache_bytes : kUsualCpuCacheBytes / plan_.options.ranks;
     }
-    const int64_t level = largest_that(kMaxPages, [&](int64_t pages) { return fits(context, pages, cache_limit); });
+    const int64_t wanted = largest_that(kMaxPages, [&](int64_t pages) { return fits(context, pages, cache_limit); });
     result_.limits = limits_for(context);
-    for (CacheGroup& group : result_.groups) group.pages = static_cast<int>(pages_at(group, result_.limits, level));
-    for (const Rank& rank : ranks_) result_.ranks.push_back(memory_at(rank, result_.limits, level));
+    result_.pages = static_cast<int>(pool_pages(result_.limits, wanted));
+    for (const Rank& rank : ranks_) result_.ranks.push_back(memory_at(rank, result_.limits, wanted));
   }
 
   void report_shortage(int64_t context, Findings& findings) const {
@@ -171,7 +156,7 @@ class MemoryPlanner {
   }
 
   const LoadPlan& plan_;
-  const DecoderSpec& spec_;
+  const ModelSpec& spec_;
   const DeviceCosts& costs_;
   MemoryOptions options_;
   MemoryPlan result_;
@@ -185,15 +170,8 @@ MemoryPlan plan_memory(const LoadPlan& plan, const DeviceCosts& costs, const Mem
   return MemoryPlanner(plan, costs, budget, options).finish(findings);
 }
 
-CacheShape cache_shape(const LoadPlan& plan, const MemoryPlan& memory, int rank, int layer) {
-  const AttentionMath& math = plan.shards[rank].attention[layer].math;
-  return {math.kv_heads, math.head_dim, memory.group_of_layer[layer], plan.options.fp8_cache};
-}
-
-int64_t pages_held(const Mask& mask, int64_t length, int64_t step_tokens) {
-  const int64_t all = ceil_div(length, kPageTokens);
-  // A window need not start on a page's border.
-  return mask.kind == MaskKind::causal ? all : std::min(all, ceil_div(mask.span - 1 + step_tokens, kPageTokens) + 1);
+int64_t MemoryPlan::max_concurrency() const {
+  return std::min<int64_t>(pages / layout.pages_held(limits.context), limits.sequences);
 }
 
 }  // namespace nibble

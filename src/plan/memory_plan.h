@@ -3,7 +3,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "plan/work_shape.h"
+#include "plan/load_plan.h"
+#include "plan/program/cache_layout.h"
 
 namespace nibble {
 
@@ -24,12 +25,6 @@ struct MemoryBudget {
   bool gpu = false;           // a GPU's cache fills its budget, while a CPU's leaves room for others
 };
 
-// Layers with the same mask keep the same positions, and so share page tables.
-struct CacheGroup {
-  Mask mask;
-  int pages = 0;
-};
-
 struct RankMemory {
   int64_t weights = 0;
   int64_t workspace = 0;
@@ -42,18 +37,16 @@ struct MemoryPlan {
   MemoryBudget budget;
   StepLimits limits;
   int64_t longest_context = 0;  // that would fit; 0 if none would
-  std::vector<CacheGroup> groups;
-  std::vector<int> group_of_layer;
+  CacheLayout layout;
+  int pages = 0;  // the same on every rank
   std::vector<RankMemory> ranks;
+
+  // How many sequences that fill the context can run at once.
+  int64_t max_concurrency() const;
 };
 
 // For a plan without problems. What does not fit is a problem that says what would.
 MemoryPlan plan_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryBudget& budget,
                        const MemoryOptions& options, Findings& findings);
-
-CacheShape cache_shape(const LoadPlan& plan, const MemoryPlan& memory, int rank, int layer);
-
-// The most pages that one sequence holds when it has `length` tokens and advances by at most `step_tokens`.
-int64_t pages_held(const Mask& mask, int64_t length, int64_t step_tokens);
 
 }  // namespace nibble

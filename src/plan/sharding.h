@@ -3,9 +3,10 @@
 #include <vector>
 
 #include "base/range.h"
-#include "models/decoder_spec.h"
+#include "models/model_spec.h"
 #include "quant/quant_matrix.h"
 
+// Tensor and expert parallelism.
 namespace nibble {
 
 struct MatrixShard {
@@ -17,19 +18,19 @@ struct MatrixShard {
   QuantMatrix cut(const QuantMatrix& whole) const;
 };
 
-struct AttentionShard {
-  AttentionMath math;  // with this rank's head counts
-  Range q_heads;
+// One rank's part of a model, by MatrixId.
+using RankShard = std::vector<MatrixShard>;
+
+struct HeadShard {
+  Range q;
+  Range kv;
 };
 
-// One rank's part of a model.
-struct RankShard {
-  std::vector<MatrixShard> matrices;      // by MatrixId
-  std::vector<AttentionShard> attention;  // by layer
-};
+// A rank takes whole KV heads with all their query heads, or else some query heads of one KV head.
+HeadShard split_heads(const AttentionMath& math, int ranks, int rank);
 
 // Cuts fall on the borders of heads, and of scale groups where that leaves the parts nearly even. Throws an Error
 // if there are more ranks than query heads.
-std::vector<RankShard> split_model(const DecoderSpec& spec, int ranks, bool expert_parallel);
+std::vector<RankShard> split_model(const ModelSpec& spec, int ranks, bool expert_parallel);
 
 }  // namespace nibble

@@ -43,7 +43,7 @@ std::string find_decoder_prefix(const TensorStore& store) {
   return std::string(commonest == uses.end() ? "model." : commonest->first);
 }
 
-std::string_view reason_never_needed(std::string_view name, std::string_view prefix, const DecoderSpec& spec) {
+std::string_view reason_never_needed(std::string_view name, std::string_view prefix, const ModelSpec& spec) {
   if (is_other_modality(name)) return "vision and audio; nibble serves text only";
   if (ends_with_any(name, {".inv_freq", ".cos_cached", ".sin_cached"})) {
     return "rotary tables, which follow from the config";
@@ -55,7 +55,8 @@ std::string_view reason_never_needed(std::string_view name, std::string_view pre
   const std::string_view local = name.starts_with(prefix) ? name.substr(prefix.size()) : "";
   size_t layer = 0;
   if (local.starts_with(kLayers)) std::from_chars(local.data() + kLayers.size(), local.data() + local.size(), layer);
-  if (is_draft_module(name) || layer >= spec.layers.size()) return "draft layers and layers beyond num_hidden_layers";
+  if (is_draft_module(name) || layer >= spec.decoder.layers.size())
+    return "draft layers and layers beyond num_hidden_layers";
   const auto unneeded =
       std::ranges::find_if(spec.unneeded, [&](const Unneeded& entry) { return local.starts_with(entry.prefix); });
   return unneeded == spec.unneeded.end() ? std::string_view() : unneeded->reason;

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "checkpoint/tensor_store.h"
-#include "models/decoder_spec.h"
+#include "models/model_spec.h"
 
 // What a tensor's name alone tells.
 namespace nibble {
@@ -13,6 +13,6 @@ namespace nibble {
 std::string find_decoder_prefix(const TensorStore& store);
 
 // Why no text decoder needs this tensor, or empty if that is not known.
-std::string_view reason_never_needed(std::string_view name, std::string_view prefix, const DecoderSpec& spec);
+std::string_view reason_never_needed(std::string_view name, std::string_view prefix, const ModelSpec& spec);
 
 }  // namespace nibble

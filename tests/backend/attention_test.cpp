@@ -60,13 +60,21 @@ void add_norms(PlainAttention& layer) {
 class AttentionRun {
  public:
   AttentionRun(const Target& target, const PlainAttention& layer, const Schedule& schedule, bool shared)
-      : target_(target), layers_{layer}, rig_(target, measure(schedule)) {
+      : target_(target), layers_{layer}, rig_(target, deal_pages(schedule)) {
+    rig_.limits().cache_groups = 3;
+    rig_.limits().table_entries = 3 * int64_t{pages_};
     if (shared) {
       layers_.push_back(layer);
       layers_[1].math.kv_source = KvSource::other_layer;
     }
-    KvCache* cache = rig_->make_cache({layer.math.kv_heads, layer.math.head_dim, 1, layer.fp8}, pages_,
-                                      {layer.key_scale, layer.value_scale});
+    const CacheRef cache = rig_.cache({.kv_heads = layer.math.kv_heads,
+                                       .head_dim = layer.math.head_dim,
+                                       .fp8 = layer.fp8,
+                                       .key_scale = layer.key_scale,
+                                       .value_scale = layer.value_scale,
+                                       .group = 1,
+                                       .parts = layer.math.kv_heads % 4 == 0 ? 1 : 2},
+                                      2 * pages_);
     for (PlainAttention& plain : layers_) {
       const int pairs = plain.math.rotary.pairs;
       for (int pair = 0; pair < pairs; ++pair) plain.frequencies.push_back(std::pow(1e4F, -1.0F * pair / pairs));
@@ -74,6 +82,7 @@ class AttentionRun {
       ops_.push_back({feeds_.back().buffer, plain.math, rig_.load(plain.q_norm), rig_.load(plain.k_norm),
                       rig_.load(plain.v_norm), rig_.load(plain.frequencies), rig_.load(plain.sinks), cache,
                       rig_.buffer(plain.math.q_width(), false)});
+      rig_.add(ops_.back());
     }
     poison_pages();
   }
@@ -83,11 +92,11 @@ class AttentionRun {
     std::vector<std::pair<const Sequence*, int>> rows;  // and the position
     for (const Chunk& chunk : chunks) {
       Sequence& sequence = sequences_[chunk.sequence];
-      step.sequences.push_back(place(sequence, static_cast<int>(rows.size()), chunk.rows));
+      if (step.sequences.size() < 2) move_last_page(sequence, step);
+      place(sequence, rig_.random_step(chunk.rows).tokens, step);
       for (int token = 0; token < chunk.rows; ++token) rows.emplace_back(&sequence, sequence.length++);
     }
-    step.tokens = rig_.random_step(static_cast<int>(rows.size())).tokens;
-    run(step);
+    rig_->forward(step);
 
     const Rounding rounding = target_.rounding();
     for (size_t index = 0; index < layers_.size(); ++index) {
@@ -114,9 +123,8 @@ class AttentionRun {
     PlainAttention::History history;
   };
 
-  // Also deals out the pages, in no order.
-  WorkShape measure(const Schedule& schedule) {
-    const AttentionMath& math = layers_[0].math;
+  // In no order. Gives the most rows of any step.
+  int deal_pages(const Schedule& schedule) {
     std::map<int, int> lengths;
     for (const std::vector<Chunk>& chunks : schedule) {
       int rows = 0;
@@ -126,55 +134,46 @@ class AttentionRun {
       }
       most_rows_ = std::max(most_rows_, rows);
     }
-    Work work(target_, most_rows_, 64);
-    for (const auto& [sequence, length] : lengths) {
-      pages_ += static_cast<int>(ceil_div(length, kPageTokens));
-      work.limits.context = std::max(work.limits.context, length);
-    }
+    for (const auto& [sequence, length] : lengths) pages_ += static_cast<int>(ceil_div(length, kPageTokens));
     const std::vector<int32_t> order = shuffled(pages_, 1);
     auto next = order.begin();
+    spare_page_ = *next++;
     for (const auto& [sequence, length] : lengths) {
       sequences_[sequence].pages.assign(next, next + ceil_div(length, kPageTokens));
       next += ceil_div(length, kPageTokens);
     }
     unused_pages_.resize(pages_);
-    work.add_narrow_feed(math.projected_width());
-    work.limits.cache_groups = 2;
-    work.q_heads = math.q_heads;
-    work.q_width = math.q_width();
-    work.kv_width = math.kv_heads * math.head_dim;
-    work.head_dim = math.head_dim;
-    return work;
+    return most_rows_;
   }
 
-  // The cache follows the second table, which holds no more pages than it must.
-  StepSequence place(const Sequence& sequence, int first_row, int rows) const {
+  // The cache follows the second table, and any second part of it the third. They hold no more pages than they must.
+  void place(const Sequence& sequence, std::span<const int32_t> tokens, Step& step) const {
     const int first = layers_[0].math.mask.first_visible(sequence.length) / kPageTokens;
-    const int64_t end = ceil_div(sequence.length + rows, kPageTokens);
-    const PageTable table = {first, std::span(sequence.pages).subspan(first, end - first)};
-    return {first_row, rows, sequence.length, {{0, std::span(unused_pages_).first(end)}, table}};
+    const int64_t end = ceil_div(sequence.length + std::ssize(tokens), kPageTokens);
+    step.add_sequence(tokens, sequence.length);
+    step.add_table(0, std::span(unused_pages_).first(end));
+    std::vector<int32_t> pages(sequence.pages.begin() + first, sequence.pages.begin() + end);
+    step.add_table(first, pages);
+    for (int32_t& page : pages) page += pages_;
+    step.add_table(first, pages);
+  }
+
+  // As a fork does with a page that is partly filled.
+  void move_last_page(Sequence& sequence, Step& step) {
+    if (sequence.length % kPageTokens == 0) return;
+    int32_t& page = sequence.pages[sequence.length / kPageTokens];
+    step.copies.insert(step.copies.end(), {{page, spare_page_}, {page + pages_, spare_page_ + pages_}});
+    std::swap(page, spare_page_);
   }
 
   void poison_pages() {
-    std::vector<Sequence> fillers;
-    for (int page = 0; page < pages_; ++page) fillers.push_back({.pages = {page}});
+    const std::vector<int32_t> poison(kPageTokens, Rig::kPoisonToken);
     for (int page = 0; page < pages_;) {
       Step step;
-      for (int row = 0; row + kPageTokens <= most_rows_ && page < pages_; row += kPageTokens) {
-        step.sequences.push_back(place(fillers[page++], row, kPageTokens));
-      }
-      step.tokens.assign(step.sequences.size() * kPageTokens, Rig::kPoisonToken);
-      run(step);
+      while (std::ssize(step.tokens) + kPageTokens <= most_rows_ && page < pages_)
+        place({.pages = {page++}}, poison, step);
+      rig_->forward(step);
     }
-  }
-
-  void run(const Step& step) {
-    rig_->run(step, [&] {
-      for (size_t index = 0; index < ops_.size(); ++index) {
-        feeds_[index].issue();
-        rig_->attend(ops_[index]);
-      }
-    });
   }
 
   void remember(const std::vector<Chunk>& chunks, const Step& step, const Results& projected) {
@@ -199,7 +198,8 @@ class AttentionRun {
   std::vector<PlainAttention> layers_;
   std::map<int, Sequence> sequences_;
   std::vector<int32_t> unused_pages_;
-  int pages_ = 0;
+  int pages_ = 1;
+  int32_t spare_page_ = 0;
   int most_rows_ = kPageTokens;
   Rig rig_;
   std::vector<Feed> feeds_;

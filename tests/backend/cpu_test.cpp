@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/cpu/matmul.h"
-#include "backend/cpu/sketch.h"
+#include "backend/cpu/ops/matmul.h"
+#include "backend/cpu/ops/sketch.h"
 #include "backend/rig.h"
 #include "quant/random_source.h"
 #include "support/errors.h"
@@ -25,60 +25,60 @@ constexpr int kPrompt = 150;
 // One layer with every kind of op, in which each sequence has its own pages.
 class SmallModel {
  public:
-  SmallModel(const Target& target, int threads) : rig_(target, Work(target, 700, kHidden), nullptr, threads) {
+  SmallModel(const Target& target, int threads) : rig_(target, 700, nullptr, threads) {
     const std::vector<MatrixSpec> specs = {{kGptq, 96, kHidden}, {kBf16, 48, kHidden}, {kFp8, 48, kHidden},
                                            {kAwq, kHidden, 96},  {kBf16, 3, kHidden},  {kNvfp4, 70, kHidden},
                                            {kInt8, 70, kHidden}, {kNf4, kHidden, 70},  {kBf16, 99, kHidden}};
-    for (const LoadedMatrix& loaded : rig_.load(specs, 0)) matrices_.push_back(loaded.matrix);
-    experts_ = rig_->group_experts({{{matrices_[5], matrices_[6], matrices_[7]},
-                                     {matrices_[6], matrices_[5], matrices_[7]},
-                                     {matrices_[5], matrices_[5], matrices_[7]}}});
+    std::vector<MatrixRef> matrices;
+    for (const LoadedMatrix& loaded : rig_.load(specs, 0)) matrices.push_back(loaded.matrix);
+    const Norm norm = {.epsilon = 1e-5F};
+    const BufferRef hidden = rig_.random_feed(kHidden).buffer;
+    const BufferRef wide = rig_.buffer(192, true);
+    const BufferRef narrow = rig_.buffer(96, true);
+    rig_.add(ProjectOp{hidden, norm, {matrices[0], matrices[1], matrices[2]}, wide});
+    rig_.add(AttentionOp{.projected = wide,
+                         .math = {4, 2, 24, 0.3F, {MaskKind::sliding, 100}, {12, false, 12}},
+                         .frequencies = rig_.load(random_floats(12, 1)),
+                         .cache = rig_.cache({2, 24}, 60),
+                         .output = narrow});
+    rig_.add(ProjectOp{narrow, {}, {matrices[3]}, hidden, true});
+    rig_.add(GatedOp{hidden, norm, matrices[5], matrices[6], Activation::silu, narrow});
+    rig_.add(ProjectOp{narrow, {}, {matrices[7]}, hidden, true});
+    rig_.add(ProjectOp{hidden, norm, {matrices[4]}, narrow});
+    rig_.add(
+        MoeOp{.input = hidden,
+              .width = kHidden,
+              .router_logits = narrow,
+              .router = {3, 3},
+              .experts = {Expert{matrices[5], matrices[6], matrices[7]}, Expert{matrices[6], matrices[5], matrices[7]},
+                          Expert{matrices[5], matrices[5], matrices[7]}},
+              .output = wide});
+    rig_.add(LogitsOp{wide, norm, matrices[8], 30, 0, 99});
     std::iota(pages_.begin(), pages_.end(), 0);
   }
 
   // Returns the logits of the prompt's tokens from `first`, run after the `others` rows of another sequence.
   std::vector<float> run(int first, int count, int others) {
-    Step step = rig_.random_step(others);
-    step.sequences.clear();
-    if (others != 0) step.sequences.push_back({0, others, 0, {{0, std::span(pages_).subspan(20)}}});
-    step.sequences.push_back({others, count, first, {{0, pages_}}});
+    Step step;
+    if (others != 0) {
+      step.add_sequence(rig_.random_step(others).tokens, 0);
+      step.add_table(0, std::span(pages_).subspan(20));
+    }
+    std::vector<int32_t> tokens;
     for (int token = 0; token < count; ++token) {
-      step.tokens.push_back((first + token) * 7 % Rig::kTokens);
+      tokens.push_back((first + token) * 7 % Rig::kTokens);
       step.output_rows.push_back(others + token);
     }
-    rig_->run(step, [&] { issue(); });
-    return {rig_->all_logits().begin(), rig_->all_logits().end()};
+    step.add_sequence(tokens, first);
+    step.add_table(0, pages_);
+    rig_->forward(step);
+    const std::span<const float> logits = rig_.sample({std::vector<SamplingRow>(count, {.wants_logits = true})}).logits;
+    return {logits.begin(), logits.end()};
   }
 
  private:
-  void issue() {
-    const Norm norm = {.epsilon = 1e-5F};
-    const std::span<const Matrix* const> matrices = matrices_;
-    hidden_.issue();
-    rig_->project({hidden_.buffer, norm, matrices.first(3), wide_});
-    rig_->attend({.projected = wide_,
-                  .math = {4, 2, 24, 0.3F, {MaskKind::sliding, 100}, {12, false, 12}},
-                  .frequencies = frequencies_,
-                  .cache = cache_,
-                  .output = narrow_});
-    rig_->project({narrow_, {}, matrices.subspan(3, 1), hidden_.buffer, true});
-    rig_->gated({hidden_.buffer, norm, matrices[5], matrices[6], Activation::silu, narrow_});
-    rig_->project({narrow_, {}, matrices.subspan(7, 1), hidden_.buffer, true});
-    rig_->project({hidden_.buffer, norm, matrices.subspan(4, 1), narrow_});
-    rig_->experts(
-        {.input = hidden_.buffer, .router_logits = narrow_, .router = {3, 3}, .experts = experts_, .output = wide_});
-    rig_->logits({wide_, norm, matrices[8], 30});
-  }
-
   Rig rig_;
-  std::vector<const Matrix*> matrices_;
-  const ExpertSet* experts_ = nullptr;
   std::array<int32_t, 60> pages_{};
-  Feed hidden_ = rig_.random_feed(kHidden);
-  Buffer* wide_ = rig_.buffer(192, true);
-  Buffer* narrow_ = rig_.buffer(96, true);
-  const Vector* frequencies_ = rig_.load(random_floats(12, 1));
-  KvCache* cache_ = rig_->make_cache({2, 24}, 60, {});
 };
 
 TEST(CpuFloat32, ResultsDoNotDependOnBatchesChunksOrThreads) {
@@ -108,16 +108,14 @@ void check_whole_inputs(const Target& target, const Format& format) {
     inputs[at] = std::ldexp(static_cast<float>(value), at / 128 % 3 == 0 ? 4 : -6);
     if (at / kInputs % 3 == 1 && at % 97 == 5 && at % 16 != 3) inputs[at] = value < 0 ? -123456.7F : 234567.8F;
   }
-  Rig rig(target, Work(target, 20, kInputs));
+  Rig rig(target, 20);
   const LoadedMatrix matrix = rig.load({{{format, 70, kInputs}}})[0];
   const Feed input = rig.feed(inputs, kInputs);
-  Buffer* output = rig.buffer(70, true);
+  const BufferRef output = rig.buffer(70, true);
+  rig.add(ProjectOp{input.buffer, {}, {matrix.matrix}, output});
   const Rounding plain = Target{.precision = Precision::float32}.rounding();
   for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 20}) {
-    rig->run(rig.random_step(rows), [&] {
-      input.issue();
-      rig->project({input.buffer, {}, {&matrix.matrix, 1}, output});
-    });
+    rig->forward(rig.random_step(rows));
     const Results given = rig.read(input);
     ASSERT_TRUE(matches(rig.read(output, 70), plain.arithmetic,
                         [&](size_t row) { return matrix.plain.multiply(exact(given[row]), plain); }));
@@ -137,15 +135,13 @@ TEST_P(CpuOps, ARowAloneGivesTheBitsThatItDoesInABatch) {
   std::vector<float> inputs = random_floats(int64_t{Rig::kTokens} * kInputs, 1);
   inputs[7] = 300;
   for (const Format& format : {kGptq, kAwq, kInt8, kMxfp4, kNvfp4, kBf16}) {
-    Rig rig(target(), Work(target(), 2, kInputs));
+    Rig rig(target(), 2);
     const auto pair = rig.load({{{format, kRows, kInputs, false, true}, {kAwq, kRows, kInputs}}}, kRows);
     const Feed input = rig.feed(inputs, kInputs);
-    Buffer* output = rig.buffer(kRows, true);
+    const BufferRef output = rig.buffer(kRows, true);
+    rig.add(GatedOp{input.buffer, {}, pair[0].matrix, pair[1].matrix, Activation::silu, output});
     const auto first_row = [&](std::vector<int32_t> tokens) {
-      rig->run({.tokens = std::move(tokens)}, [&] {
-        input.issue();
-        rig->gated({input.buffer, {}, pair[0].matrix, pair[1].matrix, Activation::silu, output});
-      });
+      rig->forward({.tokens = std::move(tokens)});
       std::vector<float> values = rig.read(output, kRows).values;
       values.resize(kRows);
       return values;
@@ -160,30 +156,26 @@ TEST_P(CpuOps, SparseAndEmptyRows) {
   constexpr int kInputs = 256;
   std::vector<float> inputs = random_floats(int64_t{Rig::kTokens} * kInputs, 1);
   for (size_t at = 0; at < inputs.size(); ++at) inputs[at] *= at * 7 % kInputs < at / kInputs ? 1 : 0;
-  Rig rig(target(), Work(target(), Rig::kTokens, kInputs));
+  Rig rig(target(), Rig::kTokens);
   const LoadedMatrix matrix = rig.load({{{kGptq, 64, kInputs}}})[0];
   const Feed input = rig.feed(inputs, kInputs);
-  Buffer* output = rig.buffer(64, true);
-  rig->run({.tokens = shuffled(Rig::kTokens, 1)}, [&] {
-    input.issue();
-    rig->project({input.buffer, {}, {&matrix.matrix, 1}, output});
-  });
+  const BufferRef output = rig.buffer(64, true);
+  rig.add(ProjectOp{input.buffer, {}, {matrix.matrix}, output});
+  rig->forward({.tokens = shuffled(Rig::kTokens, 1)});
   const Results given = rig.read(input);
   EXPECT_TRUE(matches(rig.read(output, 64), 0,
                       [&](size_t row) { return matrix.plain.multiply(exact(given[row]), target().rounding()); }));
 }
 
 TEST_P(CpuOps, RoundingInputsDoesNotHideNaN) {
-  Rig rig(target(), Work(target(), 1, 128));
+  Rig rig(target(), 1);
   std::vector<float> inputs = random_floats(128, 1);
   inputs[77] = std::nanf("");
   const Feed input = rig.feed(inputs, 128);
-  const Matrix* matrix = rig.load({{{kGptq, 8, 128}}})[0].matrix;
-  Buffer* output = rig.buffer(8, true);
-  rig->run({.tokens = {0}}, [&] {
-    input.issue();
-    rig->project({input.buffer, {}, {&matrix, 1}, output});
-  });
+  const MatrixRef matrix = rig.load({{{kGptq, 8, 128}}})[0].matrix;
+  const BufferRef output = rig.buffer(8, true);
+  rig.add(ProjectOp{input.buffer, {}, {matrix}, output});
+  rig->forward({.tokens = {0}});
   for (const float value : rig.read(output, 8).values) EXPECT_TRUE(std::isnan(value));
 }
 
@@ -268,17 +260,14 @@ struct Tripling final : Communicator {
 
 TEST(CpuBackend, SumsOnlyTheLeadingColumnsOverRanks) {
   const Target target = cpu_targets().back();
-  Tripling group;
-  Rig rig(target, Work(target, 5, 40), &group);
-  const Feed values = rig.random_feed(40);
-  const Step step = rig.random_step(5);
-  rig->run(step, values.issue);
-  std::vector<float> expected = rig.read(values).values;
+  Tripling comm;
+  Rig rig(target, 5, &comm);
+  const std::vector<float> table = random_floats(int64_t{Rig::kTokens} * 40, 1);
+  const Feed values = rig.feed(table, 40);
+  rig.add(AllReduceOp{values.buffer, 25});
+  rig->forward({.tokens = {0, 1, 2, 3, 4}});
+  std::vector<float> expected(table.begin(), table.begin() + 200);
   for (size_t at = 0; at < expected.size(); ++at) expected[at] *= at % 40 < 25 ? 3 : 1;
-  rig->run(step, [&] {
-    values.issue();
-    rig->all_reduce({values.buffer, 25});
-  });
   EXPECT_EQ(rig.read(values).values, expected);
 }
 
@@ -311,9 +300,8 @@ TEST(CpuBackend, ReleasesEachSourceAfterItsLastRow) {
 
 TEST(CpuBackend, CachesMayExceedTheMachinesMemory) {
   const auto backend = open_cpu_backend({});
-  const CacheShape shape = {8, 128};
-  const auto pages = static_cast<int>(2 * backend->memory().total / backend->costs().page_bytes(shape));
-  EXPECT_NE(backend->make_cache(shape, pages, {}), nullptr);
+  constexpr int64_t kSlotBytes = 64 << 10;
+  EXPECT_NO_THROW(backend->allocate_pool({static_cast<int>(2 * backend->memory().total / kSlotBytes), 1, kSlotBytes}));
 }
 
 }  // namespace

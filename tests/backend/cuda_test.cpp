@@ -56,33 +56,31 @@ TEST(CudaLoader, SaysWhyAGpuCannotBeUsed) {
 }
 
 // Sums the leading `width` of 40 columns, in steps whose shapes recur, as those that a graph replays do.
-void check_sums(Communicator& group, int width) {
+void check_sums(Communicator& comm, int width) {
   constexpr int kWidth = 40;
-  Rig rig(kGpu, Work(kGpu, 130, kWidth), &group);
+  Rig rig(kGpu, 130, &comm);
   std::vector<float> table(size_t{Rig::kTokens} * kWidth);
-  for (size_t index = 0; index < table.size(); ++index) table[index] = static_cast<float>(index * (group.rank() + 1));
+  for (size_t index = 0; index < table.size(); ++index) table[index] = static_cast<float>(index * (comm.rank() + 1));
   const Feed values = rig.feed(table, kWidth);
+  rig.add(AllReduceOp{values.buffer, width});
   for (const int rows : {1, 7, 130, 1, 7, 1, 7}) {
     const Step step = rig.random_step(rows);
-    rig->run(step, [&] {
-      values.issue();
-      rig->all_reduce({values.buffer, width});
-    });
+    rig->forward(step);
     std::vector<float> expected;
     for (const int32_t token : step.tokens) {
       for (int col = 0; col < kWidth; ++col) {
-        const int factor = col < width ? group.size() * (group.size() + 1) / 2 : group.rank() + 1;
+        const int factor = col < width ? comm.size() * (comm.size() + 1) / 2 : comm.rank() + 1;
         expected.push_back(static_cast<float>((token * kWidth + col) * factor));
       }
     }
-    EXPECT_EQ(rig.read(values).values, expected) << rows << " rows on rank " << group.rank();
+    EXPECT_EQ(rig.read(values).values, expected) << rows << " rows on rank " << comm.rank();
   }
 }
 
 TEST_F(Gpu, SumsRanksThatShareIt) {
-  const std::vector<std::unique_ptr<Communicator>> groups = make_thread_communicators(3);
+  const std::vector<std::unique_ptr<Communicator>> comms = make_thread_communicators(3);
   std::vector<std::jthread> ranks;
-  for (const std::unique_ptr<Communicator>& group : groups) ranks.emplace_back([&group] { check_sums(*group, 25); });
+  for (const std::unique_ptr<Communicator>& comm : comms) ranks.emplace_back([&comm] { check_sums(*comm, 25); });
 }
 
 TEST_F(Gpu, SumsOneRankThroughNccl) {

@@ -33,17 +33,6 @@ struct ExpertsCase {
   bool present(int expert) const { return present_one_in != 0 && expert % present_one_in == 0; }
 };
 
-WorkShape work_of(const Target& target, const ExpertsCase& test, std::span<const MatrixSpec> specs) {
-  Work work(target, std::ranges::max(test.batches), specs[0].input_width());
-  for (const MatrixSpec& spec : specs) work.add_head_or_expert(spec);
-  for (const ExpertSpec& expert : test.distinct) {
-    work.expert_width = std::max(work.expert_width, expert.down.encoding(target).cols);
-  }
-  work.experts = test.router.math.experts;
-  work.top_k = test.router.math.top_k;
-  return work;
-}
-
 // `matrices` has the gate, up and down of each distinct expert.
 Row plain_mixture(const ExpertsCase& test, const std::vector<LoadedMatrix>& matrices, const Row& input,
                   std::span<const float> logits, const Rounding& rounding) {
@@ -72,17 +61,15 @@ Row plain_mixture(const ExpertsCase& test, const std::vector<LoadedMatrix>& matr
 }
 
 void check_steps(const Target& target, const ExpertsCase& test) {
-  std::vector<MatrixSpec> specs;
-  for (const ExpertSpec& expert : test.distinct) specs.insert(specs.end(), {expert.gate, expert.up, expert.down});
-  Rig rig(target, work_of(target, test, specs));
-  const int hidden = specs[0].input_width();
+  Rig rig(target, std::ranges::max(test.batches));
+  const int hidden = test.distinct[0].gate.input_width();
   std::vector<LoadedMatrix> matrices;
   for (const ExpertSpec& expert : test.distinct) {
     std::ranges::move(rig.load({{expert.gate, expert.up}}, expert.gate.rows), std::back_inserter(matrices));
     std::ranges::move(rig.load({{expert.down}}), std::back_inserter(matrices));
   }
   const RouterMath& router = test.router.math;
-  std::vector<Expert> experts(router.experts);
+  std::vector<std::optional<Expert>> experts(router.experts);
   for (int expert = 0; expert < router.experts; ++expert) {
     const LoadedMatrix* own = &matrices[expert % test.distinct.size() * 3];
     if (test.present(expert)) experts[expert] = {own[0].matrix, own[1].matrix, own[2].matrix};
@@ -95,26 +82,16 @@ void check_steps(const Target& target, const ExpertsCase& test) {
   const Feed logits = rig.feed(logit_table, router.experts);
   const Feed output = rig.feed(earlier, hidden);
   const Feed input = test.in_place ? rig.feed(earlier, hidden) : rig.random_feed(hidden, 3);
-  const ExpertsOp op = {test.in_place ? output.buffer : input.buffer,
-                        rig.load(norm),
-                        logits.buffer,
-                        router,
-                        rig.load(test.router.selection_bias),
-                        rig.load(test.router.expert_factors),
-                        rig->group_experts(experts),
-                        test.activation,
-                        output.buffer,
-                        test.accumulate};
+  rig.add(MoeOp{test.in_place ? output.buffer : input.buffer, hidden, rig.load(norm), logits.buffer, router,
+                rig.load(test.router.selection_bias), rig.load(test.router.expert_factors), experts, test.activation,
+                output.buffer, test.accumulate});
 
   const Rounding rounding = target.rounding();
   std::map<int32_t, Row> known;
   for (size_t index = 0; index < test.batches.size(); ++index) {
     Step step = rig.random_step(test.batches[index]);
     for (int32_t& token : step.tokens) token %= test.tokens;
-    rig->run(step, [&] {
-      for (const Feed* feed : {&input, &logits, &output}) feed->issue();
-      rig->experts(op);
-    });
+    rig->forward(step);
     const Results given = rig.read(input);
     const Results given_logits = rig.read(logits);
     const auto expected = [&](size_t row) {

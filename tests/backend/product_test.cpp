@@ -50,12 +50,9 @@ Row plain_product(const ProductCase& test, const std::vector<LoadedMatrix>& matr
 void check_steps(const Target& target, const ProductCase& test, const std::vector<int>& batches) {
   const int inputs = test.input_width();
   const int width = test.output_width();
-  Work work(target, std::ranges::max(batches), std::max(inputs, test.output == Output::accumulated ? width : 0));
-  work.add_products(test.matrices);
-  if (test.narrow_input) work.add_narrow_feed(inputs);
-  Rig rig(target, work);
+  Rig rig(target, std::ranges::max(batches));
   const std::vector<LoadedMatrix> loaded = rig.load(test.matrices, inputs > 1500 ? 40 : 300);
-  std::vector<const Matrix*> matrices;
+  std::vector<MatrixRef> matrices;
   for (const LoadedMatrix& matrix : loaded) matrices.push_back(matrix.matrix);
   const auto plain_norm = test.norm ? std::optional(random_norm(inputs, 1)) : std::nullopt;
   const std::optional<Norm> norm = rig.load(plain_norm);
@@ -64,20 +61,17 @@ void check_steps(const Target& target, const ProductCase& test, const std::vecto
   const std::vector<float> earlier = random_floats(accumulate ? Rig::kTokens * width : 0, 2);
   const Feed output =
       accumulate ? rig.feed(earlier, width) : Feed{rig.buffer(width, test.output != Output::narrow), width};
+  if (test.activation) {
+    rig.add(GatedOp{input.buffer, norm, matrices[0], matrices[1], *test.activation, output.buffer});
+  } else {
+    rig.add(ProjectOp{input.buffer, norm, matrices, output.buffer, accumulate});
+  }
 
   const Rounding rounding = target.rounding();
   Memo reference([&](const Row& row) { return plain_product(test, loaded, normalize(row, plain_norm), rounding); });
   for (size_t index = 0; index < batches.size(); ++index) {
     const Step step = rig.random_step(batches[index]);
-    rig->run(step, [&] {
-      input.issue();
-      if (accumulate) output.issue();
-      if (test.activation) {
-        rig->gated({input.buffer, norm, matrices[0], matrices[1], *test.activation, output.buffer});
-      } else {
-        rig->project({input.buffer, norm, matrices, output.buffer, accumulate});
-      }
-    });
+    rig->forward(step);
     const Results given = rig.read(input);
     const auto expected = [&](size_t row) {
       Row sums = reference(given[row]);

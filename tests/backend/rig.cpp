@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 #include <cstdlib>
+#include <mutex>
 #include <numbers>
 #include <numeric>
 
@@ -157,41 +158,21 @@ void TableSource::read(int64_t first_row, int64_t rows, const RowBlock& block) c
   std::copy_n(in_place() + first_row * encoding_.bytes_per_row(), rows * encoding_.bytes_per_row(), block.codes);
 }
 
-Work::Work(const Target& target, int most_tokens, int hidden_width)
-    : WorkShape{.limits = {.tokens = most_tokens,
-                           .sequences = most_tokens,
-                           .output_rows = 1,
-                           .context = most_tokens + 1},
-                .vocab = Rig::kTokens + 1,
-                .hidden = hidden_width},
-      target_(target) {
-  add_head_or_expert({kBf16, vocab, hidden});
-}
-
-void Work::add_products(std::span<const MatrixSpec> siblings) {
-  int64_t rows = 0;
-  int64_t weights = 0;
-  for (const MatrixSpec& spec : siblings) {
-    add_head_or_expert(spec);
-    rows += spec.rows;
-    weights += spec.rows * spec.encoding(target_).cols;
+Rig::Rig(const Target& target, int max_tokens, Communicator* comm, int threads)
+    : target_(target), limits_{max_tokens, max_tokens, max_tokens, max_tokens + 1}, pool_(threads) {
+  static std::mutex environment;  // ranks are threads
+  std::unique_lock lock(environment, std::defer_lock);
+  if (!target.gpu()) {
+    lock.lock();
+    setenv("NIBBLE_CPU_ISA", target.instruction_set.c_str(), 1);
   }
-  product_rows = std::max(product_rows, rows);
-  product_weights = std::max(product_weights, weights);
-}
-
-void Work::add_head_or_expert(const MatrixSpec& spec) {
-  product_cols = std::max(product_cols, spec.encoding(target_).cols);
-  transforms |= spec.transforms.changes_input() || spec.transforms.output;
-}
-
-void Work::add_narrow_feed(int width) { add_products({{{kBf16, width, kNarrowFeedInputs}}}); }
-
-Rig::Rig(const Target& target, const WorkShape& work, Communicator* comm, int threads)
-    : target_(target), pool_(threads) {
-  if (!target.gpu()) setenv("NIBBLE_CPU_ISA", target.instruction_set.c_str(), 1);
   backend_ = open_backend(target.device, {.precision = target.precision, .pool = &pool_, .comm = comm});
-  backend_->reserve(work);
+}
+
+MatrixRef Rig::keep(const Matrix* matrix, const MatrixLoad& load) {
+  program_.matrices.push_back({load.source->encoding(), load.transforms != nullptr});
+  matrices_.push_back(matrix);
+  return static_cast<MatrixRef>(matrices_.size()) - 1;
 }
 
 std::vector<LoadedMatrix> Rig::load(std::span<const MatrixSpec> specs, int64_t checked_rows) {
@@ -210,31 +191,46 @@ std::vector<LoadedMatrix> Rig::load(std::span<const MatrixSpec> specs, int64_t c
   std::vector<LoadedMatrix> loaded;
   for (size_t index = 0; index < specs.size(); ++index) {
     const MatrixSource& source = *loads[index].source;
-    loaded.push_back({matrices[index], &source, {source, biases[index], specs[index].transforms, checked_rows}});
+    loaded.push_back(
+        {keep(matrices[index], loads[index]), &source, {source, biases[index], specs[index].transforms, checked_rows}});
   }
   return loaded;
 }
 
-const Matrix* Rig::load_table(std::span<const float> values, int64_t width) {
-  sources_.push_back(std::make_unique<TableSource>(target_, values, width));
-  return backend_->load_matrices({{{sources_.back().get()}}})[0];
+MatrixRef Rig::load_table(std::span<const float> values, int64_t width) {
+  const MatrixLoad load = {sources_.emplace_back(std::make_unique<TableSource>(target_, values, width)).get()};
+  return keep(backend_->load_matrices({&load, 1})[0], load);
 }
 
-const Vector* Rig::load(const std::vector<float>& values) const {
-  return values.empty() ? nullptr : backend_->load_vector(values);
+VectorRef Rig::load(const std::vector<float>& values) {
+  if (values.empty()) return kAbsent;
+  program_.vectors.push_back({values});
+  return static_cast<VectorRef>(program_.vectors.size()) - 1;
 }
 
-std::optional<Norm> Rig::load(const std::optional<PlainNorm>& norm) const {
+std::optional<Norm> Rig::load(const std::optional<PlainNorm>& norm) {
   if (!norm) return std::nullopt;
   return Norm{load(norm->weight), norm->epsilon};
 }
 
-Buffer* Rig::buffer(int width, bool float32) const { return backend_->make_buffer({width + 24, float32}); }
+BufferRef Rig::buffer(int width, bool float32) {
+  program_.buffers.push_back({width + 24, float32});
+  return static_cast<BufferRef>(program_.buffers.size()) - 1;
+}
+
+CacheRef Rig::cache(KvCache cache, int pages) {
+  cache.plane = 1;
+  cache.offset = 1024;
+  backend_->allocate_pool({pages, 2, backend_->costs().page_bytes(cache) / cache.kv_heads * cache.part_heads() + 1536});
+  program_.caches = {cache};
+  return 0;
+}
 
 Feed Rig::feed(std::vector<float> table, int width) {
   table.resize(size_t{kTokens + 1} * width, std::numeric_limits<float>::quiet_NaN());
   const EmbedOp op = {.table = load_table(table, width), .output = buffer(width, true)};
-  return {op.output, width, [this, op] { backend_->embed(op); }};
+  add(op);
+  return {op.output, width};
 }
 
 Feed Rig::random_feed(int width, float deviation) {
@@ -242,13 +238,21 @@ Feed Rig::random_feed(int width, float deviation) {
 }
 
 Feed Rig::narrow_feed(int width) {
-  const Feed input = random_feed(kNarrowFeedInputs, 2);
-  const Matrix* matrix = load({{{kBf16, width, kNarrowFeedInputs}}}, 0)[0].matrix;
-  Buffer* output = buffer(width, false);
-  return {output, width, [this, input, matrix, output] {
-            input.issue();
-            backend_->project({.input = input.buffer, .matrices = {&matrix, 1}, .output = output});
-          }};
+  const ProjectOp op = {.input = random_feed(kNarrowFeedInputs, 2).buffer,
+                        .matrices = {load({{{kBf16, width, kNarrowFeedInputs}}}, 0)[0].matrix},
+                        .output = buffer(width, false)};
+  add(op);
+  return {op.output, width};
+}
+
+Executable* Rig::operator->() {
+  if (!executable_) executable_ = backend_->compile(program_, matrices_, limits_);
+  return executable_.get();
+}
+
+StepOutput Rig::sample(const Sampling& sampling) {
+  (*this)->sample(sampling);
+  return (*this)->output();
 }
 
 Step Rig::random_step(int rows) {
@@ -260,9 +264,7 @@ Step Rig::random_step(int rows) {
   return step;
 }
 
-Results Rig::read(const Buffer* buffer, int width) const {
-  return {backend_->read_buffer(*buffer, width), static_cast<size_t>(width)};
-}
+Results Rig::read(BufferRef buffer, int width) { return {(*this)->read(buffer, width), static_cast<size_t>(width)}; }
 
 const Row& Memo::operator()(std::span<const float> input) {
   const auto [entry, fresh] = known_.try_emplace({input.begin(), input.end()});

@@ -94,16 +94,15 @@ class TableSource final : public MatrixSource {
 };
 
 struct LoadedMatrix {
-  const Matrix* matrix = nullptr;
+  MatrixRef matrix = kAbsent;
   const MatrixSource* source = nullptr;
   PlainMatrix plain;
 };
 
 // A buffer that every step fills from its tokens.
 struct Feed {
-  Buffer* buffer = nullptr;
+  BufferRef buffer = kAbsent;
   int width = 0;
-  std::function<void()> issue;
 };
 
 // What a buffer held after a step.
@@ -114,54 +113,56 @@ struct Results {
   std::span<const float> operator[](size_t row) const { return std::span(values).subspan(row * width, width); }
 };
 
-// What a backend must be told in advance, gathered from the matrices of a case.
-struct Work : WorkShape {
-  Work(const Target& target, int most_tokens, int hidden_width);
-  void add_products(std::span<const MatrixSpec> siblings);
-  void add_head_or_expert(const MatrixSpec& spec);
-  // For Rig::narrow_feed.
-  void add_narrow_feed(int width);
-
- private:
-  Target target_;
-};
-
-// A backend, with the means to fill its buffers through its own ops.
+// A backend and a program for it, with the means to fill its buffers through its own ops.
 class Rig {
  public:
   // Steps draw on few tokens, so that a row's reference can serve again. The next token fills a row with NaN.
   static constexpr int kTokens = 37;
   static constexpr int kPoisonToken = kTokens;
 
-  Rig(const Target& target, const WorkShape& work, Communicator* comm = nullptr, int threads = 3);
+  Rig(const Target& target, int max_tokens, Communicator* comm = nullptr, int threads = 3);
 
-  Backend* operator->() const { return backend_.get(); }
+  Backend& backend() const { return *backend_; }
+  StepLimits& limits() { return limits_; }
 
   // Random weights. About `checked_rows` of each have a reference.
   std::vector<LoadedMatrix> load(std::span<const MatrixSpec> specs, int64_t checked_rows = 300);
-  const Matrix* load_table(std::span<const float> values, int64_t width);
-  const Vector* load(const std::vector<float>& values) const;
-  std::optional<Norm> load(const std::optional<PlainNorm>& norm) const;
+  MatrixRef load_table(std::span<const float> values, int64_t width);
+  VectorRef load(const std::vector<float>& values);
+  std::optional<Norm> load(const std::optional<PlainNorm>& norm);
   // Wider than asked, as buffers are shared between ops.
-  Buffer* buffer(int width, bool float32) const;
+  BufferRef buffer(int width, bool float32);
+  // The only one, but it lies as if there were others around it in the pool.
+  CacheRef cache(KvCache cache, int pages);
+  void add(Op op) { program_.ops.push_back(std::move(op)); }
 
-  // A float32 buffer that takes each token's row of `table`.
+  // These add ops. A float32 buffer that takes each token's row of `table`:
   Feed feed(std::vector<float> table, int width);
   Feed random_feed(int width, float deviation = 1);
   // A buffer that may be narrower than float32, which only a product can fill.
   Feed narrow_feed(int width);
 
+  // The program is compiled at the first use of these.
+  Executable* operator->();
+  StepOutput sample(const Sampling& sampling);
+  Results read(BufferRef buffer, int width);
+  Results read(const Feed& feed) { return read(feed.buffer, feed.width); }
+
   // Prompts and decoding sequences, with random tokens that differ from call to call.
   Step random_step(int rows);
-  Results read(const Buffer* buffer, int width) const;
-  Results read(const Feed& feed) const { return read(feed.buffer, feed.width); }
 
  private:
+  MatrixRef keep(const Matrix* matrix, const MatrixLoad& load);
+
   Target target_;
+  StepLimits limits_;
   uint64_t seed_ = 0;
   ThreadPool pool_;
   std::vector<std::unique_ptr<MatrixSource>> sources_;
   std::unique_ptr<Backend> backend_;
+  Program program_;
+  std::vector<const Matrix*> matrices_;
+  std::unique_ptr<Executable> executable_;
 };
 
 // Remembers the reference for each input.

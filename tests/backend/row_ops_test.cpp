@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backend/bind_ops.h"
 #include "backend/rig.h"
 #include "quant/decode_source.h"
+#include "support/errors.h"
 
 namespace nibble::testing {
 namespace {
@@ -13,16 +15,14 @@ const std::vector<int> kFewBatches = {1, 7, 130, 1, 7};
 
 void check_embedding(const Target& target, const MatrixSpec& spec, int first_token) {
   const int width = spec.input_width();
-  Work work(target, 130, width);
-  work.add_head_or_expert(spec);
-  work.vocab = static_cast<int>(spec.rows);
-  Rig rig(target, work);
+  Rig rig(target, 130);
   const LoadedMatrix table = rig.load({{spec}}, 0)[0];
   const EmbedOp op = {table.matrix, first_token, 73.5F, rig.buffer(width, true)};
+  rig.add(op);
   for (const int rows : kFewBatches) {
     Step step = rig.random_step(rows);
     for (int32_t& token : step.tokens) token = 5 * token + rows % 5;
-    rig->run(step, [&] { rig->embed(op); });
+    rig->forward(step);
     ASSERT_TRUE(matches(rig.read(op.output, width), target.rounding().operand, [&](size_t row) {
       const int64_t index = step.tokens[row] - first_token;
       if (index < 0 || index >= spec.rows) return Row(width);
@@ -45,29 +45,27 @@ TEST_P(Ops, Embed) {
   }
 }
 
-void check_add(const Target& target, AddOp op, const std::optional<PlainNorm>& norm) {
-  Rig rig(target, Work(target, 130, op.width));
+void check_add(const Target& target, AddOp op, const std::optional<PlainNorm>& norm, float scale = 1) {
+  Rig rig(target, 130);
   const std::vector<float> earlier = random_floats(int64_t{Rig::kTokens} * op.width, 1);
   const Feed input = rig.random_feed(op.width, 3);
   const Feed output = rig.feed(earlier, op.width);
   op.input = input.buffer;
   op.output = output.buffer;
   op.norm = rig.load(norm);
+  if (scale != 1) op.scale = rig.load(std::vector{scale});
+  rig.add(op);
   const double error = target.rounding().arithmetic;
   for (const int rows : kFewBatches) {
     const Step step = rig.random_step(rows);
-    rig->run(step, [&] {
-      input.issue();
-      output.issue();
-      rig->add(op);
-    });
+    rig->forward(step);
     const Results given = rig.read(input);
     ASSERT_TRUE(matches(rig.read(output), error, [&](size_t row) {
       Row sums;
       for (int first = 0; first < op.width; first += op.norm_width) {
         for (const Value value : normalize(exact(given[row].subspan(first, op.norm_width)), norm)) {
           const double before = op.accumulate ? earlier[size_t{1} * step.tokens[row] * op.width + sums.size()] : 0;
-          sums.push_back((rounded(value, error) + rounded({before}, error)) * Value{op.scale});
+          sums.push_back((rounded(value, error) + rounded({before}, error)) * Value{scale});
         }
       }
       return sums;
@@ -78,7 +76,7 @@ void check_add(const Target& target, AddOp op, const std::optional<PlainNorm>& n
 TEST_P(Ops, Add) {
   run_case("plain", [] { check_add(target(), {.width = 75, .norm_width = 75}, std::nullopt); });
   run_case("norm and scale",
-           [] { check_add(target(), {.width = 5376, .norm_width = 5376, .scale = 0.7F}, random_norm(5376, 1)); });
+           [] { check_add(target(), {.width = 5376, .norm_width = 5376}, random_norm(5376, 1), 0.7F); });
   run_case("norm with no weight, replacing", [] {
     check_add(target(), {.width = 130, .norm_width = 130, .accumulate = false}, PlainNorm{.epsilon = 1e-6F});
   });
@@ -88,17 +86,14 @@ TEST_P(Ops, Add) {
 void check_modulate(const Target& target, Activation activation) {
   constexpr int kWidth = 75;
   constexpr int kFirstFactor = 150;
-  Rig rig(target, Work(target, 130, 300));
+  Rig rig(target, 130);
   const std::vector<float> gates = random_floats(int64_t{Rig::kTokens} * kWidth, 1, 5);
   const Feed values = rig.feed(gates, kWidth);
   const Feed factors = rig.random_feed(300, 5);
+  rig.add(ModulateOp{values.buffer, kWidth, activation, factors.buffer, kFirstFactor});
   for (const int rows : kFewBatches) {
     const Step step = rig.random_step(rows);
-    rig->run(step, [&] {
-      values.issue();
-      factors.issue();
-      rig->modulate({values.buffer, kWidth, activation, factors.buffer, kFirstFactor});
-    });
+    rig->forward(step);
     const Results given = rig.read(factors);
     ASSERT_TRUE(matches(rig.read(values), target.rounding().operand, [&](size_t row) {
       return activate(activation, exact(std::span(gates).subspan(size_t{kWidth} * step.tokens[row], kWidth)),
@@ -132,15 +127,12 @@ std::vector<int32_t> choose_output_rows(int rows, size_t step) {
 void check_head(const Target& target, const HeadCase& test) {
   const int hidden = test.spec.input_width();
   const auto vocab = static_cast<size_t>(test.spec.output_width());
-  Work work(target, std::ranges::max(test.batches), hidden);
-  work.add_head_or_expert(test.spec);
-  work.vocab = static_cast<int>(vocab);
-  work.limits.output_rows = std::min(work.limits.tokens, 130);
-  Rig rig(target, work);
+  Rig rig(target, std::ranges::max(test.batches));
+  rig.limits().output_rows = std::min(rig.limits().tokens, 130);
   const LoadedMatrix head = rig.load({{test.spec}}, test.checked_rows)[0];
   const PlainNorm norm = random_norm(hidden, 1);
   const Feed input = rig.random_feed(hidden, 4);
-  const LogitsOp op = {input.buffer, *rig.load(std::optional(norm)), head.matrix, test.cap};
+  rig.add(LogitsOp{input.buffer, *rig.load(std::optional(norm)), head.matrix, test.cap, 0, static_cast<int>(vocab)});
   const Rounding rounding = target.rounding();
   Memo reference([&](const Row& row) {
     Row logits = head.plain.multiply(normalize(row, norm), rounding);
@@ -155,16 +147,12 @@ void check_head(const Target& target, const HeadCase& test) {
     Step step = rig.random_step(test.batches[index]);
     step.output_rows = choose_output_rows(test.batches[index], index);
     // A backend may find the best tokens another way when nothing asks for the logits.
-    std::vector<BestToken> best;
-    for (int repeat = 0; repeat < 2; ++repeat) {
-      rig->run(step, [&] {
-        input.issue();
-        rig->logits(op);
-      });
-      const std::span<const BestToken> found = rig->best_tokens();
-      best.assign(found.begin(), found.end());
-    }
-    const std::span<const float> all = rig->all_logits();
+    rig->forward(step);
+    const std::span<const SampledToken> found = rig.sample({std::vector<SamplingRow>(step.output_rows.size())}).tokens;
+    const std::vector<SampledToken> best(found.begin(), found.end());
+    rig->forward(step);
+    const std::span<const float> all =
+        rig.sample({std::vector<SamplingRow>(step.output_rows.size(), {.wants_logits = true})}).logits;
     ASSERT_EQ(best.size(), step.output_rows.size());
     ASSERT_EQ(all.size(), step.output_rows.size() * vocab);
     if (all.empty()) continue;
@@ -176,7 +164,6 @@ void check_head(const Target& target, const HeadCase& test) {
       const std::span<const float> values = logits[row];
       const auto largest = std::ranges::max_element(values);
       ASSERT_EQ(best[row].token, largest - values.begin()) << "in output row " << row;
-      ASSERT_EQ(best[row].logit, *largest) << "in output row " << row;
     }
   }
 }
@@ -203,21 +190,15 @@ TEST_P(Ops, BestTokenIsTheFirstOfEqualsAndReportsNonFiniteRows) {
   constexpr int kHidden = 128;
   std::vector<float> weights = random_floats(int64_t{kVocab} * kHidden, 1, 0.01F);
   for (const int64_t token : {77, 78, 1500, 39999}) std::fill_n(&weights[token * kHidden], kHidden, 1.0F);
-  Work work(target(), 3, kHidden);
-  work.vocab = kVocab;
-  work.limits.output_rows = 3;
-  Rig rig(target(), work);
+  Rig rig(target(), 3);
   const Feed input = rig.feed(random_floats(int64_t{Rig::kTokens} * kHidden, 2, 0.1F, 1), kHidden);
-  const LogitsOp op = {input.buffer, {}, rig.load_table(weights, kHidden)};
+  rig.add(LogitsOp{.input = input.buffer, .head = rig.load_table(weights, kHidden), .vocab = kVocab});
   Step step = rig.random_step(3);
   step.output_rows = {0, 1, 2};
   for (const bool poisoned : {true, false, true}) {
     step.tokens[1] = poisoned ? Rig::kPoisonToken : 0;
-    rig->run(step, [&] {
-      input.issue();
-      rig->logits(op);
-    });
-    const std::span<const BestToken> best = rig->best_tokens();
+    rig->forward(step);
+    const std::span<const SampledToken> best = rig.sample({std::vector<SamplingRow>(3)}).tokens;
     ASSERT_EQ(best.size(), 3);
     EXPECT_EQ(best[0].token, 77);
     EXPECT_EQ(best[1].token, poisoned ? kNonFiniteLogits : 77);
@@ -225,14 +206,27 @@ TEST_P(Ops, BestTokenIsTheFirstOfEqualsAndReportsNonFiniteRows) {
   }
 }
 
+TEST(BindOps, NamesAnOpThatTheBackendLacks) {
+  struct {
+    int width = 0;
+    void run(const AddOp& op) { width += op.width; }
+  } runner;
+  std::vector<Op> ops = {AddOp{.width = 3}, AddOp{.width = 4}};
+  for (const auto& call : bind_ops(ops, runner, "an abacus")) call();
+  EXPECT_EQ(runner.width, 7);
+  ops.emplace_back(MoeOp{});
+  EXPECT_TRUE(fails_with([&] { bind_ops(ops, runner, "an abacus"); }, {"'mixture of experts'", "an abacus"}));
+}
+
 TEST_P(Ops, DescribesItsDevice) {
-  const Rig rig(target(), Work(target(), 1, 64));
-  EXPECT_FALSE(rig->name().empty());
-  EXPECT_GT(rig->memory().free, 0);
-  EXPECT_GE(rig->memory().total, rig->memory().free);
+  const Rig rig(target(), 1);
+  const Backend& backend = rig.backend();
+  EXPECT_FALSE(backend.name().empty());
+  EXPECT_GT(backend.memory().free, 0);
+  EXPECT_GE(backend.memory().total, backend.memory().free);
   const Encoding encoding = MatrixSpec{kGptq, 4096, 4096}.encoding(target());
   const auto stored = static_cast<double>(encoding.rows * encoding.bytes_per_row());
-  EXPECT_NEAR(static_cast<double>(rig->costs().matrix_bytes(encoding)), stored, 0.05 * stored);
+  EXPECT_NEAR(static_cast<double>(backend.costs().matrix_bytes(encoding)), stored, 0.05 * stored);
 }
 
 }  // namespace

@@ -4,10 +4,11 @@
 
 #include <algorithm>
 #include <future>
+#include <map>
 #include <random>
 
 #include "base/numbers.h"
-#include "engine/step_message.h"
+#include "engine/ranks/message.h"
 #include "support/errors.h"
 
 namespace nibble::testing {
@@ -20,69 +21,83 @@ constexpr int32_t kFatal = 48;   // breaks the device
 uint64_t entry_for(uint64_t previous, int32_t token) { return mix_bits(previous * 31 + static_cast<uint64_t>(token)); }
 
 // The next token depends on every entry that each mask can see, and an entry on all the tokens before it.
-int32_t next_token(const std::vector<CacheGroup>& groups, int position, FunctionRef<uint64_t(size_t, int)> entry_at) {
+int32_t next_token(const std::vector<Mask>& groups, int position, FunctionRef<uint64_t(size_t, int)> entry_at) {
   uint64_t digest = 0;
   for (size_t g = 0; g < groups.size(); ++g) {
-    for (int seen = groups[g].mask.first_visible(position); seen <= position; ++seen) digest += entry_at(g, seen);
+    for (int seen = groups[g].first_visible(position); seen <= position; ++seen) digest += entry_at(g, seen);
   }
   return static_cast<int32_t>(mix_bits(digest) % kFatal);
 }
 
-// Keeps its entries in real pages, so any page that is wrong, lost or shared too early changes the output.
-// A token that it draws is the draw's top_k.
-class PagedModel final : public Forward {
+// Keeps its entries in real pages of one pool, so any page that is wrong, lost or shared too early changes the output.
+// A row with a temperature gets its best token plus a random number.
+class PagedModel final : public ModelRunner {
  public:
-  PagedModel(MemoryPlan memory, bool overlaps) : memory_(std::move(memory)), overlaps_(overlaps) {
-    for (const CacheGroup& group : memory_.groups) slots_.emplace_back(size_t{kPageTokens} * group.pages);
-  }
+  PagedModel(MemoryPlan memory, bool asynchronous)
+      : memory_(std::move(memory)), asynchronous_(asynchronous), pages_(memory_.pages) {}
 
-  bool overlaps() const override { return overlaps_; }
-  bool draws_tokens() const override { return overlaps_; }
-  StepOutput finish() override { return {best_, logits_}; }
+  bool asynchronous() const override { return asynchronous_; }
+  StepOutput output() override { return {sampled_}; }
 
-  void start(const Step& sent, bool with_logits) override {
-    const std::vector<int32_t> words = encode_step(sent, with_logits);
-    const auto bytes = std::as_bytes(std::span(words));
-    const ReceivedStep received(Bytes(bytes.begin(), bytes.end()));
-    const Step& step = received.step();
+  void forward(const Step& sent) override {
+    auto step = deserialize<Step>(serialize(sent));
     EXPECT_LE(std::ssize(step.tokens), memory_.limits.tokens);
     EXPECT_LE(std::ssize(step.sequences), memory_.limits.sequences);
     EXPECT_LE(std::ssize(step.output_rows), memory_.limits.output_rows);
+    EXPECT_TRUE(asynchronous_ || step.feeds.empty());
     if (std::ranges::count(step.tokens, kFatal) != 0) fail("the device fell off the bus");
+    for (const PageCopy& copy : step.copies) pages_.at(copy.to) = pages_.at(copy.from);
+    for (const TokenFeed& feed : step.feeds) step.tokens.at(feed.row) = sampled_.at(feed.output).token;
     best_.clear();
     for (const StepSequence& sequence : step.sequences) run(step, sequence);
-    logits_.assign(received.with_logits() ? best_.size() * kVocab : 0, 0);
-    for (size_t row = 0; row < logits_.size() / kVocab; ++row) {
-      logits_[row * kVocab + std::max(best_[row].token, 0)] = 5;
+  }
+
+  void sample(const Sampling& sent) override {
+    const auto sampling = deserialize<Sampling>(serialize(sent));
+    ASSERT_EQ(sampling.rows.size(), best_.size());
+    sampled_.clear();
+    for (const SamplingRow& row : sampling.rows) {
+      const int32_t best = best_[sampled_.size()];
+      if (best == kNonFiniteLogits) {
+        sampled_.push_back({best});
+      } else if (row.given_token != kAbsent) {
+        sampled_.push_back({.token = row.given_token, .rank = row.given_token == best ? 1 : 2});
+      } else {
+        sampled_.push_back({row.temperature == 0 ? best : drawn(best, row.random)});
+      }
     }
-    for (size_t row = 0; row < sent.draws.size(); ++row) {
-      if (sent.draws[row].temperature != 0) best_.at(row).token = sent.draws[row].top_k;
-    }
+  }
+
+  static int32_t drawn(int32_t best, uint64_t random) {
+    return static_cast<int32_t>((best + mix_bits(random) % 7) % kFatal);
   }
 
  private:
   void run(const Step& step, const StepSequence& sequence) {
     const auto slot = [&](size_t g, int position) -> uint64_t& {
-      const PageTable& table = sequence.tables.at(g);
-      const int index = position / kPageTokens - table.first;
-      if (index < 0 || index >= std::ssize(table.pages)) fail("no page for position {}", position);
-      return slots_[g].at(size_t{kPageTokens} * table.pages[index] + position % kPageTokens);
+      const PageTable& table = step.tables.at(sequence.first_table + g);
+      const int index = position / kPageTokens - table.first_page;
+      if (index < 0 || index >= table.count) fail("no page for position {}", position);
+      return pages_.at(step.pages.at(table.start + index))[position % kPageTokens];
     };
+    // Groups store different values, so that one cannot pass for another.
+    const auto entry_at = [&](size_t g, int position) { return slot(g, position) - g; };
+    const std::vector<Mask>& groups = memory_.layout.groups;
     for (int i = 0; i < sequence.rows; ++i) {
       const int position = sequence.first_position + i;
       const int32_t token = step.tokens[sequence.first_row + i];
-      const uint64_t entry = entry_for(position == 0 ? 0 : slot(0, position - 1), token);
-      for (size_t g = 0; g < slots_.size(); ++g) slot(g, position) = entry;
+      const uint64_t entry = entry_for(position == 0 ? 0 : entry_at(0, position - 1), token);
+      for (size_t g = 0; g < groups.size(); ++g) slot(g, position) = entry + g;
       if (std::ranges::count(step.output_rows, sequence.first_row + i) == 0) continue;
-      best_.push_back({token == kPoison ? kNonFiniteLogits : next_token(memory_.groups, position, slot)});
+      best_.push_back(token == kPoison ? kNonFiniteLogits : next_token(groups, position, entry_at));
     }
   }
 
   MemoryPlan memory_;
-  bool overlaps_;
-  std::vector<std::vector<uint64_t>> slots_;
-  std::vector<BestToken> best_;
-  std::vector<float> logits_;
+  bool asynchronous_;
+  std::vector<std::array<uint64_t, kPageTokens>> pages_;
+  std::vector<int32_t> best_;
+  std::vector<SampledToken> sampled_;
 };
 
 struct Outcome {
@@ -95,38 +110,50 @@ struct Outcome {
 class Rig {
  public:
   // With no spare pages, the cache holds just one sequence of the longest length.
-  explicit Rig(const std::vector<Mask>& masks, int spare_pages = 200, bool overlaps = true)
+  explicit Rig(const std::vector<Mask>& masks, int spare_pages = 200, bool asynchronous = true,
+               bool prefix_caching = true)
       : memory_(plan_for(masks, spare_pages)),
-        model_(memory_, overlaps),
-        engine_(model_, pool_, memory_, {.vocab = kVocab}) {}
+        model_(memory_, asynchronous),
+        engine_(model_, memory_, {kVocab, prefix_caching, true}) {}
 
   Engine& engine() { return engine_; }
 
-  std::future<Outcome> submit(Request request, float temperature = 0) {
-    request.sampling.temperature = temperature;
-    auto state = std::make_shared<std::pair<Outcome, std::promise<Outcome>>>();
+  // One for each choice. Those of a request with a seed are sampled, and the rest greedy.
+  std::future<std::vector<Outcome>> submit_all(Request request) {
+    struct State {
+      std::vector<Outcome> outcomes;
+      int finished = 0;
+      std::promise<std::vector<Outcome>> promise;
+    };
+    request.sampling.temperature = request.sampling.seed ? 1 : 0;
+    auto state = std::make_shared<State>(State{std::vector<Outcome>(request.choices)});
     engine_.submit(std::move(request), [state](const Progress& progress) {
-      Outcome& outcome = state->first;
+      Outcome& outcome = state->outcomes.at(progress.choice);
       for (const ScoredToken& scored : progress.prompt) outcome.prompt_ranks.push_back(scored.rank);
       if (progress.token) outcome.tokens.push_back(progress.token->token);
       outcome.cached_tokens += progress.cached_tokens;
       outcome.error = progress.error;
-      if (progress.finish) state->second.set_value(outcome);
+      if (progress.finish && ++state->finished == std::ssize(state->outcomes))
+        state->promise.set_value(state->outcomes);
     });
-    return state->second.get_future();
+    return state->promise.get_future();
   }
 
+  Outcome run(Request request) { return submit_all(std::move(request)).get().front(); }
+
   // Worked out with no pages and no batches.
-  Outcome expected(const Request& request) const {
+  Outcome expected(const Request& request, int choice = 0) const {
     Outcome outcome;
     std::vector<int32_t> tokens = request.prompt;
     std::vector<uint64_t> entries;
     for (int position = 0; position < std::ssize(tokens); ++position) {
       entries.push_back(entry_for(position == 0 ? 0 : entries.back(), tokens[position]));
-      const int32_t next = next_token(memory_.groups, position, [&](size_t, int seen) { return entries[seen]; });
+      int32_t next = next_token(memory_.layout.groups, position, [&](size_t, int seen) { return entries[seen]; });
       if (position + 1 < std::ssize(request.prompt)) {
         if (request.prompt_logprobs) outcome.prompt_ranks.push_back(next == tokens[position + 1] ? 1 : 2);
       } else if (std::ssize(outcome.tokens) < request.max_tokens) {
+        if (request.sampling.seed)
+          next = PagedModel::drawn(next, mix_bits(*request.sampling.seed + choice) + outcome.tokens.size());
         outcome.tokens.push_back(next);
         if (std::ranges::count(request.stop_tokens, next) == 0) tokens.push_back(next);
       }
@@ -136,16 +163,13 @@ class Rig {
 
  private:
   static MemoryPlan plan_for(const std::vector<Mask>& masks, int spare_pages) {
-    MemoryPlan memory{.limits = {.tokens = 40, .sequences = 6, .output_rows = 8, .context = 300}};
-    for (const Mask& mask : masks) {
-      memory.groups.push_back({mask, static_cast<int>(pages_held(mask, 300, 40)) + spare_pages});
-    }
+    MemoryPlan memory{.limits = {.tokens = 40, .sequences = 6, .output_rows = 8, .context = 300}, .layout = {masks}};
+    memory.pages = static_cast<int>(memory.layout.pages_held(300, 40)) + spare_pages;
     return memory;
   }
 
   MemoryPlan memory_;
   PagedModel model_;
-  ThreadPool pool_{1};
   Engine engine_;
 };
 
@@ -159,28 +183,37 @@ std::vector<int32_t> prompt_of(int length, int salt = 0) {
   return prompt;
 }
 
-TEST(Engine, AnswersDoNotDependOnBatchingCachingOrPreemption) {
-  const std::vector<std::vector<Mask>> models = {
-      {kCausal}, {kSliding}, {kCausal, kSliding}, {kSliding, kChunked, kCausal}};
+TEST(Engine, AnswersDoNotDependOnBatchingCachingForkingOrPreemption) {
+  const std::vector<std::vector<Mask>> models = {{kCausal},
+                                                 {kSliding},
+                                                 {kCausal, kSliding, kSliding},
+                                                 {kSliding, kChunked, kCausal},
+                                                 {kCausal, {MaskKind::sliding, 1}}};
   EngineStats totals;
-  for (uint32_t seed = 0; seed < 48; ++seed) {
+  for (uint32_t seed = 0; seed < 120; ++seed) {
     std::mt19937 random(seed);
-    Rig rig(models[seed % 4], std::array{0, 5, 200}[seed % 3], seed / 12 % 2 == 0);
-    std::vector<std::pair<Request, std::future<Outcome>>> running;
+    Rig rig(models[seed % 5], std::array{0, 5, 200}[seed % 3], seed / 15 % 2 == 0, seed / 30 != 3);
+    std::vector<std::pair<Request, std::future<std::vector<Outcome>>>> running;
     for (int i = 0; i < 30; ++i) {
-      Request request{.prompt = prompt_of(1 + static_cast<int>(random() % 200), static_cast<int>(random() % 3)),
-                      .max_tokens = static_cast<int>(random() % 100)};
-      request.sampling.temperature = 0;  // even one that is cancelled may live to draw kFatal
+      const int length = 1 + static_cast<int>(random() % (i % 10 == 0 ? 299 : 200));
+      Request request{.prompt = prompt_of(length, static_cast<int>(random() % 3)),
+                      .choices = random() % 4 == 0 ? 1 + static_cast<int>(random() % 9) : 1,
+                      .max_tokens = std::min(static_cast<int>(random() % 100), 300 - length),
+                      .priority = seed % 2 == 0 ? 0 : static_cast<int>(random() % 3)};
+      if (random() % 2 == 0) request.sampling.seed = random();
       if (random() % 4 == 0) request.prompt_logprobs = 0;
       if (random() % 2 == 0) request.stop_tokens = {7};
       if (random() % 5 == 0) rig.engine().cancel(rig.engine().submit(request, [](const Progress&) {}));
-      running.emplace_back(request, rig.submit(request));
+      running.emplace_back(request, rig.submit_all(request));
+      if (random() % 10 == 0) running[running.size() / 2].second.wait();  // so that some arrive while others run
     }
     for (auto& [request, future] : running) {
-      const Outcome outcome = future.get();
-      ASSERT_EQ(outcome.error, "") << "seed " << seed;
-      ASSERT_EQ(outcome.tokens, rig.expected(request).tokens) << "seed " << seed;
-      ASSERT_EQ(outcome.prompt_ranks, rig.expected(request).prompt_ranks) << "seed " << seed;
+      for (int choice = 0; const Outcome& outcome : future.get()) {
+        const Outcome expected = rig.expected(request, choice++);
+        ASSERT_EQ(outcome.error, "") << "seed " << seed;
+        ASSERT_EQ(outcome.tokens, expected.tokens) << "seed " << seed;
+        ASSERT_EQ(outcome.prompt_ranks, expected.prompt_ranks) << "seed " << seed;
+      }
     }
     const EngineStats stats = rig.engine().stats();
     EXPECT_EQ(stats.cache_usage, 0);
@@ -194,54 +227,75 @@ TEST(Engine, AnswersDoNotDependOnBatchingCachingOrPreemption) {
 TEST(Engine, AWindowNeedsOnlyItsOwnPagesForTheLongestSequence) {
   Rig rig({kSliding, kChunked}, 0);
   const Request request{.prompt = prompt_of(250), .max_tokens = 50};
-  EXPECT_LE(pages_held(kSliding, 300, 40), 5);
-  EXPECT_EQ(rig.submit(request).get().tokens, rig.expected(request).tokens);
+  EXPECT_LE(CacheLayout{{kSliding}}.pages_held(300, 40), 5);
+  EXPECT_EQ(rig.run(request).tokens, rig.expected(request).tokens);
   EXPECT_EQ(rig.engine().stats().preemptions, 0);
 }
 
 TEST(Engine, ReusesWholePagesOfAPrefixWithTheSameSalt) {
   Rig rig({kCausal, kSliding});
-  EXPECT_EQ(rig.submit({.prompt = prompt_of(100)}).get().cached_tokens, 0);
-  EXPECT_EQ(rig.submit({.prompt = prompt_of(70)}).get().cached_tokens, 64);
-  EXPECT_EQ(rig.submit({.prompt = prompt_of(64)}).get().cached_tokens, 48);  // the last token's logits are needed
-  EXPECT_EQ(rig.submit({.prompt = prompt_of(100), .cache_salt = "tenant"}).get().cached_tokens, 0);
+  EXPECT_EQ(rig.run({.prompt = prompt_of(100)}).cached_tokens, 0);
+  EXPECT_EQ(rig.run({.prompt = prompt_of(70)}).cached_tokens, 64);
+  EXPECT_EQ(rig.run({.prompt = prompt_of(64)}).cached_tokens, 48);  // the last token's logits are needed
+  EXPECT_EQ(rig.run({.prompt = prompt_of(100), .cache_salt = "tenant"}).cached_tokens, 0);
 }
 
-TEST(Engine, TheDeviceDrawsForRequestsThatLeaveItsLogitsAlone) {
-  Rig rig({kCausal});
-  const Request greedy{.prompt = prompt_of(30), .max_tokens = 3};
-  Request drawn = greedy;
-  drawn.sampling.top_k = 9;
-  Request penalized = drawn;
-  penalized.sampling.presence_penalty = 0.01F;
-  std::array outcomes = {rig.submit(drawn, 1), rig.submit(greedy), rig.submit(penalized, 0.01F)};
-  EXPECT_EQ(outcomes[0].get().tokens, std::vector<int32_t>(3, 9));
-  EXPECT_EQ(outcomes[1].get().tokens, rig.expected(greedy).tokens);
-  EXPECT_EQ(outcomes[2].get().tokens, rig.expected(greedy).tokens);
+// There are more choices than a step has sequences, and the first may end before the last starts.
+TEST(Engine, ChoicesShareOnePrefill) {
+  for (const bool prefix_caching : {true, false}) {
+    for (const int length : {1, 9, 32, 33, 150}) {
+      Rig rig({kCausal, kSliding}, 200, true, prefix_caching);
+      const Request request{.prompt = prompt_of(length), .choices = 10, .max_tokens = 20, .sampling = {.seed = 5}};
+      const std::vector<Outcome> outcomes = rig.submit_all(request).get();
+      for (int choice = 0; choice < 10; ++choice)
+        EXPECT_EQ(outcomes[choice].tokens, rig.expected(request, choice).tokens);
+      // A row for each token that comes out, and the rest of the prompt once.
+      EXPECT_EQ(rig.engine().stats().step_tokens, 10 * 20 + length - 1);
+    }
+  }
+}
+
+TEST(Engine, TheOtherChoicesOutliveTheOneThatComputesThePrompt) {
+  Rig rig({kCausal, kSliding});
+  const Request request{.prompt = prompt_of(200), .choices = 2, .sampling = {.seed = 1}, .prompt_logprobs = 0};
+  std::promise<Progress> first;
+  // Listeners run between steps, which times the cancellation to the middle of the prompt.
+  rig.engine().submit({.prompt = {1}, .max_tokens = 5, .sampling = {.seed = 1}},
+                      [&, heard = 0, id = RequestId{}](const Progress&) mutable {
+                        if (++heard == 4) rig.engine().cancel_choice(id, 0);
+                        if (heard != 1) return;
+                        id = rig.engine().submit(request, [&first, done = false](Progress progress) mutable {
+                          if (!std::exchange(done, true)) first.set_value(std::move(progress));
+                        });
+                      });
+  const Progress progress = first.get_future().get();
+  EXPECT_EQ(progress.choice, 1);
+  EXPECT_EQ(progress.prompt.size(), 199);
+  EXPECT_EQ(progress.token->token, rig.expected(request, 1).tokens.front());
 }
 
 TEST(Engine, NonFiniteLogitsEndOnlyTheirOwnRequest) {
   Rig rig({kCausal});
   const Request sound{.prompt = prompt_of(20)};
-  std::future<Outcome> other = rig.submit(sound);
-  const Outcome poisoned = rig.submit({.prompt = {1, 2, kPoison}}).get();
+  auto other = rig.submit_all(sound);
+  const Outcome poisoned = rig.run({.prompt = {1, 2, kPoison}});
   EXPECT_NE(poisoned.error.find("non-finite logits at position 2"), std::string::npos) << poisoned.error;
   EXPECT_TRUE(poisoned.tokens.empty());
-  EXPECT_EQ(other.get().tokens, rig.expected(sound).tokens);
+  EXPECT_EQ(other.get().front().tokens, rig.expected(sound).tokens);
 }
 
 TEST(Engine, ADeviceFailureEndsEveryRequestWithItsCause) {
   Rig rig({kCausal});
-  EXPECT_NE(rig.submit({.prompt = {kFatal}}).get().error.find("fell off the bus"), std::string::npos);
+  EXPECT_NE(rig.run({.prompt = {kFatal}}).error.find("fell off the bus"), std::string::npos);
   EXPECT_FALSE(rig.engine().healthy());
-  EXPECT_NE(rig.submit({.prompt = {1}}).get().error.find("fell off the bus"), std::string::npos);
+  EXPECT_NE(rig.run({.prompt = {1}}).error.find("fell off the bus"), std::string::npos);
 }
 
 TEST(Engine, RefusesRequestsThatCannotRun) {
   Rig rig({kCausal});
-  EXPECT_TRUE(fails_with([&] { rig.submit({}); }, {"empty"}));
-  EXPECT_TRUE(fails_with([&] { rig.submit({.prompt = {kVocab}}); }, {"token 50", "vocabulary"}));
-  EXPECT_TRUE(fails_with([&] { rig.submit({.prompt = prompt_of(290), .max_tokens = 11}); }, {"300", "290"}));
+  EXPECT_TRUE(fails_with([&] { rig.submit_all({}); }, {"empty"}));
+  EXPECT_TRUE(fails_with([&] { rig.submit_all({.prompt = {kVocab}}); }, {"token 50", "vocabulary"}));
+  EXPECT_TRUE(fails_with([&] { rig.submit_all({.prompt = prompt_of(290), .max_tokens = 11}); }, {"300", "290"}));
 }
 
 }  // namespace

@@ -9,7 +9,8 @@
 
 #include "base/numbers.h"
 #include "plan/deep_check.h"
-#include "plan/work_shape.h"
+#include "plan/lowering.h"
+#include "plan/program/work_shape.h"
 
 namespace nibble {
 namespace {
@@ -89,7 +90,7 @@ void plan_and_read(const std::filesystem::path& folder, size_t variant) {
       }
     }
   }
-  for (int rank = 0; rank < plan.options.ranks; ++rank) model_work(plan, rank, planned_encodings(plan, rank, 32));
+  for (int rank = 0; rank < plan.options.ranks; ++rank) work_shape(lower(plan, {rank, 32}));
   ThreadPool pool(1);
   if (variant % 8 == 0) check_values(*plan.spec, *plan.binding, pool, plan.findings);
 }

@@ -13,30 +13,31 @@
 // What all the ops share.
 namespace nibble::cpu {
 
-struct CpuVector final : Vector {
-  std::vector<float> values;
+struct CpuMatrix;
+
+// The memory behind a program's references.
+struct Storage {
+  Program program;
+  std::vector<const CpuMatrix*> matrices;
+  std::vector<Memory> buffers;  // always float32: activations are rounded only on their way into a product or the cache
+  PoolShape pool_shape;
+  std::byte* pool = nullptr;
 };
-
-// Always float32: activations are rounded only on their way into a product or the cache.
-struct CpuBuffer final : Buffer {
-  int64_t width = 0;
-  Memory memory;
-};
-
-inline const float* values_of(const Vector* vector) {
-  return vector == nullptr ? nullptr : static_cast<const CpuVector*>(vector)->values.data();
-}
-
-inline int64_t stride_of(const Buffer* buffer) { return static_cast<const CpuBuffer*>(buffer)->width; }
-
-inline float* row_of(const Buffer* buffer, int64_t row) {
-  return reinterpret_cast<float*>(static_cast<const CpuBuffer*>(buffer)->memory.data()) + row * stride_of(buffer);
-}
 
 struct Context {
   const Kernels& kernels;
   ThreadPool& pool;
   Precision precision;
+  const Storage* storage = nullptr;
+
+  const CpuMatrix* matrix(MatrixRef ref) const { return storage->matrices[ref]; }
+  const float* values(VectorRef ref) const {
+    return ref == kAbsent ? nullptr : storage->program.vectors[ref].values.data();
+  }
+  int64_t stride(BufferRef ref) const { return storage->program.buffers[ref].width; }
+  float* row(BufferRef ref, int64_t index) const {
+    return reinterpret_cast<float*>(storage->buffers[ref].data()) + index * stride(ref);
+  }
 
   // Calls body(index, thread) for each of `count` items of about `floats` values each, in tasks that are large enough
   // to be worth another thread.
@@ -49,14 +50,14 @@ struct Context {
     });
   }
 
-  // results = norm(values) * factor. They may be the same row.
-  void normalize(const std::optional<Norm>& norm, const float* values, int64_t count, float factor,
+  // results = norm(inputs) * factor. They may be the same row.
+  void normalize(const std::optional<Norm>& norm, const float* inputs, int64_t count, float factor,
                  float* results) const {
-    if (norm) factor /= std::sqrt(kernels.sum_squares(values, count) / static_cast<float>(count) + norm->epsilon);
-    if (const float* weight = norm ? values_of(norm->weight) : nullptr) {
-      for (int64_t at = 0; at < count; ++at) results[at] = values[at] * factor * weight[at];
+    if (norm) factor /= std::sqrt(kernels.sum_squares(inputs, count) / static_cast<float>(count) + norm->epsilon);
+    if (const float* weight = norm ? values(norm->weight) : nullptr) {
+      for (int64_t at = 0; at < count; ++at) results[at] = inputs[at] * factor * weight[at];
     } else {
-      for (int64_t at = 0; at < count; ++at) results[at] = values[at] * factor;
+      for (int64_t at = 0; at < count; ++at) results[at] = inputs[at] * factor;
     }
   }
 };

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "models/blocks.h"
-#include "plan/device_costs.h"
+#include "plan/program/program.h"
 #include "quant/encoding.h"
 
 // What the backend asks of an instruction set. kernels/ implements it once, and is compiled for each.
@@ -90,7 +90,7 @@ enum class CacheType : uint8_t { f32, f16, fp8 };
 // One KV head of one sequence. Its part of a page is keys [padded_dim, kPageTokens], so that a vector's lanes are
 // positions, and then values [kPageTokens, padded_dim].
 struct HeadPages {
-  const std::byte* data = nullptr;  // the head's part of page 0
+  std::byte* data = nullptr;  // the head's part of page 0
   int64_t page_bytes = 0;
   const int32_t* pages = nullptr;
   int first_page = 0;
@@ -132,6 +132,8 @@ struct Kernels {
 
   float (*sum_squares)(const float* values, int64_t count);
   void (*activate)(Activation activation, const float* gates, const float* ups, float* results, int64_t count);
+  // values = exp((values - largest) * factor)
+  void (*exponentiate)(float* values, int64_t count, float largest, float factor);
   void (*soft_cap)(float* values, int64_t count, float cap);
   // Saturates. `count` is a multiple of kHeadDimMultiple.
   void (*narrow_to_f16)(const float* values, uint16_t* halves, int64_t count);

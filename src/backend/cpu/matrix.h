@@ -26,8 +26,6 @@ struct CpuMatrix final : Matrix {
   void look_up(int64_t row, float* values) const;
 };
 
-inline const CpuMatrix* own(const Matrix* matrix) { return static_cast<const CpuMatrix*>(matrix); }
-
 // The layout of an encoding, with no data yet.
 Weights lay_out(const Encoding& encoding);
 int64_t stored_bytes(const Encoding& encoding);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "backend/cuda/layout.h"
-#include "backend/step.h"
 #include "base/numbers.h"
 
 namespace nibble::cuda {
@@ -13,12 +12,9 @@ constexpr int64_t kWordBytes = 4;
 // Work is split only as far as its partial sums fit, so this bounds memory and not what can run.
 constexpr int64_t kPartialSumBytes = int64_t{32} << 20;
 
-int64_t step_bytes(const WorkShape& work) {
-  const int64_t tables = int64_t{work.limits.sequences} * work.limits.cache_groups;
-  // A page that sequences share is in the table of each, so the size of the cache is no bound.
-  const int64_t entries = tables * (work.limits.context / kPageTokens + 2);
-  const int64_t draws = (work.limits.output_rows + 1) * int64_t{sizeof(TokenDraw)};
-  return (3 * int64_t{work.limits.tokens} + 4 * int64_t{work.limits.sequences} + tables + entries) * kWordBytes + draws;
+int64_t step_bytes(const StepLimits& limits) {
+  const int64_t sequence_words = int64_t{limits.sequences} * (4 + limits.cache_groups);
+  return (1 + 4 * int64_t{limits.tokens} + sequence_words + limits.table_entries) * kWordBytes;
 }
 
 }  // namespace
@@ -30,22 +26,22 @@ int64_t Costs::matrix_bytes(const Encoding& encoding) const {
   return round_up(all_unit_bytes(encoding) + row_scales, kAllocationAlignment);
 }
 
-int64_t Costs::page_bytes(const CacheShape& shape) const {
-  return page_elements(shape.kv_heads, shape.head_dim) * (shape.fp8 ? 1 : activation_bytes());
+int64_t Costs::page_bytes(const KvCache& cache) const {
+  return page_elements(cache.kv_heads, cache.head_dim) * (cache.fp8 ? 1 : activation_bytes());
 }
 
 int64_t Costs::buffer_bytes(const BufferShape& shape, int tokens) const {
   return int64_t{tokens} * row_stride(shape.width) * (shape.float32 ? kWordBytes : activation_bytes());
 }
 
-ScratchSizes Costs::scratch_sizes(const WorkShape& work) const {
-  const int64_t tokens = work.limits.tokens;
+ScratchSizes Costs::scratch_sizes(const WorkShape& work, const StepLimits& limits) const {
+  const int64_t tokens = limits.tokens;
   const int64_t choices = tokens * work.top_k;
   const int64_t hidden = round_up(work.hidden, kColumnMultiple);
   const int64_t expert_rows = choices * std::max(hidden, work.expert_width);
   const int64_t inputs = std::max(tokens * work.product_cols, expert_rows);
   const int64_t outputs = tokens * round_up(work.product_rows, 8);
-  return {.step = step_bytes(work),
+  return {.step = step_bytes(limits),
           .staged = inputs * activation_bytes(),
           .partial_sums = precision_ == Precision::fast ? kPartialSumBytes : 0,
           .rotation = work.transforms ? std::max(inputs, outputs) * kWordBytes : 0,
@@ -53,13 +49,15 @@ ScratchSizes Costs::scratch_sizes(const WorkShape& work) const {
           .routing = (6 * choices + 4) * kWordBytes,
           .expert_hidden = choices * work.expert_width * activation_bytes(),
           .expert_outputs = choices * hidden * activation_bytes(),
-          .logits = int64_t{work.limits.output_rows} * work.vocab * kWordBytes};
+          .logits = int64_t{limits.output_rows} * work.vocab * kWordBytes,
+          .joined_logits =
+              work.whole_vocab == work.vocab ? 0 : int64_t{limits.output_rows} * work.whole_vocab * kWordBytes};
 }
 
-int64_t Costs::scratch_bytes(const WorkShape& work) const {
-  const ScratchSizes sizes = scratch_sizes(work);
+int64_t Costs::scratch_bytes(const WorkShape& work, const StepLimits& limits) const {
+  const ScratchSizes sizes = scratch_sizes(work, limits);
   return sizes.step + sizes.staged + sizes.partial_sums + sizes.rotation + sizes.queries + sizes.routing +
-         sizes.expert_hidden + sizes.expert_outputs + sizes.logits;
+         sizes.expert_hidden + sizes.expert_outputs + sizes.logits + sizes.joined_logits;
 }
 
 }  // namespace nibble::cuda

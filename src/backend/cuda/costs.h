@@ -17,6 +17,7 @@ struct ScratchSizes {
   int64_t expert_hidden = 0;   // a row for each choice of an expert
   int64_t expert_outputs = 0;  // likewise
   int64_t logits = 0;
+  int64_t joined_logits = 0;  // all the ranks' parts, side by side
 };
 
 class Costs final : public DeviceCosts {
@@ -25,11 +26,11 @@ class Costs final : public DeviceCosts {
 
   int column_multiple() const override;
   int64_t matrix_bytes(const Encoding& encoding) const override;
-  int64_t page_bytes(const CacheShape& shape) const override;
+  int64_t page_bytes(const KvCache& cache) const override;
   int64_t buffer_bytes(const BufferShape& shape, int tokens) const override;
-  int64_t scratch_bytes(const WorkShape& work) const override;
+  int64_t scratch_bytes(const WorkShape& work, const StepLimits& limits) const override;
 
-  ScratchSizes scratch_sizes(const WorkShape& work) const;
+  ScratchSizes scratch_sizes(const WorkShape& work, const StepLimits& limits) const;
 
  private:
   int64_t activation_bytes() const { return precision_ == Precision::fast ? 2 : 4; }

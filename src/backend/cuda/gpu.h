@@ -45,6 +45,7 @@ class Gpu {
   void select() const;
   void wait() const;
 
+  int index() const { return index_; }
   const std::string& name() const { return name_; }
   std::span<const std::byte> uuid() const { return std::as_bytes(std::span(uuid_.bytes)); }
   const GpuLimits& limits() const { return launcher_.limits(); }

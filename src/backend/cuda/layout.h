@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "plan/device_costs.h"
+#include "plan/program/device_costs.h"
 #include "quant/encoding.h"
 
 // Where weights, keys and values lie in a GPU's memory. Plain C++, shared by the kernels and the memory plan.

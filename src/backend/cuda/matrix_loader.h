@@ -10,7 +10,7 @@
 #include "backend/cuda/costs.h"
 #include "backend/cuda/gpu.h"
 #include "backend/cuda/module.h"
-#include "backend/cuda/resources.h"
+#include "backend/cuda/storage.h"
 
 namespace nibble::cuda {
 

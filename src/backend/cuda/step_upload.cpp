@@ -11,15 +11,19 @@ namespace {
 
 // Where each array starts, in words. The sequences come first.
 struct Offsets {
+  int64_t live_rows = 0;
   int64_t tokens = 0;
+  int64_t feeds = 0;
   int64_t sequence_of_row = 0;
   int64_t output_rows = 0;
   int64_t table_starts = 0;
   int64_t pages = 0;
 
   Offsets(int64_t rows, int64_t sequences, int64_t groups)
-      : tokens(sequences * int64_t{sizeof(SequenceView) / 4}),
-        sequence_of_row(tokens + rows),
+      : live_rows(sequences * int64_t{sizeof(SequenceView) / 4}),
+        tokens(live_rows + 1),
+        feeds(tokens + rows),
+        sequence_of_row(feeds + rows),
         output_rows(sequence_of_row + rows),
         table_starts(output_rows + rows),
         pages(table_starts + groups * sequences) {}
@@ -53,29 +57,27 @@ StepUploader::StepUploader(Gpu& gpu, int cache_groups, int64_t bytes)
 UploadedStep StepUploader::upload(const Step& step, int rows) {
   constexpr const char* kDoing = "sending a step";
   order_.clear();
-  int64_t entries = 0;
-  for (const StepSequence& sequence : step.sequences) {
-    order_.push_back(&sequence);
-    for (const PageTable& table : sequence.tables) entries += std::ssize(table.pages);
-  }
+  for (const StepSequence& sequence : step.sequences) order_.push_back(&sequence);
   const auto prompts = std::ranges::stable_partition(order_, [](const StepSequence* one) { return one->rows == 1; });
   const int own_rows = static_cast<int>(step.tokens.size());
   const int padding = rows - own_rows;
   const int sequences = static_cast<int>(order_.size()) + padding;
   const Offsets at(rows, sequences, cache_groups_);
-  const int64_t draws_at = align_up<int64_t>(at.pages + entries, alignof(TokenDraw) / 4);
-  const int64_t end = draws_at + std::ssize(step.draws) * int64_t{sizeof(TokenDraw) / 4};
+  const int64_t end = at.pages + std::ssize(step.pages);
   if (end > capacity_) {
     fail("a step of {} tokens, {} sequences and {} pages is larger than the GPU was prepared for", rows, sequences,
-         entries);
+         step.pages.size());
   }
 
   check(cudaEventSynchronize(sent_.get()), kDoing);
   auto* words = reinterpret_cast<int32_t*>(pinned_.get());
   std::ranges::copy(step.tokens, words + at.tokens);
-  std::fill_n(words + at.tokens + own_rows, padding, -1);
+  std::fill_n(words + at.tokens + own_rows, padding, 0);
+  words[at.live_rows] = own_rows;
+  std::fill_n(words + at.feeds, rows, kAbsent);
+  for (const TokenFeed& feed : step.feeds) words[at.feeds + feed.row] = feed.output;
   std::ranges::copy(step.output_rows, words + at.output_rows);
-  int32_t pages = 0;
+  std::ranges::copy(step.pages, words + at.pages);
   int32_t prompt_rows = 0;
   for (int index = 0; index < sequences; ++index) {
     const bool pads = index >= std::ssize(order_);
@@ -85,14 +87,11 @@ UploadedStep StepUploader::upload(const Step& step, int rows) {
     std::memcpy(pinned_.get() + index * sizeof(view), &view, sizeof(view));
     std::fill_n(words + at.sequence_of_row + sequence.first_row, pads ? 1 : sequence.rows, index);
     if (sequence.rows > 1) prompt_rows += sequence.rows;
-    for (int64_t group = 0; group < std::min<int64_t>(cache_groups_, std::ssize(sequence.tables)); ++group) {
-      const PageTable& table = sequence.tables[group];
-      words[at.table_starts + group * sequences + index] = pages - table.first;
-      std::ranges::copy(table.pages, words + at.pages + pages);
-      pages += static_cast<int32_t>(table.pages.size());
+    for (int64_t group = 0; group < cache_groups_; ++group) {
+      const PageTable table = pads ? PageTable{} : step.tables[sequence.first_table + group];
+      words[at.table_starts + group * sequences + index] = table.start - table.first_page;
     }
   }
-  std::ranges::copy(step.draws, reinterpret_cast<TokenDraw*>(words + draws_at));
   check(cudaMemcpyAsync(device_, words, end * 4, cudaMemcpyHostToDevice, gpu_.stream()), kDoing);
   check(cudaEventRecord(sent_.get(), gpu_.stream()), kDoing);
 
@@ -106,10 +105,11 @@ UploadedStep StepUploader::upload(const Step& step, int rows) {
                    .decoding = sequences - static_cast<int>(prompts.size()),
                    .prompts = static_cast<int>(prompts.size()),
                    .least_splits = least_splits({order_.begin(), prompts.begin()})},
+          .live_rows = sent + at.live_rows,
           .tokens = sent + at.tokens,
+          .feeds = sent + at.feeds,
           .output_rows = outputs == rows ? nullptr : sent + at.output_rows,
-          .outputs = outputs,
-          .draws = reinterpret_cast<const TokenDraw*>(sent + draws_at)};
+          .outputs = outputs};
 }
 
 }  // namespace nibble::cuda

@@ -11,10 +11,11 @@ namespace nibble::cuda {
 // A step on the GPU. Its addresses depend only on its numbers of rows and sequences.
 struct UploadedStep {
   StepView view;
-  const int32_t* tokens = nullptr;       // -1 in rows that only pad
+  const int32_t* live_rows = nullptr;  // how many do not just pad the step
+  const int32_t* tokens = nullptr;
+  const int32_t* feeds = nullptr;        // for each row, an output row of the step before, or kAbsent
   const int32_t* output_rows = nullptr;  // null if every row has an output
   int outputs = 0;
-  const TokenDraw* draws = nullptr;  // this address alone also depends on the pages
 };
 
 // Sends all that kernels must know about a step in one copy.

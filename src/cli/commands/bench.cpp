@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cmath>
 #include <future>
 #include <iostream>
 #include <nlohmann/json.hpp>
@@ -8,7 +7,8 @@
 #include "base/os/system.h"
 #include "cli/commands/commands.h"
 #include "cli/startup.h"
-#include "quant/encoding_choice.h"
+#include "plan/lowering.h"
+#include "plan/program/bytes_read.h"
 
 namespace nibble {
 namespace {
@@ -29,31 +29,11 @@ double median_of(int repeats, FunctionRef<double()> measure) {
   return values[values.size() / 2];
 }
 
-// What one decode step must cover: the weights as the kernels hold them, each expert by its chance of being
-// chosen, and the visible keys and values.
-double bytes_per_step(const LoadPlan& plan, const Backend& backend, int batch, int depth) {
-  const DeviceCosts& costs = backend.costs();
-  const DecoderSpec& spec = *plan.spec;
-  std::vector<double> shares(spec.matrices.size(), 1);
-  shares[spec.embedding] = 0;
-  shares[spec.head] = backend.head_share_read();
-  if (spec.layer_inputs) shares[spec.layer_inputs->table] = 0;
+// By all the ranks, and without a device's padding.
+double bytes_per_step(const LoadPlan& plan, RunningModel& model, int batch, int depth) {
   double bytes = 0;
-  for (const LayerSpec& layer : spec.layers) {
-    const AttentionMath& math = layer.attention.math;
-    const auto page = static_cast<double>(costs.page_bytes({math.kv_heads, math.head_dim, 0, plan.options.fp8_cache}));
-    bytes += page / kPageTokens * batch * (depth + 1 - math.mask.first_visible(depth));
-    if (!layer.moe) continue;
-    const double chosen = 1 - std::pow(1 - static_cast<double>(layer.moe->math.top_k) / layer.moe->math.experts, batch);
-    for (const MatrixId id : {layer.moe->experts.gate, layer.moe->experts.up, layer.moe->experts.down}) {
-      shares[id] = chosen;
-    }
-  }
-  for (size_t id = 0; id < shares.size(); ++id) {
-    for (const QuantMatrix& matrix : plan.binding->matrices[id]) {
-      const Encoding encoding = planned_encoding(matrix, 2);
-      bytes += shares[id] * static_cast<double>(encoding.rows * encoding.bytes_per_row());
-    }
+  for (int rank = 0; rank < plan.options.ranks; ++rank) {
+    bytes += bytes_read(lower(plan, {rank}), model.backend().costs(), batch, depth, model.head_share_read());
   }
   return bytes;
 }
@@ -168,7 +148,7 @@ void size_for_bench(Options& options) {
   if (memory.context == 0) memory.context = std::min<int64_t>(context, Config::kMaxSize);
   if (memory.sequences == 0) memory.sequences = sequences;
   memory.allow_long_context = true;
-  options.model.share_prefixes = false;
+  options.model.prefix_caching = false;
 }
 
 int bench(const Options& options) {
@@ -194,7 +174,7 @@ int bench(const Options& options) {
   for (const int batch : bench.batches) {
     for (const int depth : bench.depths) {
       const double seconds = median_of(bench.repeats, [&] { return meter.seconds_per_step(batch, depth); });
-      const double bytes = bytes_per_step(plan, model.backend(), batch, depth + kWarmSteps + bench.decode_tokens / 2);
+      const double bytes = bytes_per_step(plan, model, batch, depth + kWarmSteps + bench.decode_tokens / 2);
       report["decode"].push_back({{"batch", batch},
                                   {"depth", depth},
                                   {"tokens_per_second", batch / seconds},

@@ -66,7 +66,7 @@ class TextWriter {
     if (plan_.spec) {
       text_ += fmt::format(
           "{}   {}, {}{}\n", painted(kBold, "Family"), plan_.spec->family,
-          count_of(std::ssize(plan_.spec->layers), "layer"),
+          count_of(std::ssize(plan_.spec->decoder.layers), "layer"),
           plan_.binding ? fmt::format(", {} parameters", describe_parameters(plan_.binding->parameters)) : "");
     }
     if (!plan_.quantization.empty()) text_ += fmt::format("{}   {}\n", painted(kBold, "Format"), plan_.quantization);
@@ -103,6 +103,9 @@ class TextWriter {
     if (memory.longest_context == 0) return;
     text_ += fmt::format("  longest context that fits: {} tokens{}\n", memory.longest_context,
                          memory.longest_context >= plan_.spec->max_context ? ", all that the model allows" : "");
+    if (!plan_.findings.ok()) return;
+    text_ +=
+        fmt::format("  sequences of {} tokens that fit at once: {}\n", memory.limits.context, memory.max_concurrency());
   }
 
   void write_findings(std::string_view title, std::string_view style, const FindingList& findings) {
@@ -146,6 +149,7 @@ Json to_json(const MemoryPlan& memory, const std::string& device) {
           {"budget_bytes", memory.budget.bytes},
           {"context", memory.limits.context},
           {"longest_context", memory.longest_context},
+          {"max_concurrency", memory.limits.context > memory.longest_context ? 0 : memory.max_concurrency()},
           {"ranks", ranks}};
 }
 
@@ -169,7 +173,7 @@ std::string to_json(const CheckReport& report) {
       {"ok", plan.findings.ok()},
       {"model", report.model},
       {"family", plan.spec ? Json(plan.spec->family) : Json()},
-      {"layers", plan.spec ? Json(plan.spec->layers.size()) : Json()},
+      {"layers", plan.spec ? Json(plan.spec->decoder.layers.size()) : Json()},
       {"quantization", plan.quantization},
       {"parameters", plan.binding ? Json(plan.binding->parameters) : Json()},
       {"weight_bytes", plan.binding ? plan.binding->stored_bytes : 0},

@@ -23,22 +23,26 @@ class LogitReader {
   LogitReader(const LoadPlan& plan, const ModelOptions& options, int window)
       : model_(plan, options.placement,
                {.context = window, .allow_long_context = true, .sequences = 1, .step_tokens = kStepTokens}),
-        cache_(model_.leader().memory().groups, false),
-        claim_(cache_.new_claim("")) {}
+        cache_(model_.leader().memory().layout, model_.leader().memory().pages, false),
+        pages_(cache_.new_tables("")) {}
 
   // [tokens, vocab]. Position 0 starts a new window.
   std::span<const float> logits(std::span<const int32_t> tokens, int first_position) {
     const auto rows = static_cast<int>(tokens.size());
-    if (first_position == 0) cache_.release(claim_);
-    cache_.extend(claim_, first_position, first_position + rows);
-    Step step{.tokens = {tokens.begin(), tokens.end()}, .sequences = {{0, rows, first_position, claim_.tables()}}};
+    if (first_position == 0) cache_.release(pages_);
+    Step step;
+    cache_.trim(pages_, first_position);
+    cache_.extend(pages_, first_position + rows, step.copies);
+    step.add_sequence(tokens, first_position);
+    pages_.add_to(step);
     for (int row = 0; row < rows; ++row) step.output_rows.push_back(row);
-    model_.start(step, true);
-    const StepOutput output = model_.finish();
-    if (const auto bad = std::ranges::find(output.best, kNonFiniteLogits, &BestToken::token);
-        bad != output.best.end()) {
+    model_.forward(step);
+    model_.sample({.rows = std::vector<SamplingRow>(rows, {.wants_logits = true})});
+    const StepOutput output = model_.output();
+    if (const auto bad = std::ranges::find(output.tokens, kNonFiniteLogits, &SampledToken::token);
+        bad != output.tokens.end()) {
       fail("the logits at position {} are not finite. `nibble check --deep` finds the weights at fault",
-           first_position + (bad - output.best.begin()));
+           first_position + (bad - output.tokens.begin()));
     }
     return output.logits;
   }
@@ -46,7 +50,7 @@ class LogitReader {
  private:
   LoadedModel model_;
   PagedCache cache_;
-  PageClaim claim_;
+  PageTables pages_;
 };
 
 double log_sum_exp(std::span<const float> logits) {

@@ -38,7 +38,7 @@ double relative_error(const QuantMatrix& quantized, const QuantMatrix& original)
   return error.relative();
 }
 
-void require_same_shape(const DecoderSpec& ours, const DecoderSpec& theirs) {
+void require_same_shape(const ModelSpec& ours, const ModelSpec& theirs) {
   const auto same = [](const MatrixSpec& a, const MatrixSpec& b) {
     return a.role == b.role && a.rows == b.rows && a.cols == b.cols && a.copies == b.copies;
   };
@@ -47,8 +47,8 @@ void require_same_shape(const DecoderSpec& ours, const DecoderSpec& theirs) {
     fail(
         "the two are different models: a {} of {} layers, {} wide, with {} tokens, and a {} of {} layers, {} wide, "
         "with {} tokens. Their matrices must have the same sizes",
-        ours.family, ours.layers.size(), ours.hidden, ours.vocab, theirs.family, theirs.layers.size(), theirs.hidden,
-        theirs.vocab);
+        ours.family, ours.decoder.layers.size(), ours.decoder.hidden, ours.vocab, theirs.family,
+        theirs.decoder.layers.size(), theirs.decoder.hidden, theirs.vocab);
   }
 }
 
@@ -62,7 +62,7 @@ std::string find_caveat(const LoadPlan& quantized, const LoadPlan& original) {
       return "the export applies a rotation or smoothing factors at run time";
     }
   }
-  const MatrixId embedding = quantized.spec->embedding;
+  const MatrixId embedding = quantized.spec->decoder.embedding;
   if (relative_error(ours.matrices[embedding].front(), theirs.matrices[embedding].front()) > kUnrelated) {
     return "the embedding is unlike the original's, as it is when a rotation was folded into the weights";
   }

@@ -49,12 +49,13 @@ std::string describe_layers(const std::vector<int>& layers, bool with_noun) {
   return fmt::format("{}{}", !with_noun ? "" : layers.size() == 1 ? "layer " : "layers ", fmt::join(runs, ", "));
 }
 
-std::string describe_role(const DecoderSpec& spec, const Binding& binding, const std::vector<MatrixId>& ids) {
+std::string describe_role(const ModelSpec& spec, const Binding& binding, const std::vector<MatrixId>& ids) {
   Grouping<std::string, int> layers_by_form;
   for (const MatrixId id : ids) layers_by_form.add(describe_copies(binding.matrices[id]), spec.matrices[id].layer);
   const auto& groups = layers_by_form.groups();
-  if (ids.front() == spec.head && binding.head_is_embedding) return groups.front().first + ", tied to embed_tokens";
-  if (groups.size() == 1 && (ids.size() == spec.layers.size() || groups.front().second.front() == kAbsent)) {
+  if (ids.front() == spec.decoder.head && binding.head_is_embedding)
+    return groups.front().first + ", tied to embed_tokens";
+  if (groups.size() == 1 && (ids.size() == spec.decoder.layers.size() || groups.front().second.front() == kAbsent)) {
     return groups.front().first;
   }
   std::vector<std::string> parts;
@@ -73,11 +74,11 @@ std::string part_of(const MatrixSpec& matrix) {
   return matrix.role.size() == 6 && matrix.role.ends_with("_proj") ? "attention" : matrix.role;
 }
 
-void add_absences(const DecoderSpec& spec, std::vector<PrecisionLine>& lines) {
+void add_absences(const ModelSpec& spec, std::vector<PrecisionLine>& lines) {
   for (const auto& [source, matrices] :
        {std::pair(KvSource::v_from_k, "v_proj"), std::pair(KvSource::other_layer, "k_proj, v_proj")}) {
-    const auto count =
-        std::ranges::count(spec.layers, source, [](const LayerSpec& layer) { return layer.attention.math.kv_source; });
+    const auto count = std::ranges::count(spec.decoder.bodies<AttentionSpec>(), source,
+                                          [](const AttentionSpec* body) { return body->math.kv_source; });
     if (count != 0) {
       lines.push_back({matrices, fmt::format("absent by design in {} layer{}", count, count == 1 ? "" : "s")});
     }
@@ -86,7 +87,7 @@ void add_absences(const DecoderSpec& spec, std::vector<PrecisionLine>& lines) {
 
 }  // namespace
 
-std::vector<PrecisionLine> precision_map(const DecoderSpec& spec, const Binding& binding) {
+std::vector<PrecisionLine> precision_map(const ModelSpec& spec, const Binding& binding) {
   Grouping<std::string, MatrixId> ids_by_role;
   for (MatrixId id = 0; id < std::ssize(spec.matrices); ++id) ids_by_role.add(spec.matrices[id].role, id);
   Grouping<std::pair<std::string, std::string>, std::string> roles_by_look;

@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "base/log.h"
 #include "base/stopwatch.h"
 #include "cli/commands/commands.h"
@@ -24,18 +22,20 @@ int serve(const Options& options) {
 
   RunningModel model(plan, options.model);
   const MemoryPlan& memory = model.memory();
-  log_info("loaded {} ({}) on {}{} in {:.2f} s: {} of weights, {} of KV cache, a context of {} tokens",
-           plan.spec->family, plan.quantization, model.backend().name(),
-           memory.ranks.size() > 1 ? fmt::format(" as rank 0 of {}", memory.ranks.size()) : "", startup.seconds(),
-           format_bytes(memory.ranks.front().weights), format_bytes(memory.ranks.front().cache), memory.limits.context);
+  log_info(
+      "loaded {} ({}) on {}{} in {:.2f} s: {} of weights, {} of KV cache, a context of {} tokens, and room for {} "
+      "sequence{} of that length",
+      plan.spec->family, plan.quantization, model.backend().name(),
+      memory.ranks.size() > 1 ? fmt::format(" as rank 0 of {}", memory.ranks.size()) : "", startup.seconds(),
+      format_bytes(memory.ranks.front().weights), format_bytes(memory.ranks.front().cache), memory.limits.context,
+      memory.max_concurrency(), memory.max_concurrency() == 1 ? "" : "s");
 
-  const Shutdown shutdown =
-      server.serve({.generator = model.generator(),
-                    .text = text,
-                    .defaults = defaults,
-                    .max_new_tokens_cap = max_new_tokens_cap(defaults, options.text),
-                    .cache_page_tokens = kPageTokens,
-                    .cache_pages = std::ranges::max(memory.groups, {}, &CacheGroup::pages).pages});
+  const Shutdown shutdown = server.serve({.generator = model.generator(),
+                                          .text = text,
+                                          .defaults = defaults,
+                                          .max_new_tokens_cap = max_new_tokens_cap(defaults, options.text),
+                                          .cache_page_tokens = kPageTokens,
+                                          .cache_pages = memory.pages});
   return shutdown == Shutdown::requested ? 0 : 1;
 }
 

@@ -73,7 +73,7 @@ void add_memory_flags(Flags& flags, ModelOptions& model) {
   flags.size("--max-num-seqs", "Sequences in a step (128 on CPU, 256 on GPU)", model.memory.sequences, 1 << 14);
   flags.size("--max-num-batched-tokens", "Tokens in a step (512 on CPU, 2048 or 8192 on GPU)", model.memory.step_tokens,
              1 << 20);
-  flags.enables("--enable-prefix-caching", "Reuse the KV of shared prefixes (on)", model.share_prefixes);
+  flags.enables("--enable-prefix-caching", "Reuse the KV of shared prefixes (on)", model.prefix_caching);
   flags.value("--scheduling-policy", "fcfs|priority", "priority serves the lowest `priority` first (fcfs)",
               [&](const std::string& text) {
                 require_one_of("--scheduling-policy", text, {"fcfs", "priority"});

@@ -22,7 +22,7 @@ struct ModelOptions {
   Placement placement;
   bool choose_device = true;  // a GPU if there is one
   MemoryOptions memory;
-  bool share_prefixes = true;
+  bool prefix_caching = true;
   bool priority_scheduling = false;  // lowest `priority` first, in place of first come, first served
   std::optional<uint64_t> seed;
 };

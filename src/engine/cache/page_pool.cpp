@@ -36,11 +36,11 @@ void PagePool::release(int32_t page) {
   }
 }
 
-void PagePool::publish(int32_t page, const PrefixKey& key) {
+void PagePool::publish(int32_t page, const PageKey& key) {
   if (published_.try_emplace(key, page).second) pages_[page].key = key;
 }
 
-std::optional<int32_t> PagePool::find(const PrefixKey& key) const {
+std::optional<int32_t> PagePool::find(const PageKey& key) const {
   const auto found = published_.find(key);
   return found == published_.end() ? std::nullopt : std::optional(found->second);
 }

@@ -6,17 +6,19 @@
 #include <unordered_map>
 #include <vector>
 
+#include "engine/cache/prefix_hash.h"
+
 namespace nibble {
 
-// Stands for all the tokens up to the end of a page.
-struct PrefixKey {
-  uint64_t low = 0;
-  uint64_t high = 0;
+// What a full page holds.
+struct PageKey {
+  PrefixKey prefix{};
+  size_t group = 0;
 
-  bool operator==(const PrefixKey&) const = default;
+  bool operator==(const PageKey&) const = default;
 };
 
-// The pages of one cache group. A page that nobody holds keeps its content until it is needed for another.
+// All the pages, for every cache group. One that nobody holds keeps its content until it is needed for another.
 class PagePool {
  public:
   explicit PagePool(int size) : size_(size) {}
@@ -24,23 +26,24 @@ class PagePool {
   int size() const { return size_; }
   int held() const { return held_; }
   int available() const { return size_ - held_; }
+  int holders(int32_t page) const { return pages_[page].holders; }
 
   // One must be available.
   int32_t allocate();
   void hold(int32_t page);
   void release(int32_t page);
 
-  void publish(int32_t page, const PrefixKey& key);
-  std::optional<int32_t> find(const PrefixKey& key) const;
+  void publish(int32_t page, const PageKey& key);
+  std::optional<int32_t> find(const PageKey& key) const;
 
  private:
   struct Page {
     int holders = 0;
-    std::optional<PrefixKey> key;
+    std::optional<PageKey> key;
     std::list<int32_t>::iterator place_in_idle;
   };
   struct KeyHash {
-    size_t operator()(const PrefixKey& key) const { return key.low; }
+    size_t operator()(const PageKey& key) const { return key.prefix[0] + key.group; }
   };
 
   int size_;
@@ -48,7 +51,7 @@ class PagePool {
   std::vector<Page> pages_;  // grows on use, as a CPU's memory does
   std::vector<int32_t> blank_;
   std::list<int32_t> idle_;  // published, and longest unused first
-  std::unordered_map<PrefixKey, int32_t, KeyHash> published_;
+  std::unordered_map<PageKey, int32_t, KeyHash> published_;
 };
 
 }  // namespace nibble

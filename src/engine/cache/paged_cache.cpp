@@ -1,131 +1,135 @@
 #include "engine/cache/paged_cache.h"
 
 #include <algorithm>
-#include <random>
 
 #include "base/numbers.h"
 
 namespace nibble {
-namespace {
 
-void absorb(PrefixKey& key, uint64_t value) {
-  key.low = mix_bits(key.low ^ value) + key.high;
-  key.high = mix_bits(key.high + value) ^ key.low;
+int64_t PageTables::held() const {
+  int64_t pages = 0;
+  for (const Table& table : tables) pages += std::ssize(table.pages);
+  return pages;
 }
 
-}  // namespace
-
-std::vector<PageTable> PageClaim::tables() const {
-  std::vector<PageTable> tables;
-  tables.reserve(runs.size());
-  for (const Run& run : runs) tables.push_back({run.first, run.pages});
-  return tables;
+void PageTables::add_to(Step& step) const {
+  for (const Table& table : tables) step.add_table(table.first, table.pages);
 }
 
-PagedCache::PagedCache(const std::vector<CacheGroup>& groups, bool share_prefixes) : share_prefixes_(share_prefixes) {
-  groups_.reserve(groups.size());
-  for (const CacheGroup& group : groups) groups_.push_back({group.mask, PagePool(group.pages)});
-  std::random_device entropy;
-  for (int i = 0; i < 4; ++i) absorb(secret_, entropy());
+PagedCache::PagedCache(CacheLayout layout, int pages, bool prefix_caching) : layout_(std::move(layout)), pool_(pages) {
+  if (prefix_caching) hasher_.emplace();
 }
 
-PageClaim PagedCache::new_claim(std::string_view salt) const {
-  PrefixKey key = secret_;
-  absorb(key, salt.size());
-  for (const char character : salt) absorb(key, static_cast<unsigned char>(character));
-  return {.runs = std::vector<PageClaim::Run>(groups_.size()), .keys = {key}};
+PageTables PagedCache::new_tables(std::string_view salt) {
+  PageTables own{.tables = std::vector<PageTables::Table>(layout_.groups.size())};
+  if (hasher_) own.keys = {hasher_->extend({}, std::as_bytes(std::span(salt)))};
+  return own;
 }
 
-void PagedCache::hash_pages(PageClaim& claim, std::span<const int32_t> tokens) {
-  for (size_t page = claim.keys.size() - 1; page < tokens.size() / kPageTokens; ++page) {
-    PrefixKey key = claim.keys.back();
-    for (const int32_t token : tokens.subspan(page * kPageTokens, kPageTokens)) {
-      absorb(key, static_cast<uint64_t>(token));
-    }
-    claim.keys.push_back(key);
+void PagedCache::hash_pages(PageTables& own, std::span<const int32_t> tokens) {
+  for (size_t page = own.keys.size() - 1; page < tokens.size() / kPageTokens; ++page) {
+    own.keys.push_back(
+        hasher_->extend(own.keys.back(), std::as_bytes(tokens.subspan(page * kPageTokens, kPageTokens))));
   }
 }
 
-int PagedCache::reuse_prefix(PageClaim& claim, std::span<const int32_t> tokens) {
-  if (!share_prefixes_) return 0;
-  hash_pages(claim, tokens);
-  // A prefix serves if each group has every page that the next position can see.
-  int best = 0;
-  std::vector<int> cached_since(groups_.size());
-  for (int pages = 1; pages <= std::ssize(tokens) / kPageTokens; ++pages) {
-    bool serves = true;
-    for (size_t g = 0; g < groups_.size(); ++g) {
-      if (!groups_[g].pool.find(claim.keys[pages])) cached_since[g] = pages;
-      serves = serves && cached_since[g] <= groups_[g].first_page(pages * kPageTokens);
-    }
-    if (serves) best = pages;
-  }
-  for (size_t g = 0; g < groups_.size(); ++g) {
-    PageClaim::Run& run = claim.runs[g];
-    for (run.first = groups_[g].first_page(best * kPageTokens); run.end() < best;) {
-      run.pages.push_back(*groups_[g].pool.find(claim.keys[run.end() + 1]));
-      groups_[g].pool.hold(run.pages.back());
+// A prefix serves if each group has every page that the next position can see.
+int PagedCache::find_prefix(PageTables& own, std::span<const int32_t> tokens) {
+  if (!hasher_) return 0;
+  hash_pages(own, tokens);
+  int pages = static_cast<int>(tokens.size() / kPageTokens);
+  for (int page = pages - 1; page >= 0; --page) {
+    for (size_t group = 0; group < own.tables.size() && page < pages; ++group) {
+      if (page >= first_page(group, pages * kPageTokens) && !pool_.find({own.keys[page + 1], group})) pages = page;
     }
   }
-  claim.published = best;
-  return best * kPageTokens;
+  return pages * kPageTokens;
 }
 
-bool PagedCache::has_room(const PageClaim& claim, int length, int step_tokens) const {
-  for (size_t g = 0; g < groups_.size(); ++g) {
-    const PageClaim::Run& run = claim.runs[g];
-    const int64_t most =
-        std::min(pages_held(groups_[g].mask, length, step_tokens), ceil_div(length, kPageTokens) - run.first);
-    if (most - std::ssize(run.pages) > groups_[g].pool.available()) return false;
-  }
-  return true;
+int PagedCache::reuse_prefix(PageTables& own, std::span<const int32_t> tokens) {
+  const int length = find_prefix(own, tokens);
+  share(own, length, [&](size_t group, int page) { return *pool_.find({own.keys[page + 1], group}); });
+  return length;
 }
 
-bool PagedCache::extend(PageClaim& claim, int first_position, int end_position) {
-  const auto end_page = static_cast<int>(ceil_div(end_position, kPageTokens));
-  bool enough = true;
-  for (size_t g = 0; g < groups_.size(); ++g) {
-    PageClaim::Run& run = claim.runs[g];
-    const int passed = groups_[g].first_page(first_position) - run.first;
-    for (int i = 0; i < passed; ++i) groups_[g].pool.release(run.pages[i]);
-    run.pages.erase(run.pages.begin(), run.pages.begin() + passed);
-    run.first += passed;
-    enough = enough && end_page - run.end() <= groups_[g].pool.available();
-  }
-  for (size_t g = 0; enough && g < groups_.size(); ++g) {
-    while (claim.runs[g].end() < end_page) claim.runs[g].pages.push_back(groups_[g].pool.allocate());
-  }
-  return enough;
+void PagedCache::fork(const PageTables& parent, int length, PageTables& own) {
+  own.keys = parent.keys;
+  share(own, length,
+        [&](size_t group, int page) { return parent.tables[group].pages[page - parent.tables[group].first]; });
 }
 
-void PagedCache::publish(PageClaim& claim, std::span<const int32_t> computed) {
-  if (!share_prefixes_) return;
-  hash_pages(claim, computed);
-  for (; claim.published < std::ssize(computed) / kPageTokens; ++claim.published) {
-    for (size_t g = 0; g < groups_.size(); ++g) {
-      const PageClaim::Run& run = claim.runs[g];
-      groups_[g].pool.publish(run.pages[claim.published - run.first], claim.keys[claim.published + 1]);
+void PagedCache::share(PageTables& own, int length, FunctionRef<int32_t(size_t, int)> page_at) {
+  own.end = static_cast<int>(ceil_div(length, kPageTokens));
+  own.borrows_last = length % kPageTokens != 0;
+  own.published = length / kPageTokens;
+  for (size_t group = 0; group < own.tables.size(); ++group) {
+    PageTables::Table& table = own.tables[group];
+    table.first = first_page(group, length);
+    for (int page = table.first; page < own.end; ++page) pool_.hold(table.pages.emplace_back(page_at(group, page)));
+  }
+}
+
+void PagedCache::trim(PageTables& own, int position) {
+  for (size_t group = 0; group < own.tables.size(); ++group) {
+    PageTables::Table& table = own.tables[group];
+    const int passed = first_page(group, position) - table.first;
+    for (const int32_t page : std::span(table.pages).first(passed)) pool_.release(page);
+    table.pages.erase(table.pages.begin(), table.pages.begin() + passed);
+    table.first += passed;
+  }
+}
+
+int PagedCache::extend(PageTables& own, int end, std::vector<PageCopy>& copies) {
+  const auto has_room = [&] { return pool_.available() >= std::ssize(own.tables); };
+  if (own.borrows_last) {
+    if (!has_room()) return 0;
+    for (PageTables::Table& table : own.tables) {
+      const PageCopy& copy = copies.emplace_back(PageCopy{table.pages.back(), pool_.allocate()});
+      pool_.release(copy.from);
+      table.pages.back() = copy.to;
+    }
+    own.borrows_last = false;
+  }
+  for (; own.end * kPageTokens < end && has_room(); ++own.end) {
+    for (PageTables::Table& table : own.tables) table.pages.push_back(pool_.allocate());
+  }
+  return std::min(end, own.end * kPageTokens);
+}
+
+void PagedCache::publish(PageTables& own, std::span<const int32_t> computed) {
+  if (!hasher_) return;
+  hash_pages(own, computed);
+  for (; own.published < std::ssize(computed) / kPageTokens; ++own.published) {
+    for (size_t group = 0; group < own.tables.size(); ++group) {
+      const PageTables::Table& table = own.tables[group];
+      // The shortest of windows can pass a page before its last token is known.
+      if (own.published < table.first) continue;
+      pool_.publish(table.pages[own.published - table.first], {own.keys[own.published + 1], group});
     }
   }
 }
 
-void PagedCache::release(PageClaim& claim) {
-  for (size_t g = 0; g < groups_.size(); ++g) {
-    // Last first, so that a prefix is forgotten from its end.
-    for (auto page = claim.runs[g].pages.rbegin(); page != claim.runs[g].pages.rend(); ++page) {
-      groups_[g].pool.release(*page);
+// Last first, so that a prefix is forgotten from its end.
+void PagedCache::release(PageTables& own) {
+  for (int page = own.end - 1; page >= 0; --page) {
+    for (const PageTables::Table& table : own.tables) {
+      if (page >= table.first) pool_.release(table.pages[page - table.first]);
     }
-    claim.runs[g] = {};
   }
-  claim.published = 0;
+  own = {.tables = std::vector<PageTables::Table>(own.tables.size()), .keys = std::move(own.keys)};
 }
 
-double PagedCache::usage() const {
-  double fullest = 0;
-  for (const Group& group : groups_) {
-    fullest = std::max(fullest, static_cast<double>(group.pool.held()) / group.pool.size());
+int64_t PagedCache::pages_missing(const PageTables& own, int length) const {
+  return std::max<int64_t>(0, layout_.pages_held(length) - own.held()) +
+         (own.borrows_last ? std::ssize(own.tables) : 0);
+}
+
+int64_t PagedCache::pages_held_alone(const PageTables& own) const {
+  int64_t pages = 0;
+  for (const PageTables::Table& table : own.tables) {
+    pages += std::ranges::count_if(table.pages, [&](int32_t page) { return pool_.holders(page) == 1; });
   }
-  return fullest;
+  return pages;
 }
 
 }  // namespace nibble

@@ -1,65 +1,76 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
 
 #include "backend/step.h"
+#include "base/function_ref.h"
 #include "engine/cache/page_pool.h"
-#include "plan/memory_plan.h"
+#include "plan/program/cache_layout.h"
 
 namespace nibble {
 
 // The pages that one sequence holds.
-struct PageClaim {
-  struct Run {
+struct PageTables {
+  struct Table {
     int first = 0;
     std::vector<int32_t> pages;
-
-    int end() const { return first + static_cast<int>(pages.size()); }
   };
 
-  std::vector<Run> runs;        // one for each cache group
+  std::vector<Table> tables;    // one for each cache group
+  int end = 0;                  // the page after the last, in all of them
+  bool borrows_last = false;    // that page is another sequence's too, and must be copied before it is written
   std::vector<PrefixKey> keys;  // the salt's, then one for each full page that has been hashed
   int published = 0;
 
-  std::vector<PageTable> tables() const;
+  int64_t held() const;
+  // For the step's last sequence.
+  void add_to(Step& step) const;
 };
 
 // Decides which pages hold which positions. A layer with a window keeps only the pages that it can still see.
 class PagedCache {
  public:
-  PagedCache(const std::vector<CacheGroup>& groups, bool share_prefixes);
+  PagedCache(CacheLayout layout, int pages, bool prefix_caching);
 
-  PageClaim new_claim(std::string_view salt) const;
+  PageTables new_tables(std::string_view salt);
 
-  // Gives an empty claim the longest cached prefix of `tokens`, and returns its length.
-  int reuse_prefix(PageClaim& claim, std::span<const int32_t> tokens);
-  // Whether the claim could grow to `length` positions, `step_tokens` at a time, if nothing else grew.
-  bool has_room(const PageClaim& claim, int length, int step_tokens) const;
-  // Makes ready to compute these positions. False, with nothing taken, if pages are short.
-  bool extend(PageClaim& claim, int first_position, int end_position);
+  // How many of the tokens are cached.
+  int find_prefix(PageTables& own, std::span<const int32_t> tokens);
+  // Gives empty tables those pages, and returns the same.
+  int reuse_prefix(PageTables& own, std::span<const int32_t> tokens);
+  // Gives empty tables the first `length` positions of another sequence, which may end within a page.
+  void fork(const PageTables& parent, int length, PageTables& own);
+
+  // Gives up what this position and those after it cannot see.
+  void trim(PageTables& own, int position);
+  // Takes pages for the positions before `end`, as far as there are any, and returns how far that is.
+  int extend(PageTables& own, int end, std::vector<PageCopy>& copies);
   // Offers the full pages of these tokens to other sequences, from the next step on.
-  void publish(PageClaim& claim, std::span<const int32_t> computed);
-  void release(PageClaim& claim);
+  void publish(PageTables& own, std::span<const int32_t> computed);
+  void release(PageTables& own);
 
-  // The share of pages held, in the fullest group.
-  double usage() const;
+  // How many more pages it needs to reach this length.
+  int64_t pages_missing(const PageTables& own, int length) const;
+  // How many release() would make available.
+  int64_t pages_held_alone(const PageTables& own) const;
+  int available() const { return pool_.available(); }
+  double usage() const { return static_cast<double>(pool_.held()) / pool_.size(); }
 
  private:
-  struct Group {
-    Mask mask;
-    PagePool pool;
+  int first_page(size_t group, int position) const {
+    return layout_.groups[group].first_visible(position) / kPageTokens;
+  }
+  void hash_pages(PageTables& own, std::span<const int32_t> tokens);
+  // Fills empty tables with what position `length` can see.
+  void share(PageTables& own, int length, FunctionRef<int32_t(size_t group, int page)> page_at);
 
-    int first_page(int position) const { return mask.first_visible(position) / kPageTokens; }
-  };
-
-  static void hash_pages(PageClaim& claim, std::span<const int32_t> tokens);
-
-  std::vector<Group> groups_;
-  bool share_prefixes_;
-  PrefixKey secret_;  // so that no client can make two prefixes collide
+  CacheLayout layout_;
+  PagePool pool_;
+  std::optional<PrefixHasher> hasher_;  // none without prefix caching
 };
 
 }  // namespace nibble

@@ -8,7 +8,7 @@
 namespace nibble {
 namespace {
 
-RankInfo mpi_seat(Communicator& comm, const Placement& placement, const MpiLaunch& launch) {
+RankInfo mpi_rank_info(Communicator& comm, const Placement& placement, const MpiLaunch& launch) {
   // mpirun may have bound this process to some cores, or left all of them to all the ranks.
   const int fair_share = std::max(1, static_cast<int>(std::thread::hardware_concurrency()) / launch.local_size);
   return {&comm, launch.local_rank, launch.local_size,
@@ -22,13 +22,13 @@ RankInfo mpi_seat(Communicator& comm, const Placement& placement, const MpiLaunc
   throw Error(cause);
 }
 
-void follow(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options, const RankInfo& seat,
+void follow(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options, const RankInfo& info,
             ExitDeadline& deadline) {
   std::optional<Rank> rank;  // outlives the handler, as closing a device can wait for the other ranks
   try {
-    rank.emplace(plan, placement, options, seat).follow();
+    rank.emplace(plan, placement, options, info).follow();
   } catch (const std::exception& error) {
-    abandon(*seat.comm, deadline, error);
+    abandon(*info.comm, deadline, error);
   }
 }
 
@@ -36,31 +36,31 @@ void follow(const LoadPlan& plan, const Placement& placement, const MemoryOption
 
 LoadedModel::LoadedModel(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options) {
   const int ranks = plan.options.ranks;
-  RankInfo seat{.local_ranks = ranks,
+  RankInfo info{.local_ranks = ranks,
                 .threads = std::max(1, (placement.threads != 0 ? placement.threads : usable_cores()) / ranks)};
   try {
     if (const std::optional<MpiLaunch> launch = find_mpi_launch()) {
-      seat = mpi_seat(*comms_.emplace_back(open_mpi_communicator()), placement, *launch);
+      info = mpi_rank_info(*comms_.emplace_back(open_mpi_communicator()), placement, *launch);
     } else if (ranks > 1) {
       comms_ = make_thread_communicators(ranks);
-      seat.comm = comms_.front().get();
-      start_followers(plan, placement, options, seat);
+      info.comm = comms_.front().get();
+      start_followers(plan, placement, options, info);
       if (placement.device == DeviceKind::cpu) stay_on_numa_node(0);
     }
-    leader_ = std::make_unique<Rank>(plan, placement, options, seat);
+    leader_ = std::make_unique<Rank>(plan, placement, options, info);
   } catch (const std::exception&) {
     give_up();
   }
 }
 
 void LoadedModel::start_followers(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options,
-                                  const RankInfo& seat) {
+                                  const RankInfo& info) {
   for (int rank = 1; rank < plan.options.ranks; ++rank) {
     followers_.emplace_back(
-        [this, &plan, placement, options, seat = RankInfo{comms_[rank].get(), rank, seat.local_ranks, seat.threads}] {
-          if (placement.device == DeviceKind::cpu) stay_on_numa_node(seat.local_rank);
+        [this, &plan, placement, options, info = RankInfo{comms_[rank].get(), rank, info.local_ranks, info.threads}] {
+          if (placement.device == DeviceKind::cpu) stay_on_numa_node(info.local_rank);
           try {
-            follow(plan, placement, options, seat, deadline_);
+            follow(plan, placement, options, info, deadline_);
           } catch (const Error&) {
             return;  // the group carries the cause to rank 0
           }
@@ -88,27 +88,23 @@ void LoadedModel::give_up() {
   }
 }
 
-void LoadedModel::start(const Step& step, bool with_logits) {
-  try {
-    leader_->start(step, with_logits);
-  } catch (const std::exception&) {
-    give_up();
-  }
+void LoadedModel::forward(const Step& step) try { leader_->forward(step); } catch (const std::exception&) {
+  give_up();
 }
 
-StepOutput LoadedModel::finish() {
-  try {
-    return leader_->finish();
-  } catch (const std::exception&) {
-    give_up();
-  }
+void LoadedModel::sample(const Sampling& sampling) try { leader_->sample(sampling); } catch (const std::exception&) {
+  give_up();
+}
+
+StepOutput LoadedModel::output() try { return leader_->output(); } catch (const std::exception&) {
+  give_up();
 }
 
 void follow_mpi_leader(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options,
                        const MpiLaunch& launch) {
   ExitDeadline deadline;
   const std::unique_ptr<Communicator> comm = open_mpi_communicator();
-  follow(plan, placement, options, mpi_seat(*comm, placement, launch), deadline);
+  follow(plan, placement, options, mpi_rank_info(*comm, placement, launch), deadline);
 }
 
 }  // namespace nibble

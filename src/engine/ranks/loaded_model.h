@@ -11,7 +11,7 @@
 namespace nibble {
 
 // A plan carried out: rank 0, with the other ranks as threads of this process or as processes of mpirun.
-class LoadedModel final : public Forward {
+class LoadedModel final : public ModelRunner {
  public:
   // The plan has no problems, and outlives the model.
   LoadedModel(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options);
@@ -21,14 +21,14 @@ class LoadedModel final : public Forward {
 
   Rank& leader() { return *leader_; }
 
-  bool overlaps() const override { return leader_->overlaps(); }
-  bool draws_tokens() const override { return leader_->draws_tokens(); }
-  void start(const Step& step, bool with_logits) override;
-  StepOutput finish() override;
+  bool asynchronous() const override { return leader_->asynchronous(); }
+  void forward(const Step& step) override;
+  void sample(const Sampling& sampling) override;
+  StepOutput output() override;
 
  private:
   void start_followers(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options,
-                       const RankInfo& seat);
+                       const RankInfo& info);
   // Called in a catch block. Tells the other ranks, and rethrows with the name of the rank that failed.
   [[noreturn]] void give_up();
 

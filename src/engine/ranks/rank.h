@@ -2,11 +2,9 @@
 
 #include <memory>
 #include <optional>
-#include <vector>
 
-#include "engine/decoder.h"
-#include "engine/forward.h"
 #include "engine/ranks/placement.h"
+#include "engine/ranks/weights.h"
 
 namespace nibble {
 
@@ -18,20 +16,19 @@ struct RankInfo {
 };
 
 // One rank's device and its share of the model. Rank 0 leads each step, and the others follow it.
-class Rank final : public Forward {
+class Rank final : public ModelRunner {
  public:
   // Every rank of the group must be constructed. Rank 0 is the first to throw a problem with memory.
-  Rank(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options, const RankInfo& seat);
+  Rank(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options, const RankInfo& info);
 
   const MemoryPlan& memory() const { return memory_; }
   Backend& backend() { return *backend_; }
-  ThreadPool& pool() { return pool_; }
+  const Executable& executable() const { return *executable_; }
 
-  bool overlaps() const override { return memory_.budget.gpu; }
-  // One of several ranks sees only a part of the vocabulary.
-  bool draws_tokens() const override { return comm_ == nullptr && backend_->draws_tokens(); }
-  void start(const Step& step, bool with_logits) override;
-  StepOutput finish() override;
+  bool asynchronous() const override { return executable_->asynchronous(); }
+  void forward(const Step& step) override;
+  void sample(const Sampling& sampling) override;
+  StepOutput output() override { return executable_->output(); }
 
   // On the other ranks: runs steps until rank 0 calls dismiss().
   void follow();
@@ -46,19 +43,16 @@ class Rank final : public Forward {
   };
 
   int index() const { return comm_ == nullptr ? 0 : comm_->rank(); }
-  Terms agree(const Placement& placement, const MemoryOptions& options, const RankInfo& seat);
-  void join_best(const std::vector<Bytes>& parts);
-  void join_logits(const std::vector<Bytes>& parts);
+  Terms agree(const Placement& placement, const MemoryOptions& options, const RankInfo& info);
+  void load(Precision precision);
 
   const LoadPlan& plan_;
   Communicator* comm_;
   ThreadPool pool_;
   std::unique_ptr<Backend> backend_;
   MemoryPlan memory_;
-  std::optional<Decoder> decoder_;
-  bool with_logits_ = false;
-  std::vector<BestToken> best_;
-  std::vector<float> logits_;
+  std::optional<Weights> weights_;
+  std::unique_ptr<Executable> executable_;
 };
 
 }  // namespace nibble

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <iterator>
 
 #include "quant/encoding_choice.h"
 #include "quant/random_source.h"
@@ -28,64 +27,71 @@ Rotation stand_in(const Axis& axis) {
 }  // namespace
 
 struct Weights::Job {
-  MatrixId id = kAbsent;
-  int64_t copy = 0;
+  ProgramMatrix* matrix = nullptr;
+  const Matrix** loaded = nullptr;
   std::unique_ptr<MatrixSource> source;
   std::vector<float> bias;
   std::unique_ptr<const Transforms> transforms;
 };
 
-Weights::Weights(const LoadPlan& plan, int rank, Backend& backend, ThreadPool& pool)
-    : plan_(plan), shard_(plan.shards[rank]), encodings_(plan.spec->matrices.size()) {
-  const DecoderSpec& spec = *plan.spec;
-  const bool shares_head = plan.binding->head_is_embedding || head_repeats_embedding();
+Weights::Weights(const LoadPlan& plan, int rank, Program& program, Backend& backend, ThreadPool& pool)
+    : plan_(plan), shard_(plan.shards[rank]), matrices_(program.matrices.size()) {
+  load_matrices(program, backend, pool);
+  for (ProgramVector& vector : program.vectors) {
+    if (vector.source != kAbsent) vector.values = read_vector(vector);
+  }
+  if (plan.options.random_weights) return;
+  for (KvCache& cache : program.caches) {
+    cache.key_scale = read_kv_scale(plan.binding->kv_scales[cache.layer].key);
+    cache.value_scale = read_kv_scale(plan.binding->kv_scales[cache.layer].value);
+  }
+}
+
+void Weights::load_matrices(Program& program, Backend& backend, ThreadPool& pool) {
+  const ModelSpec& spec = *plan_.spec;
+  const auto find = [&](MatrixId id) {
+    return std::ranges::find(program.matrices, id, &ProgramMatrix::source) - program.matrices.begin();
+  };
+  const int64_t repeated =
+      !plan_.binding->head_is_embedding && head_repeats_embedding() ? find(spec.decoder.head) : kAbsent;
   std::vector<Job> jobs;
   int64_t pending = 0;
-  for (MatrixId id = 0; id < std::ssize(spec.matrices); ++id) {
-    const MatrixSpec& matrix = spec.matrices[id];
-    matrices_.emplace_back(matrix.copies);
-    if (id == spec.head && shares_head) continue;
-    if (pending >= kBatchWeights && matrix.layer != spec.matrices[id - 1].layer) {
+  for (MatrixRef ref = 0; ref < std::ssize(matrices_); ++ref) {
+    ProgramMatrix& matrix = program.matrices[ref];
+    if (ref == repeated) continue;
+    if (pending >= kBatchWeights &&
+        spec.matrices[matrix.source].layer != spec.matrices[jobs.back().matrix->source].layer) {
       load(jobs, backend, pool);
       pending = 0;
     }
-    std::ranges::move(jobs_for(id), std::back_inserter(jobs));
-    pending += matrix.rows * matrix.cols * matrix.copies;
+    jobs.push_back({&matrix, &matrices_[ref]});
+    pending += matrix.encoding.rows * matrix.encoding.cols;
   }
   load(jobs, backend, pool);
-  if (shares_head) {
-    matrices_[spec.head] = matrices_[spec.embedding];
-    encodings_[spec.head] = encodings_[spec.embedding];
-  }
+  if (repeated != kAbsent) matrices_[repeated] = matrices_[find(spec.decoder.embedding)];
 }
 
 // Exporters often store a tied head a second time.
 bool Weights::head_repeats_embedding() const {
-  const DecoderSpec& spec = *plan_.spec;
-  const QuantMatrix& head = plan_.binding->matrices[spec.head].front();
-  const QuantMatrix& table = plan_.binding->matrices[spec.embedding].front();
+  const ModelSpec& spec = *plan_.spec;
+  const QuantMatrix& head = plan_.binding->matrices[spec.decoder.head].front();
+  const QuantMatrix& table = plan_.binding->matrices[spec.decoder.embedding].front();
   if (!spec.head_may_be_tied || plan_.options.random_weights || !head.dense() || !table.dense() || head.bias ||
       head.has_transforms() || head.codes.element != table.codes.element) {
     return false;
   }
-  const Range bytes = shard_.matrices[spec.head].rows.times(head.codes.line_stride);
+  const Range bytes = shard_[spec.decoder.head].rows.times(head.codes.line_stride);
   const bool same = std::memcmp(head.codes.data + bytes.first, table.codes.data + bytes.first, bytes.count) == 0;
   MappedFile::evict({head.codes.data + bytes.first, static_cast<size_t>(bytes.count)});
   return same;
 }
 
-std::vector<Weights::Job> Weights::jobs_for(MatrixId id) const {
-  std::vector<Job> jobs;
-  const Range copies = shard_.matrices[id].copies;
-  for (int64_t copy = copies.first; copy < copies.end(); ++copy) jobs.push_back({id, copy});
-  return jobs;
-}
-
 void Weights::prepare(Job& job, int column_multiple) const {
-  const QuantMatrix matrix = shard_.matrices[job.id].cut(plan_.binding->matrices[job.id][job.copy]);
+  const MatrixId id = job.matrix->source;
+  const QuantMatrix matrix = shard_[id].cut(plan_.binding->matrices[id][job.matrix->expert]);
   Transforms transforms;
   if (plan_.options.random_weights) {
-    const auto seed = static_cast<uint64_t>(int64_t{job.id} * kMaxExperts + job.copy);
+    const auto seed = static_cast<uint64_t>(int64_t{id} * kMaxExperts + job.matrix->expert);
     job.source = std::make_unique<RandomSource>(planned_encoding(matrix, column_multiple), seed);
     transforms = {.input = stand_in(matrix.cols), .output = stand_in(matrix.rows)};
   } else {
@@ -108,25 +114,20 @@ void Weights::load(std::vector<Job>& jobs, Backend& backend, ThreadPool& pool) {
   const std::vector<const Matrix*> loaded = backend.load_matrices(loads);
   for (size_t index = 0; index < jobs.size(); ++index) {
     Job& job = jobs[index];
-    matrices_[job.id][job.copy] = loaded[index];
-    encodings_[job.id].push_back(job.source->encoding());
+    *job.loaded = loaded[index];
+    job.matrix->encoding = job.source->encoding();
     if (job.transforms) transforms_.push_back(std::move(job.transforms));
   }
   jobs.clear();
 }
 
-std::vector<float> Weights::read_vector(VectorId id) const {
-  const VectorSpec& spec = plan_.spec->vectors[id];
-  std::vector<float> values = plan_.options.random_weights ? std::vector<float>(spec.size, 1 - spec.offset)
-                                                           : read_finite(plan_.binding->vectors[id], {0, spec.size});
+std::vector<float> Weights::read_vector(const ProgramVector& vector) const {
+  const VectorSpec& spec = plan_.spec->vectors[vector.source];
+  std::vector<float> values = plan_.options.random_weights
+                                  ? std::vector<float>(vector.part.count, 1 - spec.offset)
+                                  : read_finite(plan_.binding->vectors[vector.source], vector.part);
   for (float& value : values) value = (value + spec.offset) * spec.factor;
   return values;
-}
-
-CacheScales Weights::read_cache_scales(int layer) const {
-  if (plan_.options.random_weights) return {};
-  const KvScaleTensors& tensors = plan_.binding->kv_scales[layer];
-  return {read_kv_scale(tensors.key), read_kv_scale(tensors.value)};
 }
 
 }  // namespace nibble

@@ -1,38 +1,35 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "backend/backend.h"
 #include "base/os/thread_pool.h"
-#include "plan/work_shape.h"
+#include "plan/load_plan.h"
 
 namespace nibble {
 
-// One rank's share of a plan, in a device's memory.
+// Loads what one rank's program needs: its matrices into a device's memory, and the rest into the program itself.
 class Weights {
  public:
-  Weights(const LoadPlan& plan, int rank, Backend& backend, ThreadPool& pool);
+  Weights(const LoadPlan& plan, int rank, Program& program, Backend& backend, ThreadPool& pool);
 
-  // Null for an expert that lives on other ranks.
-  const Matrix* matrix(MatrixId id, int expert = 0) const { return matrices_[id][expert]; }
-  const Encodings& encodings() const { return encodings_; }
-
-  std::vector<float> read_vector(VectorId id) const;
-  CacheScales read_cache_scales(int layer) const;
+  // By MatrixRef.
+  std::span<const Matrix* const> matrices() const { return matrices_; }
 
  private:
   struct Job;
 
-  std::vector<Job> jobs_for(MatrixId id) const;
+  void load_matrices(Program& program, Backend& backend, ThreadPool& pool);
   void prepare(Job& job, int column_multiple) const;
   void load(std::vector<Job>& jobs, Backend& backend, ThreadPool& pool);
   bool head_repeats_embedding() const;
+  std::vector<float> read_vector(const ProgramVector& vector) const;
 
   const LoadPlan& plan_;
   const RankShard& shard_;
-  std::vector<std::vector<const Matrix*>> matrices_;
-  Encodings encodings_;
+  std::vector<const Matrix*> matrices_;
   std::vector<std::unique_ptr<const Transforms>> transforms_;  // backends tell shared rotations by their address
 };
 

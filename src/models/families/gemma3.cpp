@@ -7,7 +7,7 @@
 
 namespace nibble {
 
-DecoderSpec describe_gemma3(const Config& stored) {
+ModelSpec describe_gemma3(const Config& stored) {
   // Published configs leave out every key that has its default value.
   const Config config = with_defaults(stored, R"({"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216,
       "num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
@@ -22,20 +22,20 @@ DecoderSpec describe_gemma3(const Config& stored) {
   const bool bias = config["attention_bias"].flag_or(false);
 
   SpecBuilder builder(config, 1);
-  builder.spec().embedding_scale = std::sqrt(static_cast<float>(builder.spec().hidden));
-  builder.spec().logit_cap = static_cast<float>(config["final_logit_softcapping"].positive_or(0));
+  builder.spec().decoder.embedding_scale = std::sqrt(static_cast<float>(builder.spec().decoder.hidden));
+  builder.spec().decoder.logit_cap = static_cast<float>(config["final_logit_softcapping"].positive_or(0));
   for (int n = 0; n < builder.layers(); ++n) {
-    LayerSpec& layer = builder.add_layer("pre_feedforward_layernorm");
-    AttentionOptions attention{.layer_type = builder.layer_type((n + 1) % period != 0),
-                               .head_norms = true,
-                               .qkv_bias = bias,
-                               .output_bias = bias};
-    if (attention.layer_type == kSlidingAttention) attention.rope = local_rope;
-    layer.attention = builder.attention(attention);
-    layer.attention.math.score_scale = static_cast<float>(1 / std::sqrt(config["query_pre_attn_scalar"].positive()));
-    layer.attention_output_norm = builder.norm("post_attention_layernorm");
-    layer.mlp = builder.mlp({"mlp"}, config["intermediate_size"].size());
-    layer.feed_forward_output_norm = builder.norm("post_feedforward_layernorm");
+    builder.add_layer();
+    AttentionOptions options{.layer_type = builder.layer_type((n + 1) % period != 0),
+                             .head_norms = true,
+                             .qkv_bias = bias,
+                             .output_bias = bias};
+    if (options.layer_type == kSlidingAttention) options.rope = local_rope;
+    AttentionSpec attention = builder.attention(options);
+    attention.math.score_scale = static_cast<float>(1 / std::sqrt(config["query_pre_attn_scalar"].positive()));
+    builder.add_block("input_layernorm", attention, "post_attention_layernorm");
+    builder.add_block("pre_feedforward_layernorm", builder.mlp({"mlp"}, config["intermediate_size"].size()),
+                      "post_feedforward_layernorm");
   }
   return builder.finish();
 }

@@ -33,38 +33,39 @@ AttentionOptions attention_options(const SpecBuilder& builder, const Config& con
   return options;
 }
 
-void add_experts(SpecBuilder& builder, const Config& config, LayerSpec& layer) {
-  const int hidden = builder.spec().hidden;
+MoeSpec experts_beside(const MlpSpec& mlp, SpecBuilder& builder, const Config& config) {
+  const int hidden = builder.spec().decoder.hidden;
   MoeSpec moe = builder.moe({"router.proj"}, ModuleClass::linear,
                             {.modules = {"experts"}, .width = config["moe_intermediate_size"].size()});
   moe.math.renormalize = true;
   moe.router_norm = builder.weightless_norm();
   moe.router_norm->weight = builder.vector({"router.scale"}, hidden, 1 / std::sqrt(static_cast<float>(hidden)));
   moe.expert_factors = builder.vector({"router.per_expert_scale"}, moe.math.experts);
-  moe.input_norm = builder.norm("pre_feedforward_layernorm_2");
-  moe.output_norm = builder.norm("post_feedforward_layernorm_2");
-  layer.moe = moe;
-  layer.mlp_output_norm = builder.norm("post_feedforward_layernorm_1");
+  moe.experts_norm = builder.norm("pre_feedforward_layernorm_2");
+  moe.experts_output_norm = builder.norm("post_feedforward_layernorm_2");
+  moe.shared = mlp;
+  moe.shared_output_norm = builder.norm("post_feedforward_layernorm_1");
+  return moe;
 }
 
 LayerInputsSpec layer_inputs(SpecBuilder& builder, const Config& config) {
-  const DecoderSpec& spec = builder.spec();
+  const ModelSpec& spec = builder.spec();
   if (config["vocab_size_per_layer_input"].size_or(spec.vocab) != spec.vocab) {
     config["vocab_size_per_layer_input"].refuse("it must equal vocab_size");
   }
   const int width = config["hidden_size_per_layer_input"].size();
   const int64_t all = int64_t{width} * builder.layers();
   LayerInputsSpec inputs{width, builder.matrix("embed_tokens_per_layer", spec.vocab, all, ModuleClass::embedding),
-                         builder.matrix("per_layer_model_projection", all, spec.hidden),
+                         builder.matrix("per_layer_model_projection", all, spec.decoder.hidden),
                          builder.norm("per_layer_projection_norm", width)};
   // The projection is scaled by hidden^-0.5 before its norm, which only makes epsilon count for more.
-  inputs.norm.epsilon *= static_cast<float>(spec.hidden);
+  inputs.norm.epsilon *= static_cast<float>(spec.decoder.hidden);
   return inputs;
 }
 
 }  // namespace
 
-DecoderSpec describe_gemma4(const Config& stored) {
+ModelSpec describe_gemma4(const Config& stored) {
   const Config config = with_defaults(stored, R"({"head_dim": 256, "hidden_activation": "gelu_pytorch_tanh",
       "max_position_embeddings": 131072, "tie_word_embeddings": true, "sliding_window": 512,
       "rope_parameters": {"sliding_attention": {"rope_theta": 1e4},
@@ -73,25 +74,25 @@ DecoderSpec describe_gemma4(const Config& stored) {
     config["use_bidirectional_attention"].refuse("nibble serves only causal models");
   }
   SpecBuilder builder(config);
-  DecoderSpec& spec = builder.spec();
-  spec.embedding_scale = std::sqrt(static_cast<float>(spec.hidden));
-  spec.logit_cap = static_cast<float>(config["final_logit_softcapping"].positive_or(0));
+  StackSpec& decoder = builder.spec().decoder;
+  decoder.embedding_scale = std::sqrt(static_cast<float>(decoder.hidden));
+  decoder.logit_cap = static_cast<float>(config["final_logit_softcapping"].positive_or(0));
   const bool unified = config["model_type"].text_or("").starts_with("gemma4_unified");
   if (config["hidden_size_per_layer_input"].integer_or(unified ? 0 : 256) != 0) {
-    spec.layer_inputs = layer_inputs(builder, with_defaults(config, R"({"hidden_size_per_layer_input": 256})"));
+    decoder.layer_inputs = layer_inputs(builder, with_defaults(config, R"({"hidden_size_per_layer_input": 256})"));
   }
 
   const int64_t first_sharing = builder.layers() - config["num_kv_shared_layers"].integer_or(0);
   std::map<std::string, int> last_of_type;
   for (int n = 0; n < builder.layers(); ++n) {
-    LayerSpec& layer = builder.add_layer("pre_feedforward_layernorm");
+    builder.add_layer();
     const bool shares = n >= first_sharing;
     AttentionOptions options = attention_options(builder, config, n);
     if (shares) {
       if (!last_of_type.contains(options.layer_type)) {
         config["num_kv_shared_layers"].refuse("then no layer writes the keys that others read");
       }
-      const AttentionMath& writer = spec.layers[last_of_type[options.layer_type]].attention.math;
+      const AttentionMath& writer = decoder.bodies<AttentionSpec>()[last_of_type[options.layer_type]]->math;
       options.kv_heads = writer.kv_heads;
       options.head_dim = writer.head_dim;
       options.kv_source = KvSource::other_layer;
@@ -101,23 +102,23 @@ DecoderSpec describe_gemma4(const Config& stored) {
     } else {
       last_of_type[options.layer_type] = n;
     }
-    layer.attention = builder.attention(options);
-    layer.attention.cache_layer = last_of_type[options.layer_type];
-    layer.attention.math.score_scale = 1;
-    if (!shares) layer.attention.v_norm = builder.weightless_norm();
-    layer.attention_output_norm = builder.norm("post_attention_layernorm");
+    AttentionSpec attention = builder.attention(options);
+    attention.cache_layer = last_of_type[options.layer_type];
+    attention.math.score_scale = 1;
+    if (!shares) attention.v_norm = builder.weightless_norm();
+    builder.add_block("input_layernorm", attention, "post_attention_layernorm");
 
     const int64_t widening = shares && config["use_double_wide_mlp"].flag_or(false) ? 2 : 1;
-    layer.mlp = builder.mlp({"mlp"}, config["intermediate_size"].size() * widening);
-    if (config["enable_moe_block"].flag_or(false)) add_experts(builder, config, layer);
-    layer.feed_forward_output_norm = builder.norm("post_feedforward_layernorm");
-    if (spec.layer_inputs) {
-      const int width = spec.layer_inputs->width;
-      layer.layer_input = {builder.matrix("per_layer_input_gate", width, spec.hidden),
-                           builder.matrix("per_layer_projection", spec.hidden, width),
-                           builder.norm("post_per_layer_input_norm")};
+    const MlpSpec mlp = builder.mlp({"mlp"}, config["intermediate_size"].size() * widening);
+    const Body body = config["enable_moe_block"].flag_or(false) ? Body(experts_beside(mlp, builder, config)) : mlp;
+    builder.add_block("pre_feedforward_layernorm", body, "post_feedforward_layernorm");
+    if (decoder.layer_inputs) {
+      const int width = decoder.layer_inputs->width;
+      const LayerInputSpec input{builder.matrix("per_layer_input_gate", width, decoder.hidden),
+                                 builder.matrix("per_layer_projection", decoder.hidden, width), builder.activation()};
+      builder.add_block("", input, "post_per_layer_input_norm");
     }
-    layer.scalar = builder.vector({"layer_scalar"}, 1);
+    decoder.layers.back().back().scalar = builder.vector({"layer_scalar"}, 1);
   }
   return builder.finish();
 }

@@ -28,7 +28,7 @@ MoeSpec routed_experts(SpecBuilder& builder, const Config& config) {
 
 }  // namespace
 
-DecoderSpec describe_laguna(const Config& stored) {
+ModelSpec describe_laguna(const Config& stored) {
   Config config = with_defaults(stored, R"({"max_position_embeddings": 131072, "head_dim": 128,
       "num_key_value_heads": 8, "sliding_window": 512})");
   if (!config.any_of({"rope_scaling", "rope_theta"})) {
@@ -42,7 +42,7 @@ DecoderSpec describe_laguna(const Config& stored) {
   const bool bias = config["attention_bias"].flag_or(false);
   SpecBuilder builder(config);
   for (int n = 0; n < builder.layers(); ++n) {
-    LayerSpec& layer = builder.add_layer();
+    builder.add_layer();
     AttentionOptions attention{.layer_type = builder.layer_type(false),
                                .q_heads = builder.layer_entry(config["num_attention_heads_per_layer"]).size_or(0),
                                .head_norms = true,
@@ -52,16 +52,17 @@ DecoderSpec describe_laguna(const Config& stored) {
     if (attention.layer_type == kSlidingAttention && config["swa_rope_parameters"]) {
       attention.rope = config["swa_rope_parameters"];
     }
-    layer.attention = builder.attention(attention);
+    builder.add_block("input_layernorm", builder.attention(attention));
 
     const Config listed = config["mlp_only_layers"];
     const bool dense = listed ? std::ranges::count(listed.items(), n, &Config::integer) != 0 : n == 0;
     if (builder.layer_entry(config["mlp_layer_types"]).text_or(dense ? "dense" : "sparse") == "dense") {
-      layer.mlp = builder.mlp({"mlp"}, config["intermediate_size"].size());
+      builder.add_block("post_attention_layernorm", builder.mlp({"mlp"}, config["intermediate_size"].size()));
     } else {
-      layer.moe = routed_experts(builder, config);
-      layer.mlp =
+      MoeSpec moe = routed_experts(builder, config);
+      moe.shared =
           builder.mlp({"mlp.shared_expert", "mlp.shared_experts"}, config["shared_expert_intermediate_size"].size());
+      builder.add_block("post_attention_layernorm", moe);
     }
   }
   return builder.finish();

@@ -3,13 +3,14 @@
 
 namespace nibble {
 
-DecoderSpec describe_llama(const Config& config) {
+ModelSpec describe_llama(const Config& config) {
   SpecBuilder builder(with_defaults(config, R"({"max_position_embeddings": 2048})"));
   const bool bias = config["attention_bias"].flag_or(false);
   for (int n = 0; n < builder.layers(); ++n) {
-    LayerSpec& layer = builder.add_layer();
-    layer.attention = builder.attention({.qkv_bias = bias, .output_bias = bias});
-    layer.mlp = builder.mlp({"mlp"}, config["intermediate_size"].size(), config["mlp_bias"].flag_or(false));
+    builder.add_layer();
+    builder.add_block("input_layernorm", builder.attention({.qkv_bias = bias, .output_bias = bias}));
+    builder.add_block("post_attention_layernorm",
+                      builder.mlp({"mlp"}, config["intermediate_size"].size(), config["mlp_bias"].flag_or(false)));
   }
   return builder.finish();
 }

@@ -37,24 +37,26 @@ bool has_experts(const Config& config, int n) {
 
 }  // namespace
 
-DecoderSpec describe_llama4(const Config& stored) {
+ModelSpec describe_llama4(const Config& stored) {
   const Config config =
       with_defaults(stored, R"({"max_position_embeddings": 131072, "head_dim": 128, "rms_norm_eps": 1e-5,
       "rope_theta": 5e5, "attention_chunk_size": 8192, "num_local_experts": 16, "num_experts_per_tok": 1})");
   SpecBuilder builder(config);
   for (int n = 0; n < builder.layers(); ++n) {
-    LayerSpec& layer = builder.add_layer();
-    layer.attention = attention(builder, config, n);
+    builder.add_layer();
+    builder.add_block("input_layernorm", attention(builder, config, n));
     if (!has_experts(config, n)) {
-      layer.mlp = builder.mlp({"feed_forward"}, config["intermediate_size_mlp"].size());
+      builder.add_block("post_attention_layernorm",
+                        builder.mlp({"feed_forward"}, config["intermediate_size_mlp"].size()));
       continue;
     }
     const int width = config["intermediate_size"].size();
-    layer.moe = builder.moe({"feed_forward.router"}, ModuleClass::linear,
-                            {.modules = {"feed_forward.experts"}, .width = width, .inputs_first = true});
-    layer.moe->math.score = RouterScore::sigmoid;
-    layer.moe->math.weighs_input = true;
-    layer.mlp = builder.mlp({"feed_forward.shared_expert"}, width);
+    MoeSpec moe = builder.moe({"feed_forward.router"}, ModuleClass::linear,
+                              {.modules = {"feed_forward.experts"}, .width = width, .inputs_first = true});
+    moe.math.score = RouterScore::sigmoid;
+    moe.math.weighs_input = true;
+    moe.shared = builder.mlp({"feed_forward.shared_expert"}, width);
+    builder.add_block("post_attention_layernorm", moe);
   }
   return builder.finish();
 }

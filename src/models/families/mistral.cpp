@@ -3,14 +3,15 @@
 
 namespace nibble {
 
-DecoderSpec describe_mistral(const Config& stored) {
+ModelSpec describe_mistral(const Config& stored) {
   const Config config =
       with_defaults(stored, R"({"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096})");
   SpecBuilder builder(config);
   for (int n = 0; n < builder.layers(); ++n) {
-    LayerSpec& layer = builder.add_layer();
-    layer.attention = builder.attention({.layer_type = builder.layer_type(config["sliding_window"].is_number())});
-    layer.mlp = builder.mlp({"mlp"}, config["intermediate_size"].size());
+    builder.add_layer();
+    builder.add_block("input_layernorm",
+                      builder.attention({.layer_type = builder.layer_type(config["sliding_window"].is_number())}));
+    builder.add_block("post_attention_layernorm", builder.mlp({"mlp"}, config["intermediate_size"].size()));
   }
   return builder.finish();
 }

@@ -16,13 +16,13 @@ bool uses_window(const Config& config) {
   return config["use_sliding_window"].flag_or(false) && config["sliding_window"];
 }
 
-DecoderSpec describe_dense(const Config& config, AttentionOptions attention) {
+ModelSpec describe_dense(const Config& config, AttentionOptions attention) {
   SpecBuilder builder(config);
   for (int n = 0; n < builder.layers(); ++n) {
-    LayerSpec& layer = builder.add_layer();
+    builder.add_layer();
     attention.layer_type = builder.layer_type(uses_window(config) && n >= config["max_window_layers"].integer());
-    layer.attention = builder.attention(attention);
-    layer.mlp = builder.mlp({"mlp"}, config["intermediate_size"].size());
+    builder.add_block("input_layernorm", builder.attention(attention));
+    builder.add_block("post_attention_layernorm", builder.mlp({"mlp"}, config["intermediate_size"].size()));
   }
   return builder.finish();
 }
@@ -34,31 +34,32 @@ AttentionOptions qwen3_attention(const Config& config) {
 
 }  // namespace
 
-DecoderSpec describe_qwen2(const Config& config) {
+ModelSpec describe_qwen2(const Config& config) {
   return describe_dense(with_qwen_defaults(config), {.qkv_bias = true});
 }
 
-DecoderSpec describe_qwen3(const Config& config) {
+ModelSpec describe_qwen3(const Config& config) {
   return describe_dense(with_defaults(with_qwen_defaults(config), R"({"head_dim": 128})"), qwen3_attention(config));
 }
 
-DecoderSpec describe_qwen3_moe(const Config& stored) {
+ModelSpec describe_qwen3_moe(const Config& stored) {
   const Config config = with_qwen_defaults(stored);
   const std::vector<Config> dense_layers = config["mlp_only_layers"].items();
   AttentionOptions attention = qwen3_attention(config);
   SpecBuilder builder(config);
   for (int n = 0; n < builder.layers(); ++n) {
-    LayerSpec& layer = builder.add_layer();
+    builder.add_layer();
     attention.layer_type = builder.layer_type(uses_window(config));
-    layer.attention = builder.attention(attention);
+    builder.add_block("input_layernorm", builder.attention(attention));
     if (std::ranges::count(dense_layers, n, &Config::integer) != 0 ||
         (n + 1) % config["decoder_sparse_step"].size_or(1) != 0) {
-      layer.mlp = builder.mlp({"mlp"}, config["intermediate_size"].size());
+      builder.add_block("post_attention_layernorm", builder.mlp({"mlp"}, config["intermediate_size"].size()));
       continue;
     }
-    layer.moe = builder.moe({"mlp.gate"}, ModuleClass::bare_router,
-                            {.modules = {"mlp.experts"}, .width = config["moe_intermediate_size"].size()});
-    layer.moe->math.renormalize = config["norm_topk_prob"].flag_or(false);
+    MoeSpec moe = builder.moe({"mlp.gate"}, ModuleClass::bare_router,
+                              {.modules = {"mlp.experts"}, .width = config["moe_intermediate_size"].size()});
+    moe.math.renormalize = config["norm_topk_prob"].flag_or(false);
+    builder.add_block("post_attention_layernorm", moe);
   }
   return builder.finish();
 }

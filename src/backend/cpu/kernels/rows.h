@@ -55,6 +55,12 @@ inline void activate(Activation activation, const float* gates, const float* ups
   }
 }
 
+inline void exponentiate(float* values, int64_t count, float largest, float factor) {
+  for (int64_t at = 0; at < count; at += kLanes) {
+    store_up_to(values + at, count - at, exponential((load_up_to(values + at, count - at) - largest) * factor));
+  }
+}
+
 inline void soft_cap(float* values, int64_t count, float cap) {
   for (int64_t at = 0; at < count; at += kLanes) {
     const Floats value = load_up_to(values + at, count - at);

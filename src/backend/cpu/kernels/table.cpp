@@ -94,6 +94,7 @@ extern constinit const Kernels kKernels = {
     .attend = attend,
     .sum_squares = sum_squares,
     .activate = activate,
+    .exponentiate = exponentiate,
     .soft_cap = soft_cap,
     .narrow_to_f16 = narrow_to_f16,
     .largest = largest,

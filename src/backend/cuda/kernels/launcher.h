@@ -13,7 +13,7 @@ void check(cudaError_t result, const char* doing);
 struct GpuLimits {
   int multiprocessors = 0;
   int block_shared_bytes = 0;  // the most that one block may have
-  bool hopper = false;         // kernels may overlap, and use wgmma and bulk copies
+  bool hopper = false;         // kernels may overlap, and use wgmma and bulk copies (TMA)
 
   // What a block may have if two are to share a multiprocessor, with room for what the system reserves for each.
   int half_shared_bytes() const { return block_shared_bytes / 2 - 1536; }
@@ -29,8 +29,9 @@ struct LaunchShape {
 // more blocks than there are multiprocessors asks for too much shared memory to double up.
 LaunchShape spread_out(const GpuLimits& limits, LaunchShape shape);
 
-// Puts kernels on a stream. On Hopper each may start while those before it still run, so it must call
-// await_earlier_kernels() before it ends, and until then read only what no running kernel may write.
+// Puts kernels on a stream. On Hopper each may start while those before it still run (programmatic dependent launch,
+// PDL), so it must call await_earlier_kernels() before it ends, and until then read only what no running kernel may
+// write.
 class Launcher {
  public:
   Launcher(cudaStream_t stream, const GpuLimits& limits) : stream_(stream), limits_(limits) {}

@@ -20,7 +20,8 @@ __global__ void __launch_bounds__(kThreads) embed_kernel(const __grid_constant__
   if (col >= table.cols) return;
   const int input = table.column_order == nullptr ? col : table.column_order[col];
   if (input < 0 || input >= table.inputs) return;
-  const int entry = args.tokens[row] - args.first_token;
+  const int feed = args.feeds[row];
+  const int entry = (feed == kAbsent ? args.tokens[row] : static_cast<int>(args.sampled[feed])) - args.first_token;
   const bool present = entry >= 0 && entry < table.rows;
   store(args.output, row, input, present ? weight_at(table, entry, col) * row_scale(table, entry) * args.scale : 0);
 }
@@ -38,6 +39,7 @@ __global__ void __launch_bounds__(kMaxAddThreads, 2) add_kernel(const __grid_con
   allow_next_kernel();
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) weighted[i] = column(i) < width ? norm_weight(args.norm, column(i)) : 0;
+  const float scale = args.scale == nullptr ? 1 : *args.scale;
   await_earlier_kernels();
 
   float squares = 0;
@@ -52,11 +54,10 @@ __global__ void __launch_bounds__(kMaxAddThreads, 2) add_kernel(const __grid_con
   const float factor = args.norm.enabled ? norm_factor(args.norm, block_sum(squares), width) : 1;
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    if (column(i) < width) output[column(i)] = (old[i] + weighted[i] * factor) * args.scale;
+    if (column(i) < width) output[column(i)] = (old[i] + weighted[i] * factor) * scale;
   }
   for (int col = column(kHeld); col < width; col += block_threads()) {
-    output[col] =
-        ((args.accumulate ? output[col] : 0) + input[col] * norm_weight(args.norm, col) * factor) * args.scale;
+    output[col] = ((args.accumulate ? output[col] : 0) + input[col] * norm_weight(args.norm, col) * factor) * scale;
   }
 }
 
@@ -66,6 +67,14 @@ __global__ void __launch_bounds__(kThreads) modulate_kernel(const __grid_constan
   const int col = own_column();
   if (col >= args.width) return;
   store(args.values, row, col, activate(args.gating, load(args.values, row, col), load(args.factors, row, col)));
+}
+
+// cudaMemcpy2D would do, but for planes of more than 2 GiB.
+__global__ void __launch_bounds__(kThreads) copy_planes_kernel(const __grid_constant__ PlaneCopy args) {
+  begin_kernel();
+  const int64_t at = (int64_t{blockIdx.x} * kThreads + thread_index()) * kChunkBytes;
+  const int64_t plane = blockIdx.y * args.plane_bytes;
+  if (at < args.bytes) as<uint4>(args.to + plane + at) = as<uint4>(args.from + plane + at);
 }
 
 }  // namespace
@@ -81,6 +90,11 @@ void add_rows(Launcher& launcher, const Addition& addition, int rows) {
 
 void modulate_rows(Launcher& launcher, const Modulation& modulation, int rows) {
   launcher.launch(modulate_kernel, {dim3(rows, divide_up(modulation.width, kThreads)), kThreads}, modulation);
+}
+
+void copy_planes(Launcher& launcher, const PlaneCopy& copy, int planes) {
+  const auto blocks = static_cast<unsigned>(divide_up<int64_t>(copy.bytes, kThreads * kChunkBytes));
+  launcher.launch(copy_planes_kernel, {dim3(blocks, planes), kThreads}, copy);
 }
 
 }  // namespace nibble::cuda

@@ -3,12 +3,14 @@
 #include "backend/cuda/kernels/launcher.h"
 #include "backend/cuda/kernels/views.h"
 
-// The ops that treat each row alone. backend/ops.h says what they compute.
+// The ops that treat each row alone. plan/program/ops.h says what they compute.
 namespace nibble::cuda {
 
 struct Embedding {
   MatrixView table;
   const int32_t* tokens = nullptr;
+  const int32_t* feeds = nullptr;  // for each row, kAbsent or where in `sampled` its token is
+  const float* sampled = nullptr;
   int first_token = 0;
   float scale = 1;
   Rows output;
@@ -21,7 +23,7 @@ struct Addition {
   int run_width = 0;
   Rows output;
   bool accumulate = false;
-  float scale = 1;
+  const float* scale = nullptr;  // or none
 };
 
 struct Modulation {
@@ -31,8 +33,17 @@ struct Modulation {
   Gating gating;
 };
 
+// The same `bytes`, a multiple of kChunkBytes, in each plane.
+struct PlaneCopy {
+  const std::byte* from = nullptr;
+  std::byte* to = nullptr;
+  int64_t bytes = 0;
+  int64_t plane_bytes = 0;
+};
+
 void embed_rows(Launcher& launcher, const Embedding& embedding, int rows);
 void add_rows(Launcher& launcher, const Addition& addition, int rows);
 void modulate_rows(Launcher& launcher, const Modulation& modulation, int rows);
+void copy_planes(Launcher& launcher, const PlaneCopy& copy, int planes);
 
 }  // namespace nibble::cuda

@@ -53,7 +53,7 @@ struct Nccl {
 
 class NcclAllReduce final : public AllReduce {
  public:
-  NcclAllReduce(Gpu& gpu, Communicator& comm) : gpu_(gpu), packed_(gpu, 0) {
+  NcclAllReduce(Gpu& gpu, Communicator& comm) : AllReduce(comm), gpu_(gpu), packed_(gpu, 0) {
     Nccl::Id id{};
     if (comm.rank() == 0) nccl_.check(nccl_.get_unique_id(&id), "starting");
     std::ranges::copy(comm.all_gather(id.bytes)[0], id.bytes.begin());
@@ -94,7 +94,7 @@ class NcclAllReduce final : public AllReduce {
 
 class HostAllReduce final : public AllReduce {
  public:
-  HostAllReduce(Gpu& gpu, Communicator& comm) : gpu_(gpu), comm_(comm) {}
+  HostAllReduce(Gpu& gpu, Communicator& comm) : AllReduce(comm), gpu_(gpu), comm_(comm) {}
 
   bool can_be_recorded() const override { return false; }
 

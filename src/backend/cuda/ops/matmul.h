@@ -5,7 +5,7 @@
 #include "backend/cuda/costs.h"
 #include "backend/cuda/gpu.h"
 #include "backend/cuda/kernels/gemm/products.h"
-#include "backend/cuda/resources.h"
+#include "backend/cuda/storage.h"
 
 namespace nibble::cuda {
 

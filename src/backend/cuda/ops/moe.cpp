@@ -23,25 +23,24 @@ void include(Operand& all, const Operand& one) {
 
 }  // namespace
 
-std::unique_ptr<GpuExpertSet> make_expert_set(Gpu& gpu, std::span<const Expert> experts) {
-  auto set = std::make_unique<GpuExpertSet>();
-  const std::array operands = {&set->gate, &set->up, &set->down};
-  std::vector<MatrixView> views(operands.size() * experts.size());
-  for (size_t index = 0; index < experts.size(); ++index) {
-    const std::array matrices = {experts[index].gate, experts[index].up, experts[index].down};
-    if (matrices[0] == nullptr) {
-      set->some_absent = true;
-      continue;
-    }
-    set->pairs &= can_pair(on_gpu(matrices[0]), on_gpu(matrices[1]));
+ExpertSet::ExpertSet(Gpu& gpu, const Storage& storage, const MoeOp& op) {
+  const std::array operands = {&gate, &up, &down};
+  const size_t count = op.experts.size();
+  std::vector<MatrixView> views(operands.size() * count);
+  for (size_t index = 0; index < count; ++index) {
+    const std::optional<Expert>& expert = op.experts[index];
+    some_absent |= !expert;
+    if (!expert) continue;
+    const std::array own = {storage.matrices[expert->gate], storage.matrices[expert->up],
+                            storage.matrices[expert->down]};
+    pairs &= can_pair(*own[0], *own[1]);
     for (size_t role = 0; role < operands.size(); ++role) {
-      include(*operands[role], on_gpu(matrices[role]));
-      views[role * experts.size() + index] = on_gpu(matrices[role]).view;
+      include(*operands[role], *own[role]);
+      views[role * count + index] = own[role]->view;
     }
   }
   const MatrixView* uploaded = gpu.upload<MatrixView>(views);
-  for (size_t role = 0; role < operands.size(); ++role) operands[role]->by_expert = uploaded + role * experts.size();
-  return set;
+  for (size_t role = 0; role < operands.size(); ++role) operands[role]->by_expert = uploaded + role * count;
 }
 
 Moe::Moe(Gpu& gpu, Precision precision, Matmul& matmul, const ScratchSizes& sizes)
@@ -53,7 +52,7 @@ Moe::Moe(Gpu& gpu, Precision precision, Matmul& matmul, const ScratchSizes& size
       outputs_(gpu, sizes.expert_outputs) {}
 
 // 0 if so few rows would share an expert that they are better taken one by one.
-int Moe::choose_tile_rows(const GpuExpertSet& set, const RouterMath& router, int tokens) const {
+int Moe::choose_tile_rows(const ExpertSet& set, const RouterMath& router, int tokens) const {
   if (precision_ == Precision::float32) return 0;
   bool narrow = true;
   bool wgmma = true;
@@ -67,8 +66,8 @@ int Moe::choose_tile_rows(const GpuExpertSet& set, const RouterMath& router, int
   return gemm_tile_rows(wgmma, std::min(tokens, divide_up(3 * rows, 2 * router.experts)));
 }
 
-void Moe::run(const ExpertsOp& op, const int32_t* tokens, int token_count) {
-  const auto& set = *static_cast<const GpuExpertSet*>(op.experts);
+void Moe::run(const MoeOp& op, const ExpertSet& set, const Storage& storage, const UploadedStep& step) {
+  const int token_count = step.view.rows;
   const RouterMath& router = op.router;
   const int rows = token_count * router.top_k;
   const int64_t count = rows;
@@ -77,21 +76,18 @@ void Moe::run(const ExpertsOp& op, const int32_t* tokens, int token_count) {
   Routing routing{.expert_of_row = words};
   matmul_.unsettle_routing();
   choose_experts(gpu_.launcher(), {.router = router,
-                                   .logits = rows_of(op.router_logits),
-                                   .selection_bias = values_of(op.selection_bias),
-                                   .expert_factors = values_of(op.expert_factors),
+                                   .logits = storage.buffers[op.router_logits],
+                                   .selection_bias = storage.values(op.selection_bias),
+                                   .expert_factors = storage.values(op.expert_factors),
                                    .matrices = set.gate.by_expert,
                                    .some_absent = set.some_absent,
-                                   .tokens = tokens,
+                                   .live_rows = step.live_rows,
                                    .token_count = token_count,
                                    .expert_of_row = routing.expert_of_row,
                                    .weight_of_row = weights});
 
-  // A rank with no experts does not know their width, and the output's serves as well.
-  const bool any_present = set.down.view.rows != 0;
-  const int width = any_present ? set.down.output_width : rows_of(op.output).stride;
-  const Rows outputs = matmul_.activations(outputs_, rows, width);
-  if (any_present) {
+  const Rows outputs = matmul_.activations(outputs_, rows, op.width);
+  if (set.down.view.rows != 0) {
     routing.tile_rows = choose_tile_rows(set, router, token_count);
     if (routing.tile_rows != 0) {
       routing.sorted_rows = words + 2 * count;
@@ -101,13 +97,13 @@ void Moe::run(const ExpertsOp& op, const int32_t* tokens, int token_count) {
       group_rows(gpu_.launcher(), routing, rows, router.experts);
     }
     const Rows hidden = matmul_.activations(hidden_, rows, set.gate.output_width);
-    const ProductInput input{.rows = rows_of(op.input), .norm = view_of(op.norm), .repeats = router.top_k};
+    const ProductInput input{.rows = storage.buffers[op.input], .norm = storage.norm(op.norm), .repeats = router.top_k};
     const ProductOutput gated{
         .rows = hidden, .gating = gating_of(op.activation), .row_factors = router.weighs_input ? weights : nullptr};
     matmul_.gated({input, gated, rows, routing}, set.gate, set.up, set.pairs);
     if (router.top_k == 1 && router.weighs_input && op.accumulate) {
       // A token's only row needs no weight and no sum.
-      const ProductOutput output{rows_of(op.output), OutputMode::accumulate};
+      const ProductOutput output{storage.buffers[op.output], OutputMode::accumulate};
       return matmul_.side_by_side({{hidden}, output, rows, routing}, std::array{&set.down});
     }
     matmul_.side_by_side({{hidden}, {outputs}, rows, routing}, std::array{&set.down});
@@ -117,8 +113,8 @@ void Moe::run(const ExpertsOp& op, const int32_t* tokens, int token_count) {
                .expert_of_row = routing.expert_of_row,
                .weight_of_row = router.weighs_input ? nullptr : weights,
                .top_k = router.top_k,
-               .width = width,
-               .output = rows_of(op.output),
+               .width = op.width,
+               .output = storage.buffers[op.output],
                .accumulate = op.accumulate},
               token_count);
 }

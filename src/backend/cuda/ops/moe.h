@@ -1,25 +1,31 @@
 #pragma once
 
-#include <memory>
-#include <span>
-
 #include "backend/cuda/kernels/moe/routing.h"
 #include "backend/cuda/ops/matmul.h"
+#include "backend/cuda/step_upload.h"
 
 namespace nibble::cuda {
 
-std::unique_ptr<GpuExpertSet> make_expert_set(Gpu& gpu, std::span<const Expert> experts);
+// A MoeOp's matrices, as kernels look them up by expert.
+struct ExpertSet {
+  ExpertSet(Gpu& gpu, const Storage& storage, const MoeOp& op);
 
-// Runs an ExpertsOp without asking the GPU anything, so that it can be recorded in a graph.
+  Operand gate;
+  Operand up;
+  Operand down;
+  bool pairs = true;  // every gate can share a launch with its up
+  bool some_absent = false;
+};
+
+// Runs a MoeOp without asking the GPU anything, so that it can be recorded in a graph.
 class Moe {
  public:
   Moe(Gpu& gpu, Precision precision, Matmul& matmul, const ScratchSizes& sizes);
 
-  // `tokens` is on the GPU.
-  void run(const ExpertsOp& op, const int32_t* tokens, int token_count);
+  void run(const MoeOp& op, const ExpertSet& set, const Storage& storage, const UploadedStep& step);
 
  private:
-  int choose_tile_rows(const GpuExpertSet& set, const RouterMath& router, int tokens) const;
+  int choose_tile_rows(const ExpertSet& set, const RouterMath& router, int tokens) const;
 
   Gpu& gpu_;
   Precision precision_;

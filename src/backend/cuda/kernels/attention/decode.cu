@@ -3,7 +3,8 @@
 #include "backend/cuda/kernels/attention/head_preparer.cuh"
 #include "backend/cuda/kernels/attention/tiles.cuh"
 
-// Attention for one new token of each sequence, from the projection to the output in one kernel.
+// Split-KV attention (flash-decoding) for one new token of each sequence, from the projection to the output in one
+// kernel.
 //
 // A block takes up to 16 query heads of one kv head, and one split of the pages. Each warp streams every nth page of
 // them through its own buffer. The warps' results are merged in shared memory, and the splits' by the last to finish.
@@ -82,14 +83,15 @@ __device__ __forceinline__ Task find_task(const DecodeArgs& args, const Sequence
 
 // Fills the queries, and the new rows if the block has the last page, which is `last_page` in the cache.
 template <class Tiling>
-__device__ __forceinline__ void prepare(const Attention& attention, const Task& task, int last_page) {
+__device__ __forceinline__ void prepare(const Attention& attention, const Task& task, const HeadPages& pages,
+                                        int last_page) {
   using Shared = SharedLayout<Tiling>;
   using Preparer = HeadPreparer<Tiling::kDims>;
 #pragma unroll 1
   for (int index = Preparer::team(); index < task.heads + (last_page >= 0 ? 2 : 0); index += Preparer::teams()) {
     const HeadKind kind = index < task.heads ? HeadKind::query : index == task.heads ? HeadKind::key : HeadKind::value;
     const bool query = kind == HeadKind::query;
-    const int64_t slot = slot_index(attention.math, last_page, task.kv_head, kind, task.position % kPageTokens);
+    const int64_t slot = pages.slot_index(attention, last_page, kind, task.position % kPageTokens);
     float values[Preparer::kLaneDims];
     if (query || attention.math.kv_source != KvSource::other_layer) {
       Shared::preparer().prepare(attention, kind, query ? task.first_head + index : task.kv_head, task.row, values);
@@ -250,11 +252,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpLanes, Tiling::kDims <= 128 ? 
     return;
   }
 
-  const PageLoader<Tiling> loader{attention, page_table(attention, static_cast<int>(blockIdx.z)), task.kv_head,
-                                  task.part};
+  const PageLoader<Tiling> loader{attention, {attention, static_cast<int>(blockIdx.z), task.kv_head}, task.part};
   const PositionRange old{attention.math.mask.first_visible(task.position), task.position - 1};
   const int new_page = task.position / kPageTokens;
-  const int last_page = task.end_page > new_page ? loader.table[new_page] : -1;
+  const int last_page = task.end_page > new_page ? loader.head.table[new_page] : -1;
   std::byte* buffer = SharedLayout<Tiling>::page(warp_index());
   const auto fetch = [&](int page) {
     if (page < task.end_page) loader.load(buffer, page, old, lane_index(), kWarpLanes);
@@ -267,7 +268,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpLanes, Tiling::kDims <= 128 ? 
   __syncthreads();
   await_earlier_kernels();
   warm_gates(attention, task);
-  prepare<Tiling>(attention, task, last_page);
+  prepare<Tiling>(attention, task, loader.head, last_page);
   __syncthreads();
 
   WarpAttention<Tiling> state;

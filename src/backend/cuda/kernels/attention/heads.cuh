@@ -8,18 +8,23 @@ namespace nibble::cuda {
 
 enum class HeadKind : uint8_t { key, value, query };
 
-// Indexed by position / kPageTokens.
-__device__ __forceinline__ const int32_t* page_table(const Attention& attention, int sequence) {
-  const StepView& step = attention.step;
-  return step.pages + step.table_starts[attention.cache.group * (step.decoding + step.prompts) + sequence];
-}
+// Where one kv head of one sequence lies in the cache, counted in elements.
+struct HeadPages {
+  const int32_t* table;  // indexed by position / kPageTokens
+  int offset;            // within a page
 
-// Counted in elements of the cache.
-__device__ __forceinline__ int64_t slot_index(const AttentionMath& math, int page, int kv_head, HeadKind kind,
-                                              int slot) {
-  const int64_t part = (int64_t{page} * math.kv_heads + kv_head) * 2 + (kind == HeadKind::value ? 1 : 0);
-  return (part * kPageTokens + slot) * head_stride(math.head_dim);
-}
+  __device__ __forceinline__ HeadPages(const Attention& attention, int sequence, int kv_head) {
+    const StepView& step = attention.step;
+    const int part = kv_head < attention.cache.part_heads ? 0 : kv_head / attention.cache.part_heads;
+    table = step.pages + step.table_starts[(attention.cache.group + part) * (step.decoding + step.prompts) + sequence];
+    offset = (kv_head - part * attention.cache.part_heads) * 2 * kPageTokens * head_stride(attention.math.head_dim);
+  }
+
+  __device__ __forceinline__ int64_t slot_index(const Attention& attention, int page, HeadKind kind, int slot) const {
+    const int row = (kind == HeadKind::value ? kPageTokens : 0) + slot;
+    return page * attention.cache.page_stride + (offset + row * head_stride(attention.math.head_dim));
+  }
+};
 
 // Still divided by the cache's scale.
 __device__ __forceinline__ float read_cache(const CacheView& cache, int64_t index) {

@@ -17,15 +17,16 @@ __global__ void __launch_bounds__(kWarps* kWarpLanes) attend_plain_kernel(const 
   if (head >= math.q_heads || view.rows == 0) return;
   const int position = view.first_position + row - view.first_row;
   const int kv_head = head / (math.q_heads / math.kv_heads);
-  const int32_t* pages = page_table(attention, sequence);
+  const HeadPages pages(attention, sequence, kv_head);
 
   float most = kLowestScore;
   // Over thousands of keys, float32 sums would drift by more than anything else on this path.
   double total = 0;
   double sums[kLaneDims] = {};
   for (int seen = math.mask.first_visible(position); seen <= position; ++seen) {
-    const int64_t key = slot_index(math, pages[seen / kPageTokens], kv_head, HeadKind::key, seen % kPageTokens);
-    const int64_t value = slot_index(math, pages[seen / kPageTokens], kv_head, HeadKind::value, seen % kPageTokens);
+    const int64_t key = pages.slot_index(attention, pages.table[seen / kPageTokens], HeadKind::key, seen % kPageTokens);
+    const int64_t value =
+        pages.slot_index(attention, pages.table[seen / kPageTokens], HeadKind::value, seen % kPageTokens);
     float score = 0;
     for (int dim = lane_index(); dim < math.head_dim; dim += kWarpLanes) {
       score += load(attention.queries, row, head * head_stride(math.head_dim) + dim) *

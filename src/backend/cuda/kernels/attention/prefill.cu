@@ -1,7 +1,7 @@
 #include "backend/cuda/kernels/attention/tiles.cuh"
 
-// Attention for prompts. A sequence's queries for one kv head are numbered token by token and then head by head, so
-// any ratio of heads fills the tiles. A block takes 16 for each warp, and its warps share two stages of pages.
+// FlashAttention for prefill. A sequence's queries for one kv head are numbered token by token and then head by head,
+// so any GQA ratio of heads fills the tiles. A block takes 16 for each warp, and its warps share two stages of pages.
 namespace nibble::cuda {
 namespace {
 
@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpLanes) prefill_kernel(const __
 
   const Mask& mask = attention.math.mask;
   const PositionRange range{mask.first_visible(tile.position(tile.first)), tile.position(tile.end - 1)};
-  const PageLoader<Tiling> loader{attention, page_table(attention, tile.sequence), tile.kv_head, part};
+  const PageLoader<Tiling> loader{attention, {attention, tile.sequence, tile.kv_head}, part};
   std::byte* queries = dynamic_shared() + 2 * kStageBytes + warp_index() * Tiling::kKeyBytes;
   const auto load_stage = [&](int stage, int first_page) {
 #pragma unroll 1

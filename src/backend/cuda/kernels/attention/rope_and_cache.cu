@@ -1,7 +1,7 @@
 #include "backend/cuda/kernels/attention/head_preparer.cuh"
 #include "backend/cuda/kernels/attention/tiles.cuh"
 
-// Writes the queries and the cache. A block takes one row.
+// QK norms and RoPE: writes the queries and the cache. A block takes one row.
 namespace nibble::cuda {
 namespace {
 
@@ -24,7 +24,6 @@ __global__ void __launch_bounds__(kThreads) prepare_heads_kernel(const __grid_co
   const SequenceView view = attention.step.sequences[sequence];
   if (view.rows == 0 || (sequence < attention.step.decoding && !args.decoding_too)) return;
   const int position = view.first_position + row - view.first_row;
-  const int page = page_table(attention, sequence)[position / kPageTokens];
   preparer.set_up(attention, position);
   __syncthreads();
 
@@ -36,7 +35,9 @@ __global__ void __launch_bounds__(kThreads) prepare_heads_kernel(const __grid_co
     float values[Preparer::kLaneDims];
     preparer.prepare(attention, kind, kv_index < 0 ? index : kv_index / 2, row, values);
     if (kind != HeadKind::query) {
-      const int64_t slot = slot_index(math, page, kv_index / 2, kind, position % kPageTokens);
+      const HeadPages pages(attention, sequence, kv_index / 2);
+      const int64_t slot =
+          pages.slot_index(attention, pages.table[position / kPageTokens], kind, position % kPageTokens);
       Preparer::cache(attention, kind, slot, values);
       continue;
     }

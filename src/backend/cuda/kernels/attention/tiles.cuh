@@ -50,8 +50,7 @@ struct PositionRange {
 template <class Tiling>
 struct PageLoader {
   const Attention& attention;
-  const int32_t* table;
-  int kv_head;
+  HeadPages head;
   int part;
 
   // The threads that take part are numbered from 0.
@@ -59,9 +58,9 @@ struct PageLoader {
                                        int threads) const {
     const int first_position = page_number * kPageTokens;
     const PositionRange slots{range.first - first_position, range.last - first_position};
-    const int page = slots.last >= 0 ? table[page_number] : 0;
-    const int64_t keys = slot_index(attention.math, page, kv_head, HeadKind::key, 0);
-    const int64_t values = slot_index(attention.math, page, kv_head, HeadKind::value, 0);
+    const int page = slots.last >= 0 ? head.table[page_number] : 0;
+    const int64_t keys = head.slot_index(attention, page, HeadKind::key, 0);
+    const int64_t values = head.slot_index(attention, page, HeadKind::value, 0);
     load_rows<Tiling::kDims>(to, keys, 0, slots, thread, threads);
     load_rows<Tiling::kValueDims>(to + Tiling::kKeyBytes, values, part * Tiling::kValueDims, slots, thread, threads);
   }

@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kChoiceWarps* kWarpLanes)
     choose_experts_kernel(const __grid_constant__ ExpertChoice choice) {
   const RouterMath& router = choice.router;
   const int token = static_cast<int>(blockIdx.x) * kChoiceWarps + warp_index();
-  const bool padding = token < choice.token_count && choice.tokens[token] < 0;
+  const bool padding = token >= *choice.live_rows;
   if (blockIdx.x == 0) {
     prefetch_array(choice.matrices, 3 * router.experts * static_cast<int>(sizeof(MatrixView)));
     prefetch_array(choice.selection_bias, router.experts * 4);

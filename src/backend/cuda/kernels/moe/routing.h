@@ -12,7 +12,7 @@ struct ExpertChoice {
   const float* expert_factors = nullptr;
   const MatrixView* matrices = nullptr;  // the experts' gates, then their ups, then their downs
   bool some_absent = false;
-  const int32_t* tokens = nullptr;  // one that is negative only pads the step, and chooses nothing
+  const int32_t* live_rows = nullptr;  // the tokens past so many only pad the step, and choose nothing
   int token_count = 0;
   int32_t* expert_of_row = nullptr;
   float* weight_of_row = nullptr;

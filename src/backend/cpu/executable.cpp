@@ -1,0 +1,167 @@
+#include "backend/cpu/executable.h"
+
+#include "backend/bind_ops.h"
+#include "backend/cpu/ops/attention.h"
+#include "backend/cpu/ops/lm_head.h"
+#include "backend/cpu/ops/moe.h"
+
+namespace nibble::cpu {
+namespace {
+
+class CpuExecutable final : public Executable {
+ public:
+  CpuExecutable(const Context& device, Communicator* comm, Storage storage, const StepLimits& limits)
+      : storage_(std::move(storage)),
+        context_{device.kernels, device.pool, device.precision, &storage_},
+        comm_(comm),
+        max_rows_(limits.tokens),
+        row_scratch_(device.pool.size()),
+        ops_(bind_ops(storage_.program.ops, *this, "a CPU")) {
+    for (const BufferShape& shape : storage_.program.buffers) {
+      storage_.buffers.emplace_back().fit<float>(int64_t{shape.width} * max_rows_);
+    }
+  }
+
+  bool asynchronous() const override { return false; }
+  double head_share_read() const override { return head_.share_read(); }
+
+  void forward(const Step& step) override {
+    rows_ = static_cast<int>(step.tokens.size());
+    if (rows_ > max_rows_) fail("A step has {} tokens, but only {} were reserved.", rows_, max_rows_);
+    step_ = &step;
+    for (const PageCopy& copy : step.copies) copy_page(copy);
+    for (const auto& op : ops_) op();
+  }
+
+  void sample(const Sampling& sampling) override { output_ = head_.sample(sampling); }
+  StepOutput output() override { return output_; }
+
+  std::vector<float> read(BufferRef buffer, int width) override {
+    std::vector<float> values(static_cast<size_t>(rows_) * width);
+    for (int64_t row = 0; row < rows_; ++row) std::copy_n(context_.row(buffer, row), width, &values[row * width]);
+    return values;
+  }
+
+  void write(BufferRef buffer, int width, std::span<const float> values) override {
+    for (int64_t row = 0; row < std::ssize(values) / width; ++row) {
+      std::copy_n(&values[row * width], width, context_.row(buffer, row));
+    }
+  }
+
+  void run(const EmbedOp& op) {
+    const CpuMatrix& table = *context_.matrix(op.table);
+    context_.for_each(rows_, 4 * table.inputs, [&](int64_t row, int) {
+      float* output = context_.row(op.output, row);
+      const int64_t index = step_->tokens[row] - op.first_token;
+      if (index < 0 || index >= table.weights.rows) {
+        std::fill_n(output, table.inputs, 0.0F);
+        return;
+      }
+      table.look_up(index, output);
+      head_.after_looking_up(table, index);
+      context_.normalize(std::nullopt, output, table.inputs, op.scale, output);
+    });
+  }
+
+  void run(const ProjectOp& op) {
+    for (int first = 0; first < rows_; first += kMaxRows) {
+      products_.clear();
+      float* output = context_.row(op.output, first);
+      for (const MatrixRef matrix : op.matrices) {
+        products_.push_back({.input = rows_from(op.input, op.norm, first),
+                             .matrix = context_.matrix(matrix),
+                             .output = output,
+                             .stride = context_.stride(op.output),
+                             .accumulate = op.accumulate});
+        output += context_.matrix(matrix)->output_width();
+      }
+      matmul_.run(products_);
+    }
+  }
+
+  void run(const GatedOp& op) {
+    for (int first = 0; first < rows_; first += kMaxRows) {
+      const Product product = {.input = rows_from(op.input, op.norm, first),
+                               .matrix = context_.matrix(op.gate),
+                               .up = context_.matrix(op.up),
+                               .activation = op.activation,
+                               .output = context_.row(op.output, first),
+                               .stride = context_.stride(op.output)};
+      matmul_.run({&product, 1});
+    }
+  }
+
+  void run(const AttentionOp& op) { attention_.run(op, *step_); }
+  void run(const MoeOp& op) { moe_.run(op, rows_); }
+
+  void run(const AddOp& op) {
+    const int run = op.norm && op.norm_width != 0 ? op.norm_width : op.width;
+    const float scale = op.scale == kAbsent ? 1 : *context_.values(op.scale);
+    context_.for_each(rows_, op.width, [&](int64_t row, int thread) {
+      auto* added = row_scratch_[thread].fit<float>(op.width);
+      for (int col = 0; col < op.width; col += run) {
+        context_.normalize(op.norm, context_.row(op.input, row) + col, run, 1, added + col);
+      }
+      float* output = context_.row(op.output, row);
+      if (!op.accumulate) std::fill_n(output, op.width, 0.0F);
+      for (int col = 0; col < op.width; ++col) output[col] = (output[col] + added[col]) * scale;
+    });
+  }
+
+  void run(const ModulateOp& op) {
+    context_.for_each(rows_, op.width, [&](int64_t row, int) {
+      float* values = context_.row(op.values, row);
+      context_.kernels.activate(op.activation, values, context_.row(op.factors, row) + op.first_factor, values,
+                                op.width);
+    });
+  }
+
+  void run(const AllReduceOp& op) {
+    if (comm_ == nullptr) return;
+    const int64_t width = op.width;
+    if (width == context_.stride(op.values))
+      return comm_->all_reduce(std::span(context_.row(op.values, 0), rows_ * width));
+    std::vector<float> sums = read(op.values, op.width);
+    comm_->all_reduce(sums);
+    write(op.values, op.width, sums);
+  }
+
+  void run(const LogitsOp& op) { head_.run(op, step_->output_rows); }
+
+ private:
+  InputRows rows_from(BufferRef input, const std::optional<Norm>& norm, int first) const {
+    return {context_.row(input, first), context_.stride(input), std::min(kMaxRows, rows_ - first), norm};
+  }
+
+  void copy_page(const PageCopy& copy) const {
+    const PoolShape& shape = storage_.pool_shape;
+    for (int plane = 0; plane < shape.planes; ++plane) {
+      std::byte* slots = storage_.pool + plane * shape.plane_bytes();
+      std::copy_n(slots + copy.from * shape.slot_bytes, shape.slot_bytes, slots + copy.to * shape.slot_bytes);
+    }
+  }
+
+  Storage storage_;
+  Context context_;
+  Communicator* comm_;
+  int max_rows_;
+  Matmul matmul_{context_};
+  Attention attention_{context_};
+  Moe moe_{context_, matmul_};
+  LmHead head_{context_, matmul_, comm_};
+  std::vector<Product> products_;
+  std::vector<Memory> row_scratch_;  // for each thread
+  std::vector<std::function<void()>> ops_;
+  const Step* step_ = nullptr;
+  int rows_ = 0;
+  StepOutput output_;
+};
+
+}  // namespace
+
+std::unique_ptr<Executable> make_executable(const Context& device, Communicator* comm, Storage storage,
+                                            const StepLimits& limits) {
+  return std::make_unique<CpuExecutable>(device, comm, std::move(storage), limits);
+}
+
+}  // namespace nibble::cpu

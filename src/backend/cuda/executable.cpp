@@ -1,0 +1,225 @@
+#include "backend/cuda/executable.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "backend/bind_ops.h"
+#include "backend/cuda/graphs.h"
+#include "backend/cuda/kernels/rows.h"
+#include "backend/cuda/ops/moe.h"
+#include "backend/cuda/ops/sampler.h"
+#include "base/numbers.h"
+
+namespace nibble::cuda {
+namespace {
+
+Storage allocate_storage(const Device& device, const Program& program, std::span<const Matrix* const> matrices,
+                         int tokens) {
+  const bool plain = device.precision == Precision::float32;
+  Storage storage;
+  for (const Matrix* matrix : matrices) storage.matrices.push_back(static_cast<const GpuMatrix*>(matrix));
+  for (const ProgramVector& vector : program.vectors)
+    storage.vectors.push_back(device.gpu.upload<float>(vector.values));
+  for (const BufferShape& shape : program.buffers) {
+    storage.buffers.push_back({device.gpu.allocate_zeros(device.costs.buffer_bytes(shape, tokens)),
+                               row_stride(shape.width), shape.float32 || plain});
+  }
+  for (const KvCache& cache : program.caches) {
+    const CacheType type = cache.fp8 ? CacheType::fp8 : plain ? CacheType::float32 : CacheType::bf16;
+    const int64_t element_bytes = device.costs.page_bytes(cache) / page_elements(cache.kv_heads, cache.head_dim);
+    storage.caches.push_back({device.pool + device.pool_shape.offset_of(cache), type, cache.group, cache.part_heads(),
+                              device.pool_shape.slot_bytes / element_bytes, cache.key_scale, cache.value_scale});
+  }
+  return storage;
+}
+
+// Nothing here waits for the GPU but output() and read(), so that the host can stay a step ahead of it.
+class CudaExecutable final : public Executable {
+ public:
+  CudaExecutable(const Device& device, Program program, std::span<const Matrix* const> matrices,
+                 const StepLimits& limits)
+      : device_(device),
+        program_(std::move(program)),
+        limits_(limits),
+        sizes_(device.costs.scratch_sizes(work_shape(program_), limits)),
+        storage_(allocate_storage(device, program_, matrices, limits.tokens)),
+        ops_(bind_ops(program_.ops, *this, "CUDA")) {
+    for (const Op& op : program_.ops) {
+      if (const auto* moe = std::get_if<MoeOp>(&op)) expert_sets_.try_emplace(moe, gpu_, storage_, *moe);
+    }
+  }
+
+  ~CudaExecutable() override { cudaSetDevice(gpu_.index()); }
+  CudaExecutable(const CudaExecutable&) = delete;
+  CudaExecutable& operator=(const CudaExecutable&) = delete;
+
+  bool asynchronous() const override { return true; }
+
+  void forward(const Step& step) override {
+    gpu_.select();
+    // The upload comes between these and the ops, which would otherwise start early and read the pages too soon.
+    for (const PageCopy& copy : step.copies) copy_page(copy);
+    own_rows_ = static_cast<int>(step.tokens.size());
+    const auto launch_all = [&] {
+      for (const auto& op : ops_) op();
+    };
+    const bool only_decodes = std::ssize(step.sequences) == own_rows_ && std::ssize(step.output_rows) == own_rows_;
+    if (!only_decodes || !device_.graphs || (device_.all_reduce != nullptr && !device_.all_reduce->can_be_recorded())) {
+      step_ = uploader_.upload(step, own_rows_);
+      return launch_all();
+    }
+    const int padded = std::min({graph_rows(own_rows_), limits_.tokens, limits_.sequences, limits_.output_rows});
+    step_ = uploader_.upload(step, std::max(padded, own_rows_));
+    graphs_.run(gpu_.stream(), {rows(), step_.view.least_splits}, launch_all);
+  }
+
+  void sample(const Sampling& sampling) override {
+    gpu_.select();
+    sampler_.sample(sampling);
+  }
+
+  StepOutput output() override {
+    gpu_.select();
+    return sampler_.output();
+  }
+
+  std::vector<float> read(BufferRef buffer, int width) override {
+    gpu_.select();
+    const Rows& from = storage_.buffers[buffer];
+    const size_t size = from.element_bytes();
+    std::vector<float> values(size_t{1} * own_rows_ * width);
+    std::vector<uint16_t> narrow(from.float32 ? 0 : values.size());
+    void* to = from.float32 ? static_cast<void*>(values.data()) : narrow.data();
+    copy_rows(to, width * size, from.data, from.stride * size, width * size, own_rows_);
+    gpu_.wait();
+    std::ranges::transform(narrow, values.begin(), bf16_to_float);
+    return values;
+  }
+
+  void write(BufferRef buffer, int width, std::span<const float> values) override {
+    gpu_.select();
+    const Rows& to = storage_.buffers[buffer];
+    const size_t size = to.element_bytes();
+    std::vector<uint16_t> narrow(values.size());
+    std::ranges::transform(values, narrow.begin(), float_to_bf16);
+    const void* from = to.float32 ? static_cast<const void*>(values.data()) : narrow.data();
+    copy_rows(to.data, to.stride * size, from, width * size, width * size, values.size() / width);
+  }
+
+  void run(const EmbedOp& op) {
+    embed_rows(gpu_.launcher(),
+               {storage_.matrices[op.table]->view, step_.tokens, step_.feeds, sampler_.sampled(), op.first_token,
+                op.scale, storage_.buffers[op.output]},
+               rows());
+  }
+
+  void run(const ProjectOp& op) {
+    std::vector<const Operand*> operands;
+    for (const MatrixRef matrix : op.matrices) operands.push_back(storage_.matrices[matrix]);
+    const ProductOutput output{storage_.buffers[op.output], op.accumulate ? OutputMode::accumulate : OutputMode::store};
+    matmul_.side_by_side({{storage_.buffers[op.input], storage_.norm(op.norm)}, output, rows()}, operands);
+  }
+
+  void run(const GatedOp& op) {
+    const ProductOutput output{.rows = storage_.buffers[op.output], .gating = gating_of(op.activation)};
+    const Operand& gate = *storage_.matrices[op.gate];
+    const Operand& up = *storage_.matrices[op.up];
+    matmul_.gated({{storage_.buffers[op.input], storage_.norm(op.norm)}, output, rows()}, gate, up, can_pair(gate, up));
+  }
+
+  void run(const AttentionOp& op) {
+    const Attention attention{
+        .math = op.math,
+        .step = step_.view,
+        .cache = storage_.caches[op.cache],
+        .projected = storage_.buffers[op.projected],
+        .q_norm = storage_.norm(op.q_norm),
+        .k_norm = storage_.norm(op.k_norm),
+        .v_norm = storage_.norm(op.v_norm),
+        .frequencies = storage_.values(op.frequencies),
+        .sinks = storage_.values(op.sinks),
+        .queries = matmul_.activations(queries_, rows(), op.math.q_heads * head_stride(op.math.head_dim)),
+        .output = storage_.buffers[op.output]};
+    Launcher& launcher = gpu_.launcher();
+    if (plain() || step_.view.prompts != 0) prepare_heads(launcher, attention, plain());
+    if (plain()) return attend_plain(launcher, attention);
+    if (step_.view.decoding != 0) {
+      attend_decode(launcher, attention, matmul_.partial_sums(), attention_counters_);
+    }
+    if (step_.view.prompts != 0) attend_prefill(launcher, attention);
+  }
+
+  void run(const MoeOp& op) { moe_.run(op, expert_sets_.at(&op), storage_, step_); }
+
+  void run(const AddOp& op) {
+    const int run_width = op.norm && op.norm_width != 0 ? op.norm_width : op.width;
+    add_rows(gpu_.launcher(),
+             {storage_.buffers[op.input], storage_.norm(op.norm), op.width, run_width, storage_.buffers[op.output],
+              op.accumulate, storage_.values(op.scale)},
+             rows());
+  }
+
+  void run(const ModulateOp& op) {
+    const Rows factors = storage_.buffers[op.factors].from_column(op.first_factor);
+    modulate_rows(gpu_.launcher(), {storage_.buffers[op.values], factors, op.width, gating_of(op.activation)}, rows());
+  }
+
+  void run(const AllReduceOp& op) {
+    if (device_.all_reduce != nullptr) device_.all_reduce->sum(storage_.buffers[op.values], rows(), op.width);
+  }
+
+  void run(const LogitsOp& op) {
+    if (step_.outputs == 0) return;
+    const Operand* head = storage_.matrices[op.head];
+    const ProductInput input{
+        .rows = storage_.buffers[op.input], .norm = storage_.norm(op.norm), .row_map = step_.output_rows};
+    const Rows logits = sampler_.logits_for(op, head->output_width, step_.outputs);
+    matmul_.side_by_side({input, {logits}, step_.outputs}, std::array{head});
+  }
+
+ private:
+  bool plain() const { return device_.precision == Precision::float32; }
+  int rows() const { return step_.view.rows; }
+
+  void copy_rows(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t bytes, size_t count) {
+    check(cudaMemcpy2DAsync(to, to_pitch, from, from_pitch, bytes, count, cudaMemcpyDefault, gpu_.stream()),
+          "copying rows");
+  }
+
+  void copy_page(const PageCopy& copy) {
+    const PoolShape& shape = device_.pool_shape;
+    copy_planes(gpu_.launcher(),
+                {device_.pool + copy.from * shape.slot_bytes, device_.pool + copy.to * shape.slot_bytes,
+                 shape.slot_bytes, shape.plane_bytes()},
+                shape.planes);
+  }
+
+  Device device_;
+  Gpu& gpu_ = device_.gpu;
+  Program program_;
+  StepLimits limits_;
+  ScratchSizes sizes_;
+  Storage storage_;
+  std::map<const MoeOp*, ExpertSet> expert_sets_;
+  StepUploader uploader_{gpu_, limits_.cache_groups, sizes_.step};
+  Matmul matmul_{gpu_, device_.precision, sizes_};
+  Moe moe_{gpu_, device_.precision, matmul_, sizes_};
+  Sampler sampler_{gpu_, device_.all_reduce, limits_.output_rows, sizes_};
+  ScratchArea queries_{gpu_, sizes_.queries};
+  uint32_t* attention_counters_ =
+      reinterpret_cast<uint32_t*>(gpu_.allocate_zeros(kAttentionCounters * sizeof(uint32_t)));
+  std::vector<std::function<void()>> ops_;
+  Graphs graphs_;
+  UploadedStep step_;
+  int own_rows_ = 0;  // without padding
+};
+
+}  // namespace
+
+std::unique_ptr<Executable> make_executable(const Device& device, Program program,
+                                            std::span<const Matrix* const> matrices, const StepLimits& limits) {
+  return std::make_unique<CudaExecutable>(device, std::move(program), matrices, limits);
+}
+
+}  // namespace nibble::cuda

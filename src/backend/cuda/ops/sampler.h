@@ -1,0 +1,64 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backend/cuda/costs.h"
+#include "backend/cuda/kernels/sampling/sampling.h"
+#include "backend/cuda/ops/all_reduce.h"
+
+namespace nibble::cuda {
+
+// Turns a step's logits into what its rows want back. Only that reaches the host.
+class Sampler {
+ public:
+  // `all_reduce` is null when there is one rank.
+  Sampler(Gpu& gpu, AllReduce* all_reduce, int max_rows, const ScratchSizes& sizes);
+
+  // Where the head is to put `tokens` logits for each row.
+  Rows logits_for(const LogitsOp& op, int tokens, int rows);
+  void sample(const Sampling& sampling);
+  StepOutput output();
+
+  // On the GPU of every rank: the token of each row of the last sample().
+  const float* sampled() const { return sampled_; }
+
+ private:
+  // Pinned memory that grows, and then loses what it held.
+  struct PinnedArea {
+    PinnedBytes data;
+    int64_t size = 0;
+
+    template <class T>
+    std::span<T> fit(int64_t count);
+  };
+
+  bool leads() const { return shard_.rank == 0; }
+  int upload(const Sampling& sampling, SampleArgs& args);
+  void join_ranks(SampleArgs& args, int rows, int joined_rows);
+  void fetch_logits(const Rows& logits);
+
+  Gpu& gpu_;
+  AllReduce* all_reduce_;
+  int max_rows_;
+  LogitsOp op_;
+  LogitShard shard_;
+  std::byte* joined_;
+  BestSoFar* so_far_;
+  BestToken* best_;
+  float* sampled_;
+  std::vector<RowTask> tasks_;
+  // The upload has a stream of its own, so that it passes while the step's ops still run.
+  Stream upload_stream_ = make_stream();
+  Event uploaded_ = make_event();
+  Event done_ = make_event();
+  PinnedArea staged_;
+  ScratchArea received_;
+  // The kernel writes the first two itself, which saves a copy.
+  PinnedArea tokens_;
+  PinnedArea top_logprobs_;
+  PinnedArea logits_;
+  StepOutput output_;
+};
+
+}  // namespace nibble::cuda

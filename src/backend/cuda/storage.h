@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/cuda/kernels/attention/attention.h"
+#include "backend/cuda/kernels/views.h"
+
+namespace nibble::cuda {
+
+// A matrix, or the same matrix of every expert.
+struct Operand {
+  MatrixView view;  // for experts, only their largest sizes and layout
+  const MatrixView* by_expert = nullptr;
+  bool mixed_layouts = false;
+  bool has_column_order = false;
+  bool changes_input = false;
+  bool rotates_output = false;
+  int output_width = 0;
+};
+
+struct GpuMatrix final : Matrix, Operand {};
+
+// The memory behind a program's references.
+struct Storage {
+  std::vector<const GpuMatrix*> matrices;
+  std::vector<const float*> vectors;
+  std::vector<Rows> buffers;
+  std::vector<CacheView> caches;
+
+  const float* values(VectorRef ref) const { return ref == kAbsent ? nullptr : vectors[ref]; }
+
+  NormView norm(const std::optional<Norm>& norm) const {
+    return norm ? NormView{values(norm->weight), norm->epsilon, true} : NormView{};
+  }
+};
+
+}  // namespace nibble::cuda

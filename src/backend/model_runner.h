@@ -1,0 +1,22 @@
+#pragma once
+
+#include "backend/sampling.h"
+#include "backend/step.h"
+
+namespace nibble {
+
+// Runs steps, each as a forward() and then a sample(). Neither looks at its argument once it has returned. Failures are
+// Errors, and are final.
+class ModelRunner {
+ public:
+  virtual ~ModelRunner() = default;
+
+  // Whether those two return while the device is still at work. Then the next forward() may come before output().
+  virtual bool asynchronous() const = 0;
+  virtual void forward(const Step& step) = 0;
+  virtual void sample(const Sampling& sampling) = 0;
+  // Waits for the last sample(), and is valid until the next. Only rank 0 gets anything.
+  virtual StepOutput output() = 0;
+};
+
+}  // namespace nibble

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "backend/sampling.h"
+#include "engine/sequence.h"
+
+namespace nibble {
+
+// Turns what requests ask for into a step's Sampling, a row at a time.
+class SamplingBuilder {
+ public:
+  explicit SamplingBuilder(int vocab) : vocab_(vocab) {}
+
+  const Sampling& sampling() const { return sampling_; }
+  void clear();
+
+  // The row's result will be ignored.
+  void add_unused() { sampling_.rows.emplace_back(); }
+  void add_score(int32_t token, int alternatives);
+  // Throws an Error, with no row added, if the sequence's filter fails or allows no token.
+  void add_next_token(Sequence& sequence);
+
+ private:
+  void add(SamplingRow row, std::optional<int> alternatives);
+  int add_mask(std::span<const uint32_t> allowed, std::span<const int32_t> forbidden);
+
+  int vocab_;
+  Sampling sampling_;
+  int top_logprobs_ = 0;
+};
+
+}  // namespace nibble

@@ -1,0 +1,169 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "checkpoint/module_shape.h"
+#include "models/blocks.h"
+
+// A model as data: its stacks of layers, their residual blocks, and the weights that they need in logical sizes.
+// Names are relative to the decoder's prefix, which the plan finds from the tensors.
+namespace nibble {
+
+// Indexes into ModelSpec::matrices and ModelSpec::vectors.
+using MatrixId = int;
+using VectorId = int;
+
+// Where a matrix may be stored: as some of the rows of a module.
+struct Place {
+  std::string module;  // '#' stands for the expert's number
+  ModuleShape shape;
+  int64_t first_row = 0;
+  int64_t row_step = 1;
+};
+
+struct MatrixSpec {
+  int layer = kAbsent;
+  std::string role;  // for people: "q_proj", "experts.down_proj"
+  int64_t rows = 0;
+  int64_t cols = 0;
+  std::vector<Place> places;  // the first that exists is taken
+  int copies = 1;             // one for each expert
+  bool needs_bias = false;    // a stored bias is used in any case
+};
+
+// Loaded as (stored + offset) * factor.
+struct VectorSpec {
+  std::vector<std::string> names;
+  int64_t size = 0;
+  float offset = 0;
+  float factor = 1;
+};
+
+// An RMSNorm.
+struct NormSpec {
+  VectorId weight = kAbsent;
+  float epsilon = 0;
+};
+
+struct RopeTable {
+  std::vector<float> frequencies;
+  // Used instead when the server's context is longer than `long_after`.
+  std::vector<float> long_frequencies;
+  int64_t long_after = 0;
+};
+
+struct AttentionSpec {
+  std::string module;  // KV scales are stored under it
+  AttentionMath math;
+  RopeTable rope;
+  MatrixId q = kAbsent;
+  MatrixId k = kAbsent;
+  MatrixId v = kAbsent;
+  MatrixId gate = kAbsent;
+  MatrixId output = kAbsent;
+  std::optional<NormSpec> q_norm;
+  std::optional<NormSpec> k_norm;
+  std::optional<NormSpec> v_norm;
+  VectorId sinks = kAbsent;
+  int cache_layer = 0;  // itself, unless it reads an earlier layer's keys and values
+};
+
+struct MlpSpec {
+  MatrixId gate = kAbsent;
+  MatrixId up = kAbsent;
+  MatrixId down = kAbsent;
+  Activation activation = Activation::silu;
+};
+
+// experts_output_norm(the routed experts) + shared_output_norm(the shared expert)
+struct MoeSpec {
+  RouterMath math;
+  MatrixId router = kAbsent;
+  VectorId selection_bias = kAbsent;
+  VectorId expert_factors = kAbsent;
+  MlpSpec experts;
+  std::optional<MlpSpec> shared;
+  // In place of the block's norm.
+  std::optional<NormSpec> router_norm;
+  std::optional<NormSpec> experts_norm;
+  std::optional<NormSpec> experts_output_norm;
+  std::optional<NormSpec> shared_output_norm;
+};
+
+// projection(activation(gate x) * this layer's part of the token's per-layer input)
+struct LayerInputSpec {
+  MatrixId gate = kAbsent;
+  MatrixId projection = kAbsent;
+  Activation activation = Activation::silu;
+};
+
+using Body = std::variant<AttentionSpec, MlpSpec, MoeSpec, LayerInputSpec>;
+
+// A residual block: x = (x + output_norm(body(norm(x)))) * scalar
+struct BlockSpec {
+  std::optional<NormSpec> norm;
+  Body body;
+  std::optional<NormSpec> output_norm;
+  VectorId scalar = kAbsent;  // of one value
+};
+
+using LayerSpec = std::vector<BlockSpec>;
+
+// Once for each token: (table[token] * sqrt(width) + norm(projection(embedding))) / sqrt(2), `width` for each layer.
+struct LayerInputsSpec {
+  int width = 0;
+  MatrixId table = kAbsent;
+  MatrixId projection = kAbsent;
+  NormSpec norm;
+};
+
+// From tokens, through the layers, to logits.
+struct StackSpec {
+  int hidden = 0;
+  MatrixId embedding = kAbsent;
+  float embedding_scale = 1;
+  std::optional<LayerInputsSpec> layer_inputs;
+  std::vector<LayerSpec> layers;
+  NormSpec final_norm;
+  MatrixId head = kAbsent;  // its name lies outside the decoder's prefix
+  float logit_cap = 0;
+
+  // Those of one kind, in order.
+  template <class Kind>
+  std::vector<const Kind*> bodies() const {
+    std::vector<const Kind*> found;
+    for (const LayerSpec& layer : layers) {
+      for (const BlockSpec& block : layer) {
+        if (const Kind* body = std::get_if<Kind>(&block.body)) found.push_back(body);
+      }
+    }
+    return found;
+  }
+};
+
+// Tensors that a checkpoint may hold and the model does not need.
+struct Unneeded {
+  std::string prefix;
+  std::string reason;
+};
+
+struct ModelSpec {
+  std::string family;
+  int vocab = 0;
+  int64_t max_context = 0;
+  int64_t default_context = 0;
+  bool head_may_be_tied = false;
+  bool trained_in_bf16 = false;  // then the embedding's scale was rounded, and the fast path rounds it too
+
+  std::vector<MatrixSpec> matrices;
+  std::vector<VectorSpec> vectors;
+  std::vector<Unneeded> unneeded;
+
+  StackSpec decoder;
+};
+
+}  // namespace nibble

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "plan/load_plan.h"
+#include "plan/program/program.h"
+
+namespace nibble {
+
+struct LoweringOptions {
+  int rank = 0;
+  int column_multiple = 2;  // the device's; 2 pads next to nothing
+  // These change only constants, and no size.
+  int64_t context = 0;
+  bool fast = false;
+};
+
+// One rank's program for the decoder of a plan that has no problems.
+Program lower(const LoadPlan& plan, const LoweringOptions& options);
+
+}  // namespace nibble

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "plan/program/device_costs.h"
+
+namespace nibble {
+
+// How all the layers' caches draw on one pool of equal pages.
+//
+// Layers with the same mask keep the same positions. They are dealt into groups that each fill about a page, and a
+// sequence has a page table for each group. So any page can serve a sliding window now, and full attention later.
+struct CacheLayout {
+  struct Place {
+    int group = 0;
+    int parts = 1;
+    int plane = 0;
+  };
+
+  std::vector<Mask> groups;
+  std::vector<Place> places;  // by CacheRef
+  int planes = 1;
+
+  // Tells one rank's caches where they lie.
+  PoolShape place(std::span<KvCache> caches, const DeviceCosts& costs, int pages) const;
+
+  // The most pages that a sequence holds when it has `length` tokens and advances by at most `step_tokens`.
+  int64_t pages_held(int64_t length, int64_t step_tokens = 1) const;
+};
+
+// The largest pages that waste little: small ones would make the tables long.
+CacheLayout lay_out_caches(std::span<const KvCache> caches, const DeviceCosts& costs);
+
+}  // namespace nibble

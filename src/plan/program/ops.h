@@ -1,0 +1,141 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "models/blocks.h"
+
+// Each op works on every row of a step. Inputs and outputs are different buffers, of which ops use as many leading
+// columns as they need.
+namespace nibble {
+
+// Indexes into a Program's lists, or kAbsent.
+using BufferRef = int;
+using MatrixRef = int;  // with its bias and transforms, which products apply
+using VectorRef = int;
+using CacheRef = int;
+
+// RMSNorm: x / sqrt(mean(x^2) + epsilon) * weight
+struct Norm {
+  VectorRef weight = kAbsent;
+  float epsilon = 0;
+};
+
+// output = table[token] * scale, where output is a float32 buffer. Tokens that the table lacks give zeros.
+struct EmbedOp {
+  static constexpr std::string_view kName = "embedding";
+  MatrixRef table = kAbsent;  // without bias or transforms
+  int first_token = 0;        // the token of the table's first row
+  float scale = 1;
+  BufferRef output = kAbsent;
+};
+
+// output (+)= the products of norm(input) with each matrix, side by side. The matrices may differ in everything but
+// their number of inputs. There are at most four, and one when accumulating, which needs a float32 output.
+struct ProjectOp {
+  static constexpr std::string_view kName = "projection";
+  BufferRef input = kAbsent;
+  std::optional<Norm> norm;
+  std::vector<MatrixRef> matrices;
+  BufferRef output = kAbsent;
+  bool accumulate = false;
+};
+
+// output = activation(gate x) * (up x), with x = norm(input). The two may differ in encoding and column order.
+struct GatedOp {
+  static constexpr std::string_view kName = "gated projection";
+  BufferRef input = kAbsent;
+  std::optional<Norm> norm;
+  MatrixRef gate = kAbsent;
+  MatrixRef up = kAbsent;
+  Activation activation = Activation::silu;
+  BufferRef output = kAbsent;
+};
+
+// Paged attention: normalizes and rotates each head, writes keys and values to their pages, attends, and applies the
+// gate.
+struct AttentionOp {
+  static constexpr std::string_view kName = "attention";
+  BufferRef projected = kAbsent;
+  AttentionMath math;
+  std::optional<Norm> q_norm;  // each over one head
+  std::optional<Norm> k_norm;
+  std::optional<Norm> v_norm;
+  VectorRef frequencies = kAbsent;  // math.rotary.pairs of them
+  VectorRef sinks = kAbsent;        // or one for each q head: a score in the softmax that has no value
+  CacheRef cache = kAbsent;
+  BufferRef output = kAbsent;
+};
+
+// Experts of one layer may differ from one another in width, and any two matrices in encoding and column order.
+struct Expert {
+  MatrixRef gate = kAbsent;
+  MatrixRef up = kAbsent;
+  MatrixRef down = kAbsent;
+};
+
+// output (+)= the weighted sum, over each token's chosen experts, of down(activation(gate x) * (up x)), with
+// x = norm(input). All three buffers are float32. When accumulating, the output may be the input.
+struct MoeOp {
+  static constexpr std::string_view kName = "mixture of experts";
+  BufferRef input = kAbsent;
+  int width = 0;  // of the input and the output
+  std::optional<Norm> norm;
+  BufferRef router_logits = kAbsent;
+  RouterMath router;
+  VectorRef selection_bias = kAbsent;
+  VectorRef expert_factors = kAbsent;
+  // One that lives on other ranks is empty: it can be chosen, and adds nothing here.
+  std::vector<std::optional<Expert>> experts;
+  Activation activation = Activation::silu;
+  BufferRef output = kAbsent;
+  bool accumulate = false;
+};
+
+// output = ((accumulate ? output : 0) + norm(input)) * scale, between float32 buffers. The norm treats each run of
+// `norm_width` columns alone, with the same weight.
+struct AddOp {
+  static constexpr std::string_view kName = "residual add";
+  BufferRef input = kAbsent;
+  int width = 0;
+  std::optional<Norm> norm;
+  int norm_width = 0;
+  BufferRef output = kAbsent;
+  bool accumulate = true;
+  VectorRef scale = kAbsent;  // of one value
+};
+
+// values = activation(values) * factors[first_factor...], between float32 buffers
+struct ModulateOp {
+  static constexpr std::string_view kName = "modulation";
+  BufferRef values = kAbsent;
+  int width = 0;
+  Activation activation = Activation::silu;
+  BufferRef factors = kAbsent;
+  int first_factor = 0;
+};
+
+// Sums the leading columns of a float32 buffer over the ranks, in place.
+struct AllReduceOp {
+  static constexpr std::string_view kName = "all-reduce";
+  BufferRef values = kAbsent;
+  int width = 0;
+};
+
+// logits = head norm(input), for the step's output rows only; then cap * tanh(logits / cap) unless the cap is 0.
+// Ranks hold consecutive parts of the vocabulary.
+struct LogitsOp {
+  static constexpr std::string_view kName = "logits";
+  BufferRef input = kAbsent;  // float32
+  Norm norm;
+  MatrixRef head = kAbsent;
+  float cap = 0;
+  int first_token = 0;  // the token of the head's first row
+  int vocab = 0;        // of all the ranks together
+};
+
+using Op = std::variant<EmbedOp, ProjectOp, GatedOp, AttentionOp, MoeOp, AddOp, ModulateOp, AllReduceOp, LogitsOp>;
+
+}  // namespace nibble

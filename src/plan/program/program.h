@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "base/range.h"
+#include "plan/program/ops.h"
+#include "quant/encoding.h"
+
+// What one rank computes in a step, as plain data. It comes from headers alone; loading fills in the values that are
+// marked so.
+namespace nibble {
+
+inline constexpr int kPageTokens = 16;
+
+// A buffer holds a row for each token of a step.
+struct BufferShape {
+  int width = 0;
+  // Sums that many ops add to, and router logits, stay float32. The rest may be narrower on the fast path.
+  bool float32 = false;
+};
+
+// This rank's part of one of a spec's matrices.
+struct ProgramMatrix {
+  Encoding encoding;  // as planned, and once loaded, as it turned out
+  bool has_transforms = false;
+  int source = kAbsent;
+  int expert = 0;
+};
+
+struct ProgramVector {
+  std::vector<float> values;  // loaded, if it has a source
+  int source = kAbsent;       // one of a spec's vectors
+  Range part;
+};
+
+// One layer's keys and values.
+struct KvCache {
+  int kv_heads = 0;
+  int head_dim = 0;
+  Mask mask;
+  bool fp8 = false;  // E4M3, at either precision
+  int layer = 0;
+  // Loaded. An FP8 cache holds each key and value divided by these, and saturates.
+  float key_scale = 1;
+  float value_scale = 1;
+  // Its place in the pool, which CacheLayout gives it.
+  int group = 0;  // which of a sequence's page tables it follows
+  int parts = 1;  // a wide layer's heads are dealt into so many consecutive groups
+  int plane = 0;
+  int64_t offset = 0;  // within a slot
+
+  constexpr int part_heads() const { return (kv_heads + parts - 1) / parts; }
+};
+
+struct Program {
+  std::vector<BufferShape> buffers;
+  std::vector<ProgramMatrix> matrices;
+  std::vector<ProgramVector> vectors;
+  std::vector<KvCache> caches;
+  std::vector<Op> ops;
+};
+
+// The memory of all the caches. Each page has a slot in every plane, so that one layer's pages lie close together.
+struct PoolShape {
+  int pages = 0;
+  int planes = 1;
+  int64_t slot_bytes = 0;
+
+  int64_t plane_bytes() const { return pages * slot_bytes; }
+  int64_t bytes() const { return planes * plane_bytes(); }
+  // Of its part of page 0. That of each further page comes slot_bytes later.
+  int64_t offset_of(const KvCache& cache) const { return cache.plane * plane_bytes() + cache.offset; }
+};
+
+// The most that any step holds.
+struct StepLimits {
+  int tokens = 0;
+  int sequences = 0;
+  int output_rows = 0;
+  int context = 0;
+  int cache_groups = 0;
+  int64_t table_entries = 0;  // in all its page tables
+};
+
+}  // namespace nibble

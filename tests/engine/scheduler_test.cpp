@@ -1,0 +1,223 @@
+#include "engine/scheduler.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+
+#include "backend/devices.h"
+#include "base/numbers.h"
+
+// What the scheduler and the pool promise, counted in steps and bytes.
+namespace nibble::testing {
+namespace {
+
+constexpr int64_t kGiB = int64_t{1} << 30;
+
+// So many layers with a window, and so many without.
+std::vector<KvCache> caches_of(int windows, KvCache window, int fulls, KvCache full) {
+  std::vector<KvCache> caches(windows, window);
+  caches.insert(caches.end(), fulls, full);
+  return caches;
+}
+
+const std::vector<KvCache> kLlama(32, {8, 128});
+const std::vector<KvCache> kGemma4 = caches_of(50, {16, 256, {MaskKind::sliding, 1024}}, 10, {4, 512});
+
+const DeviceCosts& gpu_costs() {
+  static const auto kCosts = device_costs(DeviceKind::cuda, Precision::fast);
+  return *kCosts;
+}
+
+// Stands in for the engine, and gives every sequence token 0.
+class Rig {
+ public:
+  Rig(std::vector<KvCache> caches, int64_t bytes, int sequences = 256)
+      : caches_(std::move(caches)), scheduler_(plan(bytes, sequences), true) {}
+
+  std::shared_ptr<Sequence> add(int prompt, int max_tokens, int64_t priority = 0, int salt = -1) {
+    auto sequence = std::make_shared<Sequence>(Sequence{std::make_shared<RequestState>()});
+    sequence->shared->request = {.max_tokens = max_tokens, .priority = priority};
+    sequence->shared->prompt_length = prompt;
+    sequence->tokens.assign(prompt, salt < 0 ? ++last_salt_ : salt);
+    scheduler_.add(sequence);
+    return sequence;
+  }
+
+  void step() {
+    for (const Chunk& chunk : scheduler_.schedule().chunks) {
+      Sequence& sequence = *chunk.sequence;
+      if (!chunk.yields_token) continue;
+      --sequence.uncommitted;
+      sequence.tokens.push_back(0);
+      if (sequence.generated() == sequence.request().max_tokens) scheduler_.retire(sequence);
+    }
+  }
+
+  int steps_to_first_token(const Sequence& sequence, int most = 10'000) {
+    int steps = 0;
+    for (; sequence.generated() == 0 && steps < most; ++steps) step();
+    return steps;
+  }
+
+  EngineStats stats() const { return scheduler_.stats(); }
+
+  // Of the keys and values that running sequences can see.
+  int64_t live_bytes() const {
+    int64_t bytes = 0;
+    for (const std::shared_ptr<Sequence>& sequence : scheduler_.sequences()) {
+      for (const KvCache& cache : caches_) {
+        const int visible = sequence->computed - cache.mask.first_visible(sequence->computed);
+        bytes += gpu_costs().page_bytes(cache) / kPageTokens * visible;
+      }
+    }
+    return bytes;
+  }
+
+ private:
+  MemoryPlan plan(int64_t bytes, int sequences) {
+    MemoryPlan memory{.limits = {8192, sequences, std::max(sequences, 64), 131072},
+                      .layout = lay_out_caches(caches_, gpu_costs())};
+    memory.pages = static_cast<int>(bytes / memory.layout.place(caches_, gpu_costs(), 1).bytes());
+    return memory;
+  }
+
+  std::vector<KvCache> caches_;
+  Scheduler scheduler_;
+  int32_t last_salt_ = 1000;
+};
+
+TEST(CacheLayout, LayersNeverOverlapAndPagesAreNearlyFull) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 300; ++trial) {
+    const auto some = [&](int most) { return 1 + static_cast<int>(random() % most); };
+    std::vector<KvCache> caches =
+        caches_of(some(60), {2 << some(3), 128, {MaskKind::sliding, 512}}, some(15), {4, 64 << some(2)});
+    std::ranges::shuffle(caches, random);
+    const CacheLayout layout = lay_out_caches(caches, gpu_costs());
+    // Another rank may have other numbers of heads.
+    if (trial % 3 == 0) caches[0].kv_heads += 1;
+    const PoolShape pool = layout.place(caches, gpu_costs(), 1);
+    std::vector<std::vector<bool>> used(layout.groups.size(), std::vector<bool>(pool.bytes() / 512));
+    int64_t bytes = 0;
+    for (const KvCache& cache : caches) {
+      const int64_t head_bytes = gpu_costs().page_bytes(cache) / cache.kv_heads;
+      ASSERT_LE(cache.offset + cache.part_heads() * head_bytes, pool.slot_bytes);
+      for (int head = 0; head < cache.kv_heads; ++head) {
+        const int group = cache.group + head / cache.part_heads();
+        ASSERT_EQ(layout.groups.at(group), cache.mask);
+        for (int64_t at = 0; at < head_bytes; at += 512, bytes += 512) {
+          auto taken = used[group].at((pool.offset_of(cache) + head % cache.part_heads() * head_bytes + at) / 512);
+          ASSERT_FALSE(taken);
+          taken = true;
+        }
+      }
+    }
+    if (trial % 3 != 0) {
+      EXPECT_GE(bytes, 0.9 * pool.bytes() * layout.groups.size()) << "trial " << trial;
+    }
+  }
+}
+
+TEST(Scheduler, AnyMixOfLengthsFillsThePool) {
+  const std::vector<std::vector<KvCache>> models = {kGemma4, kLlama,
+                                                    caches_of(52, {16, 128, {MaskKind::sliding, 1024}}, 10, {16, 128}),
+                                                    caches_of(25, {8, 256, {MaskKind::sliding, 1024}}, 5, {2, 512}),
+                                                    caches_of(30, {8, 128, {MaskKind::sliding, 512}}, 10, {8, 128})};
+  for (size_t model = 0; model < models.size(); ++model) {
+    for (const auto& [shortest, longest] : {std::pair{500, 1000}, {2000, 4000}, {20000, 20000}, {500, 25000}}) {
+      std::mt19937 random(longest);
+      Rig rig(models[model], 50 * kGiB, 1024);
+      for (int i = 0; i < std::min(1100, 4'000'000 / longest); ++i)
+        rig.add(std::uniform_int_distribution(shortest, longest)(random), 5000);
+      for (int step = 0; step < 300; ++step) rig.step();
+      EXPECT_GT(rig.stats().waiting, 0);
+      EXPECT_GE(rig.live_bytes(), 45 * kGiB) << "model " << model << ", lengths up to " << longest;
+    }
+  }
+}
+
+TEST(Scheduler, FourteenLongSequencesOfGemma4ShareFiftyGiB) {
+  Rig rig(kGemma4, 50 * kGiB);
+  std::shared_ptr<Sequence> last;
+  for (int i = 0; i < 14; ++i) last = rig.add(30'000, 200);
+  EXPECT_LE(rig.steps_to_first_token(*last), 14 * 30'000 / 8192 + 2);
+  EXPECT_EQ(rig.stats().running, 14);
+  EXPECT_EQ(rig.stats().preemptions, 0);
+}
+
+TEST(Scheduler, AShortRequestDoesNotWaitForALongPrompt) {
+  for (const auto& model : {kLlama, kGemma4}) {
+    Rig rig(model, 50 * kGiB);
+    const auto long_one = rig.add(100'000, 10);
+    rig.add(90'000, 10);
+    rig.step();
+    EXPECT_EQ(long_one->computed, 4096);
+    EXPECT_EQ(rig.steps_to_first_token(*rig.add(300, 10)), 1);
+    EXPECT_EQ(rig.steps_to_first_token(*rig.add(6000, 10)), 2);
+    // However many short ones come, it gets half of every step.
+    while (long_one->generated() == 0) {
+      const int before = long_one->computed;
+      for (int i = 0; i < 10; ++i) rig.add(1000, 1);
+      rig.step();
+      ASSERT_GE(long_one->computed, std::min(before + 4000, 100'000));
+    }
+  }
+}
+
+TEST(Scheduler, PromptsOfOneLengthRunInTurnWithWholeSteps) {
+  Rig rig(kLlama, 50 * kGiB);
+  const auto first = rig.add(32'768, 1);
+  const auto second = rig.add(32'768, 1);
+  EXPECT_EQ(rig.steps_to_first_token(*first), 4);
+  EXPECT_EQ(rig.steps_to_first_token(*second), 4);
+}
+
+TEST(Scheduler, ACachedHistoryCountsAsShort) {
+  Rig rig(kLlama, 50 * kGiB);
+  rig.steps_to_first_token(*rig.add(120'000, 1, 0, 7));
+  rig.add(100'000, 1);
+  EXPECT_EQ(rig.steps_to_first_token(*rig.add(120'100, 1, 0, 7)), 1);
+}
+
+TEST(Scheduler, ShortRequestsPassOneThatWaitsForPagesButCannotStarveIt) {
+  Rig rig(kLlama, 16 * kGiB);  // 131,072 tokens
+  const auto holder = rig.add(100'000, 50);
+  const auto waiting = rig.add(125'000, 1);
+  rig.steps_to_first_token(*holder);
+  EXPECT_EQ(rig.steps_to_first_token(*rig.add(300, 20)), 1);
+  int steps = 0;
+  for (; !waiting->running && steps < 1000; ++steps) {
+    rig.add(1000, 20);
+    rig.step();
+  }
+  EXPECT_LE(steps, 50 + 20);
+  EXPECT_EQ(rig.stats().preemptions, 0);
+}
+
+TEST(Scheduler, TheLowestPriorityValueGoesFirst) {
+  Rig rig(kLlama, kGiB, 1);
+  const auto late = rig.add(10, 5, 3);
+  const auto early = rig.add(500, 5, -2);
+  const auto middle = rig.add(10, 5, 0);
+  EXPECT_EQ(rig.steps_to_first_token(*early), 1);
+  EXPECT_EQ(rig.steps_to_first_token(*middle), 5);
+  EXPECT_EQ(rig.steps_to_first_token(*late), 5);
+  EXPECT_EQ(rig.stats().preemptions, 0);
+}
+
+TEST(Scheduler, AnUrgentRequestTakesTheSeatOrThePagesOfALessUrgentOne) {
+  for (const auto& [sequences, prompt] : {std::pair{2, 100}, {256, 4000}}) {
+    Rig rig(kLlama, kGiB, sequences);  // 8,192 tokens
+    const auto least = rig.add(prompt, 50, 9);
+    const auto less = rig.add(prompt, 50, 5);
+    rig.steps_to_first_token(*least);
+    EXPECT_EQ(rig.steps_to_first_token(*rig.add(prompt, 50, 1)), 1);
+    EXPECT_TRUE(less->running && !least->running);
+    EXPECT_EQ(rig.steps_to_first_token(*rig.add(prompt, 50, 5), 10), 10);
+    EXPECT_EQ(rig.stats().preemptions, 1);
+  }
+}
+
+}  // namespace
+}  // namespace nibble::testing
