@@ -14,9 +14,9 @@ size_t character_length(std::string_view bytes);
 std::string take_whole_characters(std::string& bytes);
 std::string to_valid_utf8(std::string_view bytes);
 
-size_t count_characters(std::string_view utf8);
-// Removes the first character of well-formed text.
-char32_t take_character(std::string_view& utf8);
-void append_character(char32_t code, std::string& utf8);
+// These three are for well-formed text.
+size_t count_characters(std::string_view text);
+char32_t take_character(std::string_view& text);
+void append_character(char32_t code, std::string& text);
 
 }  // namespace nibble
