@@ -5,7 +5,6 @@
 #include <nlohmann/json.hpp>
 
 #include "server/api_error.h"
-#include "text/client_json.h"
 
 namespace nibble {
 namespace {

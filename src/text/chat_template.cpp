@@ -5,7 +5,6 @@
 
 #include "base/strings.h"
 #include "text/bridge.h"
-#include "text/client_json.h"
 #include "text/python_text.h"
 
 namespace nibble {

@@ -35,26 +35,6 @@ Sighting find_marker(std::string_view text, const std::vector<std::string_view>&
   return first;
 }
 
-// Finds where the outermost objects of some JSON end.
-class ObjectScanner {
- public:
-  bool closes_with(char next) {
-    if (std::exchange(escaped_, false)) return false;
-    if (next == '"') in_string_ = !in_string_;
-    if (in_string_) {
-      escaped_ = next == '\\';
-      return false;
-    }
-    if (next == '{') ++depth_;
-    return next == '}' && depth_ > 0 && --depth_ == 0;
-  }
-
- private:
-  int depth_ = 0;
-  bool in_string_ = false;
-  bool escaped_ = false;
-};
-
 // Holds the text that is not yet certain, and steps through it until no step can be taken.
 class SteppingParser : public ReplyParser {
  public:
@@ -111,8 +91,10 @@ class SteppingParser : public ReplyParser {
   // Each call leaves as it closes, so that a list which is cut short loses only its last.
   bool step_call_list() {
     while (scanned_ < pending_.size()) {
-      if (!objects_.closes_with(pending_[scanned_++])) continue;
-      std::string_view object = std::string_view(pending_).substr(0, scanned_).substr(pending_.find('{'));
+      const char next = pending_[scanned_++];
+      if (!scanner_.is_outside_string(next) || next != '}' || scanner_.depth() > 1) continue;
+      std::string_view object = std::string_view(pending_).substr(0, scanned_);
+      object.remove_prefix(std::min(object.find('{'), object.size()));
       const std::vector<ToolCall> calls = kTaggedJsonCalls.read(object, Json());
       if (calls.empty()) continue;
       out_.calls.insert(out_.calls.end(), calls.begin(), calls.end());
@@ -123,7 +105,7 @@ class SteppingParser : public ReplyParser {
     return false;
   }
 
-  ObjectScanner objects_;
+  JsonScanner scanner_;
   size_t scanned_ = 0;
   bool listed_ = false;
 };
