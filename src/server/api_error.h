@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "server/http.h"
+#include "server/http/http.h"
 
 namespace nibble {
 

@@ -6,7 +6,7 @@
 
 #include "server/job.h"
 #include "server/responses.h"
-#include "text/detokenizer.h"
+#include "text/reply/detokenizer.h"
 
 namespace nibble {
 

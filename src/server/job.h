@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "engine/request.h"
-#include "server/http.h"
-#include "text/reply_parser.h"
+#include "server/http/http.h"
+#include "text/reply/reply_parser.h"
 
 namespace nibble {
 

@@ -5,8 +5,8 @@
 
 #include "server/api_error.h"
 #include "server/request_parts.h"
-#include "text/chat_template.h"
-#include "text/token_filters.h"
+#include "text/grammar/token_filters.h"
+#include "text/templates/chat_template.h"
 
 namespace nibble {
 namespace {

@@ -6,10 +6,10 @@
 #include <string_view>
 
 #include "base/json.h"
-#include "server/fields.h"
+#include "server/api/fields.h"
 #include "server/job.h"
 #include "server/server.h"
-#include "text/grammar.h"
+#include "text/grammar/grammar.h"
 
 namespace nibble {
 

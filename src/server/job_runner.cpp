@@ -143,13 +143,13 @@ void JobRunner::complete(uint64_t key) {
 
   const Job& job = active->job;
   const Usage usage = active->usage();
-  constexpr int64_t kQuickEntries = 2000;
+  constexpr int64_t kMaxQuickEntries = 2000;
   const int64_t entries = (usage.prompt_tokens * job.samples + usage.completion_tokens) *
                           (1 + std::max(job.logprobs, job.prompt_logprobs).value_or(job.token_ids ? 0 : -1));
   if (job.stream) {
     active->exchange->send(active->writer.last_events(usage));
     active->exchange->end_stream();
-  } else if (entries <= kQuickEntries) {
+  } else if (entries <= kMaxQuickEntries) {
     active->exchange->respond(active->whole_response());
   } else {
     loop_.offload(Lane::slow, [active, post = post_] {

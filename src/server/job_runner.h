@@ -6,7 +6,7 @@
 #include <unordered_map>
 
 #include "server/api_error.h"
-#include "server/event_loop.h"
+#include "server/http/event_loop.h"
 #include "server/job.h"
 #include "server/metrics.h"
 

@@ -4,9 +4,9 @@
 
 #include "checkpoint/generation_defaults.h"
 #include "engine/request.h"
-#include "server/fields.h"
-#include "text/grammar.h"
-#include "text/reply_parser.h"
+#include "server/api/fields.h"
+#include "text/grammar/grammar.h"
+#include "text/reply/reply_parser.h"
 
 // The groups of request fields that can be read on their own.
 namespace nibble {

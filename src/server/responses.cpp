@@ -6,7 +6,7 @@
 #include <unordered_set>
 
 #include "base/utf8.h"
-#include "server/fields.h"
+#include "server/api/fields.h"
 
 namespace nibble {
 namespace {

@@ -10,7 +10,7 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "base/utf8.h"
-#include "server/access.h"
+#include "server/http/access.h"
 #include "server/job_reader.h"
 #include "server/job_runner.h"
 #include "server/responses.h"
@@ -18,7 +18,7 @@
 namespace nibble {
 namespace {
 
-constexpr size_t kQuickBodyBytes = size_t{64} << 10;
+constexpr size_t kMaxQuickBodyBytes = size_t{64} << 10;
 constexpr size_t kMaxQueuedPromptTokens = size_t{1} << 27;
 constexpr size_t kMaxRequestIdBytes = 256;
 constexpr double kLogStatsSeconds = 10;
@@ -92,7 +92,7 @@ class Api final : public HttpHandler {
     if (!route.has_body()) return exchange->respond(report(route.action));
     check_room(1, 0);
     ++preparing_;
-    const Lane lane = body->size() <= kQuickBodyBytes ? Lane::quick : Lane::slow;
+    const Lane lane = body->size() <= kMaxQuickBodyBytes ? Lane::quick : Lane::slow;
     const auto gone = std::make_shared<std::atomic<bool>>(false);
     exchange->on_abort([gone] { *gone = true; });
     loop_.offload(lane, [this, action = route.action, request, body = std::move(body), exchange = std::move(exchange),

@@ -7,10 +7,10 @@
 #include "base/os/text_file.h"
 #include "base/strings.h"
 #include "base/utf8.h"
-#include "text/chat_template.h"
-#include "text/detokenizer.h"
-#include "text/markup.h"
-#include "text/reply_parser.h"
+#include "text/reply/detokenizer.h"
+#include "text/reply/markup.h"
+#include "text/reply/reply_parser.h"
+#include "text/templates/chat_template.h"
 
 namespace nibble {
 namespace {
@@ -167,7 +167,7 @@ const Markup& ChatModel::markup() const { return state_->markup; }
 std::vector<int32_t> ChatModel::end_tokens(std::vector<int32_t> configured) const {
   if (!has_tokenizer()) return configured;
   std::vector<std::string_view> names = {state_->end_of_sequence};
-  if (markup().channels) names.insert(names.end(), {channel_markers::kCall, channel_markers::kReturn});
+  if (markup().harmony) names.insert(names.end(), {harmony_markers::kCall, harmony_markers::kReturn});
   for (const std::string_view name : names) {
     const std::optional<int32_t> token = tokenizer().find_added(name);
     if (token && std::ranges::find(configured, *token) == configured.end()) configured.push_back(*token);

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "text/reply.h"
+#include "text/reply/reply.h"
 #include "text/tokenizer.h"
 
 namespace nibble {

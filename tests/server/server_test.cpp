@@ -6,7 +6,7 @@
 #include "base/strings.h"
 #include "server/client.h"
 #include "server/fake_generator.h"
-#include "server/http.h"
+#include "server/http/http.h"
 #include "support/errors.h"
 #include "support/files.h"
 

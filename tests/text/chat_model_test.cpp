@@ -2,9 +2,9 @@
 
 #include "support/errors.h"
 #include "support/files.h"
-#include "text/chat_template.h"
-#include "text/markup.h"
 #include "text/printers.h"
+#include "text/reply/markup.h"
+#include "text/templates/chat_template.h"
 
 namespace nibble::testing {
 namespace {

@@ -1,4 +1,4 @@
-#include "text/chat_template.h"
+#include "text/templates/chat_template.h"
 
 #include <ctime>
 

@@ -1,11 +1,11 @@
-#include "text/grammar.h"
+#include "text/grammar/grammar.h"
 
 #include <nlohmann/json.hpp>
 
 #include "support/errors.h"
 #include "support/files.h"
 #include "text/chat_model.h"
-#include "text/token_filters.h"
+#include "text/grammar/token_filters.h"
 
 namespace nibble::testing {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <ostream>
 
-#include "text/reply.h"
+#include "text/reply/reply.h"
 
 namespace nibble {
 

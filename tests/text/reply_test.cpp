@@ -5,7 +5,7 @@
 
 #include "base/utf8.h"
 #include "text/printers.h"
-#include "text/reply_parser.h"
+#include "text/reply/reply_parser.h"
 
 namespace nibble {
 namespace {
@@ -31,7 +31,7 @@ constexpr std::string_view kParameters = "<tool_call> <parameter= </think>";
 constexpr std::string_view kBraced = "<|tool_call> <channel|>";
 constexpr std::string_view kBare = "ipython";
 constexpr std::string_view kPrefixed = "[TOOL_CALLS] [THINK]";
-constexpr std::string_view kChannels = "<|channel|>";
+constexpr std::string_view kHarmony = "<|channel|>";
 
 std::vector<Case> cases() {
   return {
@@ -105,18 +105,18 @@ std::vector<Case> cases() {
       {"<｜tool▁calls▁begin｜>",
        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>g<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
        {"", "", {kG}}},
-      {kChannels,
+      {kHarmony,
        "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>Yes.",
        {"hm", "Yes."}},
-      {kChannels,
+      {kHarmony,
        "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant<|channel|>commentary to=functions.f "
        "<|constrain|>json<|message|>{\"s\":\"12\",\"n\":12}",
        {"", "Wait.", {kF}}},
-      {kChannels, " to=functions.g<|channel|>commentary json<|message|>{}<|call|>", {"", "", {kG}}},
-      {kChannels,
+      {kHarmony, " to=functions.g<|channel|>commentary json<|message|>{}<|call|>", {"", "", {kG}}},
+      {kHarmony,
        "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>analysis<|message|>b<|end|><|start|>assi",
        {"a\nb", ""}},
-      {kChannels, " goes on", {"", " goes on"}, "<|message|>It"},
+      {kHarmony, " goes on", {"", " goes on"}, "<|message|>It"},
   };
 }
 
@@ -211,7 +211,7 @@ TEST(ReplyParser, SurvivesFloodsOfMarkersAndBrackets) {
 TEST(Markup, FlagsOverrideTheModel) {
   EXPECT_EQ(choose_markup(kTagged, nullptr, "qwen3_coder", "").calls, &kParameterCalls);
   EXPECT_FALSE(choose_markup(kTagged, nullptr, "", "none").has_reasoning());
-  EXPECT_TRUE(choose_markup("", nullptr, "openai", "").channels);
+  EXPECT_TRUE(choose_markup("", nullptr, "openai", "").harmony);
 }
 
 }  // namespace

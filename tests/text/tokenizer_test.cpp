@@ -4,7 +4,7 @@
 #include "support/errors.h"
 #include "support/files.h"
 #include "text/chat_model.h"
-#include "text/detokenizer.h"
+#include "text/reply/detokenizer.h"
 
 namespace nibble::testing {
 namespace {

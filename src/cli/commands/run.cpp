@@ -9,7 +9,7 @@
 #include "base/log.h"
 #include "cli/commands/commands.h"
 #include "cli/startup.h"
-#include "text/detokenizer.h"
+#include "text/reply/detokenizer.h"
 
 namespace nibble {
 namespace {

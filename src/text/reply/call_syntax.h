@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/json.h"
-#include "text/reply.h"
+#include "text/reply/reply.h"
 
 namespace nibble {
 
@@ -23,7 +23,7 @@ struct CallSyntax {
 };
 
 // <tool_call>{"name": "f", "arguments": {"k": 1}}</tool_call>
-extern const CallSyntax kTaggedJsonCalls;
+extern const CallSyntax kHermesCalls;
 // <tool_call>f<arg_key>k</arg_key><arg_value>1</arg_value></tool_call>
 extern const CallSyntax kKeyValueCalls;
 // <tool_call><function=f><parameter=k>1</parameter></function></tool_call>

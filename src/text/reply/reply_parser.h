@@ -6,8 +6,8 @@
 #include <string_view>
 
 #include "base/json.h"
-#include "text/markup.h"
-#include "text/reply.h"
+#include "text/reply/markup.h"
+#include "text/reply/reply.h"
 
 namespace nibble {
 

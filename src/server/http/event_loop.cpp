@@ -1,4 +1,4 @@
-#include "server/event_loop.h"
+#include "server/http/event_loop.h"
 
 #include <sys/resource.h>
 
@@ -21,7 +21,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "server/connection.h"
+#include "server/http/connection.h"
 
 namespace nibble {
 namespace {

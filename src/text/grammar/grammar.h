@@ -9,7 +9,7 @@
 
 #include "base/json.h"
 #include "engine/request.h"
-#include "text/markup.h"
+#include "text/reply/markup.h"
 
 struct BridgeVocabulary;
 

@@ -7,7 +7,7 @@
 #include <span>
 #include <string>
 
-#include "server/http.h"
+#include "server/http/http.h"
 
 namespace nibble {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "engine/request.h"
-#include "text/markup.h"
+#include "text/reply/markup.h"
 
 namespace nibble {
 

@@ -1,12 +1,12 @@
-#include "text/grammar.h"
+#include "text/grammar/grammar.h"
 
 #include <algorithm>
 #include <cctype>
 #include <nlohmann/json.hpp>
 
 #include "text/bridge.h"
-#include "text/gbnf.h"
-#include "text/grammar_cost.h"
+#include "text/grammar/gbnf.h"
+#include "text/grammar/grammar_cost.h"
 
 namespace nibble {
 namespace {
@@ -62,7 +62,7 @@ std::string string_member(const Json& object, const char* key) {
 // The rules of a whole reply, in which @answer is the grammar proper.
 std::string reply_rules(const Markup& markup, ReplyStart start) {
   if (start == ReplyStart::content) return "start: @answer";
-  if (markup.channels) {
+  if (markup.harmony) {
     return fmt::format(
         "start: (\"<|channel|>analysis<|message|>\" thought \"<|start|>assistant\")? \"<|channel|>final<|message|>\" "
         "@answer\n"

@@ -1,4 +1,4 @@
-#include "text/markup.h"
+#include "text/reply/markup.h"
 
 #include <algorithm>
 #include <string>
@@ -13,7 +13,7 @@ constexpr ReasoningSyntax kThinkTags{"<think>", "</think>"};
 constexpr ReasoningSyntax kThinkBrackets{"[THINK]", "[/THINK]"};
 constexpr ReasoningSyntax kThoughtChannel{"<|channel>thought", "<channel|>", true};
 
-// A null syntax stands for channels.
+// A null syntax stands for Harmony.
 template <class Syntax>
 struct Known {
   const Syntax* syntax;
@@ -24,11 +24,11 @@ struct Known {
 // The more particular signs come first.
 const std::vector<Known<CallSyntax>>& known_calls() {
   static const std::vector<Known<CallSyntax>> kKnown = {
-      {nullptr, {channel_markers::kChannel}, {"openai"}},
+      {nullptr, {harmony_markers::kChannel}, {"openai"}},
       {&kBracedCalls, {"<|tool_call>"}, {"gemma4"}},
       {&kKeyValueCalls, {"<arg_key>"}, {"poolside_v1", "glm45", "glm47"}},
       {&kParameterCalls, {"<parameter="}, {"qwen3_coder", "qwen3_xml"}},
-      {&kTaggedJsonCalls, {"<tool_call>"}, {"hermes"}},
+      {&kHermesCalls, {"<tool_call>"}, {"hermes"}},
       {&kPrefixedCalls, {"[TOOL_CALLS]"}, {"mistral"}},
       {&kSeparatedCalls, {"<｜tool▁calls▁begin｜>"}, {"deepseek_v31"}},
       {&kBareCalls,
@@ -40,7 +40,7 @@ const std::vector<Known<CallSyntax>>& known_calls() {
 
 const std::vector<Known<ReasoningSyntax>>& known_reasoning() {
   static const std::vector<Known<ReasoningSyntax>> kKnown = {
-      {nullptr, {channel_markers::kChannel}, {"openai_gptoss"}},
+      {nullptr, {harmony_markers::kChannel}, {"openai_gptoss"}},
       {&kThoughtChannel, {"<channel|>"}, {"gemma4"}},
       {&kThinkTags, {"</think>", "<think>"}, {"qwen3", "deepseek_r1", "deepseek_v3", "glm45", "poolside_v1"}},
       {&kThinkBrackets, {"[THINK]"}, {"mistral"}},
@@ -80,9 +80,9 @@ const Known<Syntax>* find_by_signs(const std::vector<Known<Syntax>>& table, std:
 }  // namespace
 
 std::vector<int32_t> Markup::marker_tokens(const Tokenizer& tokenizer, bool with_calls) const {
-  using namespace channel_markers;
+  using namespace harmony_markers;
   std::vector<std::string_view> markers;
-  if (channels) markers = {kStart, kChannel, kConstrain, kMessage, kEnd, kCall, kReturn};
+  if (harmony) markers = {kStart, kChannel, kConstrain, kMessage, kEnd, kCall, kReturn};
   if (reasoning != nullptr) {
     markers.push_back(reasoning->open.substr(0, reasoning->open.find_first_of(">]") + 1));
     markers.push_back(reasoning->close);
@@ -107,7 +107,7 @@ Markup choose_markup(std::string_view template_source, const Tokenizer* tokenize
   const auto* calls = choose(known_calls(), tool_call_parser, "--tool-call-parser");
   const auto* reasoning = choose(known_reasoning(), reasoning_parser, "--reasoning-parser");
   if ((calls != nullptr && calls->syntax == nullptr) || (reasoning != nullptr && reasoning->syntax == nullptr)) {
-    return {.channels = true};
+    return {.harmony = true};
   }
   return {.reasoning = reasoning != nullptr ? reasoning->syntax : nullptr,
           .calls = calls != nullptr ? calls->syntax : nullptr};
@@ -115,7 +115,7 @@ Markup choose_markup(std::string_view template_source, const Tokenizer* tokenize
 
 ReplyStart reply_start(const Markup& markup, std::string_view prompt) {
   prompt = trim_right(prompt);
-  if (markup.channels) return prompt.ends_with("<|start|>assistant") ? ReplyStart::undecided : ReplyStart::content;
+  if (markup.harmony) return prompt.ends_with("<|start|>assistant") ? ReplyStart::undecided : ReplyStart::content;
   if (markup.reasoning == nullptr || prompt.ends_with(markup.reasoning->close)) return ReplyStart::content;
   return prompt.ends_with(markup.reasoning->open) ? ReplyStart::reasoning : ReplyStart::undecided;
 }

@@ -1,4 +1,4 @@
-#include "text/detokenizer.h"
+#include "text/reply/detokenizer.h"
 
 #include <algorithm>
 #include <utility>

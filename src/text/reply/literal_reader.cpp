@@ -1,4 +1,4 @@
-#include "text/literal_reader.h"
+#include "text/reply/literal_reader.h"
 
 #include <algorithm>
 #include <charconv>

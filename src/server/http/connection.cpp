@@ -1,4 +1,4 @@
-#include "server/connection.h"
+#include "server/http/connection.h"
 
 #include <algorithm>
 #include <array>
@@ -16,7 +16,7 @@ namespace {
 
 namespace http = boost::beast::http;
 
-constexpr double kSlowestBytesPerSecond = 16 << 10;
+constexpr double kMinBytesPerSecond = 16 << 10;
 constexpr double kLingerSeconds = 5;
 
 std::string to_string(boost::beast::string_view text) { return {text.data(), text.size()}; }
@@ -71,7 +71,7 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
     if (write_stalled || (state_ == State::idle && elapsed > (used_ ? context_.keep_alive_seconds : patience)) ||
         (state_ == State::lingering && elapsed > kLingerSeconds)) {
       close();
-    } else if (state_ == State::receiving && elapsed > patience + body_size() / kSlowestBytesPerSecond) {
+    } else if (state_ == State::receiving && elapsed > patience + body_size() / kMinBytesPerSecond) {
       reject(ApiError(408, "the request took too long to arrive").response());
     }
   }

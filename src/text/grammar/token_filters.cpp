@@ -1,10 +1,10 @@
-#include "text/token_filters.h"
+#include "text/grammar/token_filters.h"
 
 #include <algorithm>
 
 #include "base/error.h"
-#include "text/detokenizer.h"
-#include "text/reply_parser.h"
+#include "text/reply/detokenizer.h"
+#include "text/reply/reply_parser.h"
 
 namespace nibble {
 namespace {
@@ -89,7 +89,7 @@ class ReasoningBudget final : public TokenFilter {
       : detokenizer_(tokenizer, true, markup.marker_tokens(tokenizer, false)),
         parser_(make_reply_parser({.markup = markup, .start = start})),
         closing_(tokenizer.encode(
-            markup.channels ? "<|end|><|start|>assistant<|channel|>final<|message|>" : markup.reasoning->close, false)),
+            markup.harmony ? "<|end|><|start|>assistant<|channel|>final<|message|>" : markup.reasoning->close, false)),
         left_(budget),
         inner_(std::move(inner)) {}
 

@@ -1,4 +1,4 @@
-#include "text/gbnf.h"
+#include "text/grammar/gbnf.h"
 
 #include <algorithm>
 #include <cctype>

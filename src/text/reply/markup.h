@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "text/call_syntax.h"
+#include "text/reply/call_syntax.h"
 #include "text/tokenizer.h"
 
 namespace nibble {
@@ -15,8 +15,8 @@ struct ReasoningSyntax {
   bool anywhere = false;  // otherwise only at the start of a reply
 };
 
-// The markers of replies that are a series of messages, each with a header that names its channel.
-namespace channel_markers {
+// In the Harmony format a reply is a series of messages, each with a header that names its channel.
+namespace harmony_markers {
 inline constexpr std::string_view kStart = "<|start|>";
 inline constexpr std::string_view kChannel = "<|channel|>";
 inline constexpr std::string_view kConstrain = "<|constrain|>";
@@ -24,16 +24,16 @@ inline constexpr std::string_view kMessage = "<|message|>";
 inline constexpr std::string_view kEnd = "<|end|>";
 inline constexpr std::string_view kCall = "<|call|>";
 inline constexpr std::string_view kReturn = "<|return|>";
-}  // namespace channel_markers
+}  // namespace harmony_markers
 
 // How a model marks its reasoning and its tool calls.
 struct Markup {
   const ReasoningSyntax* reasoning = nullptr;
   const CallSyntax* calls = nullptr;
-  bool channels = false;  // in place of both
+  bool harmony = false;  // in place of both
 
-  bool has_calls() const { return calls != nullptr || channels; }
-  bool has_reasoning() const { return reasoning != nullptr || channels; }
+  bool has_calls() const { return calls != nullptr || harmony; }
+  bool has_reasoning() const { return reasoning != nullptr || harmony; }
   // The added tokens that a parser must see, even if they are special.
   std::vector<int32_t> marker_tokens(const Tokenizer& tokenizer, bool with_calls) const;
 };

@@ -1,11 +1,11 @@
-#include "text/chat_template.h"
+#include "text/templates/chat_template.h"
 
 #include <algorithm>
 #include <ctime>
 
 #include "base/strings.h"
 #include "text/bridge.h"
-#include "text/python_text.h"
+#include "text/templates/python_text.h"
 
 namespace nibble {
 namespace {

@@ -1,12 +1,12 @@
-#include "text/reply_parser.h"
+#include "text/reply/reply_parser.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <utility>
 
 #include "base/strings.h"
-#include "text/literal_reader.h"
-#include "text/python_text.h"
+#include "text/reply/literal_reader.h"
+#include "text/templates/python_text.h"
 
 namespace nibble {
 namespace {
@@ -16,14 +16,14 @@ constexpr size_t kNowhere = std::string_view::npos;
 constexpr int kMaxClosersInCall = 64;
 constexpr int kMaxMalformedCalls = 16;
 
-struct Sighting {
+struct MarkerMatch {
   size_t at = kNowhere;
   std::string_view marker;
   size_t partial = 0;  // how many bytes at the end could begin a marker
 };
 
-Sighting find_marker(std::string_view text, const std::vector<std::string_view>& markers) {
-  Sighting first;
+MarkerMatch find_marker(std::string_view text, const std::vector<std::string_view>& markers) {
+  MarkerMatch first;
   for (const std::string_view marker : markers) {
     if (marker.empty()) continue;
     first.partial = std::max(first.partial, partial_marker_length(text, marker));
@@ -63,8 +63,8 @@ class SteppingParser : public ReplyParser {
   }
 
   // How much of the pending text is sure not to belong to a marker.
-  size_t certain_size(const Sighting& sighting) const {
-    return sighting.at != kNowhere ? sighting.at : pending_.size() - (ended_ ? 0 : sighting.partial);
+  size_t certain_size(const MarkerMatch& match) const {
+    return match.at != kNowhere ? match.at : pending_.size() - (ended_ ? 0 : match.partial);
   }
 
   // Content in any form but ReplyForm::free runs to the end of the reply.
@@ -95,7 +95,7 @@ class SteppingParser : public ReplyParser {
       if (!scanner_.is_outside_string(next) || next != '}' || scanner_.depth() > 1) continue;
       std::string_view object = std::string_view(pending_).substr(0, scanned_);
       object.remove_prefix(std::min(object.find('{'), object.size()));
-      const std::vector<ToolCall> calls = kTaggedJsonCalls.read(object, Json());
+      const std::vector<ToolCall> calls = kHermesCalls.read(object, Json());
       if (calls.empty()) continue;
       out_.calls.insert(out_.calls.end(), calls.begin(), calls.end());
       take(std::exchange(scanned_, 0));
@@ -170,11 +170,11 @@ class SpanParser final : public SteppingParser {
     if (calls_ != nullptr && !contains(pending_, reasoning_->close)) {
       markers.insert(markers.end(), calls_->opens.begin(), calls_->opens.end());
     }
-    const Sighting sighting = find_marker(pending_, markers);
-    out_.reasoning += take(trim_right(std::string_view(pending_).substr(0, certain_size(sighting))).size());
-    if (sighting.at == kNowhere) return false;
-    const size_t end = pending_.find(sighting.marker) + sighting.marker.size();
-    if (sighting.marker == reasoning_->close) return pass_markup(end, State::first_content);
+    const MarkerMatch match = find_marker(pending_, markers);
+    out_.reasoning += take(trim_right(std::string_view(pending_).substr(0, certain_size(match))).size());
+    if (match.at == kNowhere) return false;
+    const size_t end = pending_.find(match.marker) + match.marker.size();
+    if (match.marker == reasoning_->close) return pass_markup(end, State::first_content);
     if (!ended_) return false;
     if (std::string_view rest = std::string_view(pending_).substr(end); !read_calls(rest).empty()) {
       return enter(State::content);
@@ -203,14 +203,14 @@ class SpanParser final : public SteppingParser {
       markers.assign(calls_->opens.begin(), calls_->opens.end());
     }
     if (reasoning_ != nullptr && reasoning_->anywhere) markers.push_back(reasoning_->open);
-    const Sighting sighting = find_marker(pending_, markers);
-    const std::string_view certain = std::string_view(pending_).substr(0, certain_size(sighting));
-    const bool markup_may_follow = sighting.at != kNowhere || (!ended_ && calls_ != nullptr);
+    const MarkerMatch match = find_marker(pending_, markers);
+    const std::string_view certain = std::string_view(pending_).substr(0, certain_size(match));
+    const bool markup_may_follow = match.at != kNowhere || (!ended_ && calls_ != nullptr);
     out_.content += take(markup_may_follow && calls_ != nullptr ? trim_right(certain).size() : certain.size());
-    if (sighting.at == kNowhere) return false;
+    if (match.at == kNowhere) return false;
 
-    const size_t end = pending_.find(sighting.marker) + sighting.marker.size();
-    if (reasoning_ != nullptr && sighting.marker == reasoning_->open) return pass_markup(end, State::reasoning);
+    const size_t end = pending_.find(match.marker) + match.marker.size();
+    if (reasoning_ != nullptr && match.marker == reasoning_->open) return pass_markup(end, State::reasoning);
     call_start_ = searched_ = end;
     closers_tried_ = 0;
     return enter(State::call);
@@ -265,9 +265,9 @@ class SpanParser final : public SteppingParser {
 
 // <|channel|>analysis<|message|>...<|end|><|start|>assistant<|channel|>commentary
 // to=functions.f<|message|>{...}<|call|>
-class ChannelParser final : public SteppingParser {
+class HarmonyParser final : public SteppingParser {
  public:
-  explicit ChannelParser(const ReplyRules& rules)
+  explicit HarmonyParser(const ReplyRules& rules)
       : SteppingParser(rules), state_(rules.start == ReplyStart::undecided ? State::header : State::content) {}
 
   bool in_reasoning() const override { return state_ == State::reasoning; }
@@ -286,7 +286,7 @@ class ChannelParser final : public SteppingParser {
   }
 
   bool step_header() {
-    using namespace channel_markers;
+    using namespace harmony_markers;
     const size_t end = pending_.find(kMessage);
     if (end == kNowhere) {
       if (ended_ && !contains(pending_, kChannel) && !contains(pending_, kStart)) out_.content += take(kNowhere);
@@ -307,10 +307,10 @@ class ChannelParser final : public SteppingParser {
   }
 
   bool step_body() {
-    using namespace channel_markers;
-    const Sighting sighting = find_marker(pending_, {kEnd, kCall, kReturn});
-    if (state_ == State::call && sighting.at == kNowhere && !ended_) return false;
-    const std::string body = take(certain_size(sighting));
+    using namespace harmony_markers;
+    const MarkerMatch match = find_marker(pending_, {kEnd, kCall, kReturn});
+    if (state_ == State::call && match.at == kNowhere && !ended_) return false;
+    const std::string body = take(certain_size(match));
     const std::optional<Json> arguments =
         state_ == State::call ? read_literal(trim(body).empty() && !cut_short_ ? "{}" : body) : std::nullopt;
     if (arguments && arguments->is_object()) {
@@ -320,8 +320,8 @@ class ChannelParser final : public SteppingParser {
     } else {
       add_text(body, out_.content, has_content_);
     }
-    if (sighting.at == kNowhere) return false;
-    take(sighting.marker.size());
+    if (match.at == kNowhere) return false;
+    take(match.marker.size());
     state_ = State::header;
     return true;
   }
@@ -344,7 +344,7 @@ class ChannelParser final : public SteppingParser {
 }  // namespace
 
 std::unique_ptr<ReplyParser> make_reply_parser(const ReplyRules& rules) {
-  if (rules.markup.channels) return std::make_unique<ChannelParser>(rules);
+  if (rules.markup.harmony) return std::make_unique<HarmonyParser>(rules);
   return std::make_unique<SpanParser>(rules);
 }
 

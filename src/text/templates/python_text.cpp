@@ -1,4 +1,4 @@
-#include "text/python_text.h"
+#include "text/templates/python_text.h"
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include "text/grammar_cost.h"
+#include "text/grammar/grammar_cost.h"
 
 #include <algorithm>
 #include <cctype>

@@ -1,11 +1,11 @@
-#include "text/call_syntax.h"
+#include "text/reply/call_syntax.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
-#include "text/literal_reader.h"
-#include "text/python_text.h"
+#include "text/reply/literal_reader.h"
+#include "text/templates/python_text.h"
 
 namespace nibble {
 namespace {
@@ -27,8 +27,8 @@ const Json* find_function(const Json& tools, std::string_view name) {
 
 void collect_types(const Json& schema, const Json& root, int depth, std::vector<std::string>& types) {
   constexpr int kMaxDepth = 4;
-  constexpr size_t kEnough = 64;
-  if (depth > kMaxDepth || types.size() > kEnough) return;
+  constexpr size_t kMaxTypes = 64;
+  if (depth > kMaxDepth || types.size() > kMaxTypes) return;
   for (const Json& type : member(schema, "type")) types.push_back(type.is_string() ? type.get<std::string>() : "");
   for (const Json& option : member(schema, "enum")) types.emplace_back(option.type_name());
   if (schema.contains("const")) types.emplace_back(schema["const"].type_name());
@@ -37,7 +37,7 @@ void collect_types(const Json& schema, const Json& root, int depth, std::vector<
   }
   if (const Json& reference = member(schema, "$ref"); reference.is_string()) {
     const std::string path = reference;
-    types.emplace_back();  // counts toward kEnough, as references may form cycles
+    types.emplace_back();  // counts toward kMaxTypes, as references may form cycles
     for (const char* key : {"$defs", "definitions"}) {
       collect_types(member(member(root, key), path.substr(path.rfind('/') + 1)), root, depth + 1, types);
     }
@@ -200,8 +200,7 @@ Calls read_separated(std::string_view& text, const Json& /*tools*/) {
 
 }  // namespace
 
-constinit const CallSyntax kTaggedJsonCalls{
-    .opens = {"<tool_call>"}, .close = "</tool_call>", .read = read_tagged_json};
+constinit const CallSyntax kHermesCalls{.opens = {"<tool_call>"}, .close = "</tool_call>", .read = read_tagged_json};
 
 constinit const CallSyntax kKeyValueCalls{.opens = {"<tool_call>"},
                                           .close = "</tool_call>",
