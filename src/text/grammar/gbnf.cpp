@@ -1,36 +1,18 @@
 #include "text/grammar/gbnf.h"
 
-#include <algorithm>
-#include <cctype>
 #include <map>
 #include <vector>
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "text/grammar/lexer.h"
 
 namespace nibble {
 namespace {
 
-constexpr std::string_view kDefines = "::=";
 constexpr size_t kMaxOperatorsInTerminal = 64;  // keeps a large grammar within check_grammar_cost
 
-bool is_name_character(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_' || c == '-'; }
-
-// Takes a name, a string, a character class, a count in braces or an operator. Empty at the end.
-std::string_view take_symbol(std::string_view& text) {
-  while ((text = trim_left(text)).starts_with('#')) text.remove_prefix(std::min(text.find('\n'), text.size()));
-  if (text.empty()) return text;
-  size_t size = text.starts_with(kDefines) ? kDefines.size() : 1;
-  if (is_name_character(text[0])) {
-    while (size < text.size() && is_name_character(text[size])) ++size;
-  } else if (const size_t kind = std::string_view("\"[{").find(text[0]); kind != std::string_view::npos) {
-    while (size < text.size() && text[size] != "\"]}"[kind]) size += text[size] == '\\' ? 2 : 1;
-    ++size;
-  }
-  const std::string_view symbol = text.substr(0, size);
-  text.remove_prefix(symbol.size());
-  return symbol;
-}
+bool is_name(std::string_view symbol) { return is_name_character(symbol[0], Notation::gbnf); }
 
 struct Rule {
   size_t number = 0;
@@ -46,12 +28,12 @@ using Rules = std::map<std::string_view, Rule>;
 
 Rules read_rules(std::string_view text) {
   std::vector<std::string_view> symbols;
-  while (!symbols.emplace_back(take_symbol(text)).empty()) {
+  while (!symbols.emplace_back(take_symbol(text, Notation::gbnf)).empty()) {
   }
   Rules rules;
   Rule* rule = nullptr;
   for (size_t i = 0; i + 1 < symbols.size(); ++i) {
-    if (symbols[i + 1] == kDefines) {
+    if (symbols[i + 1] == kGbnfDefines) {
       if (rules.contains(symbols[i])) fail("the grammar defines '{}' twice", printable(symbols[i]));
       rule = &rules.emplace(symbols[i], Rule{.number = i}).first->second;
       ++i;
@@ -74,7 +56,7 @@ void find_regular_rules(Rules& rules) {
   for (auto& [name, rule] : rules) {
     for (const std::string_view symbol : rule.body) {
       if (contains("*+?{", symbol.substr(0, 1))) ++rule.operators;
-      if (!is_name_character(symbol[0])) continue;
+      if (!is_name(symbol)) continue;
       rule_named(rules, symbol).users.push_back(&rule);
       ++rule.open_references;
     }
@@ -109,7 +91,7 @@ std::string lark_regex(std::string_view symbol, std::string_view needs_escape) {
 }
 
 std::string lark_symbol(std::string_view symbol, Rules& rules) {
-  if (is_name_character(symbol[0])) return lark_name(rule_named(rules, symbol));
+  if (is_name(symbol)) return lark_name(rule_named(rules, symbol));
   if (symbol == ".") return "/(?s:.)/";
   if (symbol[0] == '[') return "/[" + lark_regex(symbol, "[&~") + "]/";
   if (symbol[0] == '"' && symbol.size() > 2) return "/" + lark_regex(symbol, ".+*?()|[]{}^$") + "/";
@@ -119,8 +101,8 @@ std::string lark_symbol(std::string_view symbol, Rules& rules) {
 }  // namespace
 
 bool is_gbnf(std::string_view text) {
-  take_symbol(text);
-  return take_symbol(text) == kDefines;
+  take_symbol(text, Notation::gbnf);
+  return take_symbol(text, Notation::gbnf) == kGbnfDefines;
 }
 
 std::string gbnf_to_lark(std::string_view text) {

@@ -1,42 +1,22 @@
 #include "text/grammar/grammar_cost.h"
 
 #include <algorithm>
-#include <cctype>
 #include <cmath>
 #include <map>
 #include <vector>
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "text/grammar/lexer.h"
 
 namespace nibble {
 namespace {
 
 bool is_one_of(char c, std::string_view set) { return set.find(c) != std::string_view::npos; }
-bool is_name_character(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || is_one_of(c, "_-%"); }
+bool is_name(std::string_view symbol) { return is_name_character(symbol[0], Notation::lark); }
 
 bool is_terminal_name(std::string_view name) {
-  return is_name_character(name[0]) && std::ranges::none_of(name, [](char c) { return c >= 'a' && c <= 'z'; });
-}
-
-// Takes a name, a string, a regular expression, a special token or one character. Empty at the end.
-std::string_view take_symbol(std::string_view& text) {
-  while ((text = trim_left(text)).starts_with('#') || text.starts_with("//")) {
-    text.remove_prefix(std::min(text.find('\n'), text.size()));
-  }
-  if (text.empty()) return text;
-  size_t size = 1;
-  if (is_name_character(text[0])) {
-    while (size < text.size() && is_name_character(text[size])) ++size;
-  } else if (is_one_of(text[0], "\"/")) {
-    while (size < text.size() && text[size] != text[0]) size += text[size] == '\\' ? 2 : 1;
-    ++size;
-  } else if (text[0] == '<') {
-    size = std::min(text.find_first_of("<> \t\n", 1), text.size());
-  }
-  const std::string_view symbol = text.substr(0, size);
-  text.remove_prefix(symbol.size());
-  return symbol;
+  return is_name(name) && std::ranges::none_of(name, [](char c) { return c >= 'a' && c <= 'z'; });
 }
 
 // An upper bound, which counts quantifiers, anchors and empty branches, and escapes that could hide them from us.
@@ -63,10 +43,10 @@ class CostReader {
   double cost(std::string_view text) {
     for (std::string_view previous = ":"; true;) {
       const char* const gap = text.data();
-      const std::string_view symbol = take_symbol(text);
+      const std::string_view symbol = take_symbol(text, Notation::lark);
       if (symbol.empty()) return total_ + cost_of_expressions();
       const bool begins_line = contains({gap, symbol.data()}, "\n") || previous == ":" || previous == "{";
-      const bool named = is_name_character(symbol[0]);
+      const bool named = is_name(symbol);
       // A rule with attributes, such as lazy, is one expression too.
       if (symbol == "%ignore" ||
           (named && begins_line && !is_terminal_name(symbol) && trim_left(text).starts_with('['))) {
