@@ -4,84 +4,79 @@
 #include <utility>
 
 #include "base/log.h"
-#include "server/choice.h"
 
 namespace nibble {
+namespace {
 
-struct JobRunner::Sequence {
-  Choice choice;
-  RequestId id = 0;
+// A whole response with more token ids or log-probabilities than this is written off the event loop.
+constexpr int64_t kMaxQuickEntries = 2000;
+
+}  // namespace
+
+struct JobRunner::Choice {
+  OutputProcessor processor;
   bool live = true;
   bool begun = false;
   SequenceRecord record;
 };
 
 struct JobRunner::Active {
-  Active(Job ready, std::shared_ptr<Exchange> client, const std::string& model_name, const Tokenizer* tokenizer)
-      : job(std::move(ready)), exchange(std::move(client)), writer(job, model_name, tokenizer) {}
-
-  // A prompt counts once, however many samples it has.
+  // A prompt counts once, however many choices it has.
   Usage usage() const {
     Usage total;
-    for (size_t i = 0; i < sequences.size(); ++i) {
-      const Usage& one = sequences[i].choice.usage();
+    for (size_t i = 0; i < choices.size(); ++i) {
+      const Usage& one = choices[i].processor.usage();
       total.completion_tokens += one.completion_tokens;
       total.reasoning_tokens += one.reasoning_tokens;
-      if (i % job.samples != 0) continue;
+      if (i % choices_per_prompt != 0) continue;
       total.prompt_tokens += one.prompt_tokens;
       total.cached_tokens += one.cached_tokens;
     }
     return total;
   }
 
-  HttpResponse whole_response() {
+  // On any thread. The task that it gives sends the response, on the event loop.
+  Task write_whole() {
     try {
-      std::vector<Output> outputs;
-      for (Sequence& sequence : sequences) outputs.push_back(sequence.choice.take_output());
-      return {200, writer.whole(outputs, usage())};
+      std::vector<ChoiceOutput> outputs;
+      for (Choice& choice : choices) outputs.push_back(choice.processor.take());
+      HttpResponse response{200, job.writer->whole(outputs, usage())};
+      return [response = std::move(response), client = std::move(exchange)]() mutable {
+        client->respond(std::move(response));
+      };
     } catch (const std::exception& error) {
-      return to_api_error(error).response();
+      return [failure = to_http_error(error), client = std::move(exchange)] { client->fail(failure); };
     }
   }
 
   Job job;
+  Clock::time_point arrival;
   std::shared_ptr<Exchange> exchange;
-  ResponseWriter writer;
-  std::vector<Sequence> sequences;
+  int choices_per_prompt = job.prepared.requests.front().choices;
+  int entries_per_token = 0;
+  std::vector<RequestId> ids;  // one for each prompt
+  std::vector<Choice> choices;
   size_t finished = 0;
   Clock::time_point submitted = Clock::now();
 };
 
-JobRunner::JobRunner(const ServedModel& model, std::string model_name, EventLoop& loop, Metrics& metrics)
-    : generator_(model.generator),
-      tokenizer_(model.text.has_tokenizer() ? &model.text.tokenizer() : nullptr),
-      model_name_(std::move(model_name)),
-      loop_(loop),
-      post_(loop.poster()),
-      metrics_(metrics) {}
+JobRunner::JobRunner(Generator& generator, EventLoop& loop, Metrics& metrics)
+    : generator_(generator), loop_(loop), post_(loop.poster()), metrics_(metrics) {}
 
 JobRunner::~JobRunner() {
   while (!active_.empty()) drop(active_.begin()->first, nullptr);
 }
 
-void JobRunner::start(Job job, std::shared_ptr<Exchange> exchange) {
+void JobRunner::start(Job job, Clock::time_point arrival, std::shared_ptr<Exchange> exchange) {
   const uint64_t key = next_key_++;
-  const auto active = std::make_shared<Active>(std::move(job), std::move(exchange), model_name_, tokenizer_);
+  const auto active = std::make_shared<Active>(std::move(job), arrival, std::move(exchange));
+  PreparedRequest& prepared = active->job.prepared;
+  const std::optional<int> top =
+      std::max(prepared.requests.front().logprobs, prepared.requests.front().prompt_logprobs);
+  if (top || prepared.rules.options.keep_tokens) active->entries_per_token = 1 + top.value_or(0);
   active_[key] = active;
   try {
-    active->sequences.reserve(active->job.requests.size());
-    for (size_t index = 0; index < active->job.requests.size(); ++index) {
-      Choice choice(active->job, index, tokenizer_);
-      // The engine may outlive this object, so only the posted task may touch it.
-      Listener listener = [this, post = post_, key, index](Progress progress) {
-        post(
-            [this, key, index, progress = std::move(progress)]() mutable { advance(key, index, std::move(progress)); });
-      };
-      const RequestId id = generator_.submit(std::move(active->job.requests[index]), std::move(listener));
-      ++sequences_;
-      prompt_tokens_ += choice.usage().prompt_tokens;
-      active->sequences.push_back({.choice = std::move(choice), .id = id});
-    }
+    for (Request& request : prepared.requests) submit(key, *active, std::move(request));
   } catch (const std::exception&) {
     drop(key, nullptr);
     throw;
@@ -90,37 +85,56 @@ void JobRunner::start(Job job, std::shared_ptr<Exchange> exchange) {
   if (active->job.stream) active->exchange->begin_stream();
 }
 
-void JobRunner::advance(uint64_t key, size_t choice, Progress progress) {
+void JobRunner::submit(uint64_t key, Active& active, Request request) {
+  const int64_t prompt_tokens = std::ssize(request.prompt);
+  // The engine may outlive this object, so only the posted task may touch it.
+  Listener listener = [this, post = post_, key, first = active.choices.size()](Progress progress) {
+    const size_t index = first + progress.choice;
+    post([this, key, index, progress = std::move(progress)]() mutable { advance(key, index, std::move(progress)); });
+  };
+  active.ids.push_back(generator_.submit(std::move(request), std::move(listener)));
+  for (int i = 0; i < active.choices_per_prompt; ++i) {
+    active.choices.push_back({OutputProcessor(active.job.prepared.rules, prompt_tokens)});
+    ++sequences_;
+    prompt_tokens_ += prompt_tokens;
+  }
+}
+
+void JobRunner::advance(uint64_t key, size_t index, Progress progress) {
   const auto found = active_.find(key);
-  if (found == active_.end() || !found->second->sequences[choice].live) return;
+  if (found == active_.end() || !found->second->choices[index].live) return;
   Active& active = *found->second;
-  Sequence& sequence = active.sequences[choice];
+  Choice& choice = active.choices[index];
+  const bool engine_goes_on = !progress.finish;
+  const int choice_in_prompt = progress.choice;
   try {
-    if (progress.finish == Finish::error) throw ApiError(progress.request_at_fault ? 400 : 500, progress.error);
-    record(active, sequence, progress);
-    sequence.choice.add(std::move(progress));
+    if (progress.finish == Finish::error) throw HttpError(progress.request_at_fault ? 400 : 500, progress.error);
+    record(active, choice, progress);
+    choice.processor.add(std::move(progress));
     if (active.job.stream) {
-      active.exchange->send(active.writer.events(choice, sequence.choice.take_output(), sequence.choice.usage()));
+      active.exchange->send(active.job.writer->events(index, choice.processor.take(), choice.processor.usage()));
     }
   } catch (const std::exception& error) {
-    const ApiError failure = to_api_error(error);
+    const HttpError failure = to_http_error(error);
     log_warning("request {} failed: {}", printable(active.job.id), printable(failure.what()));
     return drop(key, &failure);
   }
-  if (!sequence.choice.finished()) return;
-  release(sequence);
-  sequence.record.finish_reason = sequence.choice.finish_reason();
-  metrics_.sequence_finished(sequence.record);
-  if (++active.finished == active.sequences.size()) complete(key);
+  const std::optional<FinishReason> reason = choice.processor.finish_reason();
+  if (!reason) return;
+  if (engine_goes_on) generator_.cancel_choice(active.ids[index / active.choices_per_prompt], choice_in_prompt);
+  release(choice);
+  choice.record.cut_short = reason == FinishReason::length;
+  metrics_.sequence_finished(choice.record);
+  if (++active.finished == active.choices.size()) complete(key);
 }
 
-void JobRunner::record(const Active& active, Sequence& sequence, const Progress& progress) {
-  SequenceRecord& record = sequence.record;
-  const double now = seconds_between(active.job.arrival, Clock::now());
-  if (!std::exchange(sequence.begun, true)) {
-    record.prompt_tokens = sequence.choice.usage().prompt_tokens;
+void JobRunner::record(const Active& active, Choice& choice, const Progress& progress) {
+  SequenceRecord& record = choice.record;
+  const double now = seconds_between(active.arrival, Clock::now());
+  if (!std::exchange(choice.begun, true)) {
+    record.prompt_tokens = choice.processor.usage().prompt_tokens;
     record.queued_for = progress.queue_seconds;
-    record.started_at = seconds_between(active.job.arrival, active.submitted) + progress.queue_seconds;
+    record.started_at = seconds_between(active.arrival, active.submitted) + progress.queue_seconds;
     record.first_token_at = now;
     metrics_.first_output(record.prompt_tokens, now);
   }
@@ -128,54 +142,47 @@ void JobRunner::record(const Active& active, Sequence& sequence, const Progress&
   record.last_token_at = now;
 }
 
-void JobRunner::release(Sequence& sequence) {
-  sequence.live = false;
-  generator_.cancel(sequence.id);
+void JobRunner::release(Choice& choice) {
+  choice.live = false;
   --sequences_;
-  prompt_tokens_ -= sequence.choice.usage().prompt_tokens;
+  prompt_tokens_ -= choice.processor.usage().prompt_tokens;
 }
 
 void JobRunner::complete(uint64_t key) {
   const std::shared_ptr<Active> active = std::move(active_.extract(key).mapped());
   int64_t longest = 0;
-  for (const Sequence& sequence : active->sequences) longest = std::max(longest, sequence.record.output_tokens);
+  for (const Choice& choice : active->choices) longest = std::max(longest, choice.record.output_tokens);
   metrics_.request_finished(longest);
 
-  const Job& job = active->job;
   const Usage usage = active->usage();
-  constexpr int64_t kMaxQuickEntries = 2000;
-  const int64_t entries = (usage.prompt_tokens * job.samples + usage.completion_tokens) *
-                          (1 + std::max(job.logprobs, job.prompt_logprobs).value_or(job.token_ids ? 0 : -1));
-  if (job.stream) {
-    active->exchange->send(active->writer.last_events(usage));
+  const int64_t tokens = usage.prompt_tokens * active->choices_per_prompt + usage.completion_tokens;
+  if (active->job.stream) {
+    active->exchange->send(active->job.writer->last_events(usage));
     active->exchange->end_stream();
-  } else if (entries <= kMaxQuickEntries) {
-    active->exchange->respond(active->whole_response());
+  } else if (tokens * active->entries_per_token <= kMaxQuickEntries) {
+    active->write_whole()();
   } else {
-    loop_.offload(Lane::slow, [active, post = post_] {
-      post([exchange = std::move(active->exchange), response = active->whole_response()]() mutable {
-        exchange->respond(std::move(response));
-      });
-    });
+    loop_.offload(Lane::slow, [active, post = post_] { post(active->write_whole()); });
   }
 }
 
-void JobRunner::drop(uint64_t key, const ApiError* error) {
+void JobRunner::drop(uint64_t key, const HttpError* error) {
   const auto node = active_.extract(key);
   if (node.empty()) return;
   Active& active = *node.mapped();
-  for (Sequence& sequence : active.sequences) {
-    if (!sequence.live) continue;
-    release(sequence);
+  for (const RequestId id : active.ids) generator_.cancel(id);
+  for (Choice& choice : active.choices) {
+    if (!choice.live) continue;
+    release(choice);
     metrics_.sequence_failed(error == nullptr);
   }
   if (error == nullptr) return;
-  if (!active.job.stream) return active.exchange->respond(error->response());
-  active.exchange->send(ResponseWriter::error_events(error->response().body));
+  if (!active.job.stream) return active.exchange->fail(*error);
+  active.exchange->send(active.job.writer->error_events(*error));
   active.exchange->end_stream();
 }
 
-void JobRunner::fail_all(const ApiError& error) {
+void JobRunner::fail_all(const HttpError& error) {
   while (!active_.empty()) drop(active_.begin()->first, &error);
 }
 

@@ -2,45 +2,42 @@
 
 #include <cstdint>
 #include <memory>
-#include <string>
 #include <unordered_map>
 
-#include "server/api_error.h"
+#include "server/api/api.h"
 #include "server/http/event_loop.h"
-#include "server/job.h"
 #include "server/metrics.h"
 
 namespace nibble {
 
-// Runs jobs on the engine and sends their results to clients. For the event loop's thread.
+// Runs the jobs of every API on the engine, and sends their results to clients. For the event loop's thread.
 class JobRunner {
  public:
-  JobRunner(const ServedModel& model, std::string model_name, EventLoop& loop, Metrics& metrics);
+  JobRunner(Generator& generator, EventLoop& loop, Metrics& metrics);
   ~JobRunner();
 
   // Throws, with nothing sent, if the engine refuses the job.
-  void start(Job job, std::shared_ptr<Exchange> exchange);
-  void fail_all(const ApiError& error);
+  void start(Job job, Clock::time_point arrival, std::shared_ptr<Exchange> exchange);
+  void fail_all(const HttpError& error);
 
   size_t jobs() const { return active_.size(); }
-  // These two count what has not finished.
+  // These two count the choices that have not finished.
   size_t sequences() const { return sequences_; }
   size_t prompt_tokens() const { return prompt_tokens_; }
 
  private:
   struct Active;
-  struct Sequence;
+  struct Choice;
 
-  void advance(uint64_t key, size_t choice, Progress progress);
-  void record(const Active& active, Sequence& sequence, const Progress& progress);
-  void release(Sequence& sequence);
+  void submit(uint64_t key, Active& active, Request request);
+  void advance(uint64_t key, size_t index, Progress progress);
+  void record(const Active& active, Choice& choice, const Progress& progress);
+  void release(Choice& choice);
   void complete(uint64_t key);
   // With no error, the client has gone.
-  void drop(uint64_t key, const ApiError* error);
+  void drop(uint64_t key, const HttpError* error);
 
   Generator& generator_;
-  const Tokenizer* tokenizer_;
-  std::string model_name_;
   EventLoop& loop_;
   std::function<void(Task)> post_;
   Metrics& metrics_;

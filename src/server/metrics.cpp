@@ -130,7 +130,7 @@ void Metrics::sequence_finished(const SequenceRecord& record) {
   const auto outputs = static_cast<double>(record.output_tokens);
   const double decode = record.last_token_at - record.first_token_at;
   const double prefill = std::max(0.0, record.first_token_at - record.started_at);
-  state_->finished(record.finish_reason == "length" ? "length" : "stop").Increment();
+  state_->finished(record.cut_short ? "length" : "stop").Increment();
   state_->total_time.Observe(record.last_token_at);
   state_->queue_time.Observe(record.queued_for);
   state_->prefill_time.Observe(prefill);

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <memory>
 #include <string>
-#include <string_view>
 
 #include "server/server.h"
 
@@ -11,7 +10,7 @@ namespace nibble {
 
 // Times are in seconds since the request arrived.
 struct SequenceRecord {
-  std::string_view finish_reason;
+  bool cut_short = false;  // by its length
   int64_t prompt_tokens = 0;
   int64_t output_tokens = 0;
   double queued_for = 0;

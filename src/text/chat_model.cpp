@@ -6,10 +6,7 @@
 #include "base/error.h"
 #include "base/os/text_file.h"
 #include "base/strings.h"
-#include "base/utf8.h"
-#include "text/reply/detokenizer.h"
 #include "text/reply/markup.h"
-#include "text/reply/reply_parser.h"
 #include "text/templates/chat_template.h"
 
 namespace nibble {
@@ -151,7 +148,12 @@ void ChatModel::require_tokenizer() const {
 }
 
 const ChatTemplate& ChatModel::chat_template() const {
-  if (state_->chat_template) return *state_->chat_template;
+  require_template();
+  return *state_->chat_template;
+}
+
+void ChatModel::require_template() const {
+  if (has_template()) return;
   if (!template_fault().empty()) fail("{}", template_fault());
   fail(
       "the model has no chat template in chat_template.jinja or tokenizer_config.json, so it may be a base model. Give "
@@ -173,48 +175,6 @@ std::vector<int32_t> ChatModel::end_tokens(std::vector<int32_t> configured) cons
     if (token && std::ranges::find(configured, *token) == configured.end()) configured.push_back(*token);
   }
   return configured;
-}
-
-struct Chat::State {
-  const Markup& markup;
-  const Tokenizer& tokenizer;
-  const ChatTemplate& chat_template;
-  Detokenizer detokenizer{tokenizer, true, markup.marker_tokens(tokenizer, false)};
-  std::unique_ptr<ReplyParser> parser = make_reply_parser({});
-  Conversation conversation;
-  Reply reply;
-};
-
-Chat::Chat(const ChatModel& model)
-    : state_(std::make_unique<State>(model.markup(), model.tokenizer(), model.chat_template())) {}
-
-Chat::~Chat() = default;
-
-std::vector<int32_t> Chat::ask(std::string_view text) {
-  Json& messages = state_->conversation.messages;
-  // A question that got no reply, because it was too long perhaps, is forgotten.
-  if (!messages.empty() && messages.back()["role"] == "user") messages.erase(messages.size() - 1);
-  messages.push_back({{"role", "user"}, {"content", to_valid_utf8(text)}});
-  const std::string prompt = state_->chat_template.render(state_->conversation);
-  state_->parser = make_reply_parser({.markup = state_->markup, .start = reply_start(state_->markup, prompt)});
-  state_->reply = {};
-  return state_->tokenizer.encode(prompt, false);
-}
-
-Reply Chat::hear(int32_t token) {
-  Reply more = state_->parser->push(state_->detokenizer.push(token));
-  state_->reply += more;
-  return more;
-}
-
-Reply Chat::finish() {
-  Reply rest = state_->parser->push(state_->detokenizer.finish());
-  rest += state_->parser->finish(false);
-  state_->reply += rest;
-  Json message = {{"role", "assistant"}, {"content", state_->reply.content}};
-  if (!state_->reply.reasoning.empty()) message["reasoning"] = state_->reply.reasoning;
-  state_->conversation.messages.push_back(std::move(message));
-  return rest;
 }
 
 }  // namespace nibble

@@ -7,7 +7,6 @@
 #include <string_view>
 #include <vector>
 
-#include "text/reply/reply.h"
 #include "text/tokenizer.h"
 
 namespace nibble {
@@ -35,6 +34,7 @@ class ChatModel {
   // Empty unless the checkpoint has a template that does not compile.
   const std::string& template_fault() const;
   void require_tokenizer() const;
+  void require_template() const;
   const Tokenizer& tokenizer() const;
   const ChatTemplate& chat_template() const;
   // A template from elsewhere, with this model's special tokens and options.
@@ -43,25 +43,6 @@ class ChatModel {
 
   // `configured`, which come from the generation config, and the tokens that end a reply by the tokenizer's account.
   std::vector<int32_t> end_tokens(std::vector<int32_t> configured) const;
-
- private:
-  struct State;
-  std::unique_ptr<State> state_;
-};
-
-// One conversation, turn by turn.
-class Chat {
- public:
-  // Throws if the model has no tokenizer or no template.
-  explicit Chat(const ChatModel& model);
-  ~Chat();
-
-  // Adds the user's turn, and gives the prompt for the whole conversation so far.
-  std::vector<int32_t> ask(std::string_view text);
-  // Takes each generated token but the one that ends the reply.
-  Reply hear(int32_t token);
-  // Gives what was held back, and adds the reply to the conversation.
-  Reply finish();
 
  private:
   struct State;

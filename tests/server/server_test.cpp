@@ -2,12 +2,14 @@
 
 #include <future>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "base/strings.h"
+#include "server/api/routes.h"
 #include "server/client.h"
-#include "server/fake_generator.h"
 #include "server/http/http.h"
 #include "support/errors.h"
+#include "support/fake_generator.h"
 #include "support/files.h"
 
 // What a real engine or a well-behaved client cannot be made to do. tests/api covers the rest.
@@ -46,7 +48,10 @@ class ServerTest : public ::testing::Test {
     ending.get();
   }
 
-  void say(std::string_view words) { generator.say(text->tokenizer().encode(words, false)); }
+  void say(std::string_view words, std::optional<int> choice = {}) {
+    generator.say(text->tokenizer().encode(words, false), choice);
+  }
+
   std::string exchange(std::string_view request) { return Client(server->url()).send(request).read_until(); }
   std::string post(std::string_view body, std::string_view path = kCompletions) {
     return exchange(post_text(path, body));
@@ -66,6 +71,23 @@ class ServerTest : public ::testing::Test {
   std::optional<Server> server;
   std::future<Shutdown> ending;
 };
+
+TEST(JsonWriter, WritesWhatADocumentWould) {
+  const std::string text = "é\"\\\n\x7F\xE6\x97";
+  const std::vector<int32_t> ids = {-1, 2};
+  JsonWriter json;
+  json.object([&] {
+    json.field(text, text);
+    json.field("ids", ids);
+    json.key("list").list([&] {
+      json.object([] {});
+      json.value(nullptr);
+      for (const double number : {-9999.0, 0.0, -1.5e-7, double{-0.1F}, double{INFINITY}}) json.value(number);
+    });
+  });
+  const Json list = {Json::object(), nullptr, -9999.0, 0.0, -1.5e-7, -0.1F, nullptr};
+  EXPECT_EQ(json.take(), to_json_text({{text, text}, {"ids", ids}, {"list", list}}));
+}
 
 TEST_F(ServerTest, ABusyPortFailsAtOnce) {
   const Server first(options);
@@ -103,9 +125,81 @@ TEST_F(ServerTest, TheRequestBeatsTheModelsDefaults) {
   EXPECT_EQ(request.sampling.temperature, 0.5F);
   EXPECT_EQ(request.sampling.repetition_penalty, 1.5F);
   EXPECT_EQ(request.sampling.top_k, 0);
-  EXPECT_EQ(request.sampling.seed, 5U);
+  EXPECT_EQ(request.sampling.seed, 4U);
+  EXPECT_EQ(request.choices, 2);
   EXPECT_EQ(request.stop_tokens, (std::vector<int32_t>{9, 2}));
   EXPECT_EQ(body_of(post(kLongWhole))["choices"][0]["text"], "12345");
+}
+
+TEST_F(ServerTest, EachPromptIsOneRequestWithAFilterForEachChoice) {
+  start();
+  say("1", 0);
+  say("2", 1);
+  const Json reply =
+      body_of(post(R"({"prompt": [[5], [6, 7]], "n": 2, "max_tokens": 1, "structured_outputs": {"regex": "[12]"}})"));
+  std::string texts;
+  for (const Json& choice : reply["choices"]) texts += choice["text"].get<std::string>();
+  EXPECT_EQ(texts, "1212");
+  EXPECT_EQ(reply["usage"]["prompt_tokens"], 3);
+
+  const std::vector<Request> requests = generator.requests();
+  ASSERT_EQ(requests.size(), 2U);
+  EXPECT_EQ(requests[1].prompt, (std::vector<int32_t>{6, 7}));
+  std::set<std::shared_ptr<TokenFilter>> filters;
+  for (const Request& request : requests) {
+    EXPECT_EQ(request.choices, 2);
+    EXPECT_EQ(request.filters.size(), 2U);
+    filters.insert(request.filters.begin(), request.filters.end());
+  }
+  EXPECT_EQ(filters.size(), 4U);
+}
+
+TEST_F(ServerTest, AStopStringCancelsOnlyItsChoice) {
+  start();
+  Client client(server->url());
+  client.send(post_text(kCompletions, R"({"prompt": ["a", "b"], "n": 3, "stop": "9"})"));
+  ASSERT_TRUE(comes_to_run(6));
+  say("19", 1);
+  ASSERT_TRUE(comes_to_run(4));
+  say("23</s>");
+  const Json reply = body_of(client.read_until());
+  ASSERT_EQ(reply["choices"].size(), 6U);
+  for (size_t i = 0; i < 6; ++i) {
+    EXPECT_EQ(reply["choices"][i]["text"], i % 3 == 1 ? "1" : "23");
+    EXPECT_EQ(reply["choices"][i]["stop_reason"], i % 3 == 1 ? Json("9") : Json());
+  }
+}
+
+TEST_F(ServerTest, APriorityNeedsAnEngineThatSchedulesByIt) {
+  start();
+  say("</s>");
+  const auto post_with = [&](auto priority) {
+    return post(fmt::format(R"({{"prompt": "a", "priority": {}}})", priority));
+  };
+  EXPECT_EQ(status_of(post_with(0)), 200);
+  const Json error = body_of(post_with(-1))["error"];
+  EXPECT_EQ(error["code"], 400);
+  EXPECT_EQ(error["param"], "priority");
+  EXPECT_TRUE(contains(error["message"].get<std::string>(), "--scheduling-policy priority"));
+
+  generator.schedule_by_priority();
+  for (const int64_t priority : {INT64_MIN, int64_t{-1}, int64_t{7}, INT64_MAX}) {
+    EXPECT_EQ(status_of(post_with(priority)), 200);
+    EXPECT_EQ(generator.last_request().priority, priority);
+  }
+  EXPECT_EQ(status_of(post_with(UINT64_MAX)), 400);
+}
+
+TEST_F(ServerTest, EveryRouteNeedsTheKeyButThoseForMonitoring) {
+  options.api_keys = {"k"};
+  start();
+  std::set<std::string_view> open;
+  for (const Route& route : routes()) {
+    const std::string head = fmt::format("{} {} HTTP/1.0\r\n", route.method, route.path);
+    if (status_of(exchange(head + "\r\n")) != 401) open.insert(route.path);
+    EXPECT_NE(status_of(exchange(head + "Authorization: Bearer k\r\n\r\n")), 401) << route.path;
+  }
+  EXPECT_EQ(open, (std::set<std::string_view>{"/health", "/metrics", "/ping", "/version"}));
 }
 
 TEST_F(ServerTest, TakesAPromptOfOver131000Tokens) {
@@ -224,6 +318,16 @@ TEST_F(ServerTest, SpeaksHttp11) {
   EXPECT_FALSE(contains(responses, R"("version")"));
   EXPECT_TRUE(contains(responses, "HTTP/1.1 404"));
   EXPECT_TRUE(responses.ends_with(R"({"server_load":0})"));
+}
+
+TEST_F(ServerTest, AStreamComesInChunksAndLeavesTheConnectionOpen) {
+  start();
+  say("</s>");
+  Client client(server->url());
+  client.send(replace_all(post_text(kCompletions, kLongStream), "HTTP/1.0", "HTTP/1.1"));
+  EXPECT_TRUE(contains(client.read_until("\r\n\r\n"), "Transfer-Encoding: chunked\r\n"));
+  EXPECT_TRUE(client.read_until("\r\n0\r\n\r\n").ends_with("\r\ne\r\ndata: [DONE]\n\n\r\n0\r\n\r\n"));
+  EXPECT_TRUE(client.send("GET /load HTTP/1.0\r\n\r\n").read_until().ends_with(R"({"server_load":0})"));
 }
 
 TEST_F(ServerTest, RefusesWhatIsMalformedOrTooLarge) {

@@ -2,7 +2,6 @@
 
 #include "support/errors.h"
 #include "support/files.h"
-#include "text/printers.h"
 #include "text/reply/markup.h"
 #include "text/templates/chat_template.h"
 
@@ -44,18 +43,6 @@ TEST(ChatModel, ReportsWhatIsMissingOnlyWhereItIsNeeded) {
 
 TEST(ChatModel, AddsTheTokenizersEndToken) {
   EXPECT_EQ(ChatModel(tiny_model()).end_tokens({7}), (std::vector<int32_t>{7, 2}));
-}
-
-TEST(Chat, RemembersRepliesWithoutTheirReasoning) {
-  const ChatModel model(tiny_model(), {.chat_template = "{% for m in messages %}{{ m.content }}|{% endfor %}<think>"});
-  Chat chat(model);
-  chat.ask("unanswered");
-  EXPECT_EQ(model.tokenizer().decode(chat.ask("one")), "one|<think>");
-  Reply reply;
-  for (const int32_t token : model.tokenizer().encode("hm</think>two", false)) reply += chat.hear(token);
-  reply += chat.finish();
-  EXPECT_EQ(reply, (Reply{"hm", "two"}));
-  EXPECT_EQ(model.tokenizer().decode(chat.ask("three")), "one|two|three|<think>");
 }
 
 }  // namespace

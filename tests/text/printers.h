@@ -1,14 +1,19 @@
 #pragma once
 
+#include <array>
 #include <ostream>
 
 #include "text/reply/reply.h"
 
 namespace nibble {
 
+inline void PrintTo(const ReplyEvent& event, std::ostream* out) {
+  constexpr std::array kNames = {"reasoning", "content", "call", "arguments"};
+  *out << kNames.at(static_cast<size_t>(event.kind)) << " [" << event.text << "] ";
+}
+
 inline void PrintTo(const Reply& reply, std::ostream* out) {
-  *out << "reasoning [" << reply.reasoning << "] content [" << reply.content << "]";
-  for (const ToolCall& call : reply.calls) *out << " " << call.name << call.arguments;
+  for (const ReplyEvent& event : reply.events) PrintTo(event, out);
 }
 
 }  // namespace nibble

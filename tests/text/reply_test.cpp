@@ -16,10 +16,29 @@ const auto kTools = std::make_shared<const Json>(Json::parse(R"([
     "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}}},
   {"function": {"name": "g"}}])"));
 
+using Kind = ReplyEvent::Kind;
+
+// A reply's events, kind by kind.
+struct Message {
+  std::string reasoning;
+  std::string content;
+  std::vector<ToolCall> calls;
+};
+
+bool operator==(const Reply& reply, const Message& message) {
+  return reply.joined(Kind::reasoning) == message.reasoning && reply.joined(Kind::content) == message.content &&
+         reply.calls() == message.calls;
+}
+
+void PrintTo(const Message& message, std::ostream* out) {
+  *out << "reasoning [" << message.reasoning << "] content [" << message.content << "]";
+  for (const ToolCall& call : message.calls) *out << " " << call.name << call.arguments;
+}
+
 struct Case {
   std::string_view sign;  // of the markup, as a template would show it
   std::string text;
-  Reply expected;
+  Message expected;
   std::string_view prompt_end = "<|start|>assistant";
 };
 
@@ -161,34 +180,41 @@ TEST(ReplyParser, DamagedRepliesDoNotDependOnTheCutsEither) {
       if (round % 5 == 0) rules.tools = nullptr;
       const Reply whole = parse(rules, text, nullptr, round % 2 == 0);
       ASSERT_EQ(parse(rules, text, &random, round % 2 == 0), whole) << text;
-      for (const ToolCall& call : whole.calls) ASSERT_TRUE(Json::parse(call.arguments).is_object());
+      for (const ToolCall& call : whole.calls()) ASSERT_TRUE(Json::parse(call.arguments).is_object());
     }
   }
 }
 
+TEST(ReplyParser, KeepsTheOrderOfWhatComesInOnePiece) {
+  const Reply reply = parse(rules_for({kBraced}), "a<|channel>thought\nb<channel|><|tool_call>call:g{}<tool_call|>c");
+  const std::vector<ReplyEvent> expected = {
+      {Kind::content, "a"}, {Kind::reasoning, "b"}, {Kind::call, "g"}, {Kind::arguments, "{}"}, {Kind::content, "c"}};
+  EXPECT_EQ(reply.events, expected);
+}
+
 TEST(ReplyParser, ACallThatIsCutShortStaysText) {
   const std::string text = "<tool_call>f<arg_key>s</arg_key><arg_value>a</arg_value>";
-  EXPECT_EQ(parse(rules_for({kKeyValue}), text, nullptr, true), (Reply{"", text}));
+  EXPECT_EQ(parse(rules_for({kKeyValue}), text, nullptr, true), (Message{"", text}));
 }
 
 TEST(ReplyParser, GivesTextAndCallsAsSoonAsTheyAreCertain) {
   const auto parser = make_reply_parser(rules_for({kTagged}));
-  EXPECT_EQ(parser->push("<think>hm </th"), (Reply{"hm"}));
-  EXPECT_EQ(parser->push("ink>So <tool"), (Reply{"", "So"}));
-  EXPECT_EQ(parser->push(R"(_call>{"name": "g"}</tool_call>)"), (Reply{"", "", {kG}}));
+  EXPECT_EQ(parser->push("<think>hm </th"), (Message{"hm"}));
+  EXPECT_EQ(parser->push("ink>So <tool"), (Message{"", "So"}));
+  EXPECT_EQ(parser->push(R"(_call>{"name": "g"}</tool_call>)"), (Message{"", "", {kG}}));
 }
 
 TEST(ReplyParser, LooksForNoMarkupInShapedOutput) {
   ReplyRules rules = rules_for({kBraced});
   const std::string arguments = R"({"s": "<|channel>thought <|tool_call>call:g{}<tool_call|>"})";
   rules.form = ReplyForm::verbatim;
-  EXPECT_EQ(parse(rules, "<|channel>thought\nhm<channel|>" + arguments), (Reply{"hm", arguments}));
+  EXPECT_EQ(parse(rules, "<|channel>thought\nhm<channel|>" + arguments), (Message{"hm", arguments}));
   rules.form = ReplyForm::arguments;
   rules.function = "f";
-  EXPECT_EQ(parse(rules, arguments), (Reply{"", "", {{"f", arguments}}}));
+  EXPECT_EQ(parse(rules, arguments), (Message{"", "", {{"f", arguments}}}));
   rules.form = ReplyForm::call_list;
   EXPECT_EQ(parse(rules, R"([{"name": "g", "arguments": {}}, {"name": "g", "arguments": {}}])"),
-            (Reply{"", "", {kG, kG}}));
+            (Message{"", "", {kG, kG}}));
 }
 
 TEST(ReplyParser, AListOfCallsThatIsCutShortKeepsTheWholeOnes) {
@@ -196,15 +222,16 @@ TEST(ReplyParser, AListOfCallsThatIsCutShortKeepsTheWholeOnes) {
   rules.form = ReplyForm::call_list;
   const std::string arguments = R"({"s": "}\"}"})";
   const std::string first = R"([{"name": "f", "arguments": )" + arguments + "}";
-  EXPECT_EQ(make_reply_parser(rules)->push(first), (Reply{"", "", {{"f", arguments}}}));
-  EXPECT_EQ(parse(rules, first + R"(, {"name": "g)", nullptr, true), (Reply{"", R"({"name": "g)", {{"f", arguments}}}));
+  EXPECT_EQ(make_reply_parser(rules)->push(first), (Message{"", "", {{"f", arguments}}}));
+  EXPECT_EQ(parse(rules, first + R"(, {"name": "g)", nullptr, true),
+            (Message{"", R"({"name": "g)", {{"f", arguments}}}));
 }
 
 TEST(ReplyParser, SurvivesFloodsOfMarkersAndBrackets) {
   for (const std::string_view unit : {"<tool_call>", "<tool_call>{\"a\": \"</tool_call>", "["}) {
     std::string text = "<tool_call>";
     for (int i = 0; i < 5000; ++i) text += unit;
-    EXPECT_EQ(parse(rules_for({kTagged}), text), (Reply{"", text}));
+    EXPECT_EQ(parse(rules_for({kTagged}), text), (Message{"", text}));
   }
 }
 

@@ -9,7 +9,7 @@
 #include "base/log.h"
 #include "cli/commands/commands.h"
 #include "cli/startup.h"
-#include "text/reply/detokenizer.h"
+#include "text/input_processor.h"
 
 namespace nibble {
 namespace {
@@ -26,74 +26,59 @@ void print(std::ostream& stream, std::string_view text) {
 
 // Reasoning goes to standard error, so that a pipe gets only the answer.
 void print(const Reply& reply) {
-  print(std::cerr, reply.reasoning);
-  print(std::cout, reply.content);
-  for (const ToolCall& call : reply.calls) print(std::cout, fmt::format("{}({})\n", call.name, call.arguments));
+  for (const auto& [kind, text] : reply.events)
+    print(kind == ReplyEvent::Kind::reasoning ? std::cerr : std::cout, text);
+  if (reply.end) print(std::cout, "\n");
 }
 
-class Speaker {
+// Carries progress from the engine's thread to this one.
+class ProgressQueue {
  public:
-  Speaker(Generator& generator, const GenerationDefaults& defaults, std::vector<int32_t> end_tokens,
-          const RunOptions& options)
-      : generator_(generator), max_tokens_(options.max_tokens) {
-    request_.stop_tokens = std::move(end_tokens);
-    request_.sampling = {.temperature = options.temperature.value_or(defaults.temperature.value_or(1)),
-                         .top_p = defaults.top_p.value_or(1),
-                         .top_k = defaults.top_k.value_or(0),
-                         .min_p = defaults.min_p.value_or(0),
-                         .repetition_penalty = defaults.repetition_penalty.value_or(1)};
+  void push(Progress progress) {
+    const std::scoped_lock lock(mutex_);
+    queue_.push_back(std::move(progress));
+    arrived_.notify_one();
   }
 
-  // Calls `hear` with each token but one that ends the answer.
-  void answer(std::vector<int32_t> prompt, FunctionRef<void(int32_t)> hear) {
-    Request request = request_;
-    const int room = std::max(1, generator_.max_context() - static_cast<int>(prompt.size()));
-    request.max_tokens = max_tokens_ == 0 ? room : std::min(max_tokens_, room);
-    request.prompt = std::move(prompt);
-    generator_.submit(std::move(request), [inbox = inbox_](Progress progress) {
-      const std::scoped_lock lock(inbox->mutex);
-      inbox->news.push_back(std::move(progress));
-      inbox->arrived.notify_one();
-    });
-    for (Progress progress; !progress.finish;) {
-      progress = next();
-      if (progress.finish == Finish::error) throw Error(progress.error);
-      if (progress.token && progress.finish != Finish::stop_token) hear(progress.token->token);
-    }
-  }
-
- private:
-  struct Inbox {
-    std::mutex mutex;
-    std::condition_variable arrived;
-    std::deque<Progress> news;
-  };
-
-  Progress next() {
-    std::unique_lock lock(inbox_->mutex);
-    inbox_->arrived.wait(lock, [&] { return !inbox_->news.empty(); });
-    Progress progress = std::move(inbox_->news.front());
-    inbox_->news.pop_front();
+  Progress pop() {
+    std::unique_lock lock(mutex_);
+    arrived_.wait(lock, [&] { return !queue_.empty(); });
+    Progress progress = std::move(queue_.front());
+    queue_.pop_front();
     return progress;
   }
 
-  Generator& generator_;
-  int max_tokens_;
-  Request request_;
-  std::shared_ptr<Inbox> inbox_ = std::make_shared<Inbox>();
+ private:
+  std::mutex mutex_;
+  std::condition_variable arrived_;
+  std::deque<Progress> queue_;
 };
 
-void take_turn(Speaker& speaker, Chat& chat, const std::string& question) {
-  speaker.answer(chat.ask(question), [&](int32_t token) { print(chat.hear(token)); });
-  print(chat.finish());
-  print(std::cout, "\n");
+// Prints the reply as it comes, and gives all of it.
+Reply generate(Generator& generator, PreparedRequest prepared) {
+  OutputProcessor processor(prepared.rules, std::ssize(prepared.prompts.front().tokens));
+  const auto queue = std::make_shared<ProgressQueue>();
+  generator.submit(std::move(prepared.requests.front()),
+                   [queue](Progress progress) { queue->push(std::move(progress)); });
+  Reply whole;
+  while (!whole.end) {
+    Progress progress = queue->pop();
+    if (progress.finish == Finish::error) throw Error(progress.error);
+    processor.add(std::move(progress));
+    const Reply more = processor.take().reply;
+    print(more);
+    whole += more;
+  }
+  return whole;
 }
 
-// A base model has no template, and continues the text.
-void continue_text(Speaker& speaker, const Tokenizer& tokenizer, const std::string& text) {
-  Detokenizer detokenizer(tokenizer);
-  speaker.answer(tokenizer.encode(text, true), [&](int32_t token) { print(std::cout, detokenizer.push(token)); });
-  print(std::cout, detokenizer.finish() + "\n");
+GenerationRequest read_options(const Options& options, const GenerationDefaults& defaults) {
+  GenerationRequest request{.engine = {.sampling = default_sampling(defaults)}, .max_tokens_field = "--max-tokens"};
+  if (options.run.temperature) request.engine.sampling.temperature = *options.run.temperature;
+  const int limit =
+      options.run.max_tokens > 0 ? options.run.max_tokens : max_new_tokens_cap(defaults, options.text).value_or(0);
+  if (limit > 0) request.default_max_tokens = limit;
+  return request;
 }
 
 }  // namespace
@@ -106,26 +91,31 @@ int run(const Options& options) {
   const ChatModel text(tokenizer_folder(folder, options), options.text.chat);
   text.require_tokenizer();
   if (!text.template_fault().empty()) log_warning("{}", text.template_fault());
-  std::optional<Chat> chat;
-  if (text.has_template() || !options.run.prompt) chat.emplace(text);
+  if (!options.run.prompt) text.require_template();
 
   ModelOptions seeded = options.model;
   if (!seeded.seed) seeded.seed = std::random_device()();
   RunningModel model(plan, seeded);
-  RunOptions answers = options.run;
-  if (answers.max_tokens == 0) answers.max_tokens = max_new_tokens_cap(defaults, options.text).value_or(0);
-  Speaker speaker(model.generator(), defaults, text.end_tokens(defaults.end_tokens), answers);
-  if (!chat) {
-    continue_text(speaker, text.tokenizer(), *options.run.prompt);
+  const InputProcessor inputs(text, model.generator(), defaults);
+  GenerationRequest request = read_options(options, defaults);
+  if (text.has_template()) request.conversation.emplace();
+  const auto take_turn = [&](const std::string& question) {
+    request.conversation->add_user_turn(question);
+    request.conversation->add_assistant_turn(generate(model.generator(), inputs.prepare(request)));
+  };
+  if (!request.conversation) {
+    // A base model has no template, and continues the text.
+    request.prompts = {{.text = options.run.prompt}};
+    generate(model.generator(), inputs.prepare(request));
   } else if (options.run.prompt) {
-    take_turn(speaker, *chat, *options.run.prompt);
+    take_turn(*options.run.prompt);
   } else {
     const bool interactive = isatty(STDIN_FILENO) != 0;
     if (interactive) std::cerr << "Ctrl-D ends the chat.\n";
     for (std::string line; std::cerr << (interactive ? "> " : ""), std::getline(std::cin, line);) {
       if (line.ends_with('\r')) line.pop_back();
       try {
-        if (!line.empty()) take_turn(speaker, *chat, line);
+        if (!line.empty()) take_turn(line);
       } catch (const Error& error) {
         // One question that is too long should not cost a person the conversation.
         if (!interactive || !model.generator().healthy()) throw;

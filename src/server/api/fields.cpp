@@ -4,8 +4,6 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "server/api_error.h"
-
 namespace nibble {
 namespace {
 
@@ -32,32 +30,7 @@ std::string describe(const Json& value) {
   return value.dump();
 }
 
-const char* error_type(int status) {
-  switch (status) {
-    case 404: return "NotFoundError";
-    case 429: return "RateLimitError";
-    case 500: return "InternalServerError";
-    case 503: return "ServiceUnavailableError";
-    default: return "BadRequestError";
-  }
-}
-
 }  // namespace
-
-HttpResponse ApiError::response() const {
-  Json body;
-  body["error"] = {{"message", what()},
-                   {"type", type_.empty() ? error_type(status_) : type_},
-                   {"param", field_.empty() ? Json() : Json(field_)},
-                   {"code", status_}};
-  return {status_, to_json_text(body)};
-}
-
-ApiError to_api_error(const std::exception& error) {
-  if (const auto* known = dynamic_cast<const ApiError*>(&error)) return *known;
-  if (dynamic_cast<const Error*>(&error) != nullptr) return {400, error.what()};
-  return {500, "internal error: " + printable(error.what())};
-}
 
 Json parse_body(std::string_view text, std::string_view source) {
   try {
@@ -69,7 +42,7 @@ Json parse_body(std::string_view text, std::string_view source) {
     if (!body.is_object()) fail("{} must be a JSON object, not {}", source, describe(body));
     return body;
   } catch (const Error& error) {
-    throw ApiError(400, error.what(), "", "Bad Request");
+    throw HttpError::unreadable_body(error.what());
   }
 }
 
@@ -93,8 +66,8 @@ const Json& Fields::object(const char* name) const {
   return get(name);
 }
 
-bool Fields::flag(const char* name, bool fallback) const {
-  if (!has(name)) return fallback;
+std::optional<bool> Fields::flag(const char* name) const {
+  if (!has(name)) return std::nullopt;
   const Json value = scalar(get(name));
   if (value.is_boolean()) return value.get<bool>();
   if (const std::optional<int> number = as_integer(value, 0, 1)) return *number == 1;
@@ -105,6 +78,13 @@ std::optional<int> Fields::integer(const char* name, int low, int high) const {
   if (!has(name)) return std::nullopt;
   if (const std::optional<int> value = as_integer(scalar(get(name)), low, high)) return value;
   refuse_value(name, fmt::format("an integer from {} to {}", low, high));
+}
+
+std::optional<int64_t> Fields::integer64(const char* name) const {
+  if (scalar(get(name)).is_number_unsigned() && bits(name) > uint64_t{std::numeric_limits<int64_t>::max()}) {
+    refuse_value(name, "a signed integer of at most 64 bits");
+  }
+  return bits(name);
 }
 
 std::optional<uint64_t> Fields::bits(const char* name) const {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/json.h"
+#include "server/http/http_error.h"
 
 namespace nibble {
 
@@ -30,8 +31,10 @@ class Fields {
   const Json& object(const char* name) const;
   Fields inner(const char* name) const { return Fields(object(name), prefix_ + name + "."); }
 
-  bool flag(const char* name, bool fallback) const;
+  std::optional<bool> flag(const char* name) const;
+  bool flag(const char* name, bool fallback) const { return flag(name).value_or(fallback); }
   std::optional<int> integer(const char* name, int low, int high = std::numeric_limits<int>::max()) const;
+  std::optional<int64_t> integer64(const char* name) const;
   // Any 64 bits, signed or not.
   std::optional<uint64_t> bits(const char* name) const;
   std::optional<float> number(const char* name, double low, double high) const;

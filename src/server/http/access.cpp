@@ -7,7 +7,6 @@
 #include <cctype>
 
 #include "base/strings.h"
-#include "server/api_error.h"
 
 namespace nibble {
 
@@ -43,7 +42,7 @@ std::optional<HttpResponse> apply_cors(const std::vector<std::string>& allowed_o
   if (!any) headers.emplace_back("Vary", "Origin");
 
   if (request.method != "OPTIONS" || request.header("access-control-request-method").empty()) return std::nullopt;
-  if (!allowed) return ApiError(400, "this origin is not in --allowed-origins").response();
+  if (!allowed) throw HttpError(400, "this origin is not in --allowed-origins");
   headers.emplace_back("Access-Control-Allow-Methods", "GET, HEAD, POST, OPTIONS");
   headers.emplace_back("Access-Control-Allow-Headers", request.header("access-control-request-headers"));
   headers.emplace_back("Access-Control-Max-Age", "600");

@@ -25,7 +25,7 @@ class ApiKeys {
   std::vector<Digest> digests_;
 };
 
-// Adds the CORS headers for an allowed origin, and gives the response to a preflight request.
+// Adds the CORS headers for an allowed origin, and answers or refuses a preflight request.
 std::optional<HttpResponse> apply_cors(const std::vector<std::string>& allowed_origins, HttpRequest& request);
 
 }  // namespace nibble

@@ -2,14 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <boost/beast/core/buffers_range.hpp>
+#include <boost/beast/http/chunk_encode.hpp>
 #include <boost/beast/http/parser.hpp>
-#include <boost/beast/http/status.hpp>
+#include <boost/beast/http/serializer.hpp>
 #include <boost/beast/http/string_body.hpp>
-#include <cctype>
 #include <utility>
 
 #include "base/strings.h"
-#include "server/api_error.h"
 
 namespace nibble {
 namespace {
@@ -21,10 +21,32 @@ constexpr double kLingerSeconds = 5;
 
 std::string to_string(boost::beast::string_view text) { return {text.data(), text.size()}; }
 
-void append_header(std::string_view name, std::string_view value, std::string& head) {
-  head.append(name).append(": ");
-  for (const char c : value) head += c >= ' ' && c <= '~' ? c : '?';
-  head += "\r\n";
+using Response = http::response<http::string_body>;
+
+// A header may repeat what a client sent.
+std::string visible_ascii(std::string text) {
+  std::ranges::replace_if(text, [](char c) { return c < ' ' || c > '~'; }, '?');
+  return text;
+}
+
+// Gives how many bytes that was.
+size_t append_buffers(const auto& buffers, std::string& bytes) {
+  const size_t before = bytes.size();
+  for (const auto buffer : boost::beast::buffers_range_ref(buffers)) {
+    bytes.append(static_cast<const char*>(buffer.data()), buffer.size());
+  }
+  return bytes.size() - before;
+}
+
+void serialize(const Response& response, bool with_body, std::string& bytes) {
+  http::response_serializer<http::string_body> serializer(response);
+  serializer.split(!with_body);
+  boost::system::error_code error;
+  while (!error && !(with_body ? serializer.is_done() : serializer.is_header_done())) {
+    size_t size = 0;
+    serializer.next(error, [&](auto& /*error*/, const auto& buffers) { size = append_buffers(buffers, bytes); });
+    if (size > 0) serializer.consume(size);
+  }
 }
 
 class CountedBody {
@@ -72,7 +94,7 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
         (state_ == State::lingering && elapsed > kLingerSeconds)) {
       close();
     } else if (state_ == State::receiving && elapsed > patience + body_size() / kMinBytesPerSecond) {
-      reject(ApiError(408, "the request took too long to arrive").response());
+      reject(error_response({408, "the request took too long to arrive"}));
     }
   }
 
@@ -93,33 +115,42 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
 
   void respond(HttpResponse response) override {
     if (state_ != State::answering) return;
-    begin_head(response.status, response.content_type);
-    if (response.status == 401) append_header("WWW-Authenticate", "Bearer", output_);
-    if (response.status == 429) append_header("Retry-After", "1", output_);
-    output_ += fmt::format("Content-Length: {}\r\n\r\n", response.body.size());
-    if (request_.method != "HEAD") output_ += response.body;
+    Response message = begin_response(response.status, response.content_type);
+    if (response.status == 401) message.set(http::field::www_authenticate, "Bearer");
+    if (response.status == 429) message.set(http::field::retry_after, "1");
+    message.content_length(response.body.size());
+    message.body() = std::move(response.body);
+    serialize(message, request_.method != "HEAD", output_);
     complete();
   }
+
+  void fail(const HttpError& error) override { respond(error_response(error)); }
 
   void begin_stream() override {
     if (state_ != State::answering) return;
     keep_alive_ = keep_alive_ && chunks_;
-    begin_head(200, "text/event-stream; charset=utf-8");
-    output_ += "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n";
-    output_ += chunks_ ? "Transfer-Encoding: chunked\r\n\r\n" : "\r\n";
+    Response message = begin_response(200, "text/event-stream; charset=utf-8");
+    message.set(http::field::cache_control, "no-cache");
+    message.set("X-Accel-Buffering", "no");
+    message.chunked(chunks_);
+    serialize(message, false, output_);
     write();
   }
 
   void send(std::string_view events) override {
     if (state_ != State::answering || events.empty()) return;
     if (output_.size() > kMaxUnsentStreamBytes) return close();
-    output_ += chunks_ ? fmt::format("{:x}\r\n{}\r\n", events.size(), events) : events;
+    if (chunks_) {
+      append_buffers(http::make_chunk(boost::asio::const_buffer(events.data(), events.size())), output_);
+    } else {
+      output_ += events;
+    }
     write();
   }
 
   void end_stream() override {
     if (state_ != State::answering) return;
-    if (chunks_) output_ += "0\r\n\r\n";
+    if (chunks_) append_buffers(http::make_chunk_last(), output_);
     complete();
   }
 
@@ -151,7 +182,7 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
       while (state_ == State::receiving && parse_some()) {
       }
     } catch (const std::exception& error) {
-      reject(to_api_error(error).response());
+      reject(error_response(to_http_error(error)));
     }
     read();
   }
@@ -165,14 +196,14 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
     const bool needs_more = error == http::error::need_more;
     if (in_head) head_size_ += used;
     if ((in_head ? head_size_ : 0) + (needs_more ? input_.size() : 0) > kMaxHeaderBytes) {
-      throw ApiError(431, fmt::format("the request's headers are larger than {}", format_bytes(kMaxHeaderBytes)));
+      throw HttpError(431, fmt::format("the request's headers are larger than {}", format_bytes(kMaxHeaderBytes)));
     }
     if (error == http::error::body_limit) {
-      throw ApiError(413, fmt::format("the request's body is larger than {}", format_bytes(kMaxBodyBytes)));
+      throw HttpError(413, fmt::format("the request's body is larger than {}", format_bytes(kMaxBodyBytes)));
     }
-    if (error && !needs_more) throw ApiError(400, "the request is not valid HTTP: " + error.message());
+    if (error && !needs_more) throw HttpError(400, "the request is not valid HTTP: " + error.message());
     if (!body_->grow_to(parser_->get().body().size())) {
-      throw ApiError(429, "too many large requests are arriving; try again shortly");
+      throw HttpError(429, "too many large requests are arriving; try again shortly");
     }
 
     if (in_head && parser_->is_header_done()) read_head();
@@ -193,10 +224,10 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
     if (std::optional<HttpResponse> response = context_.handler->screen(request_)) return reject(std::move(*response));
     if (const auto coding = request_.header("transfer-encoding");
         !coding.empty() && lower_case(std::string(coding)) != "chunked") {
-      throw ApiError(400, "the only Transfer-Encoding supported is chunked");
+      throw HttpError(400, "the only Transfer-Encoding supported is chunked");
     }
     if (chunks_ && !parser_->is_done() && lower_case(std::string(request_.header("expect"))) == "100-continue") {
-      output_ += "HTTP/1.1 100 Continue\r\n\r\n";
+      serialize(Response(http::status::continue_, 11), false, output_);
       write();
     }
   }
@@ -223,14 +254,18 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
     respond(std::move(response));
   }
 
-  void begin_head(int status, std::string_view content_type) {
+  HttpResponse error_response(const HttpError& error) const {
+    return {error.status(), context_.handler->error_body(request_, error)};
+  }
+
+  Response begin_response(int status, const std::string& content_type) {
     keep_alive_ = keep_alive_ && !draining_;
-    const std::string reason = to_string(http::obsolete_reason(http::int_to_status(status)));
-    output_ += fmt::format("HTTP/1.1 {} {}\r\n", status, reason);
-    append_header("Content-Type", content_type, output_);
-    append_header("Connection", keep_alive_ ? "keep-alive" : "close", output_);
-    for (const auto& [name, value] : request_.reply_headers) append_header(name, value, output_);
+    Response message(http::int_to_status(status), 11);
+    message.set(http::field::content_type, content_type);
+    message.set(http::field::connection, keep_alive_ ? "keep-alive" : "close");
+    for (const auto& [name, value] : request_.reply_headers) message.insert(name, visible_ascii(value));
     context_.handler->answered(request_, status);
+    return message;
   }
 
   void complete() {

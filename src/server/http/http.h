@@ -10,6 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "server/http/http_error.h"
+
 namespace nibble {
 
 inline constexpr size_t kMaxHeaderBytes = size_t{32} << 10;
@@ -17,6 +19,7 @@ inline constexpr size_t kMaxBodyBytes = size_t{32} << 20;
 inline constexpr size_t kMaxBufferedBodyBytes = size_t{1} << 30;  // over all requests
 inline constexpr size_t kMaxUnsentStreamBytes = size_t{16} << 20;
 inline constexpr size_t kMaxConnections = 8192;
+inline constexpr size_t kMaxRequestIdBytes = 256;
 
 using Clock = std::chrono::steady_clock;
 using Task = std::function<void()>;
@@ -59,6 +62,7 @@ class Exchange {
   virtual ~Exchange() = default;
 
   virtual void respond(HttpResponse response) = 0;
+  virtual void fail(const HttpError& error) = 0;
   virtual void begin_stream() = 0;
   virtual void send(std::string_view events) = 0;
   virtual void end_stream() = 0;
@@ -73,9 +77,10 @@ class HttpHandler {
  public:
   virtual ~HttpHandler() = default;
 
-  // Sees the head of a request, and may answer before its body is read.
+  // Sees the head of a request, and may answer or throw before its body is read.
   virtual std::optional<HttpResponse> screen(HttpRequest& request) = 0;
   virtual void handle(const HttpRequest& request, HttpBody body, std::shared_ptr<Exchange> exchange) = 0;
+  virtual std::string error_body(const HttpRequest& request, const HttpError& error) const = 0;
   virtual void answered(const HttpRequest& request, int status) = 0;
 
   // A few times a second. False ends the server.

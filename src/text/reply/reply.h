@@ -1,6 +1,11 @@
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+#include <optional>
 #include <string>
+#include <string_view>
+#include <variant>
 #include <vector>
 
 namespace nibble {
@@ -12,21 +17,42 @@ struct ToolCall {
   bool operator==(const ToolCall&) const = default;
 };
 
-// What a model said, or the part of it that has just become certain, without its markup.
+struct ReplyEvent {
+  // A call's text is the function's name. The pieces of its arguments follow it.
+  enum class Kind : uint8_t { reasoning, content, call, arguments };
+
+  Kind kind;
+  std::string text;
+
+  bool operator==(const ReplyEvent&) const = default;
+};
+
+enum class FinishReason : uint8_t { stop, length, tool_calls };
+
+struct ReplyEnd {
+  FinishReason reason = FinishReason::stop;
+  std::variant<std::nullptr_t, int32_t, std::string> stop;  // the request's own stop token or string, if one ended it
+
+  bool operator==(const ReplyEnd&) const = default;
+};
+
+// What a model said, or the part that has just become certain: in its order, without its markup, and in no API's shape.
 struct Reply {
-  std::string reasoning;
-  std::string content;
-  std::vector<ToolCall> calls;
+  std::vector<ReplyEvent> events;
+  std::optional<ReplyEnd> end;
 
-  bool empty() const { return reasoning.empty() && content.empty() && calls.empty(); }
+  // Text joins the last event if that is of its kind, so a sum does not depend on how the reply was cut.
+  void add(ReplyEvent::Kind kind, std::string_view text);
+  void add_reasoning(std::string_view text) { add(ReplyEvent::Kind::reasoning, text); }
+  void add_content(std::string_view text) { add(ReplyEvent::Kind::content, text); }
+  void add_calls(const std::vector<ToolCall>& calls);
+  Reply& operator+=(const Reply& more);
+
+  // All of one kind, for a message that keeps no order between kinds.
+  std::string joined(ReplyEvent::Kind kind) const;
+  std::vector<ToolCall> calls() const;
+
   bool operator==(const Reply&) const = default;
-
-  Reply& operator+=(const Reply& more) {
-    reasoning += more.reasoning;
-    content += more.content;
-    calls.insert(calls.end(), more.calls.begin(), more.calls.end());
-    return *this;
-  }
 };
 
 }  // namespace nibble

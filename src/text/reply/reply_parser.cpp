@@ -70,13 +70,13 @@ class SteppingParser : public ReplyParser {
   // Content in any form but ReplyForm::free runs to the end of the reply.
   bool step_shaped() {
     if (rules_.form == ReplyForm::verbatim) {
-      out_.content += take(kNowhere);
+      out_.add_content(take(kNowhere));
     } else if (rules_.form == ReplyForm::call_list) {
       return step_call_list();
     } else if (ended_ && read_literal(pending_)) {
-      out_.calls = {{rules_.function, std::string(trim(pending_))}};
+      out_.add_calls({{rules_.function, std::string(trim(pending_))}});
     } else if (ended_) {
-      out_.content += pending_;
+      out_.add_content(pending_);
     }
     return false;
   }
@@ -97,11 +97,11 @@ class SteppingParser : public ReplyParser {
       object.remove_prefix(std::min(object.find('{'), object.size()));
       const std::vector<ToolCall> calls = kHermesCalls.read(object, Json());
       if (calls.empty()) continue;
-      out_.calls.insert(out_.calls.end(), calls.begin(), calls.end());
+      out_.add_calls(calls);
       take(std::exchange(scanned_, 0));
       listed_ = true;
     }
-    if (ended_) out_.content += pending_.substr(listed_ ? std::min(pending_.find('{'), pending_.size()) : 0);
+    if (ended_) out_.add_content(pending_.substr(listed_ ? std::min(pending_.find('{'), pending_.size()) : 0));
     return false;
   }
 
@@ -171,7 +171,7 @@ class SpanParser final : public SteppingParser {
       markers.insert(markers.end(), calls_->opens.begin(), calls_->opens.end());
     }
     const MarkerMatch match = find_marker(pending_, markers);
-    out_.reasoning += take(trim_right(std::string_view(pending_).substr(0, certain_size(match))).size());
+    out_.add_reasoning(take(trim_right(std::string_view(pending_).substr(0, certain_size(match))).size()));
     if (match.at == kNowhere) return false;
     const size_t end = pending_.find(match.marker) + match.marker.size();
     if (match.marker == reasoning_->close) return pass_markup(end, State::first_content);
@@ -179,7 +179,7 @@ class SpanParser final : public SteppingParser {
     if (std::string_view rest = std::string_view(pending_).substr(end); !read_calls(rest).empty()) {
       return enter(State::content);
     }
-    out_.reasoning += trim_right(take(kNowhere));
+    out_.add_reasoning(trim_right(take(kNowhere)));
     return false;
   }
 
@@ -193,7 +193,7 @@ class SpanParser final : public SteppingParser {
     const auto offered = [&](const ToolCall& call) { return has_tool(*rules_.tools, call.name); };
     if (calls.empty() || !std::ranges::all_of(calls, offered)) return enter(State::content);
     LiteralReader(text).take(calls_->close);
-    out_.calls.insert(out_.calls.end(), calls.begin(), calls.end());
+    out_.add_calls(calls);
     return pass_markup(pending_.size() - text.size(), State::content);
   }
 
@@ -206,7 +206,7 @@ class SpanParser final : public SteppingParser {
     const MarkerMatch match = find_marker(pending_, markers);
     const std::string_view certain = std::string_view(pending_).substr(0, certain_size(match));
     const bool markup_may_follow = match.at != kNowhere || (!ended_ && calls_ != nullptr);
-    out_.content += take(markup_may_follow && calls_ != nullptr ? trim_right(certain).size() : certain.size());
+    out_.add_content(take(markup_may_follow && calls_ != nullptr ? trim_right(certain).size() : certain.size()));
     if (match.at == kNowhere) return false;
 
     const size_t end = pending_.find(match.marker) + match.marker.size();
@@ -229,7 +229,7 @@ class SpanParser final : public SteppingParser {
   bool take_calls_before(size_t end) {
     std::string_view text = std::string_view(pending_).substr(call_start_, end - call_start_);
     const std::vector<ToolCall> calls = read_calls(text);
-    out_.calls.insert(out_.calls.end(), calls.begin(), calls.end());
+    out_.add_calls(calls);
     return !calls.empty() && pass_markup(end - text.size(), State::content);
   }
 
@@ -249,7 +249,7 @@ class SpanParser final : public SteppingParser {
     if (!ended_) return false;
     if (take_calls_before(pending_.size())) return true;
     ++malformed_calls_;
-    out_.content += take(call_start_);
+    out_.add_content(take(call_start_));
     return enter(State::content);
   }
 
@@ -289,7 +289,7 @@ class HarmonyParser final : public SteppingParser {
     using namespace harmony_markers;
     const size_t end = pending_.find(kMessage);
     if (end == kNowhere) {
-      if (ended_ && !contains(pending_, kChannel) && !contains(pending_, kStart)) out_.content += take(kNowhere);
+      if (ended_ && !contains(pending_, kChannel) && !contains(pending_, kStart)) out_.add_content(take(kNowhere));
       return false;
     }
     const std::string header = take(end + kMessage.size());
@@ -314,11 +314,11 @@ class HarmonyParser final : public SteppingParser {
     const std::optional<Json> arguments =
         state_ == State::call ? read_literal(trim(body).empty() && !cut_short_ ? "{}" : body) : std::nullopt;
     if (arguments && arguments->is_object()) {
-      out_.calls.push_back({recipient_, python_dumps(*arguments)});
+      out_.add_calls({{recipient_, python_dumps(*arguments)}});
     } else if (state_ == State::reasoning) {
-      add_text(body, out_.reasoning, has_reasoning_);
+      add_text(ReplyEvent::Kind::reasoning, body, has_reasoning_);
     } else {
-      add_text(body, out_.content, has_content_);
+      add_text(ReplyEvent::Kind::content, body, has_content_);
     }
     if (match.at == kNowhere) return false;
     take(match.marker.size());
@@ -327,10 +327,10 @@ class HarmonyParser final : public SteppingParser {
   }
 
   // Messages of one kind are joined by a line break.
-  void add_text(std::string_view text, std::string& target, bool& has_text) {
+  void add_text(ReplyEvent::Kind kind, std::string_view text, bool& has_text) {
     if (text.empty()) return;
-    if (std::exchange(first_of_message_, false) && has_text) target += '\n';
-    target += text;
+    if (std::exchange(first_of_message_, false) && has_text) out_.add(kind, "\n");
+    out_.add(kind, text);
     has_text = true;
   }
 

@@ -3,11 +3,10 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
 
-#include "base/json.h"
+#include "text/templates/conversation.h"
 
 struct BridgeTemplate;
 
@@ -15,16 +14,6 @@ namespace nibble {
 
 inline constexpr uint64_t kMaxTemplateSteps = 100'000'000;
 inline constexpr size_t kMaxRenderedBytes = size_t{64} << 20;
-
-// Messages and tools as the OpenAI API gives them.
-struct Conversation {
-  Json messages = Json::array();
-  Json tools;      // a list, or null
-  Json documents;  // likewise
-  Json variables = Json::object();
-  bool add_generation_prompt = true;
-  bool continue_final_message = false;
-};
 
 // How a message's content reaches the template. `automatic` leaves it as it came if the template can take it so.
 enum class ContentFormat : uint8_t { automatic, string, parts };

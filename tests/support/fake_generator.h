@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <condition_variable>
 #include <map>
@@ -13,7 +14,8 @@
 
 namespace nibble::testing {
 
-// Gives every request the same tokens, from a thread of its own. When they run out, the request stalls.
+// Gives every request the same tokens, from a thread of its own. When they run out, the request stalls. Its stats count
+// choices.
 class FakeGenerator final : public Generator {
  public:
   int max_context() const override { return 200'000; }
@@ -28,34 +30,47 @@ class FakeGenerator final : public Generator {
   RequestId submit(Request request, Listener listener) override {
     const std::scoped_lock lock(mutex_);
     submitted_.push_back(request);
-    running_[submitted_.size()] = {std::move(request), std::move(listener)};
+    for (int choice = 0; choice < request.choices; ++choice)
+      running_[{submitted_.size(), choice}] = {request, listener};
     wake();
     return submitted_.size();
   }
 
   void cancel(RequestId id) override {
     const std::scoped_lock lock(mutex_);
-    running_.erase(id);
+    std::erase_if(running_, [&](const auto& entry) { return entry.first.first == id; });
   }
 
-  void cancel_choice(RequestId id, int /*choice*/) override { cancel(id); }
-  bool schedules_by_priority() const override { return false; }
-
-  // A negative token ends the request with an error.
-  void say(const std::vector<int32_t>& more) {
+  void cancel_choice(RequestId id, int choice) override {
     const std::scoped_lock lock(mutex_);
-    script_.insert(script_.end(), more.begin(), more.end());
+    running_.erase({id, choice});
+  }
+
+  bool schedules_by_priority() const override { return by_priority_; }
+
+  // To every choice, or to one. A negative token ends it with an error.
+  void say(const std::vector<int32_t>& more, std::optional<int> only_choice = {}) {
+    const std::scoped_lock lock(mutex_);
+    for (int choice = 0; choice < kMaxChoices; ++choice) {
+      if (choice == only_choice.value_or(choice))
+        scripts_[choice].insert(scripts_[choice].end(), more.begin(), more.end());
+    }
     wake();
   }
 
   void break_down() { healthy_ = false; }
+  void schedule_by_priority() { by_priority_ = true; }
 
-  Request last_request() const {
+  std::vector<Request> requests() const {
     const std::scoped_lock lock(mutex_);
-    return submitted_.at(submitted_.size() - 1);
+    return submitted_;
   }
 
+  Request last_request() const { return requests().at(requests().size() - 1); }
+
  private:
+  static constexpr int kMaxChoices = 3;
+
   struct Running {
     Request request;
     Listener listener;
@@ -81,9 +96,12 @@ class FakeGenerator final : public Generator {
       has_work_ = false;
       for (auto entry = running_.begin(); entry != running_.end();) {
         Running& one = entry->second;
+        const int choice = entry->first.second;
+        const std::vector<int32_t>& script = scripts_.at(choice);
         bool finished = false;
-        for (; !finished && one.position < script_.size(); ++one.position) {
-          Progress progress = step(one.request, one.position, script_[one.position]);
+        for (; !finished && one.position < script.size(); ++one.position) {
+          Progress progress = step(one.request, one.position, script[one.position]);
+          progress.choice = choice;
           finished = progress.finish.has_value();
           one.listener(std::move(progress));
         }
@@ -96,9 +114,10 @@ class FakeGenerator final : public Generator {
   std::condition_variable_any changed_;
   bool has_work_ = false;
   std::atomic<bool> healthy_ = true;
-  std::vector<int32_t> script_;
+  std::atomic<bool> by_priority_ = false;
+  std::array<std::vector<int32_t>, kMaxChoices> scripts_;
   std::vector<Request> submitted_;
-  std::map<RequestId, Running> running_;
+  std::map<std::pair<RequestId, int>, Running> running_;
   std::jthread thread_{[this](const std::stop_token& stop) { run(stop); }};
 };
 

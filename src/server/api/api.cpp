@@ -1,0 +1,45 @@
+#include "server/api/api.h"
+
+#include <algorithm>
+#include <random>
+
+#include "base/utf8.h"
+
+namespace nibble {
+namespace {
+
+std::string random_id(size_t length) {
+  constexpr std::string_view kAlphabet = "0123456789abcdefghijklmnopqrstuvwxyz";
+  thread_local std::mt19937_64 random = [] {
+    std::random_device device;
+    std::seed_seq seed{device(), device(), device(), device()};
+    return std::mt19937_64(seed);
+  }();
+  std::string id(length, ' ');
+  for (char& c : id) c = kAlphabet[random() % kAlphabet.size()];
+  return id;
+}
+
+}  // namespace
+
+void ApiContext::check_model_name(const Fields& fields) const {
+  const std::string name = fields.text("model").value_or("");
+  if (name.empty() || std::ranges::count(options.model_names, name) > 0) return;
+  throw HttpError(
+      404,
+      fmt::format("The model `{}` does not exist. This server has `{}`.", printable(name), options.model_names.front()),
+      "model");
+}
+
+std::string response_id(std::string_view prefix, const HttpRequest& http, const Fields& fields) {
+  const std::string field = fields.text("request_id").value_or("");
+  const std::string_view header = http.header("x-request-id");
+  const std::string given = to_valid_utf8((header.empty() ? field : header).substr(0, kMaxRequestIdBytes));
+  return std::string(prefix) + (given.empty() ? random_id(24) : given);
+}
+
+std::string tool_call_id(std::string_view prefix, const Markup& markup) {
+  return markup.calls != nullptr && markup.calls->short_ids ? random_id(9) : std::string(prefix) + random_id(16);
+}
+
+}  // namespace nibble

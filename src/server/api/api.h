@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "server/api/fields.h"
+#include "server/http/http.h"
+#include "server/server.h"
+#include "text/input_processor.h"
+
+// What every API is built from. It reads a body into a GenerationRequest, and writes each Reply out in its own shapes.
+namespace nibble {
+
+// Any thread may use it.
+struct ApiContext {
+  const ServerOptions& options;
+  const ServedModel& model;
+  InputProcessor inputs{model.text, model.generator, model.defaults, model.max_new_tokens_cap};
+
+  // A 404 if `model` names another.
+  void check_model_name(const Fields& fields) const;
+};
+
+// Writes the response to one request, whole or as server-sent events.
+class ResponseWriter {
+ public:
+  virtual ~ResponseWriter() = default;
+
+  virtual std::string whole(std::span<const ChoiceOutput> choices, const Usage& usage) = 0;
+
+  // For each step of each choice, even one that added no text. `usage` is that choice's so far.
+  virtual std::string events(size_t choice, const ChoiceOutput& output, const Usage& usage) = 0;
+  // One of these two ends the stream.
+  virtual std::string last_events(const Usage& usage) = 0;
+  virtual std::string error_events(const HttpError& error) = 0;
+};
+
+// A request that is ready to run, and the way to answer it.
+struct Job {
+  std::string id;
+  bool stream = false;
+  PreparedRequest prepared;
+  std::unique_ptr<ResponseWriter> writer;
+};
+
+// The prefix and then the X-Request-Id header, or else the body's request_id, or else letters and digits at random.
+std::string response_id(std::string_view prefix, const HttpRequest& http, const Fields& fields);
+// Without the prefix if the model's template could not take that back.
+std::string tool_call_id(std::string_view prefix, const Markup& markup);
+
+}  // namespace nibble

@@ -1,0 +1,232 @@
+#include "server/api/openai_request.h"
+
+#include <algorithm>
+#include <charconv>
+#include <limits>
+
+namespace nibble {
+namespace {
+
+constexpr double kMaxScale = 1e6;
+constexpr float kMinTemperature = 0.01F;  // above zero; a lower one could overflow the logits
+constexpr float kMaxBias = 100;
+constexpr size_t kMaxChoiceTexts = 16384;
+constexpr int kMaxChoicesPerPrompt = 128;
+constexpr size_t kMaxStopStrings = 64;
+constexpr size_t kMaxStopTokens = 1024;
+constexpr size_t kMaxBadWords = 1024;
+constexpr size_t kMaxPhraseBytes = 1024;
+
+std::vector<std::pair<int32_t, float>> read_logit_bias(const Fields& fields, int vocab_size) {
+  std::vector<std::pair<int32_t, float>> biases;
+  const Fields values = fields.inner("logit_bias");
+  for (const auto& [key, value] : fields.object("logit_bias").items()) {
+    int32_t token = -1;
+    const char* const end = key.data() + key.size();
+    if (std::from_chars(key.data(), end, token).ptr != end || token < 0 || token >= vocab_size) {
+      refuse("logit_bias", "'logit_bias' has the key '{}', but token ids in this vocabulary run from 0 to {}",
+             printable(key, 40), vocab_size - 1);
+    }
+    constexpr double kAny = std::numeric_limits<float>::max();
+    biases.emplace_back(token, std::clamp(values.number(key.c_str(), -kAny, kAny).value_or(0), -kMaxBias, kMaxBias));
+  }
+  return biases;
+}
+
+// A schema may also come as JSON text.
+Json read_document(const Fields& fields, const char* name) {
+  const Json& value = fields.get(name);
+  return value.is_string() ? parse_body(value.get_ref<const std::string&>(), name) : value;
+}
+
+Grammar any_object(std::string_view whitespace = kUsualWhitespace) {
+  return json_grammar({{"type", "object"}}, whitespace);
+}
+
+std::optional<Grammar> read_response_format(const Fields& fields) {
+  if (!fields.has("response_format")) return std::nullopt;
+  const Fields format = fields.inner("response_format");
+  const std::optional<std::string> type = format.text("type");
+  if (type == "text") return std::nullopt;
+  if (type == "json_object") return any_object();
+  if (type == "structural_tag") return structural_tag_grammar(fields.get("response_format"));
+  if (type != "json_schema") {
+    refuse("response_format.type", "'response_format.type' must be text, json_object, json_schema or structural_tag");
+  }
+  const Fields wrapper = format.inner("json_schema");
+  if (!wrapper.has("schema")) wrapper.refuse_value("schema", "a JSON schema");
+  return json_grammar(read_document(wrapper, "schema"));
+}
+
+// Fields that would change the result, and that are not implemented.
+void refuse_unsupported(const Fields& fields) {
+  for (const char* name : {"suffix", "prompt_embeds", "logits_processors", "audio"}) {
+    const Json& value = fields.get(name);
+    if (value.is_string() ? !value.get_ref<const std::string&>().empty() : !value.empty()) {
+      refuse(name, "'{}' is not supported", name);
+    }
+  }
+  if (fields.flag("use_beam_search", false)) refuse("use_beam_search", "beam search is not supported");
+}
+
+SamplingParams read_sampling(const Fields& fields, const SamplingParams& defaults, int vocab_size) {
+  SamplingParams sampling{
+      .temperature = fields.number("temperature", 0, kMaxScale).value_or(defaults.temperature),
+      .top_p = fields.number("top_p", 0, 1).value_or(defaults.top_p),
+      .top_k = std::max(0, fields.integer("top_k", -1).value_or(defaults.top_k)),
+      .min_p = fields.number("min_p", 0, 1).value_or(defaults.min_p),
+      .seed = fields.bits("seed"),
+      .presence_penalty = fields.number("presence_penalty", -2, 2).value_or(0),
+      .frequency_penalty = fields.number("frequency_penalty", -2, 2).value_or(0),
+      .repetition_penalty =
+          fields.number("repetition_penalty", 1 / kMaxScale, kMaxScale).value_or(defaults.repetition_penalty),
+      .logit_bias = read_logit_bias(fields, vocab_size),
+  };
+  if (fields.has("top_p") && sampling.top_p == 0) fields.refuse_value("top_p", "above 0");
+  if (sampling.temperature > 0) sampling.temperature = std::max(sampling.temperature, kMinTemperature);
+  if (fields.get("seed").is_number() && fields.get("seed").get<double>() == -1) sampling.seed.reset();
+  return sampling;
+}
+
+// A checked list, or null.
+Json read_tools(const Fields& fields) {
+  const Json& tools = fields.list("tools");
+  for (const Json& tool : tools) {
+    const Fields function = Fields(tool, "tools[].").inner("function");
+    if (function.text("name").value_or("").empty()) function.refuse_value("name", "the function's name");
+    function.object("parameters");
+  }
+  return tools.empty() ? Json() : tools;
+}
+
+Request read_engine_fields(const ServedModel& model, const Fields& fields) {
+  const int vocab_size = model.generator.vocab_size();
+  Request request{.choices = fields.integer("n", 1, kMaxChoicesPerPrompt).value_or(1),
+                  .min_tokens = fields.integer("min_tokens", 0).value_or(0),
+                  .sampling = read_sampling(fields, default_sampling(model.defaults), vocab_size),
+                  .stop_tokens = fields.tokens("stop_token_ids", vocab_size),
+                  .cache_salt = fields.text("cache_salt").value_or(""),
+                  .priority = fields.integer64("priority").value_or(0)};
+  if (request.stop_tokens.size() > kMaxStopTokens) {
+    refuse("stop_token_ids", "'stop_token_ids' has more than {} tokens", kMaxStopTokens);
+  }
+  if (request.cache_salt.size() > kMaxPhraseBytes) {
+    refuse("cache_salt", "'cache_salt' is longer than {} bytes", kMaxPhraseBytes);
+  }
+  return request;
+}
+
+}  // namespace
+
+GenerationRequest read_generation(const ApiContext& api, const Fields& fields) {
+  api.check_model_name(fields);
+  refuse_unsupported(fields);
+  GenerationRequest request;
+  request.engine = read_engine_fields(api.model, fields);
+  request.add_special_tokens = fields.flag("add_special_tokens");
+  request.truncate_to = fields.integer("truncate_prompt_tokens", -1);
+  if (request.truncate_to) {
+    const std::string side = fields.text("truncation_side").value_or("left");
+    if (side != "left" && side != "right") refuse("truncation_side", "'truncation_side' must be left or right");
+    request.truncate_right = side == "right";
+  }
+  request.ignore_eos = fields.flag("ignore_eos", false);
+  request.allowed_tokens = fields.tokens("allowed_token_ids", api.model.generator.vocab_size());
+  if (fields.has("allowed_token_ids") && request.allowed_tokens.empty()) {
+    refuse("allowed_token_ids", "'allowed_token_ids' is empty");
+  }
+  request.bad_words = fields.texts("bad_words", kMaxBadWords, kMaxPhraseBytes);
+  request.output.skip_special_tokens = fields.flag("skip_special_tokens", true);
+  request.output.stop_strings = fields.texts("stop", kMaxStopStrings, kMaxPhraseBytes);
+  std::erase(request.output.stop_strings, "");
+  request.output.include_stop = fields.flag("include_stop_str_in_output", false);
+  return request;
+}
+
+OpenAiFormat read_format(const ApiContext& api, const Fields& fields) {
+  OpenAiFormat format{.model_name = api.options.model_names.front(), .stream = fields.flag("stream", false)};
+  if (!format.stream && !fields.object("stream_options").empty()) {
+    refuse("stream_options", "'stream_options' needs 'stream' to be true");
+  }
+  const Fields stream_options = fields.inner("stream_options");
+  const bool forced = api.options.enable_force_include_usage;
+  format.final_usage = forced || stream_options.flag("include_usage", false);
+  format.continuous_usage = forced || (format.final_usage && stream_options.flag("continuous_usage_stats", false));
+  format.cached_token_details = api.options.enable_prompt_tokens_details;
+  format.echo = fields.flag("echo", false);
+  format.prompt_logprobs = read_logprob_count(api, fields, "prompt_logprobs");
+  if (format.stream && format.prompt_logprobs > 0) {
+    refuse("prompt_logprobs", "'prompt_logprobs' is not available with 'stream'");
+  }
+  if (format.stream) format.prompt_logprobs.reset();
+  format.token_ids = fields.flag("return_token_ids", false);
+  format.tokens_as_ids = fields.flag("return_tokens_as_token_ids", api.options.return_tokens_as_token_ids);
+  return format;
+}
+
+std::optional<int> read_logprob_count(const ApiContext& api, const Fields& fields, const char* name) {
+  std::optional<int> count = fields.integer(name, -1);
+  const int vocab_size = api.model.generator.vocab_size();
+  if (count == -1) count = vocab_size;
+  if (api.options.max_logprobs >= 0 && count > api.options.max_logprobs) {
+    refuse(name, "'{}' asks for {} log-probabilities, but --max-logprobs allows {}", name, *count,
+           api.options.max_logprobs);
+  }
+  return count > vocab_size ? vocab_size : count;
+}
+
+std::optional<Grammar> read_output_grammar(const Fields& fields) {
+  std::vector<Grammar> grammars;
+  if (std::optional<Grammar> grammar = read_response_format(fields)) grammars.push_back(std::move(*grammar));
+  const Fields outputs = fields.inner("structured_outputs");
+  if (outputs.flag("disable_additional_properties", false)) {
+    refuse("structured_outputs",
+           "'disable_additional_properties' is not supported; set additionalProperties in the schema");
+  }
+  const std::string whitespace = outputs.flag("disable_any_whitespace", false)
+                                     ? ""
+                                     : outputs.text("whitespace_pattern").value_or(std::string(kUsualWhitespace));
+  if (outputs.has("json")) grammars.push_back(json_grammar(read_document(outputs, "json"), whitespace));
+  if (outputs.flag("json_object", false)) grammars.push_back(any_object(whitespace));
+  if (const auto pattern = outputs.text("regex")) grammars.push_back(regex_grammar(*pattern));
+  if (outputs.has("choice")) {
+    grammars.push_back(choice_grammar(outputs.texts("choice", kMaxChoiceTexts, kMaxGrammarBytes)));
+  }
+  if (const auto text = outputs.text("grammar")) grammars.push_back(written_grammar(*text));
+  if (outputs.has("structural_tag")) {
+    grammars.push_back(structural_tag_grammar(read_document(outputs, "structural_tag")));
+  }
+
+  if (grammars.size() > 1 || (grammars.empty() && !fields.get("structured_outputs").empty())) {
+    refuse("structured_outputs",
+           "give just one of 'response_format', and json, json_object, regex, choice, grammar and structural_tag in "
+           "'structured_outputs'");
+  }
+  return grammars.empty() ? std::nullopt : std::optional(std::move(grammars[0]));
+}
+
+void read_conversation(const ApiContext& api, const Fields& fields, GenerationRequest& request) {
+  request.prompt_field = "messages";
+  Conversation& conversation = request.conversation.emplace();
+  conversation.messages = fields.list("messages");
+  conversation.tools = read_tools(fields);
+  conversation.documents = fields.list("documents");
+  conversation.continue_final_message = fields.flag("continue_final_message", false);
+  conversation.add_generation_prompt = fields.flag("add_generation_prompt", !conversation.continue_final_message);
+  if (conversation.continue_final_message && conversation.add_generation_prompt) {
+    refuse("continue_final_message", "'continue_final_message' and 'add_generation_prompt' cannot both be true");
+  }
+  if (const std::optional<std::string> effort = fields.text("reasoning_effort")) {
+    conversation.variables["reasoning_effort"] = *effort;
+    conversation.variables["enable_thinking"] = *effort != "none";
+  }
+  if (fields.has("chat_template_kwargs")) conversation.variables.update(fields.object("chat_template_kwargs"));
+
+  request.chat_template = fields.text("chat_template");
+  if (request.chat_template && !api.options.trust_request_chat_template) {
+    refuse("chat_template",
+           "a request's own 'chat_template' needs a server started with --trust-request-chat-template");
+  }
+}
+
+}  // namespace nibble

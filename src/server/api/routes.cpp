@@ -1,0 +1,53 @@
+#include "server/api/routes.h"
+
+#include <array>
+
+namespace nibble {
+namespace {
+
+HttpResponse health(const ServerStatus& status) {
+  return {status.api.model.generator.healthy() ? 200 : 503, "", "text/plain"};
+}
+
+HttpResponse version(const ServerStatus& /*status*/) { return {200, to_json_text({{"version", NIBBLE_VERSION}})}; }
+
+HttpResponse metrics(const ServerStatus& status) {
+  return {200, status.metrics.scrape(), "text/plain; version=0.0.4; charset=utf-8"};
+}
+
+HttpResponse load(const ServerStatus& status) { return {200, to_json_text({{"server_load", status.open_requests}})}; }
+
+HttpResponse models(const ServerStatus& status) {
+  Json body = {{"object", "list"}};
+  for (const std::string& name : status.api.options.model_names) {
+    body["data"].push_back({{"id", name},
+                            {"object", "model"},
+                            {"created", status.started},
+                            {"owned_by", "nibble"},
+                            {"root", status.api.options.model_root},
+                            {"parent", nullptr},
+                            {"max_model_len", status.api.model.generator.max_context()},
+                            {"permission", Json::array()}});
+  }
+  return {200, to_json_text(body)};
+}
+
+constexpr auto kRoutes = std::to_array<Route>({
+    {"GET", "/health", Access::open, health},
+    {"GET", "/ping", Access::open, health},
+    {"POST", "/ping", Access::open, health},
+    {"GET", "/version", Access::open, version},
+    {"GET", "/metrics", Access::open, metrics},
+    {"GET", "/load", Access::key, load},
+    {"GET", "/v1/models", Access::key, models},
+    {"POST", "/v1/chat/completions", Access::key, chat_completions},
+    {"POST", "/v1/completions", Access::key, completions},
+    {"POST", "/tokenize", Access::key, tokenize},
+    {"POST", "/detokenize", Access::key, detokenize},
+});
+
+}  // namespace
+
+std::span<const Route> routes() { return kRoutes; }
+
+}  // namespace nibble

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <exception>
+#include <string>
+#include <utility>
+
+#include "text/request_error.h"
+
+namespace nibble {
+
+// A refusal or a failure with its status. The route's API decides what the body looks like.
+class HttpError : public RequestError {
+ public:
+  HttpError(int status, const std::string& message, std::string field = {})
+      : RequestError(message, std::move(field)), status_(status) {}
+
+  // The body could not be read as a JSON object at all.
+  static HttpError unreadable_body(const std::string& message) {
+    HttpError error(400, message);
+    error.unreadable_body_ = true;
+    return error;
+  }
+
+  int status() const { return status_; }
+  bool is_unreadable_body() const { return unreadable_body_; }
+
+ private:
+  int status_;
+  bool unreadable_body_ = false;
+};
+
+// Any other Error is the request's fault, and anything else is ours.
+inline HttpError to_http_error(const std::exception& error) {
+  if (const auto* known = dynamic_cast<const HttpError*>(&error)) return *known;
+  if (const auto* refusal = dynamic_cast<const RequestError*>(&error)) return {400, error.what(), refusal->field()};
+  if (dynamic_cast<const Error*>(&error) != nullptr) return {400, error.what()};
+  return {500, "internal error: " + printable(error.what())};
+}
+
+}  // namespace nibble

@@ -1,0 +1,207 @@
+#include "text/input_processor.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "text/grammar/token_filters.h"
+#include "text/request_error.h"
+#include "text/templates/chat_template.h"
+
+namespace nibble {
+namespace {
+
+// Both over all of a request's choices.
+constexpr size_t kMaxPromptTokens = size_t{1} << 24;
+constexpr size_t kMaxPromptLogprobs = size_t{1} << 22;
+
+const Json& find_tool(const Json& tools, const std::string& name) {
+  for (const Json& tool : tools) {
+    if (tool["function"]["name"] == name) return tool;
+  }
+  refuse("tool_choice", "'tool_choice' names the function '{}', which is not in 'tools'", printable(name, 100));
+}
+
+// Settles what may follow the reasoning: the request's grammar makes the model write it, and the rules read it.
+void apply_tool_choice(GenerationRequest& request, ReplyRules& rules) {
+  const Json& tools = request.conversation->tools;
+  if (request.grammar) rules.form = ReplyForm::verbatim;
+  if (request.tool_choice == ToolChoice::none) return;
+  if (request.tool_choice == ToolChoice::automatic) {
+    if (tools.is_null()) return;
+    if (!rules.markup.has_calls()) {
+      refuse("tool_choice",
+             "this model has no known way to write tool calls, so \"auto\" tool choice cannot work. Start the server "
+             "with --tool-call-parser, or set 'tool_choice' to \"required\", \"none\" or a function.");
+    }
+    rules.tools = std::make_shared<const Json>(tools);
+    return;
+  }
+  if (tools.is_null()) refuse("tool_choice", "'tool_choice' asks for a call, but there are no 'tools'");
+  const bool named = request.tool_choice == ToolChoice::named;
+  rules.form = named ? ReplyForm::arguments : ReplyForm::call_list;
+  rules.function = request.tool_name;
+  request.grammar = named ? arguments_grammar(find_tool(tools, request.tool_name))
+                          : call_list_grammar(tools, request.output.parallel_calls);
+}
+
+// A word is spelled with other tokens after a space.
+TokenSequences spell_bad_words(const std::vector<std::string>& words, const ChatModel& text) {
+  TokenSequences sequences;
+  for (const std::string& word : words) {
+    const std::string bare = word.substr(std::min(word.find_first_not_of(' '), word.size()));
+    if (bare.empty()) refuse("bad_words", "'bad_words' holds an empty word");
+    for (const std::string& form : {bare, " " + bare}) sequences.push_back(text.tokenizer().encode(form, false));
+  }
+  return sequences;
+}
+
+void check_size(const std::vector<Request>& requests) {
+  size_t tokens = 0;
+  for (const Request& request : requests) tokens += request.prompt.size() * request.choices;
+  if (tokens > kMaxPromptTokens) refuse("prompt", "the prompts, times n, have more than {} tokens", kMaxPromptTokens);
+  const std::optional<int> top = requests.front().prompt_logprobs;
+  if (top && tokens * (*top + 1) > kMaxPromptLogprobs) {
+    refuse("prompt_logprobs", "the request asks for more than {} log-probabilities of prompt tokens",
+           kMaxPromptLogprobs);
+  }
+}
+
+}  // namespace
+
+SamplingParams default_sampling(const GenerationDefaults& defaults) {
+  return {.temperature = defaults.temperature.value_or(1),
+          .top_p = defaults.top_p.value_or(1),
+          .top_k = defaults.top_k.value_or(0),
+          .min_p = defaults.min_p.value_or(0),
+          .repetition_penalty = defaults.repetition_penalty.value_or(1)};
+}
+
+InputProcessor::InputProcessor(const ChatModel& text, const Generator& generator, const GenerationDefaults& defaults,
+                               std::optional<int> max_tokens_cap)
+    : text_(text),
+      generator_(generator),
+      max_tokens_cap_(max_tokens_cap),
+      end_tokens_(text.end_tokens(defaults.end_tokens)) {
+  std::erase_if(end_tokens_, [&](int32_t token) { return token < 0 || token >= generator.vocab_size(); });
+  if (text.has_tokenizer()) grammars_.emplace(text.tokenizer(), text.markup(), end_tokens_);
+}
+
+PreparedRequest InputProcessor::prepare(GenerationRequest request) const {
+  if (request.engine.priority != 0 && !generator_.schedules_by_priority()) {
+    refuse("priority", "'priority' must be 0 unless the server is started with --scheduling-policy priority");
+  }
+  if (!request.output.stop_strings.empty()) text_.require_tokenizer();
+  PreparedRequest prepared{.prompts = std::move(request.prompts),
+                           .rules = {.options = request.output,
+                                     .tokenizer = text_.has_tokenizer() ? &text_.tokenizer() : nullptr,
+                                     .end_tokens = end_tokens_,
+                                     .min_tokens = request.engine.min_tokens,
+                                     .reply = {.start = ReplyStart::content}}};
+  OutputRules& rules = prepared.rules;
+  if (request.conversation) {
+    const std::string text = render(request);
+    prepared.prompts = {{.tokens = encode_for_context(request, text)}};
+    rules.reply = {.markup = text_.markup(), .start = reply_start(text_.markup(), text)};
+    apply_tool_choice(request, rules.reply);
+  }
+  if (request.conversation || request.grammar) {
+    rules.marker_tokens = text_.markup().marker_tokens(text_.tokenizer(), request.grammar || rules.reply.tools);
+  }
+  // Nothing can follow the end of a grammar.
+  if (!request.ignore_eos || request.grammar) {
+    request.engine.stop_tokens.insert(request.engine.stop_tokens.end(), end_tokens_.begin(), end_tokens_.end());
+  }
+
+  for (Prompt& prompt : prepared.prompts) {
+    if (prompt.text) prompt.tokens = encode_for_context(request, *prompt.text);
+    Request& one = prepared.requests.emplace_back(request.engine);
+    one.max_tokens = fit_to_context(request, prompt);
+    one.prompt = prompt.tokens;
+    if (one.min_tokens > one.max_tokens) {
+      refuse("min_tokens", "'min_tokens' is {}, but at most {} tokens can be generated", one.min_tokens,
+             one.max_tokens);
+    }
+  }
+  check_size(prepared.requests);
+  add_filters(request, prepared);
+  return prepared;
+}
+
+std::vector<int32_t> InputProcessor::tokenize(GenerationRequest request) const {
+  text_.require_tokenizer();
+  return encode(request, request.conversation ? render(request) : request.prompts.at(0).text.value());
+}
+
+// Leaves only the tools in the request's conversation, which may be too large to copy.
+std::string InputProcessor::render(GenerationRequest& request) const {
+  Conversation conversation = std::exchange(*request.conversation, {.tools = request.conversation->tools});
+  if (request.chat_template) return text_.compile_template(*request.chat_template)->render(std::move(conversation));
+  return text_.chat_template().render(std::move(conversation));
+}
+
+// Tokenizing takes about 200 bytes of memory for each byte of text.
+std::vector<int32_t> InputProcessor::encode(const GenerationRequest& request, std::string_view text) const {
+  const int64_t limit = std::max(int64_t{4} << 20, int64_t{16} * generator_.max_context());
+  if (std::ssize(text) > limit) refuse("prompt", "the prompt is longer than {}", format_bytes(limit));
+  return text_.tokenizer().encode(text, request.add_special_tokens.value_or(!request.conversation));
+}
+
+// What cannot fit is not worth tokenizing.
+std::vector<int32_t> InputProcessor::encode_for_context(const GenerationRequest& request, std::string_view text) const {
+  const int context = generator_.max_context();
+  if (!request.truncate_to && text.size() > context * text_.tokenizer().longest_token_bytes()) {
+    refuse(
+        request.prompt_field,
+        "This model's maximum context length is {} tokens. However, the prompt has {} bytes, which is more than that.",
+        context, text.size());
+  }
+  return encode(request, text);
+}
+
+// Truncates the prompt if asked to, and gives the most tokens that may follow it.
+int InputProcessor::fit_to_context(const GenerationRequest& request, Prompt& prompt) const {
+  const int context = generator_.max_context();
+  const int cap = max_tokens_cap_.value_or(std::numeric_limits<int>::max());
+  const int least = request.max_tokens ? std::min(*request.max_tokens, cap) : 1;
+  if (const std::optional<int> limit = request.truncate_to) {
+    const int64_t excess = std::ssize(prompt.tokens) - (*limit < 0 ? std::max(context - least, 1) : *limit);
+    if (excess > 0) {
+      const auto first = request.truncate_right ? prompt.tokens.end() - excess : prompt.tokens.begin();
+      prompt.tokens.erase(first, first + excess);
+      prompt.text.reset();
+    }
+  }
+  if (prompt.tokens.empty()) refuse(request.prompt_field, "the prompt is empty");
+  const int64_t room = context - std::ssize(prompt.tokens);
+  if (room < least) {
+    refuse(room > 0 ? request.max_tokens_field : request.prompt_field,
+           "This model's maximum context length is {} tokens. However, you requested {} tokens ({} in the {}, {} in "
+           "the completion). Shorten the prompt or lower '{}'.",
+           context, prompt.tokens.size() + least, prompt.tokens.size(), request.prompt_field, least,
+           request.max_tokens_field);
+  }
+  return request.max_tokens ? least : std::min({static_cast<int>(room), request.default_max_tokens, cap});
+}
+
+void InputProcessor::add_filters(const GenerationRequest& request, PreparedRequest& prepared) const {
+  const int vocab_size = generator_.vocab_size();
+  const int choices = request.engine.choices;
+  const int total = choices * static_cast<int>(prepared.requests.size());
+  const ReplyStart start = prepared.rules.reply.start;
+  const std::vector<FilterPointer> grammars =
+      request.grammar ? grammars_->compile(*request.grammar, start, total) : std::vector<FilterPointer>(total);
+  const FilterPointer allowed =
+      request.allowed_tokens.empty() ? nullptr : allow_only(request.allowed_tokens, vocab_size);
+  const auto bad_words = std::make_shared<const TokenSequences>(spell_bad_words(request.bad_words, text_));
+
+  for (int i = 0; i < total; ++i) {
+    FilterPointer filter =
+        all_of({grammars[i], allowed, bad_words->empty() ? nullptr : forbid_sequences(bad_words, vocab_size)});
+    if (request.reasoning_budget) {
+      filter = limit_reasoning(text_.tokenizer(), text_.markup(), start, *request.reasoning_budget, filter);
+    }
+    prepared.requests[i / choices].filters.push_back(std::move(filter));
+  }
+}
+
+}  // namespace nibble

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/generation_defaults.h"
+#include "text/chat_model.h"
+#include "text/generation_request.h"
+
+namespace nibble {
+
+SamplingParams default_sampling(const GenerationDefaults& defaults);
+
+// Turns a request into work for the engine: renders it, tokenizes it, fits it to the context and compiles its grammar,
+// which can take seconds. Any thread may use it.
+class InputProcessor {
+ public:
+  // No request gets more tokens than `max_tokens_cap`.
+  InputProcessor(const ChatModel& text, const Generator& generator, const GenerationDefaults& defaults,
+                 std::optional<int> max_tokens_cap = {});
+
+  PreparedRequest prepare(GenerationRequest request) const;
+  // Only the tokens of its first prompt, however many there are.
+  std::vector<int32_t> tokenize(GenerationRequest request) const;
+
+ private:
+  std::string render(GenerationRequest& request) const;
+  std::vector<int32_t> encode(const GenerationRequest& request, std::string_view text) const;
+  std::vector<int32_t> encode_for_context(const GenerationRequest& request, std::string_view text) const;
+  int fit_to_context(const GenerationRequest& request, Prompt& prompt) const;
+  void add_filters(const GenerationRequest& request, PreparedRequest& prepared) const;
+
+  const ChatModel& text_;
+  const Generator& generator_;
+  std::optional<int> max_tokens_cap_;
+  std::vector<int32_t> end_tokens_;
+  std::optional<GrammarCompiler> grammars_;
+};
+
+}  // namespace nibble
