@@ -200,6 +200,7 @@ def test_metrics_count_the_work(server):
         ({"min_tokens": 17}, "min_tokens", "at most 16"),
         ({"stop": [1]}, "stop", "strings"),
         ({"stream_options": {"include_usage": True}}, "stream_options", "'stream'"),
+        ({"priority": 1}, "priority", "--scheduling-policy priority"),
         ({"suffix": "end"}, "suffix", "not supported"),
     ],
 )
