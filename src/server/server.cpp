@@ -63,18 +63,18 @@ class Router final : public HttpHandler {
     const Lane lane = body->size() <= kMaxQuickBodyBytes ? Lane::quick : Lane::slow;
     const auto gone = std::make_shared<std::atomic<bool>>(false);
     exchange->on_abort([gone] { *gone = true; });
-    loop_.offload(lane,
-                  [this, &route, request, body = std::move(body), exchange = std::move(exchange), gone]() mutable {
-                    Continuation next = *gone ? nullptr : prepare(route, request, *body);
-                    post_([this, next = std::move(next), exchange = std::move(exchange)] {
-                      --preparing_;
-                      try {
-                        if (exchange->is_open()) next(exchange);
-                      } catch (const std::exception& error) {
-                        exchange->fail(generator_.healthy() ? to_http_error(error) : why_closed());
-                      }
-                    });
-                  });
+    Task task = [this, &route, request, body = std::move(body), exchange = std::move(exchange), gone]() mutable {
+      Continuation next = *gone ? nullptr : prepare(route, request, *body);
+      post_([this, next = std::move(next), exchange = std::move(exchange)] {
+        --preparing_;
+        try {
+          if (exchange->is_open()) next(exchange);
+        } catch (const std::exception& error) {
+          exchange->fail(generator_.healthy() ? to_http_error(error) : why_closed());
+        }
+      });
+    };
+    loop_.offload(lane, std::move(task));
   }
 
   std::string error_body(const HttpRequest& request, const HttpError& error) const override {

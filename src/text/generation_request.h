@@ -9,7 +9,7 @@
 #include "engine/request.h"
 #include "text/grammar/grammar.h"
 #include "text/reply/output_processor.h"
-#include "text/templates/conversation.h"
+#include "text/templates/chat_template.h"
 
 namespace nibble {
 

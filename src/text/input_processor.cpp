@@ -5,7 +5,6 @@
 
 #include "text/grammar/token_filters.h"
 #include "text/request_error.h"
-#include "text/templates/chat_template.h"
 
 namespace nibble {
 namespace {

@@ -30,8 +30,9 @@ class FakeGenerator final : public Generator {
   RequestId submit(Request request, Listener listener) override {
     const std::scoped_lock lock(mutex_);
     submitted_.push_back(request);
-    for (int choice = 0; choice < request.choices; ++choice)
+    for (int choice = 0; choice < request.choices; ++choice) {
       running_[{submitted_.size(), choice}] = {request, listener};
+    }
     wake();
     return submitted_.size();
   }
@@ -52,8 +53,9 @@ class FakeGenerator final : public Generator {
   void say(const std::vector<int32_t>& more, std::optional<int> only_choice = {}) {
     const std::scoped_lock lock(mutex_);
     for (int choice = 0; choice < kMaxChoices; ++choice) {
-      if (choice == only_choice.value_or(choice))
+      if (choice == only_choice.value_or(choice)) {
         scripts_[choice].insert(scripts_[choice].end(), more.begin(), more.end());
+      }
     }
     wake();
   }

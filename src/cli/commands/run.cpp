@@ -26,8 +26,9 @@ void print(std::ostream& stream, std::string_view text) {
 
 // Reasoning goes to standard error, so that a pipe gets only the answer.
 void print(const Reply& reply) {
-  for (const auto& [kind, text] : reply.events)
+  for (const auto& [kind, text] : reply.events) {
     print(kind == ReplyEvent::Kind::reasoning ? std::cerr : std::cout, text);
+  }
   if (reply.end) print(std::cout, "\n");
 }
 

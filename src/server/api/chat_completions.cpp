@@ -96,9 +96,13 @@ class ChatWriter final : public OpenAiWriter {
     json.object([&] {
       json.field("index", index);
       json.key(key).object(message);
-      json.key("logprobs");
-      output != nullptr&& format().logprobs ? json.object([&] { write_logprobs(json, *output); }) : json.value(nullptr);
-      output != nullptr ? write_ending(json, *output) : json.field("finish_reason", nullptr);
+      if (output != nullptr && format().logprobs) {
+        json.key("logprobs").object([&] { write_logprobs(json, *output); });
+      } else {
+        json.field("logprobs", nullptr);
+      }
+      if (output == nullptr) return json.field("finish_reason", nullptr);
+      write_ending(json, *output);
     });
   }
 
@@ -106,9 +110,9 @@ class ChatWriter final : public OpenAiWriter {
     const std::string content = echo_ + reply.joined(Kind::content);
     const std::string reasoning = reply.joined(Kind::reasoning);
     json.field("role", "assistant");
-    content.empty() && !reply.events.empty() ? json.field("content", nullptr) : json.field("content", content);
+    json.field_or_null("content", content, !content.empty() || reply.events.empty());
     json.field("refusal", nullptr);
-    reasoning.empty() ? json.field("reasoning", nullptr) : json.field("reasoning", reasoning);
+    json.field_or_null("reasoning", reasoning, !reasoning.empty());
     json.key("tool_calls").list([&] {
       for (const ToolCall& call : reply.calls()) json.object([&] { write_call(json, call); });
     });

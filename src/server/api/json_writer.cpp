@@ -12,8 +12,9 @@ namespace nibble {
 
 void JsonWriter::value(std::string_view text) {
   const auto is_plain = [](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; };
-  if (!std::ranges::all_of(text, is_plain))
+  if (!std::ranges::all_of(text, is_plain)) {
     return item(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
+  }
   item("\"");
   text_.append(text) += '"';
 }

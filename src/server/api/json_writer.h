@@ -29,6 +29,9 @@ class JsonWriter {
 
   JsonWriter& key(std::string_view name);
   void field(std::string_view name, const auto& content) { key(name).value(content); }
+  void field_or_null(std::string_view name, const auto& content, bool present) {
+    present ? field(name, content) : field(name, nullptr);
+  }
 
   // An object as a server-sent event.
   void event(Contents members);

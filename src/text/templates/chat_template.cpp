@@ -4,6 +4,7 @@
 #include <ctime>
 
 #include "base/strings.h"
+#include "base/utf8.h"
 #include "text/bridge.h"
 #include "text/templates/python_text.h"
 
@@ -104,6 +105,18 @@ std::string cut_at_continuation(std::string_view text) {
 }
 
 }  // namespace
+
+void Conversation::add_user_turn(std::string_view text) {
+  if (!messages.empty() && messages.back()["role"] == "user") messages.erase(messages.size() - 1);
+  messages.push_back({{"role", "user"}, {"content", to_valid_utf8(text)}});
+}
+
+void Conversation::add_assistant_turn(const Reply& reply) {
+  messages.push_back({{"role", "assistant"}, {"content", reply.joined(ReplyEvent::Kind::content)}});
+  if (const std::string reasoning = reply.joined(ReplyEvent::Kind::reasoning); !reasoning.empty()) {
+    messages.back()["reasoning"] = reasoning;
+  }
+}
 
 ChatTemplate::ChatTemplate(std::string_view source, std::string_view tool_source, Json variables, ContentFormat format)
     : compiled_(compile(source)),

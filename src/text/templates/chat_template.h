@@ -3,10 +3,12 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
 
-#include "text/templates/conversation.h"
+#include "base/json.h"
+#include "text/reply/reply.h"
 
 struct BridgeTemplate;
 
@@ -14,6 +16,21 @@ namespace nibble {
 
 inline constexpr uint64_t kMaxTemplateSteps = 100'000'000;
 inline constexpr size_t kMaxRenderedBytes = size_t{64} << 20;
+
+// Messages and tools in the shapes that chat templates read, which are those of OpenAI's chat.
+struct Conversation {
+  Json messages = Json::array();
+  Json tools;      // a list, or null
+  Json documents;  // likewise
+  Json variables = Json::object();
+  bool add_generation_prompt = true;
+  bool continue_final_message = false;
+
+  // A question that got no reply, because it was too long perhaps, is forgotten.
+  void add_user_turn(std::string_view text);
+  // Its content and its reasoning.
+  void add_assistant_turn(const Reply& reply);
+};
 
 // How a message's content reaches the template. `automatic` leaves it as it came if the template can take it so.
 enum class ContentFormat : uint8_t { automatic, string, parts };
