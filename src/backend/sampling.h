@@ -43,6 +43,7 @@ struct SamplingRow {
 
 struct Sampling {
   std::vector<SamplingRow> rows;  // one for each output row
+  // Each of these belongs to one row. Only rank 0 needs them.
   std::vector<LogitEdit> edits;
   std::vector<uint32_t> masks;
 

@@ -57,7 +57,6 @@ void Engine::check(const Request& request) const {
   const int64_t length = std::ssize(request.prompt);
   if (length == 0) fail("the prompt is empty");
   if (request.choices < 1) fail("n is {}, but must be at least 1", request.choices);
-  if (request.priority != 0 && !options_.priority_scheduling) fail("a priority needs --scheduling-policy priority");
   if (request.max_tokens < 0) fail("max_tokens is {}, but must not be negative", request.max_tokens);
   if (length + request.max_tokens > context_) {
     fail("this model's maximum context length is {} tokens, but the prompt has {} and {} more were asked for", context_,

@@ -10,6 +10,7 @@ namespace {
 constexpr int kAnyLength = std::numeric_limits<int>::max();
 // A prompt that waits for pages is passed only by those so many times shorter.
 constexpr int kPassingRatio = 4;
+constexpr int kMaxFailedAdmissions = 8;  // in a step, as each looks up a whole prefix
 
 int64_t priority_of(const Sequence& sequence) { return sequence.request().priority; }
 
@@ -53,105 +54,113 @@ void Scheduler::retire(Sequence& sequence) {
 }
 
 Batch Scheduler::schedule() {
-  Budget budget{limits_.tokens, limits_.output_rows};
+  budget_ = {limits_.tokens, limits_.output_rows};
   const int64_t earlier_preemptions = totals_.preemptions;
-  keep_running(budget);
+  keep_running();
   // After a preemption there is no room for anyone new.
   admitting_ = totals_.preemptions == earlier_preemptions || running_ == 0;
-  const Budget held_back{budget.rows / 2, budget.outputs / 2};
-  budget = {budget.rows - held_back.rows, budget.outputs - held_back.outputs};
-  const int longest_passing = serve_in_order(budget);
-  budget = {budget.rows + held_back.rows, budget.outputs + held_back.outputs};
-  serve_shortest(budget, longest_passing);
+  promised_pages_ = 0;
+  for (const std::shared_ptr<Sequence>& sequence : line_) promised_pages_ += pages_promised(*sequence);
+
+  const Budget held_back{budget_.rows / 2, budget_.outputs / 2};
+  budget_ = {budget_.rows - held_back.rows, budget_.outputs - held_back.outputs};
+  const int longest_passing = serve_in_order();
+  budget_ = {budget_.rows + held_back.rows, budget_.outputs + held_back.outputs};
+  serve_shortest(longest_passing);
   return launch();
 }
 
-void Scheduler::keep_running(Budget& budget) {
+void Scheduler::keep_running() {
   for (const std::shared_ptr<Sequence>& sequence : line_) {
     if (sequence->running) cache_.trim(sequence->pages, sequence->computed);
   }
   auto victim = line_.rbegin();
   for (const std::shared_ptr<Sequence>& sequence : line_) {
-    if (sequence->awaits_last_token()) continue;
+    if (sequence->sits_out()) continue;
     while (sequence->running && cache_.extend(sequence->pages, sequence->computed + 1, copies_) <= sequence->computed) {
       preempt(**victim++);
     }
     if (!sequence->running) continue;
     sequence->rows = 1;
-    budget = {budget.rows - 1, budget.outputs - 1};
+    budget_ = {budget_.rows - 1, budget_.outputs - 1};
   }
 }
 
-int Scheduler::serve_in_order(Budget& budget) {
-  for (size_t place = 0; place < line_.size() && budget.rows > 0; ++place) {
+int Scheduler::serve_in_order() {
+  for (size_t place = 0; place < line_.size(); ++place) {
     Sequence& sequence = *line_[place];
     if (!sequence.running) {
       if (!may_start(place)) continue;
-      if (budget.outputs == 0) break;
-      const bool outranks_any = priority_of(sequence) < priority_of(*line_.back());
-      if (running_ == limits_.sequences && !outranks_any) return 0;
-      if (const std::optional<int64_t> lacking = try_admit(sequence); lacking && !make_way(place, *lacking)) {
-        // Once it waits only for those that have passed it, no more may.
-        const bool waits_for_earlier =
-            std::any_of(line_.begin(), line_.begin() + place, [](const auto& other) { return other->running; });
-        return waits_for_earlier && *lacking > pages_behind(place, false) ? rows_left(sequence) / kPassingRatio : 0;
-      }
+      // Whoever gives up a slot leaves a row too.
+      if (has_slot() ? budget_.spent() : !outranks_one_running(sequence)) break;
+      if (!admit(place, true)) return sequence.length() / kPassingRatio;
     }
-    grant(sequence, budget);
+    grant(sequence);
   }
   return kAnyLength;
 }
 
-void Scheduler::serve_shortest(Budget& budget, int longest_passing) {
-  std::vector<Sequence*> prompts;
-  for (size_t place = 0; place < line_.size() && budget.rows > 0; ++place) {
-    Sequence& sequence = *line_[place];
-    const bool may_pass = running_ < limits_.sequences && may_start(place) && rows_left(sequence) <= longest_passing;
-    if (sequence.running ? sequence.rows > 0 && rows_left(sequence) > 0 : may_pass) prompts.push_back(&sequence);
+void Scheduler::serve_shortest(int longest_passing) {
+  std::vector<size_t> places;
+  for (size_t place = 0; place < line_.size() && budget_.rows > 0; ++place) {
+    const Sequence& sequence = *line_[place];
+    const bool may_pass = has_slot() && may_start(place) && sequence.length() <= longest_passing;
+    if (sequence.running ? rows_left(sequence) > 0 : may_pass) places.push_back(place);
   }
-  std::ranges::stable_sort(prompts, {},
-                           [](const Sequence* one) { return std::pair(priority_of(*one), rows_left(*one)); });
-  for (Sequence* sequence : prompts) {
-    if (budget.rows == 0) break;
-    if (!sequence->running) admitting_ = admitting_ && budget.outputs > 0 && !try_admit(*sequence);
-    if (sequence->running) grant(*sequence, budget);
+  std::ranges::stable_sort(
+      places, {}, [&](size_t place) { return std::pair(priority_of(*line_[place]), rows_left(*line_[place])); });
+  int failures = 0;
+  for (const size_t place : places) {
+    const bool tries = !line_[place]->running && has_slot() && !budget_.spent() && failures < kMaxFailedAdmissions;
+    if (tries && !admit(place, false)) ++failures;
+    if (line_[place]->running) grant(*line_[place]);
   }
 }
 
 // Every chunk is charged for one output, and one that scores a prompt for each further one.
-void Scheduler::grant(Sequence& sequence, Budget& budget) {
-  if (sequence.awaits_last_token()) return;
-  if (sequence.rows == 0) --budget.outputs;
-  int rows = std::min(rows_left(sequence), budget.rows);
+void Scheduler::grant(Sequence& sequence) {
+  if (sequence.sits_out() || (sequence.rows == 0 && budget_.spent())) return;
+  if (sequence.rows == 0) --budget_.outputs;
+  int rows = std::min(rows_left(sequence), budget_.rows);
   if (sequence.scores_prompt()) {
     const int free_rows = std::max(0, sequence.shared->scored + 1 - sequence.computed - sequence.rows);
-    rows = std::min(rows, free_rows + budget.outputs);
-    budget.outputs -= std::max(0, rows - free_rows);
+    rows = std::min(rows, free_rows + budget_.outputs);
+    budget_.outputs -= std::max(0, rows - free_rows);
   }
   sequence.rows += rows;
-  budget.rows -= rows;
+  budget_.rows -= rows;
 }
 
 // Later choices wait for the first to compute the prompt.
 bool Scheduler::may_start(size_t place) const {
   const Sequence& sequence = *line_[place];
-  return admitting_ && !sequence.awaits_last_token() &&
+  return admitting_ && !sequence.sits_out() &&
          (sequence.shared->prefilled || place == 0 || line_[place - 1]->shared != sequence.shared);
 }
 
-std::optional<int64_t> Scheduler::try_admit(Sequence& sequence) {
-  const bool forked = sequence.computed != 0;
-  if (!forked) sequence.computed = cache_.reuse_prefix(sequence.pages, reusable_tokens(sequence));
-  int64_t lacking = cache_.pages_missing(sequence.pages, sequence.length()) - cache_.available();
-  for (const std::shared_ptr<Sequence>& other : line_) lacking += pages_promised(*other);
-  if (lacking > 0 || running_ == limits_.sequences ||
-      cache_.extend(sequence.pages, sequence.computed + 1, copies_) <= sequence.computed) {
-    if (!forked) preempt(sequence);
-    return lacking;
+bool Scheduler::outranks_one_running(const Sequence& sequence) const {
+  for (auto other = line_.rbegin(); priority_of(**other) > priority_of(sequence); ++other) {
+    if ((*other)->running) return true;
   }
+  return false;
+}
+
+bool Scheduler::admit(size_t place, bool in_turn) {
+  Sequence& sequence = *line_[place];
+  const bool forked = sequence.computed != 0;
+  if (!forked) sequence.cached = sequence.computed = cache_.reuse_prefix(sequence.pages, reusable_tokens(sequence));
+  if (in_turn) make_way(place);
+  if (!has_slot() || pages_lacking(sequence) > 0) {
+    // The pool is sure to hold any one sequence, but not the copy that a fork needs.
+    if (!forked || running_ == 0) release(sequence);
+    return false;
+  }
+  cache_.extend(sequence.pages, sequence.computed + 1, copies_);
   sequence.running = true;
   sequence.cached = 0;
   ++running_;
+  promised_pages_ += pages_promised(sequence);
+
   RequestState& shared = *sequence.shared;
   if (!sequence.queue_seconds) sequence.queue_seconds = shared.since_arrival.seconds();
   if (!std::exchange(shared.started, true)) {
@@ -159,48 +168,48 @@ std::optional<int64_t> Scheduler::try_admit(Sequence& sequence) {
     totals_.prefix_queried_tokens += shared.prompt_length;
     totals_.prefix_hit_tokens += sequence.computed;
   }
-  return std::nullopt;
+  return true;
 }
 
-// Admits it at the cost of those with a lower priority, if that can be done.
-bool Scheduler::make_way(size_t place, int64_t lacking) {
-  Sequence& sequence = *line_[place];
-  if (running_ == 0) {
-    // Only choices that wait with their prompt's pages are in the way, and an empty pool holds any one sequence.
-    for (const std::shared_ptr<Sequence>& other : line_) preempt(*other);
-    return !try_admit(sequence);
+void Scheduler::make_way(size_t place) {
+  const Sequence& sequence = *line_[place];
+  int64_t lacking = pages_lacking(sequence);
+  if (lacking > 0) {
+    std::vector<const PageTables*> behind;
+    for (const std::shared_ptr<Sequence>& other : std::span(line_).subspan(place + 1)) {
+      behind.push_back(&other->pages);
+      lacking -= pages_promised(*other);
+    }
+    if (lacking > cache_.pages_held_only_by(behind)) return;
   }
-  if (lacking > pages_behind(place, true)) return false;
-  for (auto victim = line_.rbegin(); priority_of(**victim) > priority_of(sequence); ++victim) {
-    if (!(*victim)->running) continue;
-    preempt(**victim);
-    if (!try_admit(sequence)) return true;
+  for (auto victim = line_.rbegin(); pages_lacking(sequence) > 0 || !has_slot(); ++victim) {
+    if ((*victim)->running || pages_lacking(sequence) > 0) preempt(**victim);
   }
-  return false;
 }
 
 // A prompt is admitted only if all of it will fit, though it takes its pages chunk by chunk.
+int64_t Scheduler::pages_lacking(const Sequence& sequence) const {
+  return cache_.pages_missing(sequence.pages, sequence.length()) + promised_pages_ - cache_.available();
+}
+
 int64_t Scheduler::pages_promised(const Sequence& sequence) const {
   const bool prefills = sequence.running && sequence.length() - sequence.computed > 1;
   return prefills ? cache_.pages_missing(sequence.pages, sequence.length()) : 0;
 }
 
-int64_t Scheduler::pages_behind(size_t place, bool only_lower_priority) const {
-  int64_t pages = 0;
-  for (const std::shared_ptr<Sequence>& other : std::span(line_).subspan(place + 1)) {
-    if (!other->running || (only_lower_priority && priority_of(*other) == priority_of(*line_[place]))) continue;
-    pages += cache_.pages_held_alone(other->pages) + pages_promised(*other);
-  }
-  return pages;
-}
-
 void Scheduler::preempt(Sequence& sequence) {
-  cache_.release(sequence.pages);
-  sequence.computed = 0;
+  promised_pages_ -= pages_promised(sequence);
+  budget_ = {budget_.rows + sequence.rows, budget_.outputs + std::min(sequence.rows, 1)};
   sequence.rows = 0;
+  release(sequence);
   if (!std::exchange(sequence.running, false)) return;
   --running_;
   ++totals_.preemptions;
+}
+
+void Scheduler::release(Sequence& sequence) {
+  cache_.release(sequence.pages);
+  sequence.computed = 0;
 }
 
 Batch Scheduler::launch() {

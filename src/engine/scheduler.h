@@ -26,8 +26,9 @@ struct Batch {
 // Continuous batching with chunked prefill. Sequences stand in line by priority, and then by arrival.
 //
 // Each running sequence gets a row. Half of the remaining rows go to prompts in their order, so that none starves, and
-// the rest to those with the least left to compute, so that a short one need not wait for a long one. When pages run
-// out, the last in line gives up its own and is computed again later.
+// the rest to those with the least left to compute, so that a short one need not wait for a long one. Much shorter
+// ones may also pass a prompt that waits for pages. When pages run out, the last in line gives up its own, and is
+// computed again later.
 class Scheduler {
  public:
   Scheduler(const MemoryPlan& memory, bool prefix_caching);
@@ -47,21 +48,26 @@ class Scheduler {
   struct Budget {
     int rows = 0;
     int outputs = 0;
+
+    bool spent() const { return rows == 0 || outputs == 0; }
   };
 
-  void keep_running(Budget& budget);
-  // Gives the longest prompt that may pass those in line.
-  int serve_in_order(Budget& budget);
-  void serve_shortest(Budget& budget, int longest_passing);
-  static void grant(Sequence& sequence, Budget& budget);
+  void keep_running();
+  // Gives the length of the longest sequence that may pass those in line.
+  int serve_in_order();
+  void serve_shortest(int longest_passing);
+  void grant(Sequence& sequence);
 
   bool may_start(size_t place) const;
-  // Nothing if it now runs. Otherwise the pages that it lacks: 0 or less if only --max-num-seqs is in the way.
-  std::optional<int64_t> try_admit(Sequence& sequence);
-  bool make_way(size_t place, int64_t lacking);
+  bool has_slot() const { return running_ < limits_.sequences; }
+  bool outranks_one_running(const Sequence& sequence) const;
+  // With `in_turn`, those behind it in line give up their pages, if that is enough.
+  bool admit(size_t place, bool in_turn);
+  void make_way(size_t place);
+  int64_t pages_lacking(const Sequence& sequence) const;
   int64_t pages_promised(const Sequence& sequence) const;
-  int64_t pages_behind(size_t place, bool only_lower_priority) const;
   void preempt(Sequence& sequence);
+  void release(Sequence& sequence);
 
   Batch launch();
   void fork_choices(size_t place);
@@ -71,6 +77,8 @@ class Scheduler {
   std::vector<std::shared_ptr<Sequence>> line_;
   int running_ = 0;
   // For the step that is being planned.
+  Budget budget_;
+  int64_t promised_pages_ = 0;
   bool admitting_ = true;
   std::vector<PageCopy> copies_;
   EngineStats totals_;

@@ -44,7 +44,7 @@ struct Sequence {
   bool running = false;
   PageTables pages;
   int computed = 0;  // positions in the cache, once the step in flight is over
-  int cached = 0;    // while it waits: positions that the prefix cache had on its arrival
+  int cached = 0;    // while it waits: positions that the prefix cache had at the last look
   int rows = 0;      // in the step that is being planned
   std::optional<double> queue_seconds;
 
@@ -52,7 +52,8 @@ struct Sequence {
   int prompt_length() const { return shared->prompt_length; }
   int generated() const { return static_cast<int>(tokens.size()) - prompt_length(); }
   int length() const { return static_cast<int>(tokens.size()) + uncommitted; }
-  bool awaits_last_token() const { return uncommitted > 0 && generated() + uncommitted >= request().max_tokens; }
+  // Of the next step, as its last token is on the way.
+  bool sits_out() const { return uncommitted > 0 && generated() + uncommitted >= request().max_tokens; }
   bool scores_prompt() const { return request().prompt_logprobs && shared->scored < prompt_length() - 1; }
 };
 

@@ -85,15 +85,15 @@ class Lowering {
     if (!normed_apart) {
       if (moe.shared) project(shared, std::nullopt, {moe.shared->down}, output, true);
       if (output == residual_) return;
-      all_reduce(branch_, stack_.hidden);
+      all_reduce(branch_);
       return join(block, branch_);
     }
     const BufferRef merged = buffer(Role::merged, stack_.hidden);
-    all_reduce(branch_, stack_.hidden);
+    all_reduce(branch_);
     add(AddOp{branch_, stack_.hidden, norm(moe.experts_output_norm), stack_.hidden, merged, false});
     if (moe.shared) {
       project(shared, std::nullopt, {moe.shared->down}, branch_);
-      all_reduce(branch_, stack_.hidden);
+      all_reduce(branch_);
       add(AddOp{branch_, stack_.hidden, norm(moe.shared_output_norm), stack_.hidden, merged});
     }
     join(block, merged);
@@ -111,7 +111,7 @@ class Lowering {
   MatrixRef embed(MatrixId id, float scale, BufferRef output) {
     const MatrixRef table = matrix(id);
     add(EmbedOp{table, static_cast<int>(shard_[id].rows.first), scale, output});
-    all_reduce(output, static_cast<int>(shard_[id].cols.count));
+    all_reduce(output);
     return table;
   }
 
@@ -161,7 +161,7 @@ class Lowering {
   void close(const BlockSpec& block, BufferRef input, MatrixId id) {
     if (adds_in_place(block)) return project(input, std::nullopt, {id}, residual_, true);
     project(input, std::nullopt, {id}, branch_);
-    all_reduce(branch_, stack_.hidden);
+    all_reduce(branch_);
     join(block, branch_);
   }
 
@@ -178,8 +178,8 @@ class Lowering {
     add(std::move(op));
   }
 
-  void all_reduce(BufferRef values, int width) {
-    if (plan_.options.ranks > 1) add(AllReduceOp{values, width});
+  void all_reduce(BufferRef values) {
+    if (plan_.options.ranks > 1) add(AllReduceOp{values});
   }
 
   void add(Op op) { program_.ops.push_back(std::move(op)); }

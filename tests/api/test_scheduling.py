@@ -125,6 +125,26 @@ def test_a_seed_gives_the_same_alone_and_among_others_on_two_ranks(device):
     assert_seeded_requests_ignore_their_batch("--device", device, "-tp", "2", "--threads", "4")
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("model", ["plain-llama", "seed-gemma4-autoround"])
+def test_choices_share_one_prefill_and_are_what_their_seeds_give_alone(model, device):
+    prompt, sampled = list(range(5, 75)), {"temperature": 1, "max_tokens": 20}
+    with Server(CHECKPOINTS / model, "--device", device, "--no-enable-prefix-caching") as server:
+        choices = server.complete(prompt, n=6, seed=3, ignore_eos=True, return_token_ids=True, **sampled).choices
+        assert server.metric("iteration_tokens_total_sum") == len(prompt) - 1 + 6 * 20
+        alone = [server.tokens(prompt, seed=3 + index, **sampled) for index in range(6)]
+    assert [choice.token_ids for choice in choices] == alone
+
+
+def test_an_urgent_request_takes_the_only_slot():
+    with Server(TINY, "--scheduling-policy", "priority", "--max-num-seqs", "1") as server:
+        alone = server.tokens([7], max_tokens=3)
+        with server.complete([5], stream=True, n=128, max_tokens=255, ignore_eos=True, priority=1) as stream:
+            next(stream)
+            assert server.tokens([7], max_tokens=3, priority=-1) == alone
+            assert server.metric("num_requests_waiting") > 0
+
+
 def test_a_client_that_goes_frees_its_pages():
     with Server(TINY, "--max-num-seqs", "1") as server:
         with server.complete([5], stream=True, n=128, max_tokens=255, ignore_eos=True) as stream:

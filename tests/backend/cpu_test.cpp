@@ -258,16 +258,16 @@ struct Tripling final : Communicator {
   }
 };
 
-TEST(CpuBackend, SumsOnlyTheLeadingColumnsOverRanks) {
+TEST(CpuBackend, SumsABufferOverRanks) {
   const Target target = cpu_targets().back();
   Tripling comm;
   Rig rig(target, 5, &comm);
   const std::vector<float> table = random_floats(int64_t{Rig::kTokens} * 40, 1);
   const Feed values = rig.feed(table, 40);
-  rig.add(AllReduceOp{values.buffer, 25});
+  rig.add(AllReduceOp{values.buffer});
   rig->forward({.tokens = {0, 1, 2, 3, 4}});
   std::vector<float> expected(table.begin(), table.begin() + 200);
-  for (size_t at = 0; at < expected.size(); ++at) expected[at] *= at % 40 < 25 ? 3 : 1;
+  for (float& value : expected) value *= 3;
   EXPECT_EQ(rig.read(values).values, expected);
 }
 

@@ -55,21 +55,21 @@ TEST(CudaLoader, SaysWhyAGpuCannotBeUsed) {
                          {cuda_device_count() != 0 ? "there is no GPU 999" : "--device cpu"}));
 }
 
-// Sums the leading `width` of 40 columns, in steps whose shapes recur, as those that a graph replays do.
-void check_sums(Communicator& comm, int width) {
+// In steps whose shapes recur, as those that a graph replays do.
+void check_sums(Communicator& comm) {
   constexpr int kWidth = 40;
   Rig rig(kGpu, 130, &comm);
   std::vector<float> table(size_t{Rig::kTokens} * kWidth);
   for (size_t index = 0; index < table.size(); ++index) table[index] = static_cast<float>(index * (comm.rank() + 1));
   const Feed values = rig.feed(table, kWidth);
-  rig.add(AllReduceOp{values.buffer, width});
+  rig.add(AllReduceOp{values.buffer});
   for (const int rows : {1, 7, 130, 1, 7, 1, 7}) {
     const Step step = rig.random_step(rows);
     rig->forward(step);
     std::vector<float> expected;
     for (const int32_t token : step.tokens) {
       for (int col = 0; col < kWidth; ++col) {
-        const int factor = col < width ? comm.size() * (comm.size() + 1) / 2 : comm.rank() + 1;
+        const int factor = comm.size() * (comm.size() + 1) / 2;
         expected.push_back(static_cast<float>((token * kWidth + col) * factor));
       }
     }
@@ -80,12 +80,12 @@ void check_sums(Communicator& comm, int width) {
 TEST_F(Gpu, SumsRanksThatShareIt) {
   const std::vector<std::unique_ptr<Communicator>> comms = make_thread_communicators(3);
   std::vector<std::jthread> ranks;
-  for (const std::unique_ptr<Communicator>& comm : comms) ranks.emplace_back([&comm] { check_sums(*comm, 25); });
+  for (const std::unique_ptr<Communicator>& comm : comms) ranks.emplace_back([&comm] { check_sums(*comm); });
 }
 
 TEST_F(Gpu, SumsOneRankThroughNccl) {
   try {
-    check_sums(*make_thread_communicators(1)[0], 25);
+    check_sums(*make_thread_communicators(1)[0]);
   } catch (const Error& error) {
     if (std::string_view(error.what()).starts_with("several GPUs need NCCL")) GTEST_SKIP() << error.what();
     throw;

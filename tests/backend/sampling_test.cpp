@@ -138,11 +138,14 @@ void check_draws(const Target& target, int vocab, bool ties, double allowed = 0)
     Sampling sampling;
     if (allowed != 0) constrain(sampling, draw, vocab, 100, allowed, random);
     const std::vector<LogitEdit> edits = sampling.edits;
-    sampling.rows = {{.wants_logits = true}};
+    const std::vector<uint32_t> mask = sampling.masks;
+    sampling.rows = {{.wants_logits = true}, draw};
     while (sampling.rows.size() < kRows) {
       sampling.rows.push_back(draw);
       sampling.rows.back().first_edit = static_cast<int>(sampling.edits.size());
       sampling.edits.insert(sampling.edits.end(), edits.begin(), edits.end());
+      if (!mask.empty()) sampling.rows.back().first_mask_word = static_cast<int>(sampling.masks.size());
+      sampling.masks.insert(sampling.masks.end(), mask.begin(), mask.end());
     }
     std::vector<int> counts(vocab);
     StepOutput output;

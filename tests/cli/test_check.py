@@ -77,6 +77,17 @@ def test_a_context_that_does_not_fit_says_what_would():
         assert len(server.tokens([5] * (longest - 3), max_tokens=3)) == 3
 
 
+def test_it_says_how_many_of_the_longest_sequences_fit():
+    # Each takes 512 KiB in the two full layers, and a few pages in the sliding one.
+    flags = ("--kv-cache-memory-bytes", "3M", "--dtype", "float32", "--max-model-len", "512")
+    assert check(LAGUNA, *flags)["memory"]["max_concurrency"] == 5
+    assert "sequences of 512 tokens that fit at once: 5\n" in nibble("check", LAGUNA, "--device", "cpu", *flags).stdout
+    with Server(LAGUNA, *flags) as server:
+        assert "room for 5 sequences" in server.log()
+        server.complete([[token] * 500 for token in range(5, 10)], max_tokens=12, ignore_eos=True)
+        assert server.metric("num_preemptions_total") == 0
+
+
 def test_a_context_beyond_the_config_needs_leave():
     assert "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in messages(check(LAGUNA, "--max-model-len", "4K")["problems"])
     environment = os.environ | {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}

@@ -191,8 +191,20 @@ TEST(Scheduler, ShortRequestsPassOneThatWaitsForPagesButCannotStarveIt) {
     rig.add(1000, 20);
     rig.step();
   }
-  EXPECT_LE(steps, 50 + 20);
-  EXPECT_EQ(rig.stats().preemptions, 0);
+  EXPECT_LT(steps, 50);
+}
+
+TEST(Scheduler, OneThatDoesNotFitHoldsUpNoOther) {
+  for (const bool behind_a_prefill : {true, false}) {
+    Rig rig(kLlama, 16 * kGiB);
+    rig.steps_to_first_token(*rig.add(50'000, 1, 0, 7));
+    const auto holder = rig.add(100'000, 50);
+    if (!behind_a_prefill) rig.steps_to_first_token(*holder);
+    rig.step();
+    const auto long_turn = rig.add(50'040, 1, 0, 7);  // some or all of its history is cached
+    EXPECT_EQ(rig.steps_to_first_token(*rig.add(200, 20)), 1);
+    EXPECT_FALSE(long_turn->running);
+  }
 }
 
 TEST(Scheduler, TheLowestPriorityValueGoesFirst) {
@@ -206,7 +218,18 @@ TEST(Scheduler, TheLowestPriorityValueGoesFirst) {
   EXPECT_EQ(rig.stats().preemptions, 0);
 }
 
-TEST(Scheduler, AnUrgentRequestTakesTheSeatOrThePagesOfALessUrgentOne) {
+TEST(Scheduler, AnUrgentRequestGetsIntoAFullBatchThatSharesItsPages) {
+  for (const int prompt : {100, 8000}) {
+    Rig rig(kLlama, kGiB, 64);  // 8,192 tokens
+    rig.steps_to_first_token(*rig.add(5000, 50, 9, 7));
+    for (int i = 1; i < 64; ++i) rig.add(5000, 50, 9, 7);
+    rig.step();
+    ASSERT_EQ(rig.stats().running, 64);
+    EXPECT_LE(rig.steps_to_first_token(*rig.add(prompt, 50, 1)), 1);
+  }
+}
+
+TEST(Scheduler, AnUrgentRequestTakesTheSlotOrThePagesOfALessUrgentOne) {
   for (const auto& [sequences, prompt] : {std::pair{2, 100}, {256, 4000}}) {
     Rig rig(kLlama, kGiB, sequences);  // 8,192 tokens
     const auto least = rig.add(prompt, 50, 9);

@@ -95,7 +95,7 @@ class CpuExecutable final : public Executable {
   void run(const MoeOp& op) { moe_.run(op, rows_); }
 
   void run(const AddOp& op) {
-    const int run = op.norm && op.norm_width != 0 ? op.norm_width : op.width;
+    const int run = op.norm ? op.norm_width : op.width;
     const float scale = op.scale == kAbsent ? 1 : *context_.values(op.scale);
     context_.for_each(rows_, op.width, [&](int64_t row, int thread) {
       auto* added = row_scratch_[thread].fit<float>(op.width);
@@ -117,13 +117,7 @@ class CpuExecutable final : public Executable {
   }
 
   void run(const AllReduceOp& op) {
-    if (comm_ == nullptr) return;
-    const int64_t width = op.width;
-    if (width == context_.stride(op.values))
-      return comm_->all_reduce(std::span(context_.row(op.values, 0), rows_ * width));
-    std::vector<float> sums = read(op.values, op.width);
-    comm_->all_reduce(sums);
-    write(op.values, op.width, sums);
+    if (comm_ != nullptr) comm_->all_reduce(std::span(context_.row(op.values, 0), rows_ * context_.stride(op.values)));
   }
 
   void run(const LogitsOp& op) { head_.run(op, step_->output_rows); }

@@ -11,6 +11,8 @@ namespace {
 constexpr int64_t kWordBytes = 4;
 // Work is split only as far as its partial sums fit, so this bounds memory and not what can run.
 constexpr int64_t kPartialSumBytes = int64_t{32} << 20;
+// For each row, beside a mask. More make the area grow.
+constexpr int64_t kUsualEditBytes = 16 << 10;
 
 int64_t step_bytes(const StepLimits& limits) {
   const int64_t sequence_words = int64_t{limits.sequences} * (4 + limits.cache_groups);
@@ -50,6 +52,7 @@ ScratchSizes Costs::scratch_sizes(const WorkShape& work, const StepLimits& limit
           .expert_hidden = choices * work.expert_width * activation_bytes(),
           .expert_outputs = choices * hidden * activation_bytes(),
           .logits = int64_t{limits.output_rows} * work.vocab * kWordBytes,
+          .sampling = int64_t{limits.output_rows} * (work.whole_vocab / 8 + kUsualEditBytes),
           .joined_logits =
               work.whole_vocab == work.vocab ? 0 : int64_t{limits.output_rows} * work.whole_vocab * kWordBytes};
 }
@@ -57,7 +60,7 @@ ScratchSizes Costs::scratch_sizes(const WorkShape& work, const StepLimits& limit
 int64_t Costs::scratch_bytes(const WorkShape& work, const StepLimits& limits) const {
   const ScratchSizes sizes = scratch_sizes(work, limits);
   return sizes.step + sizes.staged + sizes.partial_sums + sizes.rotation + sizes.queries + sizes.routing +
-         sizes.expert_hidden + sizes.expert_outputs + sizes.logits + sizes.joined_logits;
+         sizes.expert_hidden + sizes.expert_outputs + sizes.logits + sizes.sampling + sizes.joined_logits;
 }
 
 }  // namespace nibble::cuda

@@ -17,6 +17,7 @@ struct ScratchSizes {
   int64_t expert_hidden = 0;   // a row for each choice of an expert
   int64_t expert_outputs = 0;  // likewise
   int64_t logits = 0;
+  int64_t sampling = 0;       // what the rows want back
   int64_t joined_logits = 0;  // all the ranks' parts, side by side
 };
 

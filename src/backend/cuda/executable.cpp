@@ -71,7 +71,9 @@ class CudaExecutable final : public Executable {
     }
     const int padded = std::min({graph_rows(own_rows_), limits_.tokens, limits_.sequences, limits_.output_rows});
     step_ = uploader_.upload(step, std::max(padded, own_rows_));
-    graphs_.run(gpu_.stream(), {rows(), step_.view.least_splits}, launch_all);
+    graphs_.run(gpu_.stream(), {rows(), step_.view.least_splits}, launch_all, [&] {
+      if (device_.all_reduce != nullptr) device_.all_reduce->finish_allocating();
+    });
   }
 
   void sample(const Sampling& sampling) override {
@@ -153,7 +155,7 @@ class CudaExecutable final : public Executable {
   void run(const MoeOp& op) { moe_.run(op, expert_sets_.at(&op), storage_, step_); }
 
   void run(const AddOp& op) {
-    const int run_width = op.norm && op.norm_width != 0 ? op.norm_width : op.width;
+    const int run_width = op.norm ? op.norm_width : op.width;
     add_rows(gpu_.launcher(),
              {storage_.buffers[op.input], storage_.norm(op.norm), op.width, run_width, storage_.buffers[op.output],
               op.accumulate, storage_.values(op.scale)},
@@ -166,7 +168,8 @@ class CudaExecutable final : public Executable {
   }
 
   void run(const AllReduceOp& op) {
-    if (device_.all_reduce != nullptr) device_.all_reduce->sum(storage_.buffers[op.values], rows(), op.width);
+    const Rows& values = storage_.buffers[op.values];
+    if (device_.all_reduce != nullptr) device_.all_reduce->sum(values.data, int64_t{rows()} * values.stride);
   }
 
   void run(const LogitsOp& op) {

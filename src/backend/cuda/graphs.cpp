@@ -28,7 +28,7 @@ int graph_rows(int rows) {
   return align_up(rows, rows <= 16 ? 4 : rows <= 64 ? 8 : rows <= 128 ? 16 : 32);
 }
 
-void Graphs::run(cudaStream_t stream, const Shape& shape, FunctionRef<void()> launches) {
+void Graphs::run(cudaStream_t stream, const Shape& shape, FunctionRef<void()> launches, FunctionRef<void()> recorded) {
   const auto [entry, first_time] = graphs_.try_emplace(shape);
   // The first step of a shape runs directly. It loads kernels and may allocate, which a recording could not.
   if (first_time) return launches();
@@ -36,6 +36,7 @@ void Graphs::run(cudaStream_t stream, const Shape& shape, FunctionRef<void()> la
     cudaGraphExec_t graph = nullptr;
     check(cudaGraphInstantiate(&graph, record(stream, launches).get(), 0), kRecording);
     entry->second.reset(graph);
+    recorded();
   }
   check(cudaGraphLaunch(entry->second.get(), stream), "replaying a graph");
 }

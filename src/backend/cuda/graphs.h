@@ -11,13 +11,14 @@ namespace nibble::cuda {
 // Batches share graphs by being padded to one of a few sizes.
 int graph_rows(int rows);
 
-// Records the launches of each shape of step, and replays them. What it does depends only on the steps so far, so
-// every rank records and replays together, as NCCL requires.
+// CUDA graphs. Records the launches of each shape of step, and replays them. What it does depends only on the steps so
+// far, so every rank records and replays together, as NCCL requires.
 class Graphs {
  public:
   using Shape = std::pair<int, int>;
 
-  void run(cudaStream_t stream, const Shape& shape, FunctionRef<void()> launches);
+  // `recorded` is called between making a graph and its first launch.
+  void run(cudaStream_t stream, const Shape& shape, FunctionRef<void()> launches, FunctionRef<void()> recorded);
 
  private:
   std::map<Shape, Owned<cudaGraphExec_t, cudaGraphExecDestroy>> graphs_;

@@ -40,7 +40,7 @@ void wait_for_change(const std::atomic<uint32_t>& value, uint32_t old) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : shares_(std::max(threads, 1)) {
+ThreadPool::ThreadPool(int threads) : runs_(std::max(threads, 1)) {
   for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { work(thread); });
 }
 
@@ -62,8 +62,8 @@ void ThreadPool::for_each(int64_t count, Task task) {
   int64_t start = 0;
   for (int thread = 0; thread < size(); ++thread) {
     const int64_t end = (count * (thread + 1) + size() - 1) / size();
-    shares_[thread].end = end;
-    shares_[thread].left.store(end - std::exchange(start, end), std::memory_order_release);
+    runs_[thread].end = end;
+    runs_[thread].left.store(end - std::exchange(start, end), std::memory_order_release);
   }
   ++job_;
   job_.notify_all();
@@ -86,12 +86,12 @@ void ThreadPool::work(int thread) {
 
 void ThreadPool::drain(int thread) {
   int64_t done = 0;
-  for (size_t offset = 0; offset < shares_.size(); ++offset) {
-    Share& share = shares_[(thread + offset) % shares_.size()];
-    while (share.left.load(std::memory_order_relaxed) > 0) {
-      const int64_t left = share.left.fetch_sub(1, std::memory_order_acquire);
+  for (size_t offset = 0; offset < runs_.size(); ++offset) {
+    Run& run = runs_[(thread + offset) % runs_.size()];
+    while (run.left.load(std::memory_order_relaxed) > 0) {
+      const int64_t left = run.left.fetch_sub(1, std::memory_order_acquire);
       if (left <= 0) break;
-      run_task(share.end - left, thread);
+      run_task(run.end - left, thread);
       ++done;
     }
   }

@@ -32,7 +32,7 @@ class ThreadPool {
  private:
   // A thread's run of the current job. Whoever lowers `left` from above 0 owns that index, and until it is done the
   // job cannot end: only then may the job's other fields be read.
-  struct alignas(64) Share {
+  struct alignas(64) Run {
     std::atomic<int64_t> left{0};
     int64_t end = 0;
   };
@@ -41,7 +41,7 @@ class ThreadPool {
   void drain(int thread);
   void run_task(int64_t index, int thread);
 
-  std::vector<Share> shares_;
+  std::vector<Run> runs_;
   std::mutex failure_mutex_;
   std::exception_ptr failure_;
   std::atomic<bool> failed_{false};

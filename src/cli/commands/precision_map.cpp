@@ -12,18 +12,18 @@ namespace {
 template <class Key, class Value>
 class Grouping {
  public:
-  using Group = std::pair<Key, std::vector<Value>>;
+  using Entry = std::pair<Key, std::vector<Value>>;
 
   void add(const Key& key, Value value) {
-    auto group = std::ranges::find(groups_, key, &Group::first);
+    auto group = std::ranges::find(groups_, key, &Entry::first);
     if (group == groups_.end()) group = groups_.insert(group, {key, {}});
     group->second.push_back(std::move(value));
   }
 
-  const std::vector<Group>& groups() const { return groups_; }
+  const std::vector<Entry>& groups() const { return groups_; }
 
  private:
-  std::vector<Group> groups_;
+  std::vector<Entry> groups_;
 };
 
 std::string describe_copies(const std::vector<QuantMatrix>& copies) {

@@ -124,10 +124,14 @@ int64_t PagedCache::pages_missing(const PageTables& own, int length) const {
          (own.borrows_last ? std::ssize(own.tables) : 0);
 }
 
-int64_t PagedCache::pages_held_alone(const PageTables& own) const {
+int64_t PagedCache::pages_held_only_by(std::span<const PageTables* const> holders) const {
+  std::unordered_map<int32_t, int> shared;
   int64_t pages = 0;
-  for (const PageTables::Table& table : own.tables) {
-    pages += std::ranges::count_if(table.pages, [&](int32_t page) { return pool_.holders(page) == 1; });
+  for (const PageTables* holder : holders) {
+    for (const PageTables::Table& table : holder->tables) {
+      pages += std::ranges::count_if(
+          table.pages, [&](int32_t page) { return pool_.holders(page) == 1 || ++shared[page] == pool_.holders(page); });
+    }
   }
   return pages;
 }

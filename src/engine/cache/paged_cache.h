@@ -55,8 +55,8 @@ class PagedCache {
 
   // How many more pages it needs to reach this length.
   int64_t pages_missing(const PageTables& own, int length) const;
-  // How many release() would make available.
-  int64_t pages_held_alone(const PageTables& own) const;
+  // How many would become available if all these were released.
+  int64_t pages_held_only_by(std::span<const PageTables* const> holders) const;
   int available() const { return pool_.available(); }
   double usage() const { return static_cast<double>(pool_.held()) / pool_.size(); }
 

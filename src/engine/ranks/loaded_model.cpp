@@ -88,16 +88,25 @@ void LoadedModel::give_up() {
   }
 }
 
-void LoadedModel::forward(const Step& step) try { leader_->forward(step); } catch (const std::exception&) {
-  give_up();
+template <class Call>
+auto LoadedModel::or_give_up(const Call& call) {
+  try {
+    return call();
+  } catch (const std::exception&) {
+    give_up();
+  }
 }
 
-void LoadedModel::sample(const Sampling& sampling) try { leader_->sample(sampling); } catch (const std::exception&) {
-  give_up();
+void LoadedModel::forward(const Step& step) {
+  or_give_up([&] { leader_->forward(step); });
 }
 
-StepOutput LoadedModel::output() try { return leader_->output(); } catch (const std::exception&) {
-  give_up();
+void LoadedModel::sample(const Sampling& sampling) {
+  or_give_up([&] { leader_->sample(sampling); });
+}
+
+StepOutput LoadedModel::output() {
+  return or_give_up([&] { return leader_->output(); });
 }
 
 void follow_mpi_leader(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options,

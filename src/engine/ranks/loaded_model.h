@@ -31,6 +31,8 @@ class LoadedModel final : public ModelRunner {
                        const RankInfo& info);
   // Called in a catch block. Tells the other ranks, and rethrows with the name of the rank that failed.
   [[noreturn]] void give_up();
+  template <class Call>
+  auto or_give_up(const Call& call);
 
   ExitDeadline deadline_;                             // first, so that it outlasts the ranks
   std::vector<std::unique_ptr<Communicator>> comms_;  // rank 0's first

@@ -65,7 +65,8 @@ void Rank::forward(const Step& step) {
 }
 
 void Rank::sample(const Sampling& sampling) {
-  if (comm_ != nullptr) comm_->all_gather(serialize(sampling));
+  // Only this rank chooses tokens, so the others need no edits or masks.
+  if (comm_ != nullptr) comm_->all_gather(serialize(Sampling{sampling.rows}));
   executable_->sample(sampling);
 }
 

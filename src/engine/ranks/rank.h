@@ -18,7 +18,7 @@ struct RankInfo {
 // One rank's device and its share of the model. Rank 0 leads each step, and the others follow it.
 class Rank final : public ModelRunner {
  public:
-  // Every rank of the group must be constructed. Rank 0 is the first to throw a problem with memory.
+  // Every rank must be constructed. Rank 0 is the first to throw a problem with memory.
   Rank(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options, const RankInfo& info);
 
   const MemoryPlan& memory() const { return memory_; }

@@ -8,7 +8,7 @@
 namespace nibble {
 namespace {
 
-constexpr float kMinTemperature = 1e-5F;  // any lower is greedy
+constexpr float kGreedyBelow = 1e-5F;
 
 bool is_empty(std::span<const uint32_t> mask) {
   return std::ranges::all_of(mask, [](uint32_t word) { return word == 0; });
@@ -19,6 +19,13 @@ bool is_empty(std::span<const uint32_t> mask) {
 void SamplingBuilder::clear() {
   std::apply([](auto&... lists) { (lists.clear(), ...); }, Sampling::fields(sampling_));
   top_logprobs_ = 0;
+  edits_end_ = masks_end_ = 0;
+}
+
+void SamplingBuilder::add_unused() {
+  sampling_.edits.resize(edits_end_);
+  sampling_.masks.resize(masks_end_);
+  add({}, std::nullopt);
 }
 
 void SamplingBuilder::add_score(int32_t token, int alternatives) { add({.given_token = token}, alternatives); }
@@ -27,7 +34,7 @@ void SamplingBuilder::add_score(int32_t token, int alternatives) { add({.given_t
 void SamplingBuilder::add_next_token(Sequence& sequence) {
   const Request& request = sequence.request();
   const SamplingParams& params = request.sampling;
-  SamplingRow row{.temperature = params.temperature < kMinTemperature ? 0 : params.temperature,
+  SamplingRow row{.temperature = params.temperature < kGreedyBelow ? 0 : params.temperature,
                   .top_p = params.top_p,
                   .top_k = params.top_k,
                   .min_p = params.min_p,
@@ -51,6 +58,8 @@ void SamplingBuilder::add(SamplingRow row, std::optional<int> alternatives) {
     top_logprobs_ += row.logprobs;
   }
   sampling_.rows.push_back(row);
+  edits_end_ = sampling_.edits.size();
+  masks_end_ = sampling_.masks.size();
 }
 
 int SamplingBuilder::add_mask(std::span<const uint32_t> allowed, std::span<const int32_t> forbidden) {

@@ -13,8 +13,8 @@ class SamplingBuilder {
   const Sampling& sampling() const { return sampling_; }
   void clear();
 
-  // The row's result will be ignored.
-  void add_unused() { sampling_.rows.emplace_back(); }
+  // The row's result will be ignored. It also takes the place of one that could not be added.
+  void add_unused();
   void add_score(int32_t token, int alternatives);
   // Throws an Error, with no row added, if the sequence's filter fails or allows no token.
   void add_next_token(Sequence& sequence);
@@ -26,6 +26,9 @@ class SamplingBuilder {
   int vocab_;
   Sampling sampling_;
   int top_logprobs_ = 0;
+  // After the last whole row.
+  size_t edits_end_ = 0;
+  size_t masks_end_ = 0;
 };
 
 }  // namespace nibble

@@ -117,11 +117,10 @@ struct ModulateOp {
   int first_factor = 0;
 };
 
-// Sums the leading columns of a float32 buffer over the ranks, in place.
+// Sums a whole float32 buffer over the ranks, in place.
 struct AllReduceOp {
   static constexpr std::string_view kName = "all-reduce";
   BufferRef values = kAbsent;
-  int width = 0;
 };
 
 // logits = head norm(input), for the step's output rows only; then cap * tanh(logits / cap) unless the cap is 0.

@@ -13,8 +13,6 @@
 namespace nibble::cuda {
 namespace {
 
-constexpr const char* kCopying = "copying values to sum over ranks";
-
 // The little of NCCL's interface that is needed, which has not changed since its version 2.
 struct Nccl {
   struct Id {
@@ -27,6 +25,7 @@ struct Nccl {
   int (*get_unique_id)(Id*) = nullptr;
   int (*init_rank)(Handle*, int ranks, Id id, int rank) = nullptr;
   int (*all_reduce)(const void* from, void* to, size_t count, int type, int op, Handle, cudaStream_t) = nullptr;
+  int (*get_async_error)(Handle, int* result) = nullptr;
   int (*abort)(Handle) = nullptr;
   const char* (*error_string)(int) = nullptr;
 
@@ -42,6 +41,7 @@ struct Nccl {
     find(get_unique_id, "ncclGetUniqueId");
     find(init_rank, "ncclCommInitRank");
     find(all_reduce, "ncclAllReduce");
+    find(get_async_error, "ncclCommGetAsyncError");
     find(abort, "ncclCommAbort");
     find(error_string, "ncclGetErrorString");
   }
@@ -53,7 +53,7 @@ struct Nccl {
 
 class NcclAllReduce final : public AllReduce {
  public:
-  NcclAllReduce(Gpu& gpu, Communicator& comm) : AllReduce(comm), gpu_(gpu), packed_(gpu, 0) {
+  NcclAllReduce(Gpu& gpu, Communicator& comm) : AllReduce(comm), gpu_(gpu) {
     Nccl::Id id{};
     if (comm.rank() == 0) nccl_.check(nccl_.get_unique_id(&id), "starting");
     std::ranges::copy(comm.all_gather(id.bytes)[0], id.bytes.begin());
@@ -67,55 +67,44 @@ class NcclAllReduce final : public AllReduce {
 
   bool can_be_recorded() const override { return true; }
 
-  void sum(const Rows& values, int rows, int width) override {
-    const size_t count = size_t{1} * rows * width;
-    if (rows == 1 || width == values.stride) return reduce(values.data, count);
-    const size_t row_bytes = width * sizeof(float);
-    const size_t pitch = values.stride * sizeof(float);
-    std::byte* packed = packed_.take(static_cast<int64_t>(rows * row_bytes));
-    check(cudaMemcpy2DAsync(packed, row_bytes, values.data, pitch, row_bytes, rows, cudaMemcpyDefault, gpu_.stream()),
-          kCopying);
-    reduce(packed, count);
-    check(cudaMemcpy2DAsync(values.data, pitch, packed, row_bytes, row_bytes, rows, cudaMemcpyDefault, gpu_.stream()),
-          kCopying);
-  }
-
- private:
-  void reduce(std::byte* values, size_t count) {
+  void sum(void* values, int64_t count) override {
     nccl_.check(nccl_.all_reduce(values, values, count, Nccl::kFloat32, Nccl::kSum, communicator_, gpu_.stream()),
                 "summing over ranks");
   }
 
-  Gpu& gpu_;
-  Nccl nccl_;
-  Nccl::Handle communicator_ = nullptr;
-  ScratchArea packed_;
-};
-
-class HostAllReduce final : public AllReduce {
- public:
-  HostAllReduce(Gpu& gpu, Communicator& comm) : AllReduce(comm), gpu_(gpu), comm_(comm) {}
-
-  bool can_be_recorded() const override { return false; }
-
-  void sum(const Rows& values, int rows, int width) override {
-    host_.resize(size_t{1} * rows * width);
-    const size_t row_bytes = width * sizeof(float);
-    const size_t pitch = values.stride * sizeof(float);
-    check(cudaMemcpy2DAsync(host_.data(), row_bytes, values.data, pitch, row_bytes, rows, cudaMemcpyDefault,
-                            gpu_.stream()),
-          kCopying);
-    gpu_.wait();
-    comm_.all_reduce(host_);
-    check(cudaMemcpy2DAsync(values.data, pitch, host_.data(), row_bytes, row_bytes, rows, cudaMemcpyDefault,
-                            gpu_.stream()),
-          kCopying);
-    gpu_.wait();
+  void check_health() const override {
+    int result = 0;
+    nccl_.check(nccl_.get_async_error(communicator_, &result), "reporting its state");
+    nccl_.check(result, "summing over ranks");
   }
 
  private:
   Gpu& gpu_;
-  Communicator& comm_;
+  Nccl nccl_;
+  Nccl::Handle communicator_ = nullptr;
+};
+
+class HostAllReduce final : public AllReduce {
+ public:
+  HostAllReduce(Gpu& gpu, Communicator& comm) : AllReduce(comm), gpu_(gpu) {}
+
+  bool can_be_recorded() const override { return false; }
+
+  void sum(void* values, int64_t count) override {
+    host_.resize(count);
+    copy(host_.data(), values);
+    comm().all_reduce(host_);
+    copy(values, host_.data());
+  }
+
+ private:
+  void copy(void* to, const void* from) const {
+    check(cudaMemcpyAsync(to, from, host_.size() * sizeof(float), cudaMemcpyDefault, gpu_.stream()),
+          "copying values to sum over ranks");
+    gpu_.wait();
+  }
+
+  Gpu& gpu_;
   std::vector<float> host_;
 };
 

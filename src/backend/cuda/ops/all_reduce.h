@@ -3,22 +3,28 @@
 #include <memory>
 
 #include "backend/cuda/gpu.h"
-#include "backend/cuda/kernels/views.h"
 #include "parallel/communicator.h"
 
 namespace nibble::cuda {
 
-// Sums float32 rows over a communicator's ranks.
+// Sums floats in the GPUs' memory over a communicator's ranks.
 class AllReduce {
  public:
-  explicit AllReduce(const Communicator& comm) : rank(comm.rank()), ranks(comm.size()) {}
+  explicit AllReduce(Communicator& comm) : comm_(comm) {}
   virtual ~AllReduce() = default;
 
+  Communicator& comm() const { return comm_; }
   virtual bool can_be_recorded() const = 0;
-  virtual void sum(const Rows& values, int rows, int width) = 0;
+  virtual void sum(void* values, int64_t count) = 0;
+  // Throws an Error if a sum that was started can no longer end.
+  virtual void check_health() const {}
 
-  const int rank;
-  const int ranks;
+  // Allocating can wait for the kernels of other GPUs, and NCCL's wait for this rank. So ranks allocate at the same
+  // points, and call this before the next sum.
+  void finish_allocating() const { comm_.all_gather({}); }
+
+ private:
+  Communicator& comm_;
 };
 
 // Every rank calls this together. It gives NCCL if each has a GPU to itself, even if there is one rank. NCCL refuses

@@ -24,16 +24,17 @@ class Sampler {
   const float* sampled() const { return sampled_; }
 
  private:
-  // Pinned memory that grows, and then loses what it held.
-  struct PinnedArea {
-    PinnedBytes data;
-    int64_t size = 0;
-
-    template <class T>
-    std::span<T> fit(int64_t count);
+  // The bytes that a Sampling takes in each area.
+  struct Sizes {
+    int64_t upload = 0;
+    int64_t top_logprobs = 0;
+    int64_t logits = 0;
   };
 
   bool leads() const { return shard_.rank == 0; }
+  Sizes sizes_of(const Sampling& sampling) const;
+  void reserve(const Sizes& needed);
+  void wait() const;
   int upload(const Sampling& sampling, SampleArgs& args);
   void join_ranks(SampleArgs& args, int rows, int joined_rows);
   void fetch_logits(const Rows& logits);
@@ -52,12 +53,13 @@ class Sampler {
   Stream upload_stream_ = make_stream();
   Event uploaded_ = make_event();
   Event done_ = make_event();
-  PinnedArea staged_;
-  ScratchArea received_;
+  Sizes reserved_;
+  PinnedBytes staged_;
+  DeviceBytes received_;
   // The kernel writes the first two itself, which saves a copy.
-  PinnedArea tokens_;
-  PinnedArea top_logprobs_;
-  PinnedArea logits_;
+  PinnedBytes tokens_;
+  PinnedBytes top_logprobs_;
+  PinnedBytes logits_;
   StepOutput output_;
 };
 

@@ -191,10 +191,10 @@ __device__ __forceinline__ void merge_and_write(const DecodeArgs& args, const Ta
   using Shared = SharedLayout<Tiling>;
   constexpr int kQuads = Tiling::kValueDims / 4;
   const Attention& attention = args.attention;
-  const unsigned group = blockIdx.z * gridDim.y + blockIdx.y;
+  const unsigned tile = blockIdx.z * gridDim.y + blockIdx.y;
   const auto stored = [&](unsigned split, int head) {
     return reinterpret_cast<float4*>(args.partial_sums) +
-           ((group * gridDim.x + split) * args.tile_heads + head) * (kQuads + 1);
+           ((tile * gridDim.x + split) * args.tile_heads + head) * (kQuads + 1);
   };
   const auto first_dim = [&](int index) { return task.part * Tiling::kValueDims + index % kQuads * 4; };
 
@@ -213,7 +213,7 @@ __device__ __forceinline__ void merge_and_write(const DecodeArgs& args, const Ta
     stored(blockIdx.x, head)[index % kQuads] = partial.sums;
     if (index % kQuads == 0) stored(blockIdx.x, head)[kQuads] = {partial.most, partial.total, 0, 0};
   }
-  if (task.splits == 1 || !is_last_block(args.counters + group, task.splits)) return;
+  if (task.splits == 1 || !is_last_block(args.counters + tile, task.splits)) return;
 
   for (int index = thread_index(); index < task.heads * kQuads; index += block_threads()) {
     const int head = index / kQuads;
@@ -299,17 +299,17 @@ void attend_decode(Launcher& launcher, const Attention& attention, const Partial
     const DecodeArgs args{attention, divide_up(ratio, kWarpQueries), std::min(ratio, int{kWarpQueries}),
                           partial_sums.data, counters};
     const int columns = attention.math.kv_heads * args.head_tiles * Tiling::kParts;
-    const int groups = columns * attention.step.decoding;
+    const int tiles = columns * attention.step.decoding;
     const int budget = limits.hopper && Tiling::kDims <= 256 ? limits.half_shared_bytes() : limits.block_shared_bytes;
     // Many short blocks end more evenly than a few long ones.
-    const int wanted_warps = groups > 2 * limits.multiprocessors ? kMaxWarps / 2 : kMaxWarps;
+    const int wanted_warps = tiles > 2 * limits.multiprocessors ? kMaxWarps / 2 : kMaxWarps;
     const int warps = std::min((budget - Shared::kWarpsAt) / Shared::kWarpBytes, wanted_warps);
 
-    const int64_t split_floats = int64_t{groups} * args.tile_heads * (Tiling::kValueDims + 4);
-    const int room = groups > kAttentionCounters
+    const int64_t split_floats = int64_t{tiles} * args.tile_heads * (Tiling::kValueDims + 4);
+    const int room = tiles > kAttentionCounters
                          ? 1
                          : static_cast<int>(std::clamp<int64_t>(partial_sums.capacity / split_floats, 1, kMaxSplits));
-    const int splits = std::min(std::max(2 * limits.multiprocessors / groups, attention.step.least_splits), room);
+    const int splits = std::min(std::max(2 * limits.multiprocessors / tiles, attention.step.least_splits), room);
     launcher.launch(decode_kernel<Tiling>,
                     {dim3(splits, columns, attention.step.decoding), warps * kWarpLanes,
                      Shared::kWarpsAt + warps * Shared::kWarpBytes},

@@ -3,6 +3,7 @@
 #include "backend/cuda/kernels/gemm/gemm.h"
 #include "backend/cuda/kernels/gemm/product_io.cuh"
 
+// The second half of split-K: adds up the partial sums of a product whose columns were split between blocks.
 namespace nibble::cuda {
 namespace {
 

@@ -30,15 +30,15 @@ __device__ __forceinline__ uint32_t largest_of(uint32_t value) {
 }
 
 // A token and its logit, as a number that is larger for a better token. 0 is none.
-struct Candidate {
+struct TokenKey {
   uint64_t bits = 0;
 
-  __device__ __forceinline__ static Candidate of(int token, float logit) {
+  __device__ __forceinline__ static TokenKey of(int token, float logit) {
     return {uint64_t{sort_key(logit)} << 32 | ~static_cast<uint32_t>(token)};
   }
   __device__ __forceinline__ int token() const { return static_cast<int>(~bits); }
   __device__ __forceinline__ float logit() const { return from_sort_key(static_cast<uint32_t>(bits >> 32)); }
-  __device__ __forceinline__ void meet(Candidate other) { bits = other.bits > bits ? other.bits : bits; }
+  __device__ __forceinline__ void meet(TokenKey other) { bits = other.bits > bits ? other.bits : bits; }
 };
 
 __device__ __forceinline__ uint64_t warp_largest(uint64_t own) {
@@ -46,7 +46,7 @@ __device__ __forceinline__ uint64_t warp_largest(uint64_t own) {
   return uint64_t{high} << 32 | __reduce_max_sync(kAllLanes, own >> 32 == high ? static_cast<uint32_t>(own) : 0);
 }
 
-__device__ __forceinline__ Candidate best_of(Candidate own) {
+__device__ __forceinline__ TokenKey best_of(TokenKey own) {
   return {reduce_block(own.bits, [](uint64_t bits) { return warp_largest(bits); })};
 }
 
@@ -163,7 +163,7 @@ __device__ __forceinline__ int draw(const Logits& logits, const SamplingRow& row
 }
 
 // Edits are made in place and then undone, with each keeping the old logit meanwhile. That is far less than a copy.
-__device__ __forceinline__ int choose(const SampleArgs& args, Logits logits, const SamplingRow& row, Candidate best) {
+__device__ __forceinline__ int choose(const SampleArgs& args, Logits logits, const SamplingRow& row, TokenKey best) {
   LogitEdit* edits = args.edits + row.first_edit;
   if (row.changes_logits()) {
     for (int i = thread_index(); i < row.edits; i += kThreads) {
@@ -174,7 +174,7 @@ __device__ __forceinline__ int choose(const SampleArgs& args, Logits logits, con
     __syncthreads();
     if (row.first_mask_word != kAbsent) logits.mask = args.masks + row.first_mask_word;
     best = {};
-    logits.for_own({}, [&](int token, float logit) { best.meet(Candidate::of(token, logit)); });
+    logits.for_own({}, [&](int token, float logit) { best.meet(TokenKey::of(token, logit)); });
     best = best_of(best);
   }
   const int token = row.temperature == 0 ? best.token() : draw(logits, row, best.logit());
@@ -189,20 +189,20 @@ __device__ __forceinline__ SampledToken score(const Logits& logits, int token, f
   const float chosen = logits.values[token];
   float mass = 0;
   int ahead = 0;
-  Candidate own;
+  TokenKey own;
   logits.for_own({}, [&](int other, float logit) {
     mass += fast_exp2((logit - best) * kLog2E);
     ahead += logit > chosen ? 1 : 0;
-    own.meet(Candidate::of(other, logit));
+    own.meet(TokenKey::of(other, logit));
   });
   const float log_total = logf(total_of(mass));
   for (int place = 0; place < count; ++place) {
-    const Candidate winner = best_of(own);
+    const TokenKey winner = best_of(own);
     const int thread = winner.token() % kThreads;
     if (thread / kWarpLanes != warp_index()) continue;
-    Candidate next;
+    TokenKey next;
     for (int other = thread + lane_index() * kThreads; other < logits.vocab; other += kWarpLanes * kThreads) {
-      const Candidate rival = Candidate::of(other, logits.values[other]);
+      const TokenKey rival = TokenKey::of(other, logits.values[other]);
       if (rival.bits < winner.bits) next.meet(rival);
     }
     next = {warp_largest(next.bits)};
@@ -216,12 +216,12 @@ __device__ __forceinline__ SampledToken score(const Logits& logits, int token, f
 __global__ void __launch_bounds__(kThreads) sample_kernel(const __grid_constant__ SampleArgs args) {
   begin_kernel();
   const int index = static_cast<int>(blockIdx.x);
-  Candidate best;
+  TokenKey best;
   bool finite = true;
   for (int rank = 0; rank < args.ranks; ++rank) {
     const BestToken theirs = args.best[index * args.ranks + rank];
     finite = finite && theirs.token != kNonFiniteLogits;
-    best.meet(Candidate::of(static_cast<int>(theirs.token), theirs.logit));
+    best.meet(TokenKey::of(static_cast<int>(theirs.token), theirs.logit));
   }
   SampledToken result{finite ? best.token() : kNonFiniteLogits};
   if (finite && args.tasks != nullptr && args.tasks[index].logits_row != kAbsent) {
