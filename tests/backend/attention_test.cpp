@@ -265,6 +265,10 @@ TEST_P(Ops, AttentionOptions) {
     layer.math.kv_source = KvSource::v_from_k;
   });
   check_with("weighted v norm", [](PlainAttention& layer) { layer.v_norm = random_norm(32, 3); });
+  check_with("keys and values beyond float16's range", [](PlainAttention& layer) {
+    layer.k_norm = layer.v_norm = PlainNorm{std::vector<float>(32, 1e6F), 1e-6F};
+    layer.math.score_scale *= 1e-6F;
+  });
   check_with("gate per head", [](PlainAttention& layer) { layer.math.gate = OutputGate::per_head; });
   check_with("gate per element", [](PlainAttention& layer) { layer.math.gate = OutputGate::per_element; }, true);
   check_with("shared cache", add_norms, true);

@@ -58,11 +58,10 @@ std::string Target::name() const {
 
 Rounding Target::rounding() const {
   constexpr double kFloat32 = 0x1p-20;  // sixteen roundings, all the same way
-  constexpr double kF16 = 0x1p-11;
   constexpr double kBfloat16 = 0x1p-8;
   if (precision == Precision::float32) return {kFloat32, kFloat32, kFloat32, kFloat32};
   if (gpu()) return {kFloat32, kBfloat16, kBfloat16, kBfloat16};
-  return {kFloat32, kFloat32, kFloat32, kF16, true};
+  return {kFloat32, kFloat32, kFloat32, kBfloat16, true};
 }
 
 std::vector<Target> cpu_targets() {

@@ -85,7 +85,7 @@ struct SlabSet {
   [[gnu::always_inline]] int64_t operator[](int index) const { return first + index * step; }
 };
 
-enum class CacheType : uint8_t { f32, f16, fp8 };
+enum class CacheType : uint8_t { f32, bf16, fp8 };
 
 // One KV head of one sequence. Its part of a page is keys [padded_dim, kPageTokens], so that a vector's lanes are
 // positions, and then values [kPageTokens, padded_dim].
@@ -135,8 +135,8 @@ struct Kernels {
   // values = exp((values - largest) * factor)
   void (*exponentiate)(float* values, int64_t count, float largest, float factor);
   void (*soft_cap)(float* values, int64_t count, float cap);
-  // Saturates. `count` is a multiple of kHeadDimMultiple.
-  void (*narrow_to_f16)(const float* values, uint16_t* halves, int64_t count);
+  // `count` is a multiple of kHeadDimMultiple.
+  void (*narrow_to_bf16)(const float* values, std::byte* halves, int64_t count);
   // NaN if any value is not finite.
   float (*largest)(const float* values, int64_t count);
   // Reads whole kilobytes as `streams` interleaved runs, and returns a checksum.

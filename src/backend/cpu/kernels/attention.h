@@ -10,14 +10,14 @@ namespace nibble::cpu::NIBBLE_ISA {
 inline constexpr int kBlockPages = kAttentionBlock / kPageTokens;
 
 template <CacheType Type>
-inline constexpr int kElementBytes = Type == CacheType::f32   ? 4
-                                     : Type == CacheType::f16 ? 2
-                                                              : 1;
+inline constexpr int kElementBytes = Type == CacheType::f32    ? 4
+                                     : Type == CacheType::bf16 ? 2
+                                                               : 1;
 
 // fp8 comes out divided by kE4m3Factor.
 template <CacheType Type>
 NIBBLE_INLINE Floats load_cached(const std::byte* from) {
-  if constexpr (Type == CacheType::f16) return load_f16(from);
+  if constexpr (Type == CacheType::bf16) return load_bf16(from);
   if constexpr (Type == CacheType::fp8) return load_e4m3(from);
   return load<Floats>(from);
 }
@@ -143,7 +143,7 @@ inline void attend(const HeadPages& head, const float* queries, int count, Query
       block.pages[page] = head.data + head.pages[position / kPageTokens - head.first_page] * head.page_bytes;
     }
     for_each_tile<kFloatTileRows>(count, [&](int query, auto height) {
-      auto* kernel = attend_block<CacheType::f16, height>;
+      auto* kernel = attend_block<CacheType::bf16, height>;
       if (head.type == CacheType::f32) kernel = attend_block<CacheType::f32, height>;
       if (head.type == CacheType::fp8) kernel = attend_block<CacheType::fp8, height>;
       kernel(head, block, queries + query * head.dim, states + query, sums + query * head.padded_dim);

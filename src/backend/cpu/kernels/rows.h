@@ -68,13 +68,6 @@ inline void soft_cap(float* values, int64_t count, float cap) {
   }
 }
 
-inline void narrow_to_f16(const float* values, uint16_t* halves, int64_t count) {
-  constexpr float kMaxF16 = 65504;
-  for (int64_t at = 0; at < count; at += kLanes) {
-    store_f16(halves + at, smaller(splat(kMaxF16), larger(splat(-kMaxF16), load<Floats>(values + at))));
-  }
-}
-
 // Rounds to the nearest, ties to even.
 inline void narrow_to_bf16(const float* values, std::byte* halves, int64_t count) {
   using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));

@@ -11,7 +11,7 @@
 //   Floats, Ints, Words       kLanes of float, int32_t and uint32_t; there are kRegisters registers
 //   multiply_add              fused where the hardware can
 //   load_u8, load_u16         widened to 32 bits
-//   load_f16, store_f16
+//   load_f16
 //   load_e4m3                 the values over kE4m3Factor
 //   look_up                   16 floats by the low 4 bits of each lane
 //   round_to_ints

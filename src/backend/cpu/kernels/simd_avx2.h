@@ -29,10 +29,6 @@ inline Ints load_u8(const void* from) { return Ints(_mm256_cvtepu8_epi32(_mm_loa
 inline Words load_u16(const void* from) { return Words(_mm256_cvtepu16_epi32(load_128(from))); }
 inline Floats load_f16(const void* from) { return _mm256_cvtph_ps(load_128(from)); }
 
-inline void store_f16(void* to, Floats values) {
-  _mm_storeu_si128(static_cast<__m128i*>(to), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
-}
-
 inline Floats load_e4m3(const void* from) {
   const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(from)), 7);
   return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), shifted));

@@ -36,10 +36,6 @@ inline Ints load_u8(const void* from) { return Ints(_mm512_cvtepu8_epi32(load_12
 inline Words load_u16(const void* from) { return Words(_mm512_cvtepu16_epi32(load_256(from))); }
 inline Floats load_f16(const void* from) { return _mm512_cvtph_ps(load_256(from)); }
 
-inline void store_f16(void* to, Floats values) {
-  _mm256_storeu_si256(static_cast<__m256i*>(to), _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
-}
-
 inline Floats load_e4m3(const void* from) {
   const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_128(from)), 7);
   return _mm512_cvtph_ps(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), shifted));

@@ -34,10 +34,6 @@ inline Ints load_u8(const void* from) { return Ints(vmovl_u16(vget_low_u16(vmovl
 inline Words load_u16(const void* from) { return vmovl_u16(load_64(from)); }
 inline Floats load_f16(const void* from) { return vcvt_f32_f16(vreinterpret_f16_u16(load_64(from))); }
 
-inline void store_f16(void* to, Floats values) {
-  vst1_u8(static_cast<uint8_t*>(to), vreinterpret_u8_f16(vcvt_f16_f32(values)));
-}
-
 inline Floats load_e4m3(const void* from) {
   const int16x4_t shifted = vget_low_s16(vshll_n_s8(vreinterpret_s8_u8(load_32(from)), 7));
   return vcvt_f32_f16(vreinterpret_f16_s16(vbic_s16(shifted, vdup_n_s16(0x4000))));

@@ -40,10 +40,6 @@ inline Floats widen_f16(Words halves) {
 
 inline Floats load_f16(const void* from) { return widen_f16(load_u16(from)); }
 
-inline void store_f16(void* to, Floats values) {
-  for (int lane = 0; lane < kLanes; ++lane) static_cast<uint16_t*>(to)[lane] = float_to_f16(values[lane]);
-}
-
 inline Floats load_e4m3(const void* from) {
   const auto bytes = Words(load_u8(from));
   return widen_f16((bytes & 0x80) << 8 | (bytes & 0x7F) << 7);

@@ -96,7 +96,7 @@ extern constinit const Kernels kKernels = {
     .activate = activate,
     .exponentiate = exponentiate,
     .soft_cap = soft_cap,
-    .narrow_to_f16 = narrow_to_f16,
+    .narrow_to_bf16 = narrow_to_bf16,
     .largest = largest,
     .read_through = read_through,
 };

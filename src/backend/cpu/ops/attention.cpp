@@ -17,7 +17,7 @@ using HeadValues = std::array<float, kMaxHeadDim>;
 
 CacheType cache_type(const KvCache& cache, Precision precision) {
   if (cache.fp8) return CacheType::fp8;
-  return precision == Precision::fast ? CacheType::f16 : CacheType::f32;
+  return precision == Precision::fast ? CacheType::bf16 : CacheType::f32;
 }
 
 // Rounds to the nearest, ties to even, and saturates.
@@ -41,10 +41,10 @@ void write_slot(const Kernels& kernels, const CpuCache& cache, const HeadValues&
                 std::byte* page) {
   const int dims = cache.padded_dim;
   if (cache.type == CacheType::f32) return put_in_slot(key.data(), value.data(), dims, slot, page);
-  if (cache.type == CacheType::f16) {
+  if (cache.type == CacheType::bf16) {
     std::array<uint16_t, size_t{2} * kMaxHeadDim> halves;
-    kernels.narrow_to_f16(key.data(), halves.data(), dims);
-    kernels.narrow_to_f16(value.data(), &halves[dims], dims);
+    kernels.narrow_to_bf16(key.data(), reinterpret_cast<std::byte*>(halves.data()), dims);
+    kernels.narrow_to_bf16(value.data(), reinterpret_cast<std::byte*>(&halves[dims]), dims);
     return put_in_slot(halves.data(), &halves[dims], dims, slot, page);
   }
   std::array<uint8_t, size_t{2} * kMaxHeadDim> bytes;
