@@ -8,8 +8,12 @@ namespace nibble {
 
 void settle_placement(ModelOptions& options, Command command) {
   Placement& placement = options.placement;
+  if (options.plan.ranks > 1 && !find_mpi_launch()) load_cuda_kernels_eagerly();
   if (options.choose_device) {
     placement.device = placement.device_memory != 0 || cuda_device_count() > 0 ? DeviceKind::cuda : DeviceKind::cpu;
+    if (const std::string reason = placement.device == DeviceKind::cpu ? why_gpu_is_unusable() : ""; !reason.empty()) {
+      log_warning("using the CPU, though this machine has NVIDIA's driver: {}", reason);
+    }
   }
   const std::optional<MpiLaunch> launch = find_mpi_launch();
   if (launch && command == Command::compare) fail_usage("compare runs on one machine, without mpirun");

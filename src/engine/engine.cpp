@@ -9,6 +9,9 @@
 namespace nibble {
 namespace {
 
+// How long a step waits for masks. A GPU is busy for about as long in any case.
+constexpr std::chrono::milliseconds kMaxMaskWait(2);
+
 ScoredToken scored_token(const StepOutput& output, const SamplingRow& row, size_t index) {
   const SampledToken& sampled = output.tokens[index];
   ScoredToken scored{sampled.token, sampled.logprob, sampled.rank};
@@ -35,6 +38,7 @@ Engine::Engine(ModelRunner& model, const MemoryPlan& memory, const EngineOptions
       context_(memory.limits.context),
       scheduler_(memory, options.prefix_caching),
       builder_(options.vocab),
+      watchdog_(std::chrono::duration<double>(options.step_timeout), [this] { give_up_on_step(); }),
       thread_([this] { work(); }) {}
 
 Engine::~Engine() {
@@ -128,6 +132,7 @@ void Engine::work() {
   try {
     run_steps();
   } catch (const std::exception& error) {
+    watchdog_.end();
     cause = fmt::format("the engine failed: {}", error.what());
     log_error("{}", cause);
     healthy_ = false;
@@ -144,35 +149,90 @@ void Engine::work() {
 void Engine::run_steps() {
   Batch in_flight;
   while (take_mail(scheduler_.sequences().empty() && in_flight.empty())) {
+    watchdog_.begin();
     Batch batch = scheduler_.schedule();
+    resume_late_sequences(batch.empty() && in_flight.empty());
+    start_first_masks(batch);
     if (!batch.empty()) model_.forward(batch.step);
     commit(in_flight);
     if (!batch.empty()) sample(batch);
     in_flight = std::move(batch);
     if (!model_.asynchronous()) commit(in_flight);
+    watchdog_.end();
   }
 }
 
-void Engine::sample(const Batch& batch) {
-  builder_.clear();
+// Nothing on the host can interrupt a device, so this thread is lost, and the process with it.
+void Engine::give_up_on_step() {
+  const std::string cause = fmt::format(
+      "a step has taken more than {} s, so a device or a rank is stuck. If it is only slow, raise --step-timeout",
+      options_.step_timeout);
+  log_error("{}", cause);
+  healthy_ = false;
+  exit_deadline_.start(cause);
+}
+
+// A fault or a lack of memory in one request's work ends that request alone.
+template <class Work>
+bool Engine::on_behalf_of(const RequestState& request, const Work& work) {
+  try {
+    work();
+    return true;
+  } catch (const Error& error) {
+    fail_request(request, error.what(), true);
+  } catch (const std::bad_alloc&) {
+    fail_request(request, "the server is out of memory");
+  } catch (const std::system_error& error) {
+    fail_request(request, fmt::format("the server cannot start a thread: {}", error.what()));
+  }
+  return false;
+}
+
+// Not on arrival, as requests that wait would hold up those that run.
+void Engine::start_first_masks(const Batch& batch) {
   for (const Chunk& chunk : batch.chunks) {
+    Sequence& sequence = *chunk.sequence;
+    if (!sequence.filter || std::exchange(sequence.masks_started, true)) continue;
+    on_behalf_of(*sequence.shared, [&] { sequence.mask = mask_workers_.start(sequence.filter, std::nullopt); });
+  }
+}
+
+void Engine::resume_late_sequences(bool wait) {
+  const auto deadline = std::chrono::steady_clock::now() + (wait ? kMaxMaskWait : std::chrono::milliseconds(0));
+  std::erase_if(late_, [&](const std::shared_ptr<Sequence>& sequence) {
+    sequence->mask_is_late = !sequence->done && !sequence->has_mask_by(deadline);
+    return !sequence->mask_is_late;
+  });
+}
+
+void Engine::sample(Batch& batch) {
+  builder_.clear();
+  const auto deadline = std::chrono::steady_clock::now() + kMaxMaskWait;
+  for (Chunk& chunk : batch.chunks) {
     Sequence& sequence = *chunk.sequence;
     const int scores_end = chunk.end_position - (chunk.yields_token ? 1 : 0);
     for (int position = chunk.end_position - chunk.outputs; position < scores_end; ++position) {
       builder_.add_score(sequence.tokens[position + 1], *sequence.request().prompt_logprobs);
     }
-    if (!chunk.yields_token) continue;
-    try {
-      if (!sequence.done && sequence.request().max_tokens > 0) {
-        builder_.add_next_token(sequence);
-        continue;
-      }
-    } catch (const Error& error) {
-      fail_request(*sequence.shared, error.what(), true);
-    }
-    builder_.add_unused();
+    if (chunk.yields_token) add_next_token(chunk, deadline);
   }
   model_.sample(builder_.sampling());
+}
+
+// A sequence whose mask is late loses this row, and sits steps out until the mask is there.
+void Engine::add_next_token(Chunk& chunk, std::chrono::steady_clock::time_point deadline) {
+  Sequence& sequence = *chunk.sequence;
+  if (sequence.done || sequence.request().max_tokens == 0) return builder_.add_unused();
+  if (sequence.filter && !sequence.has_mask_by(deadline)) {
+    Scheduler::take_back(chunk);
+    sequence.mask_is_late = true;
+    late_.push_back(chunk.sequence);
+    return builder_.add_unused();
+  }
+  const auto add = [&] {
+    builder_.add_next_token(sequence, sequence.filter ? sequence.mask.get() : std::span<const uint32_t>());
+  };
+  if (!on_behalf_of(*sequence.shared, add)) builder_.add_unused();
 }
 
 // Takes in what the batch's step gave, and leaves the batch empty.
@@ -185,18 +245,20 @@ void Engine::commit(Batch& batch) {
     for (int position = chunk.end_position - chunk.outputs; position < chunk.end_position; ++position, ++row) {
       const bool scores = !chunk.yields_token || position + 1 < chunk.end_position;
       // The prompt's scores also serve the other choices.
-      if (chunk.sequence->done && !scores) continue;
+      if ((chunk.sequence->done || chunk.taken_back) && !scores) continue;
       if (output.tokens[row].token == kNonFiniteLogits) {
         fail_request(
             shared,
             fmt::format(
                 "the model gave non-finite logits at position {}. `nibble check --deep` finds the weights at fault",
                 position));
-      } else if (scores) {
-        shared.prompt_scores.push_back(scored_token(output, builder_.sampling().rows[row], row));
-      } else {
-        advance(chunk.sequence, scored_token(output, builder_.sampling().rows[row], row));
+        continue;
       }
+      on_behalf_of(shared, [&] {
+        ScoredToken token = scored_token(output, builder_.sampling().rows[row], row);
+        if (!scores) return advance(chunk.sequence, std::move(token));
+        shared.prompt_scores.push_back(std::move(token));
+      });
     }
   }
   batch = {};
@@ -219,13 +281,9 @@ void Engine::advance(const std::shared_ptr<Sequence>& sequence, ScoredToken toke
     progress.token = std::move(token);
   }
   if (!progress.finish && sequence->generated() >= request.max_tokens) progress.finish = Finish::length;
-  try {
-    if (sequence->filter && !progress.finish) sequence->filter->accept(sequence->tokens.back());
-  } catch (const Error& error) {
-    return fail_request(*sequence->shared, error.what(), true);
-  }
-  if (progress.finish) scheduler_.retire(*sequence);
-  outbox_.emplace_back(sequence, std::move(progress));
+  if (sequence->filter && !progress.finish)
+    sequence->mask = mask_workers_.start(sequence->filter, sequence->tokens.back());
+  if (outbox_.emplace_back(sequence, std::move(progress)).second.finish) scheduler_.retire(*sequence);
 }
 
 void Engine::fail_request(const RequestState& request, const std::string& error, bool request_at_fault) {
@@ -245,7 +303,11 @@ void Engine::deliver() {
     const std::scoped_lock lock(mutex_);
     stats_ = scheduler_.stats();
   }
-  for (auto& [sequence, progress] : outbox_) sequence->shared->listener(std::move(progress));
+  // A listener that cannot pass on a token hears next that its request has failed.
+  for (size_t index = 0; index < outbox_.size(); ++index) {
+    const std::shared_ptr<RequestState> shared = outbox_[index].first->shared;
+    on_behalf_of(*shared, [&] { shared->listener(std::move(outbox_[index].second)); });
+  }
   outbox_.clear();
 }
 

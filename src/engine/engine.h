@@ -13,6 +13,8 @@
 #include "backend/model_runner.h"
 #include "engine/sampling/sampling_builder.h"
 #include "engine/scheduler.h"
+#include "engine/watchdog.h"
+#include "parallel/exit_deadline.h"
 
 namespace nibble {
 
@@ -20,7 +22,8 @@ struct EngineOptions {
   int vocab = 0;
   bool prefix_caching = true;
   bool priority_scheduling = false;
-  uint64_t seed = 0;  // for requests that have none
+  uint64_t seed = 0;        // for requests that have none
+  double step_timeout = 0;  // in seconds; 0 is none. A step that takes longer ends the process
 };
 
 // Runs requests on a thread of its own, which alone uses the model.
@@ -53,11 +56,17 @@ class Engine final : public Generator {
   bool take_mail(bool wait);
   void work();
   void run_steps();
-  void sample(const Batch& batch);
+  void start_first_masks(const Batch& batch);
+  void resume_late_sequences(bool wait);
+  void sample(Batch& batch);
+  void add_next_token(Chunk& chunk, std::chrono::steady_clock::time_point deadline);
   void commit(Batch& batch);
   void advance(const std::shared_ptr<Sequence>& sequence, ScoredToken token);
   // Ends every choice.
   void fail_request(const RequestState& request, const std::string& error, bool request_at_fault = false);
+  template <class Work>
+  bool on_behalf_of(const RequestState& request, const Work& work);
+  void give_up_on_step();
   void deliver();
 
   ModelRunner& model_;
@@ -65,6 +74,8 @@ class Engine final : public Generator {
   int context_;
   Scheduler scheduler_;
   SamplingBuilder builder_;
+  MaskWorkers mask_workers_;
+  std::vector<std::shared_ptr<Sequence>> late_;  // whose masks are
   std::vector<std::pair<std::shared_ptr<Sequence>, Progress>> outbox_;
 
   mutable std::mutex mutex_;
@@ -75,6 +86,8 @@ class Engine final : public Generator {
   EngineStats stats_;
   bool stopping_ = false;
   std::atomic<bool> healthy_ = true;
+  ExitDeadline exit_deadline_;
+  Watchdog watchdog_;
   std::thread thread_;
 };
 

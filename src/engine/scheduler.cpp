@@ -261,6 +261,12 @@ void Scheduler::fork_choices(size_t place) {
   }
 }
 
+void Scheduler::take_back(Chunk& chunk) {
+  chunk.taken_back = true;
+  --chunk.sequence->computed;
+  --chunk.sequence->uncommitted;
+}
+
 EngineStats Scheduler::stats() const {
   EngineStats stats = totals_;
   stats.running = running_;

@@ -14,6 +14,7 @@ struct Chunk {
   int end_position = 0;
   int outputs = 0;
   bool yields_token = false;  // from the last of them; the others score the prompt
+  bool taken_back = false;    // that token is not wanted after all
 };
 
 struct Batch {
@@ -41,6 +42,9 @@ class Scheduler {
 
   // Counts the step as computed. One earlier step may still be uncommitted: its sequences are taken to go on.
   Batch schedule();
+
+  // Before the next step is scheduled: the chunk's last position will be computed again.
+  static void take_back(Chunk& chunk);
 
   EngineStats stats() const;
 

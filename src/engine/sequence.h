@@ -7,6 +7,7 @@
 #include "base/stopwatch.h"
 #include "engine/cache/paged_cache.h"
 #include "engine/request.h"
+#include "engine/sampling/mask_workers.h"
 #include "engine/sampling/penalties.h"
 
 namespace nibble {
@@ -33,6 +34,9 @@ struct Sequence {
   int choice = 0;
   uint64_t seed = 0;
   std::shared_ptr<TokenFilter> filter;  // or none
+  PendingMask mask;                     // for the next token
+  bool masks_started = false;
+  bool mask_is_late = false;
   Penalties penalties;
 
   std::vector<int32_t> tokens;  // the prompt, and the output that has been committed
@@ -52,8 +56,13 @@ struct Sequence {
   int prompt_length() const { return shared->prompt_length; }
   int generated() const { return static_cast<int>(tokens.size()) - prompt_length(); }
   int length() const { return static_cast<int>(tokens.size()) + uncommitted; }
-  // Of the next step, as its last token is on the way.
-  bool sits_out() const { return uncommitted > 0 && generated() + uncommitted >= request().max_tokens; }
+  bool has_mask_by(std::chrono::steady_clock::time_point time) const {
+    return mask.wait_until(time) == std::future_status::ready;
+  }
+  // Of the next step: its last token is on the way, or it could not use another yet.
+  bool sits_out() const {
+    return mask_is_late || (uncommitted > 0 && generated() + uncommitted >= request().max_tokens);
+  }
   bool scores_prompt() const { return request().prompt_logprobs && shared->scored < prompt_length() - 1; }
 };
 

@@ -15,7 +15,7 @@ void ExitDeadline::start(std::string cause) {
       // The result is no guide: libstdc++ does not ask the predicate again after every stop.
       std::condition_variable_any().wait_for(lock, lifted, grace, [] { return false; });
       if (lifted.stop_requested()) return;
-      log_error("{}. The other ranks have not stopped, so the process ends now", cause);
+      log_error("{}. The ranks have not stopped, so the process ends now", cause);
       std::_Exit(EXIT_FAILURE);
     });
   });

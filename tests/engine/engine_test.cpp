@@ -14,9 +14,10 @@
 namespace nibble::testing {
 namespace {
 
-constexpr int kVocab = 50;
+constexpr int kVocab = 51;
 constexpr int32_t kPoison = 49;  // gives non-finite logits
 constexpr int32_t kFatal = 48;   // breaks the device
+constexpr int32_t kStuck = 50;   // hangs it
 
 uint64_t entry_for(uint64_t previous, int32_t token) { return mix_bits(previous * 31 + static_cast<uint64_t>(token)); }
 
@@ -46,6 +47,7 @@ class PagedModel final : public ModelRunner {
     EXPECT_LE(std::ssize(step.output_rows), memory_.limits.output_rows);
     EXPECT_TRUE(asynchronous_ || step.feeds.empty());
     if (std::ranges::count(step.tokens, kFatal) != 0) fail("the device fell off the bus");
+    if (std::ranges::count(step.tokens, kStuck) != 0) std::this_thread::sleep_for(std::chrono::minutes(1));
     for (const PageCopy& copy : step.copies) pages_.at(copy.to) = pages_.at(copy.from);
     for (const TokenFeed& feed : step.feeds) step.tokens.at(feed.row) = sampled_.at(feed.output).token;
     best_.clear();
@@ -100,6 +102,22 @@ class PagedModel final : public ModelRunner {
   std::vector<SampledToken> sampled_;
 };
 
+// Allows every token, but first calls `hook` with the number of masks so far.
+struct ScriptedFilter final : TokenFilter {
+  explicit ScriptedFilter(std::function<void(int)> script) : hook(std::move(script)) {}
+
+  std::span<const uint32_t> allowed() override {
+    EXPECT_EQ(std::ssize(accepted), calls);
+    hook(calls++);
+    return {};
+  }
+  void accept(int32_t token) override { accepted.push_back(token); }
+
+  std::function<void(int)> hook;
+  int calls = 0;
+  std::vector<int32_t> accepted;
+};
+
 struct Outcome {
   std::vector<int32_t> tokens;
   std::vector<int> prompt_ranks;
@@ -111,10 +129,10 @@ class Rig {
  public:
   // With no spare pages, the cache holds just one sequence of the longest length.
   explicit Rig(const std::vector<Mask>& masks, int spare_pages = 200, bool asynchronous = true,
-               bool prefix_caching = true)
+               bool prefix_caching = true, double step_timeout = 0)
       : memory_(plan_for(masks, spare_pages)),
         model_(memory_, asynchronous),
-        engine_(model_, memory_, {kVocab, prefix_caching, true}) {}
+        engine_(model_, memory_, {kVocab, prefix_caching, true, 0, step_timeout}) {}
 
   Engine& engine() { return engine_; }
 
@@ -202,8 +220,13 @@ TEST(Engine, AnswersDoNotDependOnBatchingCachingForkingOrPreemption) {
                       .priority = seed % 2 == 0 ? 0 : static_cast<int>(random() % 3)};
       if (random() % 2 == 0) request.sampling.seed = random();
       if (random() % 4 == 0) request.prompt_logprobs = 0;
+      for (int choice = 0; i == 7 && choice < request.choices; ++choice) {
+        request.filters.push_back(std::make_shared<ScriptedFilter>([](int call) {
+          if (call % 20 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(3));
+        }));
+      }
+      if (i != 7 && random() % 5 == 0) rig.engine().cancel(rig.engine().submit(request, [](const Progress&) {}));
       if (random() % 2 == 0) request.stop_tokens = {7};
-      if (random() % 5 == 0) rig.engine().cancel(rig.engine().submit(request, [](const Progress&) {}));
       running.emplace_back(request, rig.submit_all(request));
       if (random() % 10 == 0) running[running.size() / 2].second.wait();  // so that some arrive while others run
     }
@@ -291,10 +314,62 @@ TEST(Engine, ADeviceFailureEndsEveryRequestWithItsCause) {
   EXPECT_NE(rig.run({.prompt = {1}}).error.find("fell off the bus"), std::string::npos);
 }
 
+TEST(Engine, AMaskThatIsLateHoldsUpOnlyItsOwnSequence) {
+  for (const bool asynchronous : {true, false}) {
+    Rig rig({kCausal, kSliding}, 200, asynchronous);
+    std::promise<void> stalled;
+    std::promise<void> released;
+    const auto filter = std::make_shared<ScriptedFilter>([&](int call) {
+      if (call != 3) return;
+      stalled.set_value();
+      released.get_future().wait();
+    });
+    const Request costly{.prompt = prompt_of(45), .sampling = {.seed = 1}, .filters = {filter}};
+    auto outcome = rig.submit_all(costly);
+    stalled.get_future().wait();
+    const Request other{
+        .prompt = prompt_of(20, 1), .max_tokens = 100, .filters = {std::make_shared<ScriptedFilter>([](int) {})}};
+    EXPECT_EQ(rig.run(other).tokens, rig.expected(other).tokens);
+    released.set_value();
+    std::vector<int32_t> tokens = outcome.get().front().tokens;
+    EXPECT_EQ(tokens, rig.expected(costly).tokens);
+    tokens.pop_back();
+    EXPECT_EQ(filter->accepted, tokens);
+  }
+}
+
+TEST(Engine, RunningOutOfMemoryFailsOneRequest) {
+  Rig rig({kCausal});
+  const Request sound{.prompt = prompt_of(20), .max_tokens = 200};
+  auto other = rig.submit_all(sound);
+  const auto hungry = std::make_shared<ScriptedFilter>([](int call) {
+    if (call == 2) throw std::bad_alloc();
+  });
+  EXPECT_EQ(rig.run({.prompt = {1}, .filters = {hungry}}).error, "the server is out of memory");
+  std::promise<std::string> error;
+  rig.engine().submit({.prompt = {2}}, [&](const Progress& progress) {
+    if (!progress.finish) throw std::bad_alloc();
+    error.set_value(progress.error);
+  });
+  EXPECT_EQ(error.get_future().get(), "the server is out of memory");
+  EXPECT_EQ(other.get().front().tokens, rig.expected(sound).tokens);
+  EXPECT_TRUE(rig.engine().healthy());
+}
+
+TEST(EngineDeathTest, AStuckStepMakesItUnhealthyAndThenEndsTheProcess) {
+  const auto get_stuck = [] {
+    Rig rig({kCausal}, 200, true, true, 0.05);
+    std::this_thread::sleep_for(std::chrono::milliseconds(200));  // being idle is no fault
+    if (rig.engine().healthy()) rig.submit_all({.prompt = {kStuck}});
+    while (rig.engine().healthy()) std::this_thread::yield();
+  };
+  EXPECT_EXIT(get_stuck(), ::testing::ExitedWithCode(1), "a step has taken more than 0.05 s.*--step-timeout");
+}
+
 TEST(Engine, RefusesRequestsThatCannotRun) {
   Rig rig({kCausal});
   EXPECT_TRUE(fails_with([&] { rig.submit_all({}); }, {"empty"}));
-  EXPECT_TRUE(fails_with([&] { rig.submit_all({.prompt = {kVocab}}); }, {"token 50", "vocabulary"}));
+  EXPECT_TRUE(fails_with([&] { rig.submit_all({.prompt = {kVocab}}); }, {"token 51", "vocabulary"}));
   EXPECT_TRUE(fails_with([&] { rig.submit_all({.prompt = prompt_of(290), .max_tokens = 11}); }, {"300", "290"}));
 }
 

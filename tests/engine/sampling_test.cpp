@@ -26,20 +26,12 @@ TEST(Penalties, CountWhatVllmCounts) {
             std::vector<float>({3, 0.5F, 2, 1}));
 }
 
-struct FixedFilter final : TokenFilter {
-  explicit FixedFilter(std::vector<uint32_t> words) : mask(std::move(words)) {}
-  std::span<const uint32_t> allowed() override { return mask; }
-  void accept(int32_t /*token*/) override {}
-  std::vector<uint32_t> mask;
-};
-
 // For a vocabulary of 70.
 Sampling sampling_for(const Request& request, const std::vector<uint32_t>& allowed = {}) {
   Sequence sequence{.shared = std::make_shared<RequestState>(RequestState{.request = request, .prompt_length = 1}),
-                    .filter = std::make_shared<FixedFilter>(allowed),
                     .tokens = {5}};
   SamplingBuilder builder(70);
-  builder.add_next_token(sequence);
+  builder.add_next_token(sequence, allowed);
   return builder.sampling();
 }
 

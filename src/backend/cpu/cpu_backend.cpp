@@ -11,7 +11,7 @@
 #include "backend/cpu/ops/moe.h"
 #include "backend/cpu/ops/sketch.h"
 #include "base/error.h"
-#include "base/os/system.h"
+#include "base/os/limits.h"
 
 namespace nibble {
 namespace cpu {

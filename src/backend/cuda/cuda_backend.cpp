@@ -29,7 +29,7 @@ class CudaBackend final : public Backend {
     size_t free = 0;
     size_t total = 0;
     check(cudaMemGetInfo(&free, &total), "asking about memory");
-    return {static_cast<int64_t>(total), static_cast<int64_t>(free)};
+    return {static_cast<int64_t>(total), static_cast<int64_t>(free), gpu_.integrated()};
   }
 
   double measure_read_bandwidth() override {

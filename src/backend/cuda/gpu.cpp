@@ -88,6 +88,7 @@ Gpu::Gpu(int index) : index_(index) {
   check(cudaGetDeviceProperties(&properties, index), "asking about the GPU");
   name_ = properties.name;
   uuid_ = properties.uuid;
+  integrated_ = properties.integrated != 0;
   if (properties.major < kOldestArchitecture) {
     fail("GPU {} ({}) has compute capability {}.{}, and nibble needs {}.0 (Ampere) or later. Use --device cpu", index,
          name_, properties.major, properties.minor, kOldestArchitecture);

@@ -46,6 +46,7 @@ class Gpu {
   void wait() const;
 
   int index() const { return index_; }
+  bool integrated() const { return integrated_; }
   const std::string& name() const { return name_; }
   std::span<const std::byte> uuid() const { return std::as_bytes(std::span(uuid_.bytes)); }
   const GpuLimits& limits() const { return launcher_.limits(); }
@@ -74,6 +75,7 @@ class Gpu {
   int index_;
   std::string name_;
   cudaUUID_t uuid_{};
+  bool integrated_ = false;
   Stream stream_;
   Launcher launcher_{nullptr, {}};
   std::vector<Slab> slabs_;

@@ -1,5 +1,9 @@
 #include "backend/cuda/loader.h"
 
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <filesystem>
 #include <string_view>
 
 #include "backend/cuda/costs.h"
@@ -34,6 +38,19 @@ int cuda_device_count() {
     return 0;
   }
 }
+
+std::string why_gpu_is_unusable() {
+  if (dlopen("libcuda.so.1", RTLD_LAZY) == nullptr && !std::filesystem::exists("/dev/nvidiactl")) return "";
+  try {
+    ThreadPool pool(1);
+    open_cuda_backend({.pool = &pool});
+    return "";
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+void load_cuda_kernels_eagerly() { setenv("CUDA_MODULE_LOADING", "EAGER", /*replace=*/0); }
 
 std::unique_ptr<DeviceCosts> cuda_costs(Precision precision) { return std::make_unique<cuda::Costs>(precision); }
 

@@ -7,7 +7,7 @@
 
 namespace nibble {
 
-// A whole file, mapped read-only.
+// A whole file, mapped read-only. If it shrinks, reading the lost part ends the process with a message that names it.
 class MappedFile {
  public:
   explicit MappedFile(const std::filesystem::path& path);

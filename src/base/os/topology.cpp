@@ -8,15 +8,15 @@
 #include <thread>
 #include <vector>
 
-#include "base/os/system.h"
+#include "base/os/limits.h"
 
 namespace nibble {
 namespace {
 
 using Topology = std::unique_ptr<hwloc_topology, decltype(&hwloc_topology_destroy)>;
-using CoreSet = std::unique_ptr<hwloc_bitmap_s, decltype(&hwloc_bitmap_free)>;
+using Bitmap = std::unique_ptr<hwloc_bitmap_s, decltype(&hwloc_bitmap_free)>;
 
-CoreSet no_cores() { return {hwloc_bitmap_alloc(), hwloc_bitmap_free}; }
+Bitmap empty_bitmap() { return {hwloc_bitmap_alloc(), hwloc_bitmap_free}; }
 
 // All that is left out would cost files to read, or a visit, for each core. The affinity mask already obeys cpusets.
 Topology load_topology() {
@@ -38,21 +38,21 @@ hwloc_topology_t topology() {
 }
 
 // None if they cannot be found.
-CoreSet allowed_cores() {
-  CoreSet cores = no_cores();
+Bitmap allowed_cores() {
+  Bitmap cores = empty_bitmap();
   if (topology() != nullptr) hwloc_get_cpubind(topology(), cores.get(), HWLOC_CPUBIND_THREAD);
   return cores;
 }
 
 // The allowed cores of each NUMA node that has any. A node of memory alone, such as HBM, repeats the cores of the
 // nodes near it, so each core counts only for the first node that has it.
-std::vector<CoreSet> numa_nodes() {
-  std::vector<CoreSet> nodes;
-  const CoreSet unclaimed = allowed_cores();
+std::vector<Bitmap> numa_nodes() {
+  std::vector<Bitmap> nodes;
+  const Bitmap unclaimed = allowed_cores();
   for (unsigned index = 0; hwloc_bitmap_iszero(unclaimed.get()) == 0; ++index) {
     const hwloc_obj* node = hwloc_get_obj_by_type(topology(), HWLOC_OBJ_NUMANODE, index);
     if (node == nullptr) break;
-    CoreSet cores = no_cores();
+    Bitmap cores = empty_bitmap();
     hwloc_bitmap_and(cores.get(), unclaimed.get(), node->cpuset);
     hwloc_bitmap_andnot(unclaimed.get(), unclaimed.get(), node->cpuset);
     if (hwloc_bitmap_iszero(cores.get()) == 0) nodes.push_back(std::move(cores));
@@ -73,8 +73,23 @@ int usable_cores() {
   return std::max(1, std::min(cores, core_quota().value_or(cores)));
 }
 
+std::vector<int> numa_nodes_for_memory() {
+  if (topology() == nullptr || hwloc_get_nbobjs_by_type(topology(), HWLOC_OBJ_NUMANODE) < 2) return {};
+  const Bitmap allowed(hwloc_bitmap_dup(hwloc_topology_get_allowed_nodeset(topology())), hwloc_bitmap_free);
+  const Bitmap bound = empty_bitmap();
+  hwloc_membind_policy_t policy = HWLOC_MEMBIND_DEFAULT;
+  if (hwloc_get_membind(topology(), bound.get(), &policy, HWLOC_MEMBIND_THREAD | HWLOC_MEMBIND_BYNODESET) == 0 &&
+      policy == HWLOC_MEMBIND_BIND) {
+    hwloc_bitmap_and(allowed.get(), allowed.get(), bound.get());
+  }
+  std::vector<int> nodes;
+  if (hwloc_bitmap_isequal(allowed.get(), hwloc_topology_get_topology_nodeset(topology())) != 0) return nodes;
+  for (int node = -1; (node = hwloc_bitmap_next(allowed.get(), node)) != -1;) nodes.push_back(node);
+  return nodes;
+}
+
 void stay_on_numa_node(int rank) {
-  const std::vector<CoreSet> nodes = numa_nodes();
+  const std::vector<Bitmap> nodes = numa_nodes();
   if (nodes.size() > 1) hwloc_set_cpubind(topology(), nodes[rank % nodes.size()].get(), HWLOC_CPUBIND_THREAD);
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 // The machine's cores and NUMA nodes, from hwloc.
 namespace nibble {
 
@@ -9,6 +11,9 @@ void prepare_topology();
 
 // The cores that this thread may use, within its affinity mask and its container's quota.
 int usable_cores();
+
+// Those that a cpuset or `numactl --membind` confines this thread's memory to; none if it may use all.
+std::vector<int> numa_nodes_for_memory();
 
 // Keeps this thread, and those that it starts, on one NUMA node; ranks are dealt out over the nodes in turn.
 void stay_on_numa_node(int rank);

@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/numbers.h"
-#include "base/os/system.h"
+#include "base/os/limits.h"
 #include "cli/commands/commands.h"
 #include "cli/startup.h"
 #include "plan/lowering.h"

@@ -25,9 +25,9 @@ void plan_memory_into(CheckReport& report, const ModelOptions& options) {
       fail("{}. --device-memory answers for a GPU that is not in this machine", error.what());
     }
   }
-  report.memory =
-      plan_memory(report.plan, *device_costs(placement.device, placement.precision),
-                  memory_budget(placement, memory, 0, options.plan.ranks), options.memory, report.plan.findings);
+  report.memory = plan_memory(report.plan, *device_costs(placement.device, placement.precision),
+                              memory_budget(placement, memory, host_memory(), 0, options.plan.ranks), options.memory,
+                              report.plan.findings);
 }
 
 // Parsing a large tokenizer takes longer than all the rest, so its last bytes have to show that it is whole.

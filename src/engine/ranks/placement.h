@@ -21,7 +21,11 @@ struct Placement {
   int gpu_of(int local_rank) const { return gpus.empty() ? local_rank : gpus[local_rank]; }
 };
 
-// What a rank may take of a device with this memory, on a machine with `local_ranks` ranks.
-MemoryBudget memory_budget(const Placement& placement, const DeviceMemory& memory, int local_rank, int local_ranks);
+// What this thread could still take of the host's memory.
+int64_t host_memory();
+
+// What a rank may take of a device with this memory, on a machine with `local_ranks` ranks and so much `host` memory.
+MemoryBudget memory_budget(const Placement& placement, const DeviceMemory& memory, int64_t host, int local_rank,
+                           int local_ranks);
 
 }  // namespace nibble

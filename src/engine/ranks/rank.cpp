@@ -34,7 +34,7 @@ Rank::Rank(const LoadPlan& plan, const Placement& placement, const MemoryOptions
 // within the poorest one's budget.
 Rank::Terms Rank::agree(const Placement& placement, const MemoryOptions& options, const RankInfo& info) {
   if (comm_ != nullptr) comm_->all_gather({});  // ranks on one GPU have all opened it
-  Terms terms{memory_budget(placement, backend_->memory(), info.local_rank, info.local_ranks), options,
+  Terms terms{memory_budget(placement, backend_->memory(), host_memory(), info.local_rank, info.local_ranks), options,
               plan_.fingerprint, placement.precision};
   if (comm_ == nullptr) return terms;
   const std::vector<Bytes> all = comm_->all_gather(std::as_bytes(std::span(&terms, 1)));

@@ -16,8 +16,8 @@ class SamplingBuilder {
   // The row's result will be ignored. It also takes the place of one that could not be added.
   void add_unused();
   void add_score(int32_t token, int alternatives);
-  // Throws an Error, with no row added, if the sequence's filter fails or allows no token.
-  void add_next_token(Sequence& sequence);
+  // `allowed` is as a TokenFilter gives it. Throws an Error, with no row added, if that leaves no token.
+  void add_next_token(Sequence& sequence, std::span<const uint32_t> allowed);
 
  private:
   void add(SamplingRow row, std::optional<int> alternatives);
