@@ -29,7 +29,8 @@ Storage allocate_storage(const Device& device, const Program& program, std::span
     const CacheType type = cache.fp8 ? CacheType::fp8 : plain ? CacheType::float32 : CacheType::bf16;
     const int64_t element_bytes = device.costs.page_bytes(cache) / page_elements(cache.kv_heads, cache.head_dim);
     storage.caches.push_back({device.pool + device.pool_shape.offset_of(cache), type, cache.group, cache.part_heads(),
-                              device.pool_shape.slot_bytes / element_bytes, cache.key_scale, cache.value_scale});
+                              static_cast<int>(device.pool_shape.slot_bytes / element_bytes), cache.key_scale,
+                              cache.value_scale});
   }
   return storage;
 }

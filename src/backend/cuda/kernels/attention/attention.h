@@ -34,8 +34,8 @@ struct CacheView {
   std::byte* data = nullptr;
   CacheType type = CacheType::bf16;
   int group = 0;
-  int part_heads = 0;       // each further run of so many heads follows the next group
-  int64_t page_stride = 0;  // in elements
+  int part_heads = 0;   // each further run of so many heads follows the next group
+  int page_stride = 0;  // in elements
   // These are 1 unless the type is fp8.
   float key_scale = 1;
   float value_scale = 1;

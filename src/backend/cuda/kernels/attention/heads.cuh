@@ -22,7 +22,7 @@ struct HeadPages {
 
   __device__ __forceinline__ int64_t slot_index(const Attention& attention, int page, HeadKind kind, int slot) const {
     const int row = (kind == HeadKind::value ? kPageTokens : 0) + slot;
-    return page * attention.cache.page_stride + (offset + row * head_stride(attention.math.head_dim));
+    return int64_t{page} * attention.cache.page_stride + (offset + row * head_stride(attention.math.head_dim));
   }
 };
 
