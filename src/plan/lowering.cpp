@@ -30,6 +30,9 @@ class Lowering {
       : plan_(plan), stack_(stack), options_(options), shard_(plan.shards[options.rank]) {}
 
   Program finish() {
+    size_t matrices = 0;
+    for (const MatrixShard& part : shard_) matrices += part.copies.count;
+    program_.matrices.reserve(matrices);  // with experts, they can be hundreds of thousands
     const bool rounds = plan_.spec->trained_in_bf16 && options_.fast;
     const float scale = rounds ? bf16_to_float(float_to_bf16(stack_.embedding_scale)) : stack_.embedding_scale;
     const MatrixRef table = embed(stack_.embedding, scale, residual_);
