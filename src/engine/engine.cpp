@@ -281,8 +281,9 @@ void Engine::advance(const std::shared_ptr<Sequence>& sequence, ScoredToken toke
     progress.token = std::move(token);
   }
   if (!progress.finish && sequence->generated() >= request.max_tokens) progress.finish = Finish::length;
-  if (sequence->filter && !progress.finish)
+  if (sequence->filter && !progress.finish) {
     sequence->mask = mask_workers_.start(sequence->filter, sequence->tokens.back());
+  }
   if (outbox_.emplace_back(sequence, std::move(progress)).second.finish) scheduler_.retire(*sequence);
 }
 

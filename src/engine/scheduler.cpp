@@ -236,8 +236,9 @@ Batch Scheduler::launch() {
 
     const bool yields_token = end == sequence.length();
     const int outputs = scored_rows(sequence, end) + (yields_token ? 1 : 0);
-    for (int back = outputs; back > 0; --back)
+    for (int back = outputs; back > 0; --back) {
       step.output_rows.push_back(static_cast<int32_t>(step.tokens.size()) - back);
+    }
     batch.chunks.push_back({line_[place], end, outputs, yields_token});
 
     sequence.computed = end;

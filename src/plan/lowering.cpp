@@ -189,9 +189,10 @@ class Lowering {
 
   BufferRef buffer(Role role, int64_t width) {
     const auto [entry, fresh] = buffers_.try_emplace(role, static_cast<BufferRef>(program_.buffers.size()));
-    if (fresh)
+    if (fresh) {
       program_.buffers.push_back(
           {.float32 = role != Role::projected && role != Role::attended && role != Role::hidden});
+    }
     int& most = program_.buffers[entry->second].width;
     most = std::max(most, static_cast<int>(width));
     return entry->second;

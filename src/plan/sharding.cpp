@@ -126,8 +126,9 @@ std::vector<RankShard> split_model(const ModelSpec& spec, int ranks, bool expert
   }
   std::vector<RankShard> shards;
   shards.reserve(ranks);
-  for (int rank = 0; rank < ranks; ++rank)
+  for (int rank = 0; rank < ranks; ++rank) {
     shards.push_back(Splitter(spec, ranks, rank, expert_parallel).split(spec.decoder));
+  }
   return shards;
 }
 

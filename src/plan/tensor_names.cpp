@@ -55,8 +55,9 @@ std::string_view reason_never_needed(std::string_view name, std::string_view pre
   const std::string_view local = name.starts_with(prefix) ? name.substr(prefix.size()) : "";
   size_t layer = 0;
   if (local.starts_with(kLayers)) std::from_chars(local.data() + kLayers.size(), local.data() + local.size(), layer);
-  if (is_draft_module(name) || layer >= spec.decoder.layers.size())
+  if (is_draft_module(name) || layer >= spec.decoder.layers.size()) {
     return "draft layers and layers beyond num_hidden_layers";
+  }
   const auto unneeded =
       std::ranges::find_if(spec.unneeded, [&](const Unneeded& entry) { return local.starts_with(entry.prefix); });
   return unneeded == spec.unneeded.end() ? std::string_view() : unneeded->reason;

@@ -170,8 +170,9 @@ class AttentionRun {
     const std::vector<int32_t> poison(kPageTokens, Rig::kPoisonToken);
     for (int page = 0; page < pages_;) {
       Step step;
-      while (std::ssize(step.tokens) + kPageTokens <= most_rows_ && page < pages_)
+      while (std::ssize(step.tokens) + kPageTokens <= most_rows_ && page < pages_) {
         place({.pages = {page++}}, poison, step);
+      }
       rig_->forward(step);
     }
   }

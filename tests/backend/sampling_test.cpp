@@ -100,8 +100,9 @@ void constrain(Sampling& sampling, SamplingRow& row, int vocab, int count, doubl
   row.first_edit = static_cast<int>(sampling.edits.size());
   row.edits = std::min(count, vocab);
   const std::vector<int32_t> order = shuffled(vocab, random());
-  for (int i = 0; i < row.edits; ++i)
+  for (int i = 0; i < row.edits; ++i) {
     sampling.edits.push_back({order[i], between(random), between(random), between(random)});
+  }
   if (allowed == 0) return;
   row.first_mask_word = static_cast<int>(sampling.masks.size());
   sampling.masks.resize(sampling.masks.size() + (vocab + 31) / 32);
@@ -229,8 +230,9 @@ TEST_P(Ops, EditsAndMasksChooseAndRawLogitsScore) {
   }
   run_case("ties", [&] { check_mixed_rows(target(), 9000, true, nullptr); });
   run_case("ranks", [&] {
-    for (const bool ties : {false, true})
+    for (const bool ties : {false, true}) {
       on_three_ranks([&](Communicator& comm) { check_mixed_rows(target(), 5000, ties, &comm); });
+    }
   });
 }
 

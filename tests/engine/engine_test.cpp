@@ -151,8 +151,9 @@ class Rig {
       if (progress.token) outcome.tokens.push_back(progress.token->token);
       outcome.cached_tokens += progress.cached_tokens;
       outcome.error = progress.error;
-      if (progress.finish && ++state->finished == std::ssize(state->outcomes))
+      if (progress.finish && ++state->finished == std::ssize(state->outcomes)) {
         state->promise.set_value(state->outcomes);
+      }
     });
     return state->promise.get_future();
   }
@@ -170,8 +171,9 @@ class Rig {
       if (position + 1 < std::ssize(request.prompt)) {
         if (request.prompt_logprobs) outcome.prompt_ranks.push_back(next == tokens[position + 1] ? 1 : 2);
       } else if (std::ssize(outcome.tokens) < request.max_tokens) {
-        if (request.sampling.seed)
+        if (request.sampling.seed) {
           next = PagedModel::drawn(next, mix_bits(*request.sampling.seed + choice) + outcome.tokens.size());
+        }
         outcome.tokens.push_back(next);
         if (std::ranges::count(request.stop_tokens, next) == 0) tokens.push_back(next);
       }
@@ -270,8 +272,9 @@ TEST(Engine, ChoicesShareOnePrefill) {
       Rig rig({kCausal, kSliding}, 200, true, prefix_caching);
       const Request request{.prompt = prompt_of(length), .choices = 10, .max_tokens = 20, .sampling = {.seed = 5}};
       const std::vector<Outcome> outcomes = rig.submit_all(request).get();
-      for (int choice = 0; choice < 10; ++choice)
+      for (int choice = 0; choice < 10; ++choice) {
         EXPECT_EQ(outcomes[choice].tokens, rig.expected(request, choice).tokens);
+      }
       // A row for each token that comes out, and the rest of the prompt once.
       EXPECT_EQ(rig.engine().stats().step_tokens, 10 * 20 + length - 1);
     }

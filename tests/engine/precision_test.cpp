@@ -48,8 +48,9 @@ class CutModel {
                                       const std::vector<std::vector<float>>& buffers) {
     Step step;
     step.add_sequence(tokens, position);
-    for (int group = 0; group < groups(); ++group)
+    for (int group = 0; group < groups(); ++group) {
       step.add_table(0, std::array{group, groups() + group, 2 * groups() + group});
+    }
     step.output_rows.resize(tokens.size());
     std::iota(step.output_rows.begin(), step.output_rows.end(), 0);
 
@@ -120,8 +121,9 @@ void compare_ops(const std::filesystem::path& folder, DeviceKind device) {
   int position = 0;
   for (const size_t rows : {kPrompt, 1, 1}) {
     std::vector<int32_t> tokens(rows);
-    for (size_t row = 0; row < rows; ++row)
+    for (size_t row = 0; row < rows; ++row) {
       tokens[row] = static_cast<int32_t>(mix_bits(position + row) % plan.spec->vocab);
+    }
     std::vector<std::vector<float>> buffers;
     for (const BufferShape& shape : exact.program().buffers) buffers.emplace_back(rows * shape.width);
     buffers.emplace_back();
@@ -148,8 +150,9 @@ void compare_ops(const std::filesystem::path& folder, DeviceKind device) {
 
 void compare_checkpoints(DeviceKind device) {
   if (const char* folder = std::getenv("NIBBLE_TEST_MODEL")) return compare_ops(folder, device);
-  for (const auto& entry : std::filesystem::directory_iterator(data_folder() / "checkpoints"))
+  for (const auto& entry : std::filesystem::directory_iterator(data_folder() / "checkpoints")) {
     compare_ops(entry.path(), device);
+  }
 }
 
 TEST(FastPrecision, FollowsFloat32OpByOpOnTheCpu) { compare_checkpoints(DeviceKind::cpu); }

@@ -11,11 +11,13 @@ TEST(Penalties, CountWhatVllmCounts) {
   const std::vector<int32_t> tokens = {0, 1, 1, 3};  // a prompt of one token, and three of output
   const auto edited = [&](const SamplingParams& params) {
     Penalties penalties;
-    for (size_t length = 1; length < tokens.size(); ++length)
+    for (size_t length = 1; length < tokens.size(); ++length) {
       penalties.update(params, std::span(tokens).first(length), 1);
+    }
     std::vector<float> logits = {4, 3, 2, -1};
-    for (const LogitEdit& edit : penalties.update(params, tokens, 1))
+    for (const LogitEdit& edit : penalties.update(params, tokens, 1)) {
       logits[edit.token] = edited_logit(edit, logits[edit.token]);
+    }
     return logits;
   };
   EXPECT_EQ(edited({.presence_penalty = 2}), std::vector<float>({4, 1, 2, -3}));

@@ -128,8 +128,9 @@ TEST(Scheduler, AnyMixOfLengthsFillsThePool) {
     for (const auto& [shortest, longest] : {std::pair{500, 1000}, {2000, 4000}, {20000, 20000}, {500, 25000}}) {
       std::mt19937 random(longest);
       Rig rig(models[model], 50 * kGiB, 1024);
-      for (int i = 0; i < std::min(1100, 4'000'000 / longest); ++i)
+      for (int i = 0; i < std::min(1100, 4'000'000 / longest); ++i) {
         rig.add(std::uniform_int_distribution(shortest, longest)(random), 5000);
+      }
       for (int step = 0; step < 300; ++step) rig.step();
       EXPECT_GT(rig.stats().waiting, 0);
       EXPECT_GE(rig.live_bytes(), 45 * kGiB) << "model " << model << ", lengths up to " << longest;

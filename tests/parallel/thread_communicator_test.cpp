@@ -41,8 +41,9 @@ TEST(ThreadCommunicator, AFailureReachesEveryRankWithItsCause) {
   on_each_rank(4, [](Communicator& comm) {
     comm.all_gather({});
     if (comm.rank() == 2) return comm.abandon("out of memory");
-    for (int call = 0; call < 2; ++call)
+    for (int call = 0; call < 2; ++call) {
       EXPECT_TRUE(fails_with([&] { comm.all_gather({}); }, {"rank 2: out of memory"}));
+    }
   });
 }
 

@@ -19,8 +19,9 @@ Storage allocate_storage(const Device& device, const Program& program, std::span
   const bool plain = device.precision == Precision::float32;
   Storage storage;
   for (const Matrix* matrix : matrices) storage.matrices.push_back(static_cast<const GpuMatrix*>(matrix));
-  for (const ProgramVector& vector : program.vectors)
+  for (const ProgramVector& vector : program.vectors) {
     storage.vectors.push_back(device.gpu.upload<float>(vector.values));
+  }
   for (const BufferShape& shape : program.buffers) {
     storage.buffers.push_back({device.gpu.allocate_zeros(device.costs.buffer_bytes(shape, tokens)),
                                row_stride(shape.width), shape.float32 || plain});

@@ -70,8 +70,9 @@ int64_t available_memory(std::span<const int> numa_nodes, const fs::path& root) 
   int64_t on_nodes = 0;
   for (const int node : numa_nodes) {
     const fs::path file = root / "sys/devices/system/node" / ("node" + std::to_string(node)) / "meminfo";
-    for (const char* key : {"MemFree:", "Active(file):", "Inactive(file):"})
+    for (const char* key : {"MemFree:", "Active(file):", "Inactive(file):"}) {
       on_nodes += read_number(file, key).value_or(0) * 1024;
+    }
   }
   return std::max<int64_t>(0, on_nodes == 0 ? bytes : std::min(bytes, on_nodes));
 }

@@ -53,8 +53,9 @@ std::string describe_role(const ModelSpec& spec, const Binding& binding, const s
   Grouping<std::string, int> layers_by_form;
   for (const MatrixId id : ids) layers_by_form.add(describe_copies(binding.matrices[id]), spec.matrices[id].layer);
   const auto& groups = layers_by_form.groups();
-  if (ids.front() == spec.decoder.head && binding.head_is_embedding)
+  if (ids.front() == spec.decoder.head && binding.head_is_embedding) {
     return groups.front().first + ", tied to embed_tokens";
+  }
   if (groups.size() == 1 && (ids.size() == spec.decoder.layers.size() || groups.front().second.front() == kAbsent)) {
     return groups.front().first;
   }

@@ -46,8 +46,9 @@ StepOutput LmHead::sample(const Sampling& sampling) {
   });
   wanted_logits_.clear();
   for (int row = 0; row < rows_; ++row) {
-    if (sampling.rows[row].wants_logits)
+    if (sampling.rows[row].wants_logits) {
       wanted_logits_.insert(wanted_logits_.end(), logits_[row].begin(), logits_[row].end());
+    }
   }
   return {tokens_, top_logprobs_, wanted_logits_};
 }

@@ -325,8 +325,9 @@ __global__ void __launch_bounds__(kMaxGemvWarps* kWarpLanes, 2) gemv_kernel(cons
   warm_arguments(args);
   if (thread < kMaxGemvWarps * kMaxGemvSlots) {
     init_barrier(shared_address(shared_state().barriers) + 8 * thread, kBulk ? 1 : kWarpLanes);
-    if (thread < kMaxGemvRows * kMaxGemvWarps)
+    if (thread < kMaxGemvRows * kMaxGemvWarps) {
       shared_state().squares[thread / kMaxGemvWarps][thread % kMaxGemvWarps] = 0;
+    }
     if constexpr (kBulk) fence_shared_for_engines(true);
   }
   if (args.product.matrices.routed() && !args.settled.routing) await_earlier_kernels();

@@ -77,8 +77,9 @@ struct Logits {
       for (int i = 0; i < kBatch; ++i) batch[i] = values[token(i)];
       if (mask != nullptr) {
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i)
+        for (int i = 0; i < kBatch; ++i) {
           batch[i] = (mask[token(i) >> 5] >> (token(i) & 31) & 1) != 0 ? batch[i] : -kInfinity;
+        }
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
