@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 #include <iterator>
+#include <unordered_map>
+#include <utility>
 
 #include "checkpoint/weight_files.h"
 
@@ -10,16 +12,6 @@ namespace nibble {
 namespace {
 
 uint32_t hash_of(std::string_view name) { return static_cast<uint32_t>(std::hash<std::string_view>()(name)); }
-
-FileNames list_folder(const std::filesystem::path& folder) {
-  FileNames names;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
-    names.insert(entry->path().filename());
-  }
-  if (error) fail("cannot list {}: {}", folder.string(), error.message());
-  return names;
-}
 
 }  // namespace
 
@@ -32,7 +24,7 @@ TensorStore::TensorStore(const std::filesystem::path& folder, Findings& findings
   });
   index_name_ = files.index;
   for (const std::string& file : files.shards) findings.attempt([&] { open_shard(folder, file); });
-  index_tensors(findings);
+  index_tensors(files.shard_of_tensor, findings);
 
   absentees_ = std::move(files.shard_of_tensor);
   std::erase_if(absentees_, [&](const auto& entry) { return find(entry.first) != nullptr; });
@@ -57,18 +49,36 @@ size_t TensorStore::slot_of(std::string_view name, uint32_t hash) const {
   }
 }
 
-void TensorStore::index_tensors(Findings& findings) {
+void TensorStore::index_tensors(const ShardIndex& shard_of_tensor, Findings& findings) {
   slots_.resize(std::bit_ceil(2 * tensors_.size() + 1));
-  for (int32_t index = 0; index < std::ssize(tensors_); ++index) {
-    const Tensor& tensor = tensors_[index];
+  std::vector<Tensor> stored = std::exchange(tensors_, {});
+  std::vector<Tensor> copies;
+  tensors_.reserve(stored.size());
+  for (Tensor& tensor : stored) {
     const uint32_t hash = hash_of(tensor.name);
     Slot& slot = slots_[slot_of(tensor.name, hash)];
-    if (slot.tensor < 0) {
-      slot = {hash, index};
+    const bool is_new = slot.tensor < 0;
+    if (is_new) slot = {hash, static_cast<int32_t>(tensors_.size())};
+    (is_new ? tensors_ : copies).push_back(std::move(tensor));
+  }
+  if (copies.empty()) return;
+
+  // A shard that was patched in leaves stale copies in the others, and the index says which one counts.
+  const std::unordered_map<std::string_view, std::string_view> listed(shard_of_tensor.begin(), shard_of_tensor.end());
+  const auto is_listed = [&](const Tensor& tensor) {
+    const auto entry = listed.find(tensor.name);
+    return entry != listed.end() && entry->second == tensor.file;
+  };
+  for (Tensor& copy : copies) {
+    if (is_listed(copy)) std::swap(copy, tensors_[slots_[slot_of(copy.name, hash_of(copy.name))].tensor]);
+  }
+  for (const Tensor& copy : copies) {
+    const Tensor& kept = *find(copy.name);
+    const std::string twice = fmt::format("{} is stored twice, in {} and in {}", copy.name, kept.file, copy.file);
+    if (is_listed(kept)) {
+      findings.notes.add(fmt::format("{}. {} chooses the first", twice, index_name_), "stored twice");
     } else {
-      findings.problems.add(fmt::format("{} is stored twice, in {} and in {}. Remove the file that does not belong",
-                                        tensor.name, tensors_[slot.tensor].file, tensor.file),
-                            "stored twice");
+      findings.problems.add(twice + ". Remove the file that does not belong", "stored twice");
     }
   }
 }
@@ -82,7 +92,8 @@ std::string TensorStore::explain_absence(std::string_view name) const {
   const auto found =
       std::ranges::lower_bound(absentees_, name, {}, [](const auto& entry) -> std::string_view { return entry.first; });
   if (found == absentees_.end() || found->first != name) return "";
-  return fmt::format("{} places it in {}, which lacks it. ", index_name_, found->second);
+  return fmt::format("{} places it in {}, which lacks it. The export or the download is incomplete", index_name_,
+                     found->second);
 }
 
 }  // namespace nibble

@@ -25,7 +25,7 @@ class TensorStore {
 
   // What the index lists and no file holds, each name with its shard.
   const ShardIndex& absentees() const { return absentees_; }
-  // Why a tensor is not there, as a sentence, if the index promised it; else empty.
+  // Why a tensor is not there, if the index promised it; else empty.
   std::string explain_absence(std::string_view name) const;
 
  private:
@@ -45,7 +45,7 @@ class TensorStore {
   // Where the name is, or else the empty slot where it belongs.
   size_t slot_of(std::string_view name, uint32_t hash) const;
   void open_shard(const std::filesystem::path& folder, const std::string& file);
-  void index_tensors(Findings& findings);
+  void index_tensors(const ShardIndex& shard_of_tensor, Findings& findings);
 
   std::string index_name_;
   ShardIndex absentees_;  // sorted

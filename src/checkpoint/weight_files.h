@@ -21,6 +21,11 @@ struct WeightFiles {
 // Empty if there is none.
 std::string index_file(const FileNames& available);
 
+FileNames list_folder(const std::filesystem::path& folder);
+
+// Throws if `model` is GGUF, an adapter or in Mistral's layout, which all rightly lack a config.json.
+void refuse_other_layouts(const std::string& model, const FileNames& available);
+
 // Throws, saying what `model` holds instead, unless it has safetensors.
 void require_weights(const std::string& model, const FileNames& available);
 
