@@ -1,6 +1,7 @@
 #include "checkpoint/hub/resolve.h"
 
 #include <gtest/gtest.h>
+#include <pwd.h>
 #include <sys/stat.h>
 
 #include <atomic>
@@ -10,6 +11,7 @@
 
 #include "base/numbers.h"
 #include "base/os/mapped_file.h"
+#include "checkpoint/hub/settings.h"
 #include "hub/mock_hub.h"
 #include "support/errors.h"
 #include "support/files.h"
@@ -183,7 +185,15 @@ TEST_F(Hub, FindsTheCacheAsOtherClientsDo) {
   EXPECT_EQ(cache_of(resolve()), home.path() / "xdg/huggingface/hub");
   setenv("HF_HUB_CACHE", "~/models", 1);
   EXPECT_EQ(cache_of(resolve()), home.path() / "models");
-  EXPECT_EQ(cache_of(resolve_model({.model = "owner/model", .cache_folder = home.path() / "flag"})),
+  setenv("VOLUME", home.path().c_str(), 1);
+  setenv("HF_HUB_CACHE", "$VOLUME/${NOT_SET}/$", 1);
+  EXPECT_EQ(cache_of(resolve()), home.path() / "${NOT_SET}/$");
+  unsetenv("HF_HUB_CACHE");
+  setenv("HF_HOME", "${VOLUME}/hf", 1);
+  EXPECT_EQ(cache_of(resolve()), home.path() / "hf/hub");
+  setenv("HF_HOME", "~root/hf", 1);
+  EXPECT_EQ(hub::read_settings("unused", "").cache_folder, fs::path(getpwnam("root")->pw_dir) / "hf/hub");
+  EXPECT_EQ(cache_of(resolve_model({.model = "owner/model", .token = "unused", .cache_folder = home.path() / "flag"})),
             home.path() / "flag");
 }
 
@@ -262,6 +272,47 @@ TEST_F(Hub, ConcurrentStartsDownloadEachBlobOnce) {
   EXPECT_EQ(ranges().size(), 1U);
 }
 
+// As where flock does nothing: while we fetch the blob, a second writer finishes it and a third starts over.
+TEST_F(Hub, SharesAPartialFileWithWritersThatNoLockHoldsBack) {
+  hub.tamper = [&](const HttpRequest& request, HttpResponse& /*response*/) {
+    if (!gets_first_shard(request)) return;
+    fs::rename(home.write(partial_name(), hub.files[kFirst]), cache() / "blobs" / hub.etag(kFirst));
+    home.write(partial_name(), hub.files[kFirst].substr(0, 100));
+  };
+  expect_whole(resolve());
+  EXPECT_EQ(ranges().size(), 1U);
+}
+
+TEST_F(Hub, ACommitToTheReadmeLeavesTheCachedModelInUse) {
+  const fs::path folder = resolve();
+  hub.commit = std::string(40, 'b');
+  refuse_all(401, "GatedRepo", "/owner/model/resolve/");
+  EXPECT_EQ(resolve(), folder);
+  EXPECT_EQ(resolve_model({.model = "owner/model"}, [](const ModelHeaders& /*headers*/) {}), folder);
+  EXPECT_EQ(resolve_headers({.model = "owner/model"}).folder, folder);
+
+  hub.tamper = nullptr;
+  resolve_tokenizer({.model = "owner/model"});
+  EXPECT_EQ(read(cache() / "refs/main"), folder.filename());
+
+  // Another client fetches the README, and so moves the branch.
+  const std::string snapshot = "hub/models--owner--model/snapshots/" + hub.commit;
+  home.write(snapshot + "/README.md", "new");
+  home.write("hub/models--owner--model/refs/main", hub.commit);
+  refuse_all(503, "");
+  EXPECT_EQ(resolve(), folder);
+  setenv("HF_HUB_OFFLINE", "1", 1);
+  EXPECT_EQ(resolve(), folder);
+  EXPECT_TRUE(fails_with([&] { resolve(hub.commit); }, {"only part"}));
+
+  const fs::path branch = home.write("hub/models--owner--model/refs/8bit", folder.filename().string());
+  EXPECT_TRUE(refused_with({"only part"}));
+  fs::remove(branch);
+  fs::remove(home.path() / snapshot / "config.json");
+  home.write(snapshot + "/config.json", "{ }");
+  EXPECT_TRUE(refused_with({"only part"}));
+}
+
 TEST_F(Hub, OfflineUsesTheCacheAlone) {
   setenv("HF_HUB_OFFLINE", "True", 1);
   EXPECT_TRUE(refused_with({"holds nothing", "HF_HUB_OFFLINE"}));
@@ -305,6 +356,8 @@ TEST_F(Hub, ExplainsRepositoriesThatCannotBeServed) {
   EXPECT_TRUE(refused_with({kIndex, kSecond, "missing"}));
   hub.files = {{"model-Q4_K_M.gguf", ""}};
   EXPECT_TRUE(refused_with({"GGUF"}));
+  hub.files = {{"params.json", "{}"}, {"consolidated.safetensors", ""}, {"tekken.json", "{}"}};
+  EXPECT_TRUE(refused_with({"Mistral's own layout"}));
   hub.files = {{"config.json", "{}"}, {"pytorch_model.bin", ""}};
   EXPECT_TRUE(refused_with({"pytorch_model.bin", "Pickle"}));
   hub.files = {{"adapter_config.json", "{}"}, {"adapter_model.safetensors", ""}};
@@ -324,6 +377,12 @@ TEST_F(Hub, ExplainsPathsThatAreNoFolder) {
   EXPECT_TRUE(refused(home.write("model.gguf", ""), "GGUF"));
   EXPECT_TRUE(refused(home.write("model.safetensors", ""), "the folder that holds it"));
   EXPECT_TRUE(refused(hub.api.url() + "/owner/model", "web address"));
+  for (const char* address :
+       {"hf.co/owner/model", "hf://owner/model", "https://huggingface.co/owner/model/tree/main"}) {
+    EXPECT_TRUE(refused(address, "Hub id, owner/model"));
+  }
+  EXPECT_TRUE(refused("hf.co/owner/model:Q4_K_M", "GGUF"));
+  EXPECT_TRUE(refused("owner/model@v2", "--revision"));
   EXPECT_TRUE(hub.api.take_requests().empty());
 }
 

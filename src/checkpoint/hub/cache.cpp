@@ -1,7 +1,9 @@
 #include "checkpoint/hub/cache.h"
 
-#include <unistd.h>
-
+#include <algorithm>
+#include <functional>
+#include <random>
+#include <set>
 #include <system_error>
 
 #include "base/os/text_file.h"
@@ -16,8 +18,11 @@ namespace fs = std::filesystem;
 
 std::string folder_name(const std::string& id) { return "models--" + replace_all(id, "/", "--"); }
 
-// Others read the cache while we write it, so each entry is made under this name and then renamed.
-fs::path draft_of(const fs::path& path) { return fmt::format("{}.{}.incomplete", path.string(), gettid()); }
+// Others read the cache while we write it, so each entry is made under this name and then renamed. Containers that
+// share a cache can have the same process ids.
+fs::path draft_of(const fs::path& path) {
+  return fmt::format("{}.{:08x}.incomplete", path.string(), std::random_device()());
+}
 
 }  // namespace
 
@@ -38,7 +43,6 @@ void ModelCache::remember(const std::string& revision, const std::string& commit
   if (commit_of(revision) == commit) return;
   const fs::path file = folder_ / "refs" / revision;
   OutputFile draft(draft_of(file));
-  draft.resize(0);
   draft.append(commit);
   fs::rename(draft.path(), file);
 }
@@ -53,11 +57,25 @@ FileNames ModelCache::files(const std::string& commit) const {
   return names;
 }
 
+std::vector<std::string> ModelCache::superseded_commits() const {
+  std::error_code ignored;
+  std::set<std::string> current;
+  for (const fs::directory_entry& ref : fs::recursive_directory_iterator(folder_ / "refs", ignored)) {
+    current.insert(commit_of(ref.path().lexically_relative(folder_ / "refs")));
+  }
+  std::vector<std::string> commits;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder_ / "snapshots", ignored)) {
+    if (!current.contains(entry.path().filename())) commits.push_back(entry.path().filename());
+  }
+  std::ranges::sort(commits, std::greater(),
+                    [&](const std::string& commit) { return fs::last_write_time(snapshot(commit), ignored); });
+  return commits;
+}
+
 void ModelCache::link(const std::string& commit, const std::string& name, const std::string& etag) const {
   const fs::path file = snapshot(commit) / name;
   const fs::path draft = draft_of(file);
   fs::create_directories(file.parent_path());
-  fs::remove(draft);
   std::error_code no_links;
   fs::create_symlink(blob(etag).lexically_relative(file.parent_path()), draft, no_links);
   if (no_links) fs::rename(blob(etag), draft);

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <string>
+#include <vector>
 
 #include "checkpoint/hub/files.h"
 
@@ -24,6 +25,9 @@ class ModelCache {
 
   // A link whose blob has been removed does not count.
   FileNames files(const std::string& commit) const;
+
+  // Those with a snapshot that no branch or tag names any more, the latest to be written first.
+  std::vector<std::string> superseded_commits() const;
 
   void link(const std::string& commit, const std::string& name, const std::string& etag) const;
 

@@ -32,10 +32,12 @@ class Verifier {
 
   void add(std::string_view bytes) { EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size()); }
 
-  void add_file(const fs::path& path) {
-    std::ifstream stream(path, std::ios::binary);
+  // Only what it held when it was opened, as another writer may have added more.
+  void add_file(const OutputFile& file) {
+    std::ifstream stream(file.path(), std::ios::binary);
     std::string piece(size_t{1} << 20, '\0');
-    while (stream.read(piece.data(), std::ssize(piece)).gcount() > 0) {
+    for (int64_t left = file.size(); stream.read(piece.data(), std::min(left, std::ssize(piece))).gcount() > 0;
+         left -= stream.gcount()) {
       add(std::string_view(piece).substr(0, stream.gcount()));
     }
   }
@@ -93,7 +95,7 @@ std::unique_ptr<OutputFile> lock_blob(const Repository& repository, const ModelC
 // Appends what `partial` lacks, and says whether the whole is right.
 bool complete(const Repository& repository, const RemoteFile& file, OutputFile& partial, ProgressBar& progress) {
   Verifier verifier(file);
-  verifier.add_file(partial.path());
+  verifier.add_file(partial);
   if (partial.size() < file.size) {
     repository.read(file.name, partial.size(), file.size, [&](std::string_view bytes) {
       partial.append(bytes);
@@ -104,20 +106,30 @@ bool complete(const Repository& repository, const RemoteFile& file, OutputFile& 
   return partial.size() == file.size && verifier.matches();
 }
 
+// Where flock does nothing, several writers share the partial file, and put the same bytes in the same places. So none
+// may shorten it, and each moves or removes a name only while that still stands for the file that it checked.
 void download_blob(const Repository& repository, const ModelCache& cache, const RemoteFile& file,
                    ProgressBar& progress) {
-  OutputFile partial(cache.partial_blob(file.etag));
-  if (!complete(repository, file, partial, progress)) {
-    log_warning("{} does not match its hash; downloading it again", file.name);
-    partial.resize(0);
-    if (!complete(repository, file, partial, progress)) {
-      fs::remove(partial.path());
+  constexpr int kMaxAttempts = 2;
+  const fs::path blob = cache.blob(file.etag);
+  for (int attempt = 1; !has_blob(cache, file); ++attempt) {
+    if (attempt > kMaxAttempts) {
       fail("{} of {} arrived damaged twice: it does not match the hash {}. Check any proxy or mirror on the way",
            printable(file.name), repository.id(), file.etag);
     }
+    OutputFile partial(cache.partial_blob(file.etag));
+    std::error_code error;
+    if (complete(repository, file, partial, progress)) {
+      partial.sync();
+      if (partial.is_at(partial.path())) fs::rename(partial.path(), blob, error);
+    } else {
+      log_warning("{} does not match its hash", file.name);
+      for (const fs::path& name : {partial.path(), blob}) {
+        if (partial.is_at(name)) fs::remove(name, error);
+      }
+    }
+    if (error && error != std::errc::no_such_file_or_directory) throw fs::filesystem_error("", blob, error);
   }
-  partial.sync();
-  fs::rename(partial.path(), cache.blob(file.etag));
 }
 
 void download_files(const Repository& repository, const ModelCache& cache, std::vector<std::string> names,
@@ -136,7 +148,7 @@ void download_files(const Repository& repository, const ModelCache& cache, std::
   repository.http().in_parallel(files.size(), [&](size_t i) {
     const auto lock = lock_blob(repository, cache, files[i]);
     if (fs::exists(cache.snapshot(repository.commit()) / files[i].name)) return;
-    if (!has_blob(cache, files[i])) download_blob(repository, cache, files[i], progress);
+    download_blob(repository, cache, files[i], progress);
     cache.link(repository.commit(), files[i].name, files[i].etag);
   });
 }

@@ -46,6 +46,14 @@ std::vector<std::string> vocabulary_files(const FileNames& available) {
   return select(available, [](const std::string& name) { return std::ranges::count(kOlderVocabularies, name) > 0; });
 }
 
+std::vector<std::string> served_files(const FileNames& available) {
+  std::vector<std::string> names =
+      select(available, [](const std::string& name) { return name.ends_with(".safetensors"); });
+  std::ranges::copy(config_files(available), std::back_inserter(names));
+  std::ranges::copy(vocabulary_files(available), std::back_inserter(names));
+  return names;
+}
+
 void require_servable(const std::string& model, const FileNames& available) {
   require_weights(model, available);
   if (!available.contains("config.json")) fail("{} has no config.json, so it is not a transformers checkpoint", model);

@@ -18,6 +18,9 @@ std::vector<std::string> config_files(const FileNames& available);
 
 std::vector<std::string> vocabulary_files(const FileNames& available);
 
+// All of those, and any safetensors.
+std::vector<std::string> served_files(const FileNames& available);
+
 // Throws, saying what `model` holds instead, unless there are a config.json and safetensors.
 void require_servable(const std::string& model, const FileNames& available);
 

@@ -23,6 +23,13 @@ OutputFile::OutputFile(std::filesystem::path path) : path_(std::move(path)) {
 
 OutputFile::~OutputFile() { close(descriptor_); }
 
+bool OutputFile::is_at(const std::filesystem::path& path) const {
+  struct stat ours{};
+  struct stat named{};
+  return fstat(descriptor_, &ours) == 0 && stat(path.c_str(), &named) == 0 && ours.st_dev == named.st_dev &&
+         ours.st_ino == named.st_ino;
+}
+
 void OutputFile::append(std::string_view bytes) {
   while (!bytes.empty()) {
     const ssize_t written = pwrite(descriptor_, bytes.data(), bytes.size(), size_);
@@ -43,7 +50,7 @@ void OutputFile::sync() {
 }
 
 bool OutputFile::try_lock() {
-  // Some network file systems have no locks. Writers there race, but put the same bytes in the same places.
+  // Some network file systems have no locks. A download must be right without one.
   if (flock(descriptor_, LOCK_EX | LOCK_NB) != 0) return errno != EWOULDBLOCK && errno != EINTR;
   struct stat status{};
   return fstat(descriptor_, &status) != 0 || status.st_nlink > 0;

@@ -17,6 +17,9 @@ class OutputFile {
   const std::filesystem::path& path() const { return path_; }
   int64_t size() const { return size_; }
 
+  // False once another process has moved or removed it.
+  bool is_at(const std::filesystem::path& path) const;
+
   void append(std::string_view bytes);
   void resize(int64_t size);  // growing leaves a hole
   void sync();

@@ -4,9 +4,11 @@
 #include <cerrno>
 #include <cstdlib>
 #include <optional>
+#include <regex>
 #include <system_error>
 
 #include "base/log.h"
+#include "base/strings.h"
 #include "checkpoint/hub/download.h"
 
 namespace nibble {
@@ -15,6 +17,23 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kAttemptsToConnect = 3;
+constexpr size_t kMaxAddressBytes = 1024;  // std::regex recurses for each letter
+
+// A Hub id as browsers, Ollama and llama.cpp spell it: behind a host, or before a tag or a revision.
+void refuse_other_spellings(const std::string& model) {
+  std::smatch parts;
+  static const std::regex kSpelling(R"((hf://|(?:https?://)?(?:www\.)?(?:hf\.co|huggingface\.co)/)?)"
+                                    R"(([\w.-]+/[\w.-]+)(?:([:@/?#])(.*))?)");
+  if (model.size() > kMaxAddressBytes || !std::regex_match(model, parts, kSpelling)) return;
+  if (parts[3] == ":") {
+    fail(
+        "{} picks a GGUF file by its tag, and nibble does not read GGUF. Give the Hub id, owner/name, of the "
+        "checkpoint that it was made from",
+        printable(model));
+  }
+  if (parts[3] == "@") fail("{} holds a revision. Give the Hub id, {}, and --revision", printable(model), parts.str(2));
+  if (parts[1].matched) fail("{} is a web address. Give the model's Hub id, {}", printable(model), parts.str(2));
+}
 
 // True for a folder, false for a Hub id.
 bool is_local(const std::string& model) {
@@ -27,7 +46,8 @@ bool is_local(const std::string& model) {
   }
   if (fs::exists(status)) fail("{} is a file. Give the folder that holds it and config.json", printable(model));
   if (hub::is_repository_id(model)) return false;
-  if (model.starts_with("http://") || model.starts_with("https://")) {
+  refuse_other_spellings(model);
+  if (contains(model, "://")) {
     fail("{} is a web address. Give the model's Hub id, owner/name", printable(model));
   }
   fail("cannot open the folder {}: {}. It is not a Hub id (owner/name) either", printable(model), error.message());
@@ -61,48 +81,98 @@ class HubModel {
         commit_(cache_.commit_of(revision_)) {
     if (!http_.settings().offline) {
       ask_hub();
-    } else if (!cached_whole()) {
+    } else if (const std::string cached = cached_commit(); !cached.empty()) {
+      use_cache(cached);
+    } else {
       fail("'{}' is not a folder, and {}. HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE forbids a download", id_, cache_gap());
     }
   }
 
-  fs::path download(const Vetting& vet = {}) const {
+  fs::path download(const Vetting& vet = {}) {
+    if (vet && !cached_whole(commit_)) {
+      const ModelHeaders fetched = headers();
+      if (fetched.origin == ModelOrigin::hub_headers) vet(fetched);
+    }
     if (repository_) {
-      if (vet && !cached_whole()) vet(headers());
-      (text_only_ ? hub::download_text : hub::download_model)(*repository_, cache_);
-      remember_revision();
+      or_else_cached([&] {
+        (text_only_ ? hub::download_text : hub::download_model)(*repository_, cache_);
+        remember_revision();
+      });
     }
     return cache_.snapshot(commit_);
   }
 
-  ModelHeaders headers() const {
-    if (cached_whole()) return {.folder = cache_.snapshot(commit_), .origin = ModelOrigin::cache};
-    if (!repository_) fail("{}", cache_gap());
-    ModelHeaders fetched = temporary_folder();
-    hub::download_headers(*repository_, fetched.folder);
-    fetched.tokenizer_on_hub = repository_->files().contains("tokenizer.json");
-    return fetched;
+  ModelHeaders headers() {
+    ModelHeaders headers{.origin = ModelOrigin::cache};
+    if (!cached_whole(commit_)) {
+      if (!repository_) fail("{}", cache_gap());
+      or_else_cached([&] {
+        ModelHeaders fetched = temporary_folder();
+        hub::download_headers(*repository_, fetched.folder);
+        fetched.tokenizer_on_hub = repository_->files().contains("tokenizer.json");
+        headers = std::move(fetched);
+      });
+    }
+    if (headers.origin == ModelOrigin::cache) headers.folder = cache_.snapshot(commit_);
+    return headers;
   }
 
  private:
   void ask_hub() {
-    const bool can_fall_back = cached_whole();
     try {
-      repository_.emplace(http_, id_, revision_, can_fall_back ? 1 : kAttemptsToConnect);
-      commit_ = repository_->commit();
+      or_else_cached([&] {
+        repository_.emplace(http_, id_, revision_, cached_commit().empty() ? kAttemptsToConnect : 1);
+        commit_ = repository_->commit();
+      });
     } catch (const hub::Interruption& error) {
-      if (!can_fall_back) fail("'{}' is not a folder, {}, and nibble {}", id_, cache_gap(), error.what());
-      log_warning("using the cached copy of {}: {}", id_, error.what());
-    } catch (const Error& error) {
-      if (!can_fall_back) throw;
-      log_warning("using the cached copy of {}: {}", id_, error.what());
+      fail("'{}' is not a folder, {}, and nibble {}", id_, cache_gap(), error.what());
     }
   }
 
+  // Any commit, even to the README, needs the Hub's files and not only its listing, which a gate leaves open.
+  template <class Action>
+  void or_else_cached(const Action& action) {
+    try {
+      action();
+    } catch (const Error& error) {
+      repository_.reset();
+      const std::string cached = cached_commit();
+      if (cached.empty()) throw;
+      log_warning("using the cached copy of {}: {}", id_, error.what());
+      use_cache(cached);
+    }
+  }
+
+  void use_cache(const std::string& commit) {
+    if (commit != commit_) {
+      log_warning("the cache holds only part of {} at commit {}, so its earlier commit {} is used", id_, commit_,
+                  commit);
+    }
+    commit_ = commit;
+  }
+
+  // The whole snapshot that stands for the revision, or empty. Whoever fetches one file of a new commit moves the
+  // branch to it, so an earlier snapshot stands in unless the new one shows that the model has changed.
+  std::string cached_commit() const {
+    std::string named = cache_.commit_of(revision_);
+    if (named.empty() || cached_whole(named)) return named;
+    if (named == revision_) return "";
+    for (const std::string& earlier : cache_.superseded_commits()) {
+      if (cached_whole(earlier) && holds_all_of(earlier, named)) return earlier;
+    }
+    return "";
+  }
+
+  bool holds_all_of(const std::string& commit, const std::string& other) const {
+    return std::ranges::all_of(hub::served_files(cache_.files(other)), [&](const std::string& name) {
+      std::error_code absent;
+      return fs::equivalent(cache_.snapshot(commit) / name, cache_.snapshot(other) / name, absent);
+    });
+  }
+
   // Without the Hub's list of files, the snapshot is judged by its own index.
-  bool cached_whole() const {
-    if (commit_.empty()) return false;
-    const FileNames present = cache_.files(commit_);
+  bool cached_whole(const std::string& commit) const {
+    const FileNames present = cache_.files(commit);
     if (text_only_) return present.contains("tokenizer.json");
     const FileNames& listed = repository_ ? repository_->files() : present;
     const auto all_present = [&](const std::vector<std::string>& names) {
@@ -111,7 +181,7 @@ class HubModel {
     try {
       hub::require_servable(id_, listed);
       return all_present(hub::config_files(listed)) &&
-             all_present(hub::weight_files(id_, listed, cache_.snapshot(commit_)));
+             all_present(hub::weight_files(id_, listed, cache_.snapshot(commit)));
     } catch (const Error&) {
       return false;
     }
@@ -124,6 +194,7 @@ class HubModel {
 
   // Only after the download, so that an interrupted update leaves the older snapshot in use offline.
   void remember_revision() const {
+    if (text_only_ && !cached_commit().empty()) return;  // it may name the weights that are in use
     try {
       cache_.remember(revision_, commit_);
     } catch (const std::runtime_error& error) {

@@ -7,6 +7,7 @@
 #include <cctype>
 #include <cstdlib>
 #include <initializer_list>
+#include <regex>
 
 #include "base/error.h"
 #include "base/os/system.h"
@@ -45,11 +46,30 @@ fs::path home_folder() {
   return user != nullptr ? user->pw_dir : "/";
 }
 
-// Service files and container manifests pass "~" on unexpanded.
+// "~" or "~user" at the start, as Python's os.path.expanduser.
+std::string expand_user(const std::string& path) {
+  if (!path.starts_with('~')) return path;
+  const size_t end = std::min(path.find('/'), path.size());
+  if (end == 1) return home_folder().string() + path.substr(end);
+  const passwd* user = getpwnam(path.substr(1, end - 1).c_str());
+  return user != nullptr ? user->pw_dir + path.substr(end) : path;
+}
+
+// $NAME and ${NAME}, as os.path.expandvars: one that is not set stays as it is written.
+std::string expand_variables(std::string path) {
+  const std::regex reference(R"(\$(?:(\w+)|\{([^}]*)\}))");
+  std::string done;
+  for (std::smatch match; std::regex_search(path, match, reference); path = match.suffix()) {
+    const char* value = std::getenv((match.str(1) + match.str(2)).c_str());
+    done += match.prefix().str() + (value != nullptr ? value : match.str());
+  }
+  return done + path;
+}
+
+// Service files and container manifests pass these on unexpanded.
 fs::path folder_from(std::initializer_list<const char*> names, const fs::path& fallback) {
   const std::string value = variable(names);
-  if (value.empty()) return fallback;
-  return value == "~" || value.starts_with("~/") ? home_folder().string() + value.substr(1) : value;
+  return value.empty() ? fallback : fs::path(expand_variables(expand_user(value)));
 }
 
 std::string stored_token(const fs::path& hf_home) {
