@@ -15,6 +15,9 @@ struct ModuleShape {
   int experts = 0;
   int expert = 0;
   bool inputs_first = false;
+  // For one of the matrices that a module fuses, which may each have a scale of their own.
+  int parts = 1;
+  int part = 0;
 };
 
 }  // namespace nibble

@@ -8,6 +8,12 @@ QuantMatrix fp4_matrix(const Module& module, const Grid& codes) {
   return module.matrix(codes.packed_along_rows(Element::e2m1, 4));
 }
 
+QuantMatrix fp6_matrix(const Module& module, const Grid& codes, Element element) {
+  if (codes.dtype() != DType::u8) codes.refuse("FP6 codes are stored as U8");
+  module.expect(codes, module.rows(), ceil_div(module.cols() * 6, 8), "an FP6 matrix");
+  return module.matrix(codes.packed_along_rows(element, 6));
+}
+
 QuantMatrix byte_matrix(const Module& module, const Grid& codes) {
   if (codes.word_bits() != 8 || codes.dtype() == DType::f8_e8m0) codes.refuse("8-bit codes were expected");
   module.expect(codes, module.rows(), module.cols(), "an 8-bit matrix");

@@ -1,7 +1,8 @@
 #include "formats/format.h"
 
 #include <algorithm>
-#include <array>
+
+#include "base/strings.h"
 
 namespace nibble {
 namespace {
@@ -14,7 +15,7 @@ QuantMatrix read_dense(const Module& module) {
         grid->refuse("the config's quantization_config is missing, or names a format that has no such tensor");
       }
     }
-    fail("{} has scales but no weights. The export or the download is incomplete", module.name());
+    throw MissingTensor(module.name() + ".weight", "the scales beside it need it");
   }
   if (!is_wide_float(weight->dtype())) {
     weight->refuse("the config's quantization_config is missing, or names a format that has no such weights");
@@ -48,13 +49,20 @@ QuantMatrix Format::read(const Module& module, FindingList& notes) {
 }
 
 std::string_view Format::reason_to_set_aside(std::string_view tensor) const {
-  constexpr std::array<std::string_view, 10> kActivationScales = {
-      "input_scale",      "input_scale_2",    "input_zero_point", "input_global_scale",
-      "activation_scale", "input_scale_ub",   "output_scale",     "output_zero_point",
-      "q_scale",          "prob_output_scale"};
-  const bool scales_activations =
-      std::ranges::any_of(kActivationScales, [&](std::string_view end) { return tensor.ends_with(end); });
-  return scales_activations ? "scales for quantizing activations, which nibble keeps more exact" : "";
+  const auto ends_with_any = [&](std::initializer_list<std::string_view> endings) {
+    return std::ranges::any_of(endings, [&](std::string_view ending) { return tensor.ends_with(ending); });
+  };
+  if (ends_with_any({"input_scale", "input_scale_2", "input_scale_inv", "input_zero_point", "input_global_scale",
+                     "activation_scale", ".act_scale", "input_scale_ub", "output_scale", "output_zero_point", "q_scale",
+                     "q_zero_point", "prob_scale", "input_quantizer.scale", "input_quantizer.zero_point",
+                     "output_quantizer.scale", "output_quantizer.zero_point"})) {
+    return "scales for quantizing activations, which nibble keeps more exact";
+  }
+  if (ends_with_any({"_amax", ".amax", "quantizer._bias_value", ".act_max", ".imatrix", ".imatrix_cnt"}) ||
+      contains(tensor, "_observer.") || contains(tensor, "quantizer.observer.")) {
+    return "statistics that calibration left behind";
+  }
+  return "";
 }
 
 std::optional<Grid> Format::take_narrow_weight(const Module& module) {

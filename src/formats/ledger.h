@@ -1,11 +1,21 @@
 #pragma once
 
+#include <string>
 #include <string_view>
 #include <vector>
 
+#include "base/error.h"
 #include "checkpoint/tensor_store.h"
 
 namespace nibble {
+
+// A tensor or a module that is needed and not stored. Only once all the rest is bound can it be told why.
+class MissingTensor : public Error {
+ public:
+  MissingTensor(std::string missing, std::string_view needed_by)
+      : Error(fmt::format("{} is missing, and {}", missing, needed_by)), name(std::move(missing)) {}
+  std::string name;
+};
 
 // Keeps count of the tensors that were used, so that none is dropped unnoticed.
 class Ledger {

@@ -6,6 +6,23 @@
 #include "base/error.h"
 
 namespace nibble {
+namespace {
+
+// The names in a row mean the same. weight_scale_inv multiplies too, unless a config says otherwise.
+constexpr std::array<std::array<std::string_view, 4>, 9> kSpellings = {{
+    {"weight_scale", "weight_scale_inv", "scale", "weight_quantizer.scale"},
+    {"weight_zero_point", "weight_quantizer.zero_point"},
+    {"pre_quant_scale", "input_quantizer._pre_quant_scale"},
+    // bitsandbytes' own, and GPTQModel's for them
+    {"weight.absmax", "weight_absmax"},
+    {"weight.quant_map", "weight_quant_map"},
+    {"weight.nested_absmax", "weight_nested_absmax"},
+    {"weight.nested_quant_map", "weight_nested_quant_map"},
+    {"weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4", "weight_quant_state"},
+    {"SCB", "weight_scb"},
+}};
+
+}  // namespace
 
 bool Module::exists() const {
   constexpr std::array<std::string_view, 7> kSuffixes = {"weight",       "weight_packed", "qweight", "blocks",
@@ -14,6 +31,17 @@ bool Module::exists() const {
 }
 
 const Tensor* Module::find(std::string_view suffix) const {
+  if (const Tensor* tensor = find_spelled(suffix)) return tensor;
+  for (const auto& spellings : kSpellings) {
+    if (std::ranges::count(spellings, suffix) == 0) continue;
+    for (const std::string_view other : spellings) {
+      if (const Tensor* tensor = other.empty() ? nullptr : find_spelled(other)) return tensor;
+    }
+  }
+  return nullptr;
+}
+
+const Tensor* Module::find_spelled(std::string_view suffix) const {
   thread_local std::string candidate;
   const auto lookup = [&](std::string_view separator, std::string_view ending) {
     return ledger_->store().find(candidate.assign(name_).append(separator).append(ending));
@@ -41,9 +69,19 @@ std::optional<Grid> Module::take(std::string_view suffix) const {
 
 Grid Module::need(std::string_view suffix, const Grid& beside) const {
   if (const std::optional<Grid> grid = take(suffix)) return *grid;
-  const std::string missing = fmt::format("{}{}{}", name_, shape_.experts == 0 ? "." : "_", suffix);
-  fail("{} is missing, and the {} weights beside it in {} need it. {}The export or the download is incomplete", missing,
-       dtype_name(beside.dtype()), beside.tensor->file, ledger_->store().explain_absence(missing));
+  throw MissingTensor(
+      fmt::format("{}{}{}", name_, shape_.experts == 0 ? "." : "_", suffix),
+      fmt::format("the {} weights beside it in {} need it", dtype_name(beside.dtype()), beside.tensor->file));
+}
+
+Grid Module::own_part(const Grid& grid) const {
+  if (!grid.is(shape_.parts, 1) && !grid.is(1, shape_.parts)) return grid;
+  return {grid.tensor,
+          grid.data + shape_.part * (grid.rows == 1 ? grid.col_stride : grid.row_stride),
+          1,
+          1,
+          grid.row_stride,
+          grid.col_stride};
 }
 
 QuantMatrix Module::matrix(const Plane& codes) const {

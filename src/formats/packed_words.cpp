@@ -5,11 +5,19 @@
 namespace nibble {
 namespace {
 
-int gptq_bits(const Module& module, const Grid& words) {
-  for (const int bits : {4, 8, 2, 3}) {
-    if (words.is(ceil_div(module.cols() * bits, words.word_bits()), module.rows())) return bits;
+int stored_bits(const Module& module, const Grid& words, const WordSettings& settings) {
+  const bool awq = settings.layout == WordLayout::awq;
+  if (awq && words.word_bits() != 32) words.refuse("AWQ's GEMM layout has 32-bit words");
+  for (const int bits : {4, 8, 2, 3, 5, 6, 7}) {
+    if (bits >= 5 && bits <= 7 ? !settings.five_to_seven_bits : awq && bits != 4) continue;
+    if (awq ? words.is(module.cols(), ceil_div(round_up(module.rows(), 8) * bits, 32))
+            : words.is(ceil_div(module.cols() * bits, words.word_bits()), module.rows())) {
+      return bits;
+    }
   }
-  module.refuse_shape(words, "GPTQ matrix (2, 3, 4 or 8 bits)");
+  if (awq) module.expect(words, module.cols(), ceil_div(module.rows(), 8), "a 4-bit AWQ matrix");
+  module.refuse_shape(words,
+                      settings.five_to_seven_bits ? "GPTQ matrix (2 to 8 bits)" : "GPTQ matrix (2, 3, 4 or 8 bits)");
 }
 
 }  // namespace
@@ -18,6 +26,7 @@ void WordSettings::allow_override(const Config& rule) {
   if (!rule.is_object()) return;
   hints.add_group(rule["group_size"]);
   symmetric = symmetric && rule["sym"].flag_or(true);
+  reorders_groups = reorders_groups || rule["desc_act"].flag_or(false);
 }
 
 std::optional<QuantMatrix> read_packed_words(const Module& module, const WordSettings& settings) {
@@ -26,11 +35,7 @@ std::optional<QuantMatrix> read_packed_words(const Module& module, const WordSet
   if (!is_integer(words->dtype())) words->refuse("packed weights are stored as I32");
   const bool awq = settings.layout == WordLayout::awq;
   const FieldOrder order = awq ? FieldOrder::interleaved : FieldOrder::stream;
-  const int bits = awq ? 4 : gptq_bits(module, *words);
-  if (awq) {
-    if (words->word_bits() != 32) words->refuse("AWQ's GEMM layout has 32-bit words");
-    module.expect(*words, module.cols(), ceil_div(module.rows(), 8), "a 4-bit AWQ matrix");
-  }
+  const int bits = stored_bits(module, *words, settings);
   // All three tensors are stored inputs first.
   const Grid codes = words->transposed();
   QuantMatrix matrix = module.matrix(awq ? codes.packed_down_columns(Element::unsigned_int, bits, order)
@@ -44,13 +49,13 @@ std::optional<QuantMatrix> read_packed_words(const Module& module, const WordSet
 
   const Grid zeros = module.need("qzeros", *words);
   if (zeros.dtype() != words->dtype()) zeros.refuse("it must have the type of qweight");
-  module.expect(zeros, scales.rows, ceil_div(module.rows() * bits, zeros.word_bits()),
+  module.expect(zeros, scales.rows, ceil_div(round_up(module.rows(), awq ? 8 : 1) * bits, zeros.word_bits()),
                 "the zero points' tensor in a matrix");
   matrix.zeros = zeros.transposed().packed_down_columns(Element::unsigned_int, bits, order);
   matrix.zeros.less_one = settings.layout == WordLayout::gptq_v1;
   matrix.symmetric = settings.symmetric;
 
-  attach_column_groups(module, matrix, "g_idx");
+  attach_column_groups(module, matrix, "g_idx", settings.reorders_groups);
   return matrix;
 }
 

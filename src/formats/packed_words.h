@@ -17,7 +17,9 @@ enum class WordLayout : uint8_t {
 
 struct WordSettings {
   WordLayout layout = WordLayout::gptq_v1;
-  bool symmetric = false;  // promised for every module
+  bool symmetric = false;           // promised for every module
+  bool reorders_groups = false;     // in any module
+  bool five_to_seven_bits = false;  // as a plain stream, which only AutoRound writes
   ScaleHints hints;
 
   // Takes in a rule for some modules. Which they are does not matter, as their tensors tell.

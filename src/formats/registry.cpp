@@ -27,11 +27,11 @@ constexpr std::array kProducers = {
     Producer{"awq", "AWQ", open_awq,
              " bits w_bit group_size q_group_size zero_point pack_method version format checkpoint_format "
              "modules_to_not_convert backend do_fuse sym desc_act lm_head meta method pack_dtype provider "
-             "autoround_version data_type to_quant_block_names "},
+             "autoround_version data_type to_quant_block_names dynamic "},
     Producer{"auto-round", "AutoRound", open_auto_round, ""},
     Producer{"compressed-tensors", "compressed-tensors", open_compressed_tensors,
              " config_groups ignore ignored_layers format quantization_status kv_cache_scheme transform_config "
-             "sparsity_config version global_compression_ratio "},
+             "sparsity_config moe_sparsity_config version global_compression_ratio "},
     Producer{"quark", "Quark", open_quark,
              " global_quant_config layer_quant_config layer_type_quant_config kv_cache_quant_config exclude export "
              "algo_config quant_mode version softmax_quant_spec kv_cache_post_rope "},
@@ -40,7 +40,9 @@ constexpr std::array kProducers = {
              "quantized_layers has_zero_point pre_quant_scale quant_library "},
     Producer{"fp8", "FP8", open_fp8,
              " activation_scheme weight_block_size fmt scale_fmt ignored_layers modules_to_not_convert kv_cache_scheme "
-             "dequantize "},
+             "dequantize modules_to_convert expert_dtype bits group_size sym desc_act lm_head method format "
+             "checkpoint_format "
+             "pack_dtype meta dynamic weight_scale_method weight_scale_semantics "},
     Producer{"fbgemm_fp8", "FBGEMM FP8", open_fp8, " activation_scale_ub modules_to_not_convert "},
     Producer{"mxfp4", "MXFP4", open_mxfp4, " modules_to_not_convert dequantize "},
     Producer{"bitsandbytes", "bitsandbytes", open_bitsandbytes, ""},

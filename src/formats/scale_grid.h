@@ -20,12 +20,18 @@ struct ScaleHints {
 };
 
 // Sets the scales, and the blocks that they cover, from a grid that has outputs first.
-void attach_scales(const Module& module, QuantMatrix& matrix, const Grid& scales, const ScaleHints& hints);
+void attach_scales(const Module& module, QuantMatrix& matrix, const Grid& stored, const ScaleHints& hints);
 
-// Likewise for zero points that are stored one to a word, in the scales' shape.
+// For scales that divide the codes.
+void invert_scales(const Module& module, QuantMatrix& matrix);
+
+// The one scale over all the others, if the module has or needs it. Its name says whether it multiplies or divides.
+void attach_global_scale(const Module& module, QuantMatrix& matrix, std::string_view usual_suffix, const Grid& codes);
+
+// Zero points that are stored one to a word, in the scales' shape.
 void attach_plain_zeros(const Module& module, QuantMatrix& matrix, const Grid& zeros, const Grid& scales);
 
 // The group of each input, if the module has such a tensor.
-void attach_column_groups(const Module& module, QuantMatrix& matrix, std::string_view suffix);
+void attach_column_groups(const Module& module, QuantMatrix& matrix, std::string_view suffix, bool reordered);
 
 }  // namespace nibble

@@ -1,16 +1,41 @@
 #include <algorithm>
 #include <array>
 
+#include "checkpoint/text_config.h"
 #include "formats/format.h"
 
 namespace nibble {
 namespace {
 
+// Other spellings of a method, and servers' names for the kernels that run it.
+constexpr std::array<std::pair<std::string_view, std::string_view>, 19> kAliases = {{
+    {"intel/auto-round", "auto-round"},
+    {"auto_round", "auto-round"},
+    {"inc", "auto-round"},
+    {"compressed_tensors", "compressed-tensors"},
+    {"sparseml", "compressed-tensors"},
+    {"auto_awq", "awq"},
+    {"awq_marlin", "awq"},
+    {"cpu_awq", "awq"},
+    {"auto_gptq", "gptq"},
+    {"gptq_marlin", "gptq"},
+    {"gptq_bitblas", "gptq"},
+    {"cpu_gptq", "gptq"},
+    {"moe_wna16", ""},  // GPTQ or AWQ
+    {"petit_nvfp4", "modelopt"},
+    {"gpt_oss_mxfp4", "mxfp4"},
+    {"mxfp8", "fp8"},
+    {"ptpc_fp8", "fp8"},
+    {"bitsandbytes_4bit", "bitsandbytes"},
+    {"bitsandbytes_8bit", "bitsandbytes"},
+}};
+
 // Old exporters wrote no quant_method, but each has a key of its own.
 std::string method_of(const Config& config, const Config& model) {
-  std::string method = config["quant_method"].lowercase_or("");
-  if (method == "intel/auto-round" || method == "auto_round") return "auto-round";
-  if (method == "compressed_tensors" || method == "sparseml") return "compressed-tensors";
+  std::string method = config.any_of({"quant_method", "method"}).lowercase_or("");
+  for (const auto& [alias, name] : kAliases) {
+    if (method == alias) method = name;
+  }
   if (method.starts_with("modelopt")) return "modelopt";
   if (!method.empty()) return method;
   if (config["quant_algo"]) return "modelopt";
@@ -52,8 +77,8 @@ void compare_sources(const Config& main, const Config& side, Findings& findings)
 
 QuantSettings find_quant_settings(const std::filesystem::path& folder, const Config& model, Findings& findings) {
   QuantSettings settings{.model = model};
-  settings.config =
-      model.any_of({"quantization_config", "compression_config"}).or_else(model["text_config"]["quantization_config"]);
+  settings.config = model.any_of({"quantization_config", "compression_config"})
+                        .or_else(model[text_config_key(model)]["quantization_config"]);
   if (!settings.config && model["quantization"].is_object()) settings.config = model["quantization"];
   if (settings.config) settings.method = method_of(settings.config, model);
 

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "checkpoint/text_config.h"
+
 namespace nibble {
 
 // One for each file in families/. Each takes the text model's own part of the config.
@@ -53,7 +55,8 @@ Config with_defaults(const Config& config, std::string_view json) {
 }
 
 ModelSpec describe_model(const Config& model) {
-  const Config text = model["text_config"].or_else(model);
+  const Config inner = model[text_config_key(model)];
+  const Config text = inner.or_else(model);
   const Config type = text["model_type"].or_else(model["model_type"]);
   std::string name = type.text();
   if (name.ends_with("_text")) name.resize(name.size() - 5);
@@ -62,11 +65,12 @@ ModelSpec describe_model(const Config& model) {
     std::vector<std::string_view> names;
     names.reserve(kFamilies.size());
     for (const Family& known : kFamilies) names.push_back(known.model_type);
-    const std::string wrapper = model["text_config"] ? fmt::format(" (inside {})", model["model_type"].json()) : "";
+    const std::string wrapper = inner["model_type"] ? fmt::format(" (inside {})", model["model_type"].json()) : "";
     type.refuse(fmt::format("nibble does not serve that family{}. It serves {}", wrapper, fmt::join(names, ", ")));
   }
   ModelSpec spec = family->describe(text);
   spec.family = name;
+  if (inner) spec.wrapper = model["model_type"].text_or("multimodal");
   spec.head_may_be_tied = spec.head_may_be_tied || model["tie_word_embeddings"].flag_or(false);
   spec.trained_in_bf16 =
       text.any_of({"dtype", "torch_dtype"}).or_else(model.any_of({"dtype", "torch_dtype"})).text_or("") == "bfloat16";

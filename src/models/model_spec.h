@@ -54,6 +54,10 @@ struct RopeTable {
   // Used instead when the server's context is longer than `long_after`.
   std::vector<float> long_frequencies;
   int64_t long_after = 0;
+  double ntk_factor = 0;  // of dynamic NTK scaling, which slows those further as the context grows
+
+  // One table serves every request, because cached keys are already rotated.
+  std::vector<float> frequencies_for(int64_t context) const;
 };
 
 struct AttentionSpec {
@@ -153,6 +157,7 @@ struct Unneeded {
 
 struct ModelSpec {
   std::string family;
+  std::string wrapper;  // the model_type of a multimodal model around the decoder, if there is one
   int vocab = 0;
   int64_t max_context = 0;
   int64_t default_context = 0;

@@ -29,16 +29,20 @@ class RopeReader {
     const std::string type = type_key.text_or("default");
     // Proportional RoPE keeps the spacing and the pairing of the whole head.
     start(type == "proportional" ? head_dim_ : dims_);
-    if (type == "linear" || type == "proportional") {
-      slow_down([](size_t, double) { return 1.0; },
-                type == "linear" ? parameters_["factor"].positive() : parameters_["factor"].positive_or(1));
+    if (type == "proportional") {
+      slow_down([](size_t, double) { return 1.0; }, parameters_["factor"].positive_or(1));
+    } else if (type == "linear") {
+      slow_down([](size_t, double) { return 1.0; }, parameters_["factor"].positive());
+      extend(trained_context() * parameters_["factor"].positive());
+    } else if (type == "dynamic") {
+      scale_dynamic();
     } else if (type == "llama3") {
       scale_llama3();
     } else if (type == "longrope" || type == "su" || (type == "yarn" && parameters_["short_factor"])) {
       scale_longrope();
     } else if (type == "yarn") {
       scale_yarn();
-    } else if (type != "default" && type != "dynamic") {  // dynamic scaling starts only past max_position_embeddings
+    } else if (type != "default") {
       type_key.refuse("nibble implements only default, linear, dynamic, llama3, yarn, longrope and proportional");
     }
     return rope_;
@@ -68,6 +72,18 @@ class RopeReader {
       const double share = slowed(pair, frequencies[pair]);
       frequencies[pair] = static_cast<float>(frequencies[pair] * (share / factor + 1 - share));
     }
+  }
+
+  void extend(double reach) { rope_.reach = static_cast<int64_t>(std::min<double>(reach, Config::kMaxSize)); }
+
+  // Dynamic NTK scaling starts only past max_position_embeddings.
+  void scale_dynamic() {
+    if (parameters_["alpha"]) parameters_["alpha"].refuse("nibble implements dynamic scaling only by its factor");
+    RopeTable& table = rope_.table;
+    table.long_frequencies = table.frequencies;
+    table.long_after = config_["max_position_embeddings"].size();
+    table.ntk_factor = parameters_["factor"].positive();
+    extend(context() * table.ntk_factor);
   }
 
   void scale_llama3() {
@@ -107,7 +123,7 @@ class RopeReader {
     const double own = parameters_["mscale"].number_or(0);
     const double all = parameters_["mscale_all_dim"].number_or(0);
     set_amplitude(own != 0 && all != 0 ? gain(own) / gain(all) : gain(1));
-    rope_.reach = static_cast<int64_t>(std::min<double>(trained * factor, Config::kMaxSize));
+    extend(trained * factor);
   }
 
   void scale_longrope() {
@@ -140,6 +156,18 @@ class RopeReader {
 };
 
 }  // namespace
+
+std::vector<float> RopeTable::frequencies_for(int64_t context) const {
+  if (long_after == 0 || context <= long_after) return frequencies;
+  // Theta grows by stretch^(d / (d - 2)), which leaves the first pair as it is and slows the last by `stretch`.
+  const double stretch = 1 + ntk_factor * static_cast<double>(context - long_after) / static_cast<double>(long_after);
+  std::vector<float> table = long_frequencies;
+  for (size_t pair = 1; pair < table.size(); ++pair) {
+    const double share = static_cast<double>(pair) / static_cast<double>(table.size() - 1);
+    table[pair] = static_cast<float>(table[pair] / std::pow(stretch, share));
+  }
+  return table;
+}
 
 Config rope_parameters(const Config& config, std::string_view layer_type) {
   const Config scaling = config["rope_scaling"];

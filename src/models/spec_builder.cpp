@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 
 #include "base/error.h"
 
@@ -18,6 +19,24 @@ Activation read_activation(const Config& value) {
   if (name == "silu" || name == "swish") return Activation::silu;
   if (name == "gelu_pytorch_tanh" || name == "gelu_new" || name == "gelu_fast") return Activation::gelu_tanh;
   value.refuse("nibble implements only silu and gelu_pytorch_tanh");
+}
+
+// Of a gate_up_proj.
+ModuleShape half_of(int64_t width, int64_t hidden, int part) {
+  return {.rows = 2 * width, .cols = hidden, .parts = 2, .part = part};
+}
+
+bool counts_experts(std::string_view key) {
+  return key == "num_experts" || key == "num_local_experts" || key == "n_routed_experts";
+}
+
+// Pruning can leave a list with a count for each layer. The plan takes those from the routers.
+int most_experts(const Config& counts, int limit) {
+  int most = 0;
+  for (const Config& count : counts.items()) {
+    if (count && (!counts.is_list() || count.integer() != 0)) most = std::max(most, size_up_to(count, limit));
+  }
+  return most != 0 ? most : counts.size();
 }
 
 }  // namespace
@@ -40,6 +59,19 @@ SpecBuilder::SpecBuilder(Config config, float norm_offset)
 void SpecBuilder::add_layer() {
   ++layer_;
   spec_.decoder.layers.emplace_back();
+  overrides_ = {};
+  // The keys of per_layer_config are layer numbers, padded with zeros.
+  for (const auto& [number, overrides] : config_["per_layer_config"].members()) {
+    if (std::strtol(number.c_str(), nullptr, 10) == layer_) overrides_ = overrides;
+  }
+  for (const auto& [key, value] : overrides_.members()) {
+    if (key == "head_dim" || key == "num_attention_heads" || key == "num_key_value_heads" || counts_experts(key)) {
+      continue;
+    }
+    if (value.json() != (key == "skip" ? "[]" : config_[key].json())) {
+      value.refuse("nibble lets layers differ there only in their heads and their number of experts");
+    }
+  }
 }
 
 BlockSpec& SpecBuilder::add_block(std::string_view input_norm, Body body, std::string_view output_norm) {
@@ -109,10 +141,11 @@ Mask SpecBuilder::mask_of(const std::string& layer_type) const {
 
 AttentionMath SpecBuilder::attention_math(const AttentionOptions& options) const {
   AttentionMath math{.mask = mask_of(options.layer_type), .kv_source = options.kv_source, .gate = options.gate};
-  math.q_heads = options.q_heads != 0 ? options.q_heads : config_["num_attention_heads"].size();
-  math.kv_heads = options.kv_heads != 0 ? options.kv_heads : config_["num_key_value_heads"].size_or(math.q_heads);
+  const auto key = [&](std::string_view name) { return overrides_[name] ? overrides_[name] : config_[name]; };
+  math.q_heads = options.q_heads != 0 ? options.q_heads : key("num_attention_heads").size();
+  math.kv_heads = options.kv_heads != 0 ? options.kv_heads : key("num_key_value_heads").size_or(math.q_heads);
   math.head_dim =
-      options.head_dim != 0 ? options.head_dim : config_["head_dim"].size_or(spec_.decoder.hidden / math.q_heads);
+      options.head_dim != 0 ? options.head_dim : key("head_dim").size_or(spec_.decoder.hidden / math.q_heads);
   if (math.q_heads > kMaxHeads || math.q_heads % math.kv_heads != 0) {
     fail(
         "config.json gives layer {} {} query heads (num_attention_heads) and {} KV heads (num_key_value_heads). The "
@@ -134,17 +167,19 @@ AttentionSpec SpecBuilder::attention(const AttentionOptions& options) {
   math.rotary = rope.rotary;
   spec_.max_context = std::max(spec_.max_context, rope.reach);
   // Long-context frequencies change every answer, so they are used only when asked for.
-  spec_.default_context =
-      rope.table.long_after != 0 ? std::min(rope.table.long_after, spec_.max_context) : spec_.max_context;
+  if (rope.table.long_after != 0) short_context_ = std::min(short_context_, rope.table.long_after);
+  spec_.default_context = std::min(short_context_, spec_.max_context);
   attention.rope = std::move(rope.table);
 
   const int64_t hidden = spec_.decoder.hidden;
   int64_t fused_row = 0;
+  int fused_part = 0;
   const auto projection = [&](const std::string& name, int64_t rows, bool bias) {
     if (rows == 0) return kAbsent;
     std::vector<Place> places = {{"self_attn." + name, {rows, hidden}}};
-    if (options.fused) {
-      places.insert(places.begin(), {"self_attn.qkv_proj", {math.projected_width(), hidden}, fused_row});
+    if (math.kv_source == KvSource::projected && math.gate == OutputGate::none) {
+      const ModuleShape shape{.rows = math.projected_width(), .cols = hidden, .parts = 3, .part = fused_part++};
+      places.insert(options.fused ? places.begin() : places.end(), {"self_attn.qkv_proj", shape, fused_row});
     }
     fused_row += rows;
     return add_matrix(name, rows, hidden, std::move(places), bias);
@@ -169,8 +204,8 @@ MlpSpec SpecBuilder::mlp(const std::vector<std::string_view>& modules, int64_t w
   std::vector<Place> down;
   for (const std::string_view module : modules) {
     const std::string at(module);
-    gate.insert(gate.end(), {{at + ".gate_proj", {width, hidden}}, {at + ".gate_up_proj", {2 * width, hidden}}});
-    up.insert(up.end(), {{at + ".up_proj", {width, hidden}}, {at + ".gate_up_proj", {2 * width, hidden}, width}});
+    gate.insert(gate.end(), {{at + ".gate_proj", {width, hidden}}, {at + ".gate_up_proj", half_of(width, hidden, 0)}});
+    up.insert(up.end(), {{at + ".up_proj", {width, hidden}}, {at + ".gate_up_proj", half_of(width, hidden, 1), width}});
     down.push_back({at + ".down_proj", {hidden, width}});
   }
   const std::string role = modules.front().find("shared") != std::string_view::npos ? "shared_expert." : "mlp.";
@@ -187,38 +222,46 @@ MlpSpec SpecBuilder::experts(int count, const ExpertOptions& options) {
                               const Place& fused) {
     std::vector<Place> places;
     for (const std::string& at : options.modules) {
-      Place stacked = fused;
-      stacked.module = fmt::format("{}.{}", at, fused.module);
-      stacked.shape.experts = count;
-      stacked.shape.inputs_first = options.inputs_first;
-      places.insert(places.end(),
-                    {{fmt::format("{}.#.{}", at, name), shape},
-                     {fmt::format("{}.#.{}", at, numbered), shape},
-                     {fmt::format("{}.#.{}", at, fused.module), fused.shape, fused.first_row, fused.row_step},
-                     stacked});
+      // Alone or fused; in a module for each expert, in a list of modules for each projection, or in one stack.
+      const Place alone{name, shape};
+      places.push_back({fmt::format("{}.#.{}", at, name), shape});
+      places.push_back({fmt::format("{}.#.{}", at, numbered), shape});
+      for (const Place& form : {fused, alone}) {
+        const auto add = [&](std::string module) -> Place& {
+          return places.emplace_back(Place{std::move(module), form.shape, form.first_row, form.row_step});
+        };
+        if (form.module != name) add(fmt::format("{}.#.{}", at, form.module));
+        add(fmt::format("{}.{}s.#", at, form.module));
+        add(fmt::format("{}.{}.#", at, form.module));
+        ModuleShape& stack = add(fmt::format("{}.{}", at, form.module)).shape;
+        stack.experts = count;
+        stack.inputs_first = options.inputs_first;
+        if (fused.module == name) break;
+      }
     }
     const MatrixId id = add_matrix("experts." + name, shape.rows, shape.cols, std::move(places), options.bias);
     spec_.matrices[id].copies = count;
     return id;
   };
   const int64_t step = options.interleaved ? 2 : 1;
-  return {projection("gate_proj", "w1", {width, hidden}, {"gate_up_proj", {2 * width, hidden}, 0, step}),
+  return {projection("gate_proj", "w1", {width, hidden}, {"gate_up_proj", half_of(width, hidden, 0), 0, step}),
           projection("up_proj", "w3", {width, hidden},
-                     {"gate_up_proj", {2 * width, hidden}, options.interleaved ? 1 : width, step}),
+                     {"gate_up_proj", half_of(width, hidden, 1), options.interleaved ? 1 : width, step}),
           projection("down_proj", "w2", {hidden, width}, {"down_proj", {hidden, width}}), activation_};
 }
 
 MoeSpec SpecBuilder::moe(const std::vector<std::string_view>& routers, ModuleClass router_class,
                          const ExpertOptions& options) {
   MoeSpec moe;
-  moe.math.experts = size_up_to(config_.any_of({"num_experts", "num_local_experts", "n_routed_experts"}),
-                                std::min(kMaxExperts, kMaxExpertsInAllLayers / layers_));
+  moe.math.experts = most_experts(config_.any_of({"num_experts", "num_local_experts", "n_routed_experts"}),
+                                  std::min(kMaxExperts, kMaxExpertsInAllLayers / layers_));
   moe.math.top_k = size_up_to(config_.any_of({"num_experts_per_tok", "top_k_experts", "experts_per_token"}),
                               std::min(moe.math.experts, kMaxTopK));
   std::vector<Place> places;
-  places.reserve(routers.size());
   for (const std::string_view name : routers) {
     places.push_back({std::string(name), {moe.math.experts, spec_.decoder.hidden, router_class}});
+    // Exporters wrap a bare router in a Linear, to be able to quantize it.
+    places.push_back({fmt::format("{}.linear", name), {moe.math.experts, spec_.decoder.hidden}});
   }
   moe.router = add_matrix("router", moe.math.experts, spec_.decoder.hidden, std::move(places), options.bias);
   moe.experts = experts(moe.math.experts, options);

@@ -27,7 +27,7 @@ struct AttentionOptions {
   bool head_norms = false;  // q_norm and k_norm
   bool qkv_bias = false;
   bool output_bias = false;
-  bool fused = false;  // stored as one qkv_proj
+  bool fused = false;  // usually stored as one qkv_proj
   KvSource kv_source = KvSource::projected;
   OutputGate gate = OutputGate::none;
   std::optional<Config> rope;  // in place of the layer type's parameters
@@ -84,9 +84,11 @@ class SpecBuilder {
   MlpSpec experts(int count, const ExpertOptions& options);
 
   Config config_;
+  Config overrides_;  // this layer's entry in per_layer_config
   ModelSpec spec_;
   int layers_;
   int layer_ = kAbsent;
+  int64_t short_context_ = Config::kMaxSize;  // the longest for which no layer changes its frequencies
   Activation activation_;
   float epsilon_;
   float norm_offset_;

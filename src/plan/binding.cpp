@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <set>
+#include <tuple>
 
 #include "formats/format.h"
 #include "plan/tensor_names.h"
@@ -23,11 +25,12 @@ class Binder {
     }
     for (const VectorSpec& vector : spec_.vectors) {
       Plane& plane = binding_.vectors.emplace_back();
-      findings_.attempt([&] { plane = read_vector(vector); });
+      attempt([&] { plane = read_vector(vector); });
       binding_.parameters += vector.size;
     }
     binding_.kv_scales.resize(spec_.decoder.layers.size());
     if (fp8_cache) bind_kv_scales();
+    account_for_the_missing();
     if (findings_.ok()) findings_.attempt([&] { format_.finish(); });
     account_for_the_rest();
     account_for_absentees();
@@ -39,6 +42,17 @@ class Binder {
   }
 
  private:
+  template <class Action>
+  void attempt(const Action& action) {
+    findings_.attempt([&] {
+      try {
+        action();
+      } catch (const MissingTensor& missing) {
+        missing_.push_back(missing);
+      }
+    });
+  }
+
   std::vector<Place> modules_of(const MatrixSpec& matrix) const {
     std::vector<Place> places = matrix.places;
     for (Place& place : places) place.module.insert(0, prefix_);
@@ -84,16 +98,16 @@ class Binder {
     binding_.parameters += wanted.rows * wanted.cols * wanted.copies;
     size_t usual = 0;  // where the last expert was
     for (int expert = 0; expert < wanted.copies; ++expert) {
-      findings_.attempt([&] {
-        for (size_t attempt = 0; attempt < places.size(); ++attempt) {
-          const size_t index = (usual + attempt) % places.size();
+      attempt([&] {
+        for (size_t tried = 0; tried < places.size(); ++tried) {
+          const size_t index = (usual + tried) % places.size();
           const Module module = module_at(places[index], expert);
           if (!module.exists()) continue;
           usual = index;
           binding_.matrices[id][expert] = read_matrix(wanted, places[index], module);
           return;
         }
-        refuse_missing(module_at(places[usual], expert).name(), {".weight", ".qweight", ".weight_packed"});
+        refuse_missing(module_at(places[usual], expert).name());
       });
     }
   }
@@ -101,7 +115,7 @@ class Binder {
   QuantMatrix read_matrix(const MatrixSpec& wanted, const Place& place, const Module& module) {
     try {
       const QuantMatrix matrix = format_.read(module, findings_.notes);
-      if (wanted.needs_bias && !matrix.bias) refuse_missing(module.name() + ".bias", {""});
+      if (wanted.needs_bias && !matrix.bias) refuse_missing(module.name() + ".bias");
       if (format_.halves_fused_experts() && place.row_step == 1 &&
           std::ranges::count(wanted.places, 2, &Place::row_step) != 0) {
         fail(
@@ -123,15 +137,12 @@ class Binder {
     for (const std::string& name : vector.names) {
       if (const Tensor* tensor = ledger_.take(prefix_ + name)) return Grid::of(*tensor).float_list(vector.size);
     }
-    refuse_missing(prefix_ + vector.names.front(), {""});
+    refuse_missing(prefix_ + vector.names.front());
   }
 
-  [[noreturn]] void refuse_missing(const std::string& name, std::initializer_list<const char*> endings) {
+  [[noreturn]] void refuse_missing(const std::string& name) {
     refused_modules_.insert(name);
-    std::string promise;
-    for (const char* ending : endings) promise += ledger_.store().explain_absence(name + ending);
-    fail("{} is missing, and a {} model with this config needs it. {}The export or the download is incomplete", name,
-         spec_.family, promise);
+    throw MissingTensor(name, fmt::format("a {} model with this config needs it", spec_.family));
   }
 
   const Tensor* take_kv_scale(const std::string& attention, char part) {
@@ -172,17 +183,57 @@ class Binder {
     return reason.empty() ? format_.reason_to_set_aside(name) : reason;
   }
 
+  // Only an index can show that a tensor was lost. Otherwise it is as likely to be here under another name.
+  void account_for_the_missing() {
+    constexpr size_t kMaxSearches = 100;
+    std::map<std::string, std::string> nearest;  // by the name without its numbers, as the findings are folded
+    for (const MissingTensor& missing : missing_) {
+      std::string cause;
+      for (const char* ending : {"", ".weight", ".qweight", ".weight_packed"}) {
+        if (cause.empty()) cause = ledger_.store().explain_absence(missing.name + ending);
+      }
+      if (cause.empty()) {
+        std::string kind = missing.name;
+        std::erase_if(kind, [](char letter) { return letter >= '0' && letter <= '9'; });
+        const auto [entry, is_new] = nearest.try_emplace(std::move(kind));
+        if (is_new && nearest.size() <= kMaxSearches) entry->second = nearest_stored(missing.name);
+        cause =
+            entry->second + "The export spells it otherwise or left it out, or config.json belongs to other weights";
+      }
+      findings_.problems.add(fmt::format("{}. {}", missing.what(), cause));
+    }
+  }
+
+  // As a sentence. A tensor that nothing else accounts for comes first.
+  std::string nearest_stored(std::string_view name) const {
+    const std::span<const Tensor> tensors = ledger_.store().tensors();
+    const Tensor* nearest = nullptr;
+    std::pair<bool, size_t> least;
+    for (const Tensor& tensor : tensors) {
+      const std::pair rank(ledger_.used(tensor) || !reason_to_set_aside(tensor.name).empty(),
+                           name_distance(tensor.name, name));
+      if (nearest == nullptr || rank < least) std::tie(nearest, least) = std::pair(&tensor, rank);
+    }
+    return nearest == nullptr ? "" : fmt::format("The nearest stored name is {}. ", nearest->name);
+  }
+
   // A group index or a bias is optional, so only the index file can show that one was lost.
   void account_for_absentees() {
     for (const auto& [name, file] : ledger_.store().absentees()) {
       const bool is_tied_head = binding_.head_is_embedding && name.ends_with("lm_head.weight");
       if (is_tied_head || !reason_to_set_aside(name).empty() || already_refused(name)) continue;
-      findings_.problems.add(fmt::format("{} is missing. {}The export or the download is incomplete", name,
-                                         ledger_.store().explain_absence(name)));
+      findings_.problems.add(fmt::format("{} is missing. {}", name, ledger_.store().explain_absence(name)));
     }
   }
 
   void account_for_the_rest() {
+    std::string advice = "Check that config.json belongs to these weights";
+    if (!spec_.wrapper.empty()) {
+      advice = fmt::format(
+          "Either the '{}' wrapper adds it to its language model, which nibble does not implement, or "
+          "config.json belongs to other weights",
+          spec_.wrapper);
+    }
     for (const Tensor& tensor : ledger_.store().tensors()) {
       if (ledger_.used(tensor)) {
         binding_.stored_bytes += std::ssize(tensor.bytes);
@@ -193,8 +244,8 @@ class Binder {
       } else if (!already_refused(tensor.name)) {
         findings_.problems.add(
             fmt::format("{} ({}) is stored in {}, but a {} model with this config has no use for it, and ignoring it "
-                        "could give wrong answers. Check that config.json belongs to these weights",
-                        tensor.name, tensor.form(), tensor.file, spec_.family),
+                        "could give wrong answers. {}",
+                        tensor.name, tensor.form(), tensor.file, spec_.family, advice),
             std::string_view(tensor.name).substr(tensor.name.rfind('.') + 1));
       }
     }
@@ -215,6 +266,7 @@ class Binder {
   Ledger ledger_;
   std::string prefix_;
   std::set<std::string, std::less<>> refused_modules_;
+  std::vector<MissingTensor> missing_;
   Binding binding_;
 };
 

@@ -3,8 +3,11 @@
 #include <algorithm>
 
 #include "base/numbers.h"
+#include "checkpoint/text_config.h"
+#include "checkpoint/weight_files.h"
 #include "formats/format.h"
 #include "models/families.h"
+#include "plan/pruned_experts.h"
 
 namespace nibble {
 namespace {
@@ -21,8 +24,9 @@ Config read_model_config(const std::filesystem::path& folder, const Config& over
   if (!config) {
     fail("{} has no config.json. Name the folder of a Hugging Face checkpoint, or a Hub id", folder.string());
   }
-  Config model = config.overlaid(overrides, "text_config");
-  const Config newer = model["text_config"].or_else(model)["rope_parameters"];
+  const std::string inner = text_config_key(config);
+  Config model = config.overlaid(overrides, inner);
+  const Config newer = model[inner].or_else(model)["rope_parameters"];
   for (const std::string_view key : {"rope_theta", "rope_scaling"}) {
     if (overrides[key] && newer.any_of({key, "full_attention"})) {
       overrides[key].refuse("this config's rope_parameters would win over it. Override those instead");
@@ -48,6 +52,12 @@ LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& optio
   LoadPlan plan{.options = options};
   Findings& findings = plan.findings;
 
+  const auto name_other_layouts = [&] {
+    const FileNames files = list_folder(folder);
+    if (!files.contains("config.json")) refuse_other_layouts(folder, files);
+  };
+  if (!findings.attempt(name_other_layouts)) return plan;
+
   Config model;
   std::optional<QuantSettings> settings;
   std::unique_ptr<Format> format;
@@ -64,20 +74,21 @@ LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& optio
       }
     });
   }
-  if (plan.spec) {
-    findings.attempt([&] { plan.shards = split_model(*plan.spec, options.ranks, options.expert_parallel); });
-  }
 
   if (options.random_weights && plan.spec && format && settings->method.empty() && !has_safetensors(folder)) {
     plan.binding = imagine_weights(*plan.spec);
-    return plan;
+  } else {
+    // With a file unread, its tensors would all be reported as missing.
+    const size_t earlier_problems = findings.problems.items().size();
+    plan.store = std::make_unique<TensorStore>(folder, findings);
+    if (plan.spec && format && findings.problems.items().size() == earlier_problems) {
+      fit_pruned_experts(*plan.spec, *plan.store, findings.notes);
+      plan.binding = bind_weights(*plan.spec, *plan.store, *format, options.fp8_cache, findings);
+      if (options.ranks > 1) plan.fingerprint = fingerprint_of(model, *plan.store, options);
+    }
   }
-  // With a file unread, its tensors would all be reported as missing.
-  const size_t earlier_problems = findings.problems.items().size();
-  plan.store = std::make_unique<TensorStore>(folder, findings);
-  if (plan.spec && format && findings.problems.items().size() == earlier_problems) {
-    plan.binding = bind_weights(*plan.spec, *plan.store, *format, options.fp8_cache, findings);
-    if (options.ranks > 1) plan.fingerprint = fingerprint_of(model, *plan.store, options);
+  if (plan.spec) {
+    findings.attempt([&] { plan.shards = split_model(*plan.spec, options.ranks, options.expert_parallel); });
   }
   return plan;
 }

@@ -30,21 +30,47 @@ bool ends_with_any(std::string_view name, std::initializer_list<std::string_view
   return std::ranges::any_of(endings, [&](std::string_view ending) { return name.ends_with(ending); });
 }
 
+// A language model at "language_model.model." also owns what lies beside that, and its head may be anywhere.
+bool lies_outside_language_model(std::string_view name, std::string_view prefix) {
+  const std::string_view root = prefix.ends_with(".model.") ? prefix.substr(0, prefix.size() - 6) : prefix;
+  return !name.starts_with(root) && !has_part_starting(name, {"lm_head", "embed_tokens"});
+}
+
 }  // namespace
 
 std::string find_decoder_prefix(const TensorStore& store) {
-  std::map<std::string_view, int64_t> uses;
+  // A tower of an unknown name can have more tensors than the decoder, but no table of tokens beside them.
+  std::map<std::string_view, std::pair<bool, int64_t>> uses;
   for (const Tensor& tensor : store.tensors()) {
-    const size_t at = tensor.name.find(kLayers);
-    if (at != std::string::npos) ++uses[std::string_view(tensor.name).substr(0, at)];
+    const std::string_view name = tensor.name;
+    if (const size_t at = name.find(kLayers); at != std::string::npos) {
+      ++uses[name.substr(0, at)].second;
+    } else if (const size_t table = name.find("embed_tokens."); table != std::string::npos) {
+      uses[name.substr(0, table)].first = true;
+    }
   }
-  std::erase_if(uses, [](const auto& use) { return is_other_modality(use.first) || is_draft_module(use.first); });
-  const auto commonest = std::ranges::max_element(uses, {}, [](const auto& use) { return use.second; });
-  return std::string(commonest == uses.end() ? "model." : commonest->first);
+  std::erase_if(uses, [](const auto& use) {
+    return use.second.second == 0 || is_other_modality(use.first) || is_draft_module(use.first);
+  });
+  const auto likeliest = std::ranges::max_element(uses, {}, [](const auto& use) { return use.second; });
+  return std::string(likeliest == uses.end() ? "model." : likeliest->first);
+}
+
+size_t name_distance(std::string_view stored, std::string_view wanted) {
+  const auto unshared = [&](std::string_view name) {
+    const auto [rest, wanted_rest] = std::ranges::mismatch(name, wanted);
+    const auto [end, wanted_end] = std::mismatch(name.rbegin(), std::make_reverse_iterator(rest), wanted.rbegin(),
+                                                 std::make_reverse_iterator(wanted_rest));
+    return static_cast<size_t>((end.base() - rest) + (wanted_end.base() - wanted_rest));
+  };
+  return std::min(unshared(stored), unshared(stored.substr(0, stored.rfind('.'))));
 }
 
 std::string_view reason_never_needed(std::string_view name, std::string_view prefix, const ModelSpec& spec) {
   if (is_other_modality(name)) return "vision and audio; nibble serves text only";
+  if (!spec.wrapper.empty() && lies_outside_language_model(name, prefix) && !is_draft_module(name)) {
+    return "a multimodal wrapper's parts outside its language model; nibble serves text only";
+  }
   if (ends_with_any(name, {".inv_freq", ".cos_cached", ".sin_cached"})) {
     return "rotary tables, which follow from the config";
   }
@@ -52,6 +78,8 @@ std::string_view reason_never_needed(std::string_view name, std::string_view pre
                            "v_proj.output_scale"})) {
     return "KV-cache scales, which only --kv-cache-dtype fp8 uses";
   }
+  if (ends_with_any(name, {"k_proj.k_bias", "v_proj.v_bias"}))
+    return "offsets for quantizing the KV cache, which nibble does not centre";
   const std::string_view local = name.starts_with(prefix) ? name.substr(prefix.size()) : "";
   size_t layer = 0;
   if (local.starts_with(kLayers)) std::from_chars(local.data() + kLayers.size(), local.data() + local.size(), layer);

@@ -12,6 +12,9 @@ namespace nibble {
 // What precedes "layers.N." in the decoder's names. Re-saving a model changes it, so the config cannot say.
 std::string find_decoder_prefix(const TensorStore& store);
 
+// How many letters lie between the start and the end that the two share. `wanted` may be a module's name.
+size_t name_distance(std::string_view stored, std::string_view wanted);
+
 // Why no text decoder needs this tensor, or empty if that is not known.
 std::string_view reason_never_needed(std::string_view name, std::string_view prefix, const ModelSpec& spec);
 

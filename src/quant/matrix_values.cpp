@@ -40,23 +40,41 @@ MatrixValues::MatrixValues(QuantMatrix matrix) : matrix_(std::move(matrix)), glo
     }
   }
   if (matrix_.table) std::ranges::copy(read_finite(matrix_.table, {0, std::ssize(table_)}), table_.begin());
-  if (matrix_.column_groups) read_groups();
+  if (matrix_.column_groups && group_index_is_filled()) read_groups();
+}
+
+// The whole index is judged, as a rank's part of a sound one may lie in a single group.
+bool MatrixValues::group_index_is_filled() const {
+  const Plane& index = matrix_.column_groups;
+  std::vector<int32_t> groups(matrix_.indexed_inputs);
+  for (int64_t col = 0; col < std::ssize(groups); ++col) groups[col] = static_cast<int32_t>(index.field(col, 0));
+  // compressed-tensors starts its index at -1, and reads that as the plain order. Other producers start at 0.
+  if (std::ranges::count(groups, -1) == std::ssize(groups)) return false;
+  if (std::ranges::count(groups, 0) == std::ssize(groups) && !matrix_.groups_reordered) return false;
+
+  std::vector<bool> used(matrix_.groups);
+  for (int64_t col = 0; col < std::ssize(groups); ++col) {
+    if (groups[col] < 0 || groups[col] >= matrix_.groups) {
+      fail("{} is out of range: it puts input {} in group {}, and the scales have {} groups. The export is damaged",
+           index.name, col, groups[col], matrix_.groups);
+    }
+    used[groups[col]] = true;
+  }
+  if (const auto unused = std::find(used.begin(), used.end(), false); unused != used.end()) {
+    fail(
+        "{} was never filled in, or only in part: it puts no input in group {} of {}. The export has lost the order "
+        "of the inputs",
+        index.name, unused - used.begin(), matrix_.groups);
+  }
+  return true;
 }
 
 void MatrixValues::read_groups() {
   const Axis& cols = matrix_.cols;
   std::vector<int32_t> groups(cols.count);
-  for (int64_t col = 0; col < cols.count; ++col) {
-    groups[col] = static_cast<int32_t>(matrix_.column_groups.field(cols.stored(col), 0));
-  }
-  // An index that calibration never filled in.
-  if (std::ranges::count(groups, -1) == cols.count) return;
   bool in_order = true;
   for (int64_t col = 0; col < cols.count; ++col) {
-    if (groups[col] < 0 || groups[col] >= matrix_.groups) {
-      fail("{} is out of range: it puts input {} in group {}, and the scales have {} groups. The export is damaged",
-           matrix_.column_groups.name, cols.stored(col), groups[col], matrix_.groups);
-    }
+    groups[col] = static_cast<int32_t>(matrix_.column_groups.field(cols.stored(col), 0));
     in_order = in_order && groups[col] == group(col);
   }
   if (!in_order) scattered_groups_ = std::move(groups);

@@ -35,6 +35,7 @@ class MatrixValues {
   Transforms transforms() const;
 
  private:
+  bool group_index_is_filled() const;
   void read_groups();
 
   QuantMatrix matrix_;

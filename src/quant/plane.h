@@ -32,7 +32,7 @@ float element_value(Element element, int bits, uint32_t field);
 enum class FieldOrder : uint8_t {
   stream,       // lowest bits first; a field may straddle two words
   padded,       // likewise, but a word holds only whole fields
-  interleaved,  // from the lowest nibble up, fields 0, 2, 4, 6, 1, 3, 5, 7
+  interleaved,  // a stream in which each eight fields come as 0, 2, 4, 6, 1, 3, 5, 7
   high_first,   // the even field is a byte's high nibble
 };
 
@@ -58,7 +58,7 @@ struct Plane {
     switch (order) {
       case FieldOrder::padded:
         return index / (8 * word_bytes / bits) * 8 * word_bytes + index % (8 * word_bytes / bits) * bits;
-      case FieldOrder::interleaved: return 4 * ((index & ~7) | (index & 7) >> 1 | (index & 1) << 2);
+      case FieldOrder::interleaved: return bits * ((index & ~7) | (index & 7) >> 1 | (index & 1) << 2);
       case FieldOrder::high_first: return 4 * (index ^ 1);
       case FieldOrder::stream: break;
     }

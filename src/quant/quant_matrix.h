@@ -49,8 +49,10 @@ struct QuantMatrix {
   bool symmetric = false;      // the config promises that every zero point is the middle code
   DeferredFloats make_scales;  // if set, `scales` describes its result and has no data
 
-  Plane column_groups;  // [inputs, 1], in place of k / block
-  int64_t groups = 1;   // columns of the scale grid
+  Plane column_groups;            // [indexed_inputs, 1], in place of k / block
+  int64_t indexed_inputs = 0;     // all that are stored, whatever the view
+  bool groups_reordered = false;  // the config says that they are not in order
+  int64_t groups = 1;             // columns of the scale grid
 
   Plane global_scale;  // [1, 1]
   bool global_scale_divides = false;

@@ -145,6 +145,7 @@ class Generator {
     std::vector<int32_t>& groups = groups_.emplace_back(matrix.cols.count);
     for (int64_t col = 0; col < matrix.cols.count; ++col) groups[col] = static_cast<int32_t>(col / matrix.cols.block);
     if (below(4) != 0) std::ranges::shuffle(groups, random_);
+    matrix.indexed_inputs = matrix.cols.count;
     matrix.column_groups = {.data = reinterpret_cast<const std::byte*>(groups.data()),
                             .name = "g_idx",
                             .line_stride = 4,

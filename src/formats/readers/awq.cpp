@@ -21,6 +21,8 @@ class Awq final : public Format {
       config["pack_method"].refuse("nibble reads AWQ only in its usual order");
     }
     words_.hints.add_group(config.any_of({"group_size", "q_group_size"}));
+    words_.reorders_groups = config["desc_act"].flag_or(false);
+    for (const auto& [pattern, rule] : config["dynamic"].members()) words_.allow_override(rule);
     for (const Config& part : config["modules_to_not_convert"].items()) skipped_.add_substring(part.text());
   }
 

@@ -64,10 +64,9 @@ QuantMatrix read_four_bits(const Module& module, const Grid& codes) {
                                       .word_bytes = 1});
   matrix.table = module.need("weight.quant_map", codes).float_list(16);
 
-  std::optional<Grid> state = module.take("weight.quant_state.bitsandbytes__fp4");
-  if (!state) state = module.need("weight.quant_state.bitsandbytes__nf4", codes);
+  const Grid state = module.need("weight.quant_state.bitsandbytes__nf4", codes);
   const Grid absmax = module.need("weight.absmax", codes);
-  FlatScales scales{.block = block_size(module, absmax, weights), .state = state->tensor};
+  FlatScales scales{.block = block_size(module, absmax, weights), .state = state.tensor};
   scales.cell = std::gcd(scales.block, module.cols());
   scales.cells = weights / scales.cell;
   if (absmax.dtype() == DType::u8) {

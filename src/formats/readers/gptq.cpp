@@ -30,6 +30,7 @@ class Gptq final : public Format {
       rules_.add_regex(pattern.substr(signed_rule ? 2 : 0), rule_bits);
     }
     reorders_groups_ = config["desc_act"].flag_or(false) && !config["static_groups"].flag_or(false);
+    words_.reorders_groups = words_.reorders_groups || reorders_groups_;
     lists_modules_ = static_cast<bool>(config["modules_in_block_to_quantize"]);
     from_gptqmodel_ =
         config["meta"].is_object() && config["meta"]["quantizer"].json().find("gptqmodel:") != std::string::npos;

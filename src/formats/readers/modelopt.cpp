@@ -11,10 +11,16 @@
 namespace nibble {
 namespace {
 
-constexpr std::array<std::string_view, 6> kFourBitAlgorithms = {"nvfp4",     "w4a16_nvfp4", "nvfp4_awq",
-                                                                "w4a16_awq", "mxfp4",       "w4a16_mxfp4"};
-constexpr std::array<std::string_view, 4> kEightBitAlgorithms = {"fp8", "fp8_per_channel_per_token", "fp8_pb_wo",
-                                                                 "mxfp8"};
+constexpr std::array<std::string_view, 8> kFourBitAlgorithms = {
+    "nvfp4", "w4a16_nvfp4", "w4a8_nvfp4_fp8", "nvfp4_awq", "w4a16_awq", "mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8"};
+constexpr std::array<std::string_view, 5> kEightBitAlgorithms = {"fp8", "fp8_per_channel_per_token", "fp8_pb_wo",
+                                                                 "mxfp8", "w8a16"};
+
+void refuse_zero_points(const Config& rule) {
+  if (rule["has_zero_point"].flag_or(false)) {
+    rule["has_zero_point"].refuse("nibble reads only ModelOpt's symmetric weights");
+  }
+}
 
 int bits_of(const Config& algorithm) {
   const std::string name = algorithm.lowercase_or("");
@@ -27,15 +33,14 @@ int bits_of(const Config& algorithm) {
 class ModelOpt final : public Format {
  public:
   explicit ModelOpt(const Config& config) {
-    if (config["has_zero_point"].flag_or(false)) {
-      config["has_zero_point"].refuse("nibble reads only ModelOpt's symmetric weights");
-    }
+    refuse_zero_points(config);
     // Only the KV cache is quantized when there is no algorithm.
     if (config["quant_algo"].lowercase_or("mixed_precision") != "mixed_precision") {
       bits_ = bits_of(config["quant_algo"]);
     }
     hints_.add_group(config["group_size"]);
     for (const auto& [name, rule] : config["quantized_layers"].members()) {
+      refuse_zero_points(rule);
       rules_.add_name(name, bits_of(rule["quant_algo"]));
       hints_.add_group(rule["group_size"]);
     }
@@ -47,13 +52,12 @@ class ModelOpt final : public Format {
 
  private:
   std::optional<QuantMatrix> read_quantized(const Module& module) override {
-    const std::optional<Grid> codes = take_narrow_weight(module);
+    std::optional<Grid> codes = take_narrow_weight(module);
+    if (!codes) codes = module.take("weight_packed");
     if (!codes) return std::nullopt;
     QuantMatrix matrix = read_codes(module, *codes);
     attach_scales(module, matrix, module.need("weight_scale", *codes), hints_);
-    if (matrix.scales.element == Element::e4m3) {
-      matrix.global_scale = module.need("weight_scale_2", *codes).float_list(1);
-    }
+    attach_global_scale(module, matrix, "weight_scale_2", *codes);
     return matrix;
   }
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/strings.h"
 #include "formats/byte_codes.h"
 #include "formats/name_rules.h"
 #include "formats/readers.h"
@@ -33,6 +34,21 @@ struct Scheme {
   ScaleHints hints;
 };
 
+void require_usual_scales(const Config& spec) {
+  for (const Config& type : {spec["scale_format"], spec["scale_type"]}) {
+    if (contains(type.json(), "e5m3")) type.refuse("nibble does not read such scales");
+  }
+  if (spec["zero_point_type"].lowercase_or("int32") != "int32") {
+    spec["zero_point_type"].refuse("nibble reads only integer zero points");
+  }
+  // In a square matrix, scales along the other axis have the same shape.
+  const std::string scheme = spec["qscheme"].text_or("");
+  const int64_t axis = spec["ch_axis"].integer_or(scheme == "per_group" ? 1 : 0);
+  const bool along_inputs = axis == 1 || axis == -1;
+  if (scheme == "per_channel" && along_inputs) spec["ch_axis"].refuse("nibble reads only a scale for each output (0)");
+  if (scheme == "per_group" && !along_inputs) spec["ch_axis"].refuse("nibble reads only groups of inputs (1 or -1)");
+}
+
 Scheme read_scheme(const Config& config) {
   if (config["bias"]) config["bias"].refuse("nibble does not read quantized biases");
   const std::vector<Config> steps = config["weight"].items();
@@ -47,7 +63,10 @@ Scheme read_scheme(const Config& config) {
   if (type == kWeightTypes.end()) {
     spec["dtype"].refuse("nibble reads only fp4, fp6_e2m3, fp6_e3m2, fp8_e4m3, int4, uint4, int8 and uint8");
   }
-  if (spec["scale_format"].lowercase_or("") == "e5m3") spec["scale_format"].refuse("nibble does not read such scales");
+  require_usual_scales(spec);
+  if (steps.size() == 2 && steps[1]["dtype"].lowercase_or("fp8_e4m3") != "fp8_e4m3") {
+    steps[1]["dtype"].refuse("nibble reads quantized scales only as fp8_e4m3");
+  }
   Scheme scheme{.type = *type, .grouped = spec["qscheme"].text_or("") == "per_group"};
   scheme.symmetric = type->element == Element::signed_int && spec["symmetric"].flag_or(false);
   scheme.hints.add_group(spec["group_size"]);
@@ -55,9 +74,12 @@ Scheme read_scheme(const Config& config) {
   return scheme;
 }
 
-// Smoothing and GPTQ only choose the values, but these rotations must also run at inference.
-void refuse_online_rotations(const Config& algorithms) {
+// Smoothing and GPTQ only choose the values, but these must also run at inference.
+void refuse_online_algorithms(const Config& algorithms) {
   for (const Config& algorithm : algorithms.items()) {
+    if (algorithm["name"].lowercase_or("") == "svdquant") {
+      algorithm["name"].refuse("nibble does not implement its low-rank branch");
+    }
     for (const std::string_view key : {"online_r1_rotation", "r3", "r4", "online_had", "online_config"}) {
       const Config value = algorithm[key];
       if (value && value.json() != "false") value.refuse("nibble does not implement Quark's run-time rotations");
@@ -68,7 +90,7 @@ void refuse_online_rotations(const Config& algorithms) {
 class Quark final : public Format {
  public:
   explicit Quark(const Config& config) {
-    refuse_online_rotations(config["algo_config"]);
+    refuse_online_algorithms(config["algo_config"]);
     const Config exported = config["export"];
     const std::string pack_method = exported["pack_method"].text_or("reorder");
     if (pack_method != "order" && pack_method != "reorder") {
@@ -100,19 +122,14 @@ class Quark final : public Format {
 
     QuantMatrix matrix = is_fp8 ? byte_matrix(module, *codes) : read_packed_floats(module, *codes, scheme);
     attach_scales(module, matrix, module.need("weight_scale", *codes), scheme.hints);
-    if (matrix.scales.element == Element::e4m3) {
-      matrix.global_scale = module.need("weight_scale_2", *codes).float_list(1);
-    }
+    attach_global_scale(module, matrix, "weight_scale_2", *codes);
     return matrix;
   }
 
   static QuantMatrix read_packed_floats(const Module& module, const Grid& codes, const Scheme& scheme) {
     if (scheme.type.bits == 4) return fp4_matrix(module, codes);
-    if (scheme.type.bits != 6 || codes.dtype() != DType::u8) {
-      codes.refuse("its scheme in the config has no such weights");
-    }
-    module.expect(codes, module.rows(), ceil_div(module.cols() * 6, 8), "an FP6 matrix");
-    return module.matrix(codes.packed_along_rows(scheme.type.element, 6));
+    if (scheme.type.bits != 6) codes.refuse("its scheme in the config has no such weights");
+    return fp6_matrix(module, codes, scheme.type.element);
   }
 
   // Grouped integers are stored inputs first, and packed along the outputs.

@@ -37,6 +37,10 @@ ModelSpec describe_gemma3(const Config& stored) {
     builder.add_block("pre_feedforward_layernorm", builder.mlp({"mlp"}, config["intermediate_size"].size()),
                       "post_feedforward_layernorm");
   }
+  // Unlike other families, it counts its linear factor in max_position_embeddings already.
+  if (rope_parameters(config, kFullAttention).any_of({"rope_type", "type"}).text_or("") == "linear") {
+    builder.spec().max_context = builder.spec().default_context = config["max_position_embeddings"].size();
+  }
   return builder.finish();
 }
 

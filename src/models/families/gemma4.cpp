@@ -2,20 +2,11 @@
 #include "models/spec_builder.h"
 
 #include <cmath>
-#include <cstdlib>
 #include <map>
 
 namespace nibble {
 
 namespace {
-
-// The keys of per_layer_config are layer numbers, padded with zeros.
-Config overrides_of(const Config& config, int n) {
-  for (const auto& [key, overrides] : config["per_layer_config"].members()) {
-    if (std::strtol(key.c_str(), nullptr, 10) == n) return overrides;
-  }
-  return {};
-}
 
 AttentionOptions attention_options(const SpecBuilder& builder, const Config& config, int n) {
   const bool bias = config["attention_bias"].flag_or(false);
@@ -23,10 +14,7 @@ AttentionOptions attention_options(const SpecBuilder& builder, const Config& con
   if (n + 1 < builder.layers()) options.layer_type = builder.layer_type((n + 1) % 6 != 0);
   const bool full = options.layer_type == kFullAttention;
   if (full && config["attention_k_eq_v"].flag_or(false)) options.kv_source = KvSource::v_from_k;
-  if (config["per_layer_config"]) {
-    options.head_dim = overrides_of(config, n)["head_dim"].size_or(0);
-    options.kv_heads = overrides_of(config, n)["num_key_value_heads"].size_or(0);
-  } else if (full) {
+  if (full && !config["per_layer_config"]) {
     options.head_dim = config["global_head_dim"].size_or(512);
     if (options.kv_source == KvSource::v_from_k) options.kv_heads = config["num_global_key_value_heads"].size_or(0);
   }
@@ -35,12 +23,13 @@ AttentionOptions attention_options(const SpecBuilder& builder, const Config& con
 
 MoeSpec experts_beside(const MlpSpec& mlp, SpecBuilder& builder, const Config& config) {
   const int hidden = builder.spec().decoder.hidden;
-  MoeSpec moe = builder.moe({"router.proj"}, ModuleClass::linear,
-                            {.modules = {"experts"}, .width = config["moe_intermediate_size"].size()});
+  MoeSpec moe =
+      builder.moe({"router.proj"}, ModuleClass::linear,
+                  {.modules = {"experts", "moe.experts", "moe"}, .width = config["moe_intermediate_size"].size()});
   moe.math.renormalize = true;
   moe.router_norm = builder.weightless_norm();
   moe.router_norm->weight = builder.vector({"router.scale"}, hidden, 1 / std::sqrt(static_cast<float>(hidden)));
-  moe.expert_factors = builder.vector({"router.per_expert_scale"}, moe.math.experts);
+  moe.expert_factors = builder.vector({"router.per_expert_scale", "moe.per_expert_scale"}, moe.math.experts);
   moe.experts_norm = builder.norm("pre_feedforward_layernorm_2");
   moe.experts_output_norm = builder.norm("post_feedforward_layernorm_2");
   moe.shared = mlp;

@@ -20,11 +20,13 @@ ModelSpec describe_glm4_moe(const Config& stored) {
     }
     const int width = config["moe_intermediate_size"].size();
     MoeSpec moe = builder.moe({"mlp.gate"}, ModuleClass::bare_router, {.modules = {"mlp.experts"}, .width = width});
-    moe.selection_bias = builder.vector({"mlp.gate.e_score_correction_bias"}, moe.math.experts);
+    moe.selection_bias =
+        builder.vector({"mlp.gate.e_score_correction_bias", "mlp.experts.e_score_correction_bias"}, moe.math.experts);
     moe.math.score = RouterScore::sigmoid;
     moe.math.renormalize = config["norm_topk_prob"].flag_or(true);
     moe.math.scale = static_cast<float>(config["routed_scaling_factor"].number_or(1));
-    moe.shared = builder.mlp({"mlp.shared_experts"}, int64_t{width} * config["n_shared_experts"].size_or(1));
+    moe.shared = builder.mlp({"mlp.shared_experts", "mlp.shared_expert"},
+                             int64_t{width} * config["n_shared_experts"].size_or(1));
     builder.add_block("post_attention_layernorm", moe);
   }
   return builder.finish();

@@ -22,7 +22,7 @@ ModelSpec describe_gpt_oss(const Config& stored) {
     attention.sinks = builder.vector({"self_attn.sinks"}, attention.math.q_heads);
     builder.add_block("input_layernorm", attention);
     MoeSpec moe = builder.moe({"mlp.router"}, ModuleClass::bare_router,
-                              {.modules = {"mlp.experts"},
+                              {.modules = {"mlp.experts", "mlp.experts.experts"},
                                .width = config["intermediate_size"].size(),
                                .inputs_first = true,
                                .interleaved = true,

@@ -55,7 +55,7 @@ ModelSpec describe_llama4(const Config& stored) {
                               {.modules = {"feed_forward.experts"}, .width = width, .inputs_first = true});
     moe.math.score = RouterScore::sigmoid;
     moe.math.weighs_input = true;
-    moe.shared = builder.mlp({"feed_forward.shared_expert"}, width);
+    moe.shared = builder.mlp({"feed_forward.shared_expert", "feed_forward.shared_experts"}, width);
     builder.add_block("post_attention_layernorm", moe);
   }
   return builder.finish();

@@ -5,7 +5,9 @@ namespace nibble {
 
 ModelSpec describe_mistral(const Config& stored) {
   const Config config =
-      with_defaults(stored, R"({"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096})");
+      with_defaults(stored, R"({"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096,
+      "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+      "num_attention_heads": 32})");
   SpecBuilder builder(config);
   for (int n = 0; n < builder.layers(); ++n) {
     builder.add_layer();

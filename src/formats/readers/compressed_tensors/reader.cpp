@@ -10,10 +10,10 @@
 namespace nibble {
 namespace {
 
-constexpr std::array<std::string_view, 9> kFormats = {
+constexpr std::array<std::string_view, 10> kFormats = {
     "dense",           "pack-quantized",       "int-quantized",        "float-quantized",
-    "naive-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized",
-    "mixed-precision"};
+    "naive-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp6-pack-quantized",
+    "mxfp8-quantized", "mixed-precision"};
 
 void check_format(const Config& format) {
   if (std::ranges::count(kFormats, format.text_or("dense")) == 0) format.refuse("nibble does not read that layout");
@@ -21,6 +21,7 @@ void check_format(const Config& format) {
 
 struct GroupScheme {
   int bits = 0;
+  bool floats = false;
   bool asymmetric = false;
   bool reorders_groups = false;
   ScaleHints hints;
@@ -31,7 +32,14 @@ GroupScheme read_group(const Config& group) {
   check_format(group["format"]);
   const Config weights = group["weights"];
   if (!weights) return {.bits = kUnquantizedBits};
-  GroupScheme scheme{.bits = weights["num_bits"].size_or(8), .asymmetric = !weights["symmetric"].flag_or(true)};
+  const std::string type = weights["type"].lowercase_or("int");
+  if (type != "int" && type != "float") weights["type"].refuse("nibble reads only int and float weights");
+  if (const Config inner = weights.any_of({"sub_block_structure", "scale_block_structure"})) {
+    inner.refuse("nibble does not read blocks within blocks");
+  }
+  GroupScheme scheme{.bits = weights["num_bits"].size_or(8),
+                     .floats = type == "float",
+                     .asymmetric = !weights["symmetric"].flag_or(true)};
   const std::string order = weights["actorder"].json();
   scheme.reorders_groups = order == "true" || order == "\"group\"" || order == "\"dynamic\"";
   scheme.hints.add_group(weights["group_size"]);
@@ -45,6 +53,7 @@ GroupScheme common_ground(std::vector<GroupScheme> schemes) {
   GroupScheme common = schemes.empty() ? GroupScheme() : schemes.front();
   common.bits = kUnquantizedBits;
   for (const GroupScheme& scheme : schemes) {
+    common.floats = common.floats && scheme.floats;
     common.asymmetric = common.asymmetric && scheme.asymmetric;
     common.reorders_groups = common.reorders_groups && scheme.reorders_groups;
     common.hints.groups.insert(common.hints.groups.end(), scheme.hints.groups.begin(), scheme.hints.groups.end());
@@ -72,6 +81,12 @@ Packing find_packing(const Module& module, const Grid& words, int declared_bits)
   module.refuse_shape(words, "pack-quantized matrix");
 }
 
+// Floats narrower than a byte: the width of a row tells FP6 from FP4.
+QuantMatrix read_packed_floats(const Module& module, const Grid& codes) {
+  const bool fp6 = codes.is(module.rows(), ceil_div(module.cols() * 6, 8));
+  return fp6 ? fp6_matrix(module, codes, Element::e2m3) : fp4_matrix(module, codes);
+}
+
 class CompressedTensors final : public Format {
  public:
   CompressedTensors(const Config& config, const Config& model)
@@ -79,6 +94,9 @@ class CompressedTensors final : public Format {
     check_format(config["format"]);
     const Config sparsity = config["sparsity_config"]["format"];
     if (sparsity.text_or("dense") != "dense") sparsity.refuse("nibble does not read sparse layouts");
+    // The routers show how many experts pruning left.
+    const Config pruning = config["moe_sparsity_config"]["method"];
+    if (pruning.text_or("prune") != "prune") pruning.refuse("nibble reads only experts that were pruned whole (prune)");
     compressed_ =
         config["quantization_status"].text_or("compressed") == "compressed" && config["format"].text_or("") != "dense";
     routers_are_linear_ = model["transformers_version"].text_or("5").starts_with("4.");
@@ -122,18 +140,18 @@ class CompressedTensors final : public Format {
     if (packed && packed->dtype() == DType::i32) {
       packing = find_packing(module, *codes, scheme.bits);
       matrix = module.matrix(codes->packed_along_rows(Element::offset_int, packing.bits, packing.order));
+    } else if (packed || (scheme.floats && scheme.bits != 8 && is_integer(codes->dtype()))) {
+      matrix = read_packed_floats(module, *codes);
     } else {
-      matrix = packed ? fp4_matrix(module, *codes) : byte_matrix(module, *codes);
+      if (codes->dtype() == DType::u8) codes->refuse("compressed-tensors stores 8-bit weights as I8 or F8_E4M3");
+      matrix = byte_matrix(module, *codes);
     }
 
     const Grid scales = module.need("weight_scale", *codes);
     attach_scales(module, matrix, scales, scheme.hints);
-    if (matrix.scales.element == Element::e4m3 || module.find("weight_global_scale") != nullptr) {
-      matrix.global_scale = module.need("weight_global_scale", *codes).float_list(1);
-      matrix.global_scale_divides = true;
-    }
+    attach_global_scale(module, matrix, "weight_global_scale", *codes);
     if (scheme.reorders_groups && scales.cols > 1) module.need("weight_g_idx", *codes);
-    attach_column_groups(module, matrix, "weight_g_idx");
+    attach_column_groups(module, matrix, "weight_g_idx", scheme.reorders_groups);
     if (scheme.asymmetric || module.find("weight_zero_point") != nullptr) {
       attach_zeros(module, matrix, module.need("weight_zero_point", *codes), scales, packing);
     }

@@ -123,8 +123,8 @@ DeferredFloats TransformConfig::find_matrix(const Rule& rule, int64_t size, Ledg
         if (tensor.shape == shape && tensor.name.ends_with(ending)) return ledger.take(tensor.name);
       }
     }
-    fail("transform_config's '{}' needs a tensor *{} of size {}, and none is stored. The export is incomplete",
-         rule.scheme, tensor_ending(rule.scheme, rule.location, part), size);
+    fail("transform_config's '{}' needs a tensor *{} of size {}, and none is stored under such a name", rule.scheme,
+         tensor_ending(rule.scheme, rule.location, part), size);
   };
   return read_once({.matrix = find("weight", {size, size}),
                     .permutation = hadamard && rule.permuted ? find("perm", {size}) : nullptr,
