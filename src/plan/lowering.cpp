@@ -61,14 +61,12 @@ class Lowering {
       cache_of_layer_[layer_] = static_cast<CacheRef>(program_.caches.size());
       program_.caches.push_back({math.kv_heads, math.head_dim, math.mask, plan_.options.fp8_cache, layer_});
     }
-    const RopeTable& rope = attention.rope;
-    const bool long_rope = rope.long_after != 0 && options_.context > rope.long_after;
     const AttentionOp op{.projected = buffer(Role::projected, math.projected_width()),
                          .math = math,
                          .q_norm = norm(attention.q_norm),
                          .k_norm = norm(attention.k_norm),
                          .v_norm = norm(attention.v_norm),
-                         .frequencies = constant(long_rope ? rope.long_frequencies : rope.frequencies),
+                         .frequencies = constant(attention.rope.frequencies_for(options_.context)),
                          .sinks = vector(attention.sinks, heads.q),
                          .cache = cache_of_layer_.at(attention.cache_layer),
                          .output = buffer(Role::attended, math.q_width())};
