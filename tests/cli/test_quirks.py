@@ -15,6 +15,10 @@ from serving import CHECKPOINTS, Server
 LAYER = "model.layers.0."
 
 
+def quark_weights(**spec):
+    return {"global_quant_config": {"weight": {"dtype": "fp8_e4m3"} | spec}}
+
+
 def test_a_skip_list_in_other_names_is_only_a_note(copy):
     checkpoint = copy("seed-laguna-int4-int8-experts")
     checkpoint.quantization["ignore"] = ["language_model.lm_head", "re:.*qkv_proj", "re:.*shared_experts.*"]
@@ -188,6 +192,20 @@ def test_a_missing_companion_is_named(copy, name, missing):
         ("quark-fp8", {"global_quant_config": {"weight": {"dtype": "mx9"}}}, "mx9"),
         ("fp8-block", {"fmt": "e5m2"}, "e5m2"),
         ("modelopt-nvfp4", {"quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        ("modelopt-nvfp4", {"quantized_layers": {"lm_head": {"has_zero_point": True}}}, "has_zero_point"),
+        ("fp8-block", {"format": "float8_e4m3fnuz"}, "fnuz"),
+        ("fp8-block", {"weight_scale_semantics": "log"}, "weight_scale_semantics"),
+        ("fp8-block", {"dynamic": {".*": {"weight_scale_method": "column"}}}, "weight_scale_method"),
+        ("autoround-asym-native", {"spinquant_config": {"r4": True}}, "spinquant_config.r4"),
+        ("autoround-asym-native", {"extra_config": {"lm_head": {"rotation_config": {"size": 32}}}}, "rotation_config"),
+        ("autoround-asym-native", {"super_bits": 6}, "super_bits"),
+        ("ct-mxfp4", {"config_groups": {"a": {"weights": {"type": "codebook"}}}}, "codebook"),
+        ("ct-mxfp4", {"config_groups": {"a": {"weights": {"sub_block_structure": [1, 32]}}}}, "sub_block_structure"),
+        ("ct-mxfp4", {"moe_sparsity_config": {"method": "novice"}}, "novice"),
+        ("quark-fp8", {"algo_config": [{"name": "svdquant"}]}, "svdquant"),
+        ("quark-fp8", quark_weights(qscheme="per_channel", ch_axis=1), "ch_axis"),
+        ("quark-fp8", quark_weights(qscheme="per_group", ch_axis=0), "ch_axis"),
+        ("quark-fp8", quark_weights(zero_point_type="float32"), "zero_point_type"),
     ],
 )
 def test_a_layout_that_is_not_implemented_is_refused_by_name(copy, name, settings, fragment):
@@ -367,3 +385,116 @@ def test_laguna_with_the_older_keys(copy):
     checkpoint.config |= {"rope_scaling": rope["full_attention"], "swa_rope_parameters": rope["sliding_attention"]}
     checkpoint.config["mlp_only_layers"] = [0]
     assert_right(checkpoint.save())
+
+
+@pytest.mark.parametrize("name", ["fp8-tensor", "fp8-block-ragged"])
+def test_fp8_scales_that_divide(copy, name):
+    checkpoint = copy(name).change("weight_scale", lambda scales: scales.map(lambda value: 1 / value))
+    checkpoint.rename("weight_scale.*", "weight_scale_inv").quantization["weight_scale_semantics"] = "inverse"
+    assert_right(checkpoint.save(), "-tp", "2")
+    checkpoint.change("q_proj.weight_scale", lambda scales: scales.with_value(0, 0))
+    assert_refused(checkpoint.save(), "q_proj.weight_scale_inv", "non-finite", deep=True)
+
+
+def test_fp8_scales_that_divide_by_row_and_in_a_module_with_its_own_blocks(copy):
+    def by_row(scale):
+        return Tensor.of("F32", [64], [1 / scale.values()[0]] * 64)
+
+    checkpoint = copy("fp8-tensor").change("q_proj.weight_scale", by_row)
+    checkpoint.change("o_proj.weight_scale", lambda scale: Tensor.of("F32", [2, 4], scale.values() * 8))
+    checkpoint.quantization["dynamic"] = {
+        "+:.*q_proj": {"weight_scale_method": "row", "weight_scale_semantics": "inverse"},
+        ".*o_proj": {"weight_block_size": [32, 16]},
+    }
+    assert_right(checkpoint.save())
+
+
+def test_a_group_index_that_was_never_filled(copy):
+    checkpoint = copy("gptq-v2-asym").change("g_idx", lambda index: index.map(lambda _: 0))
+    assert_right(checkpoint.save(), "-tp", "2")
+    checkpoint = copy("gptq-v2-asym").change("down_proj.g_idx", lambda index: index.map(lambda group: min(group, 1)))
+    assert_refused(checkpoint.save(), "down_proj.g_idx", "only in part", deep=True)
+    for name in ("gptq-legacy-desc-act", "ct-int4-asym-actorder"):
+        folder = copy(name).change("g_idx", lambda index: index.map(lambda _: 0)).save()
+        assert_refused(folder, "g_idx was never filled", deep=True)
+
+
+@pytest.mark.parametrize("bits", [5, 6, 7])
+@pytest.mark.parametrize("packing", ["auto_round", "auto_round:auto_gptq", "auto_round:auto_awq"])
+def test_autoround_at_five_to_seven_bits(copy, packing, bits):
+    """Every bit is used: codes and zero points are shifted up, and the scales down."""
+    factor, awq_order = 1 << bits - 4, [0, 2, 4, 6, 1, 3, 5, 7]
+
+    def unpack(tensor):
+        words, width = tensor.values(), tensor.shape[1]
+        codes = [(word >> 4 * awq_order.index(n) & 15) * factor + 1 for word in words for n in range(8)]
+        return [codes[start : start + 8 * width] for start in range(0, len(codes), 8 * width)]
+
+    def pack(lines):
+        if packing.endswith("awq"):
+            lines = [[line[n - n % 8 + awq_order[n % 8]] for n in range(len(line))] for line in lines]
+        streams = [sum(code << bits * n for n, code in enumerate(line)) for line in lines]
+        size = len(lines[0]) * bits // 8
+        return Tensor("I32", [len(lines), size // 4], b"".join(stream.to_bytes(size, "little") for stream in streams))
+
+    def repack_codes(tensor):
+        if packing.endswith("awq"):
+            return pack(unpack(tensor))
+        rows = pack(list(zip(*unpack(tensor), strict=True)))
+        words, (outputs, width) = rows.values(), rows.shape
+        return Tensor.of("I32", [width, outputs], [words[n * width + k] for k in range(width) for n in range(outputs)])
+
+    def repack_zeros(tensor):
+        return pack([[zero - packing.endswith("gptq") for zero in line] for line in unpack(tensor)])
+
+    checkpoint = copy("autoround-awq-packing").without_side_files()
+    checkpoint.change("qweight", repack_codes).change("qzeros", repack_zeros)
+    checkpoint.change("scales", lambda scales: Tensor.of("F32", scales.shape, [s / factor for s in scales.values()]))
+    checkpoint.quantization.update(bits=bits, packing_format=packing)
+    assert_right(checkpoint.save(), "-tp", "2")
+
+
+def test_mxfp6_from_compressed_tensors(copy):
+    def widen(tensor):  # an E2M1 code with two more bits of mantissa
+        codes = [code << 2 for byte in tensor.data for code in (byte & 15, byte >> 4)]
+        words = [sum(code << 6 * n for n, code in enumerate(codes[at : at + 4])) for at in range(0, len(codes), 4)]
+        shape = [tensor.shape[0], tensor.shape[1] * 3 // 2]
+        return Tensor("U8", shape, b"".join(word.to_bytes(3, "little") for word in words))
+
+    checkpoint = copy("ct-mxfp4").change("weight_packed", widen)
+    group = checkpoint.quantization["config_groups"]["group_0"]
+    checkpoint.quantization["format"] = group["format"] = "mxfp6-pack-quantized"
+    group["weights"]["num_bits"] = 6
+    assert_right(checkpoint.save())
+
+
+def test_nvfp4_scales_as_plain_bytes_are_not_taken_for_exponents(copy):
+    checkpoint = copy("ct-nvfp4-moe").change("weight_scale", lambda scales: Tensor("U8", scales.shape, scales.data))
+    assert_refused(checkpoint.save(), "weight_global_scale", "plain bytes")
+
+
+def test_dynamic_rope_takes_its_theta_from_a_context_beyond_the_trained_one(copy):
+    dynamic, plain = copy("plain-llama"), copy("plain-llama")
+    dynamic.config.update(max_position_embeddings=64, rope_scaling={"rope_type": "dynamic", "factor": 4})
+    plain.config["rope_scaling"] = None
+    assert scores(dynamic.save()) == scores(plain.save())
+    assert "allows 256" in messages(check(dynamic.folder, "--max-model-len", "257")["problems"])
+    unscaled = scores(plain.folder)
+    plain.config["rope_theta"] *= (4 * 160 / 64 - 3) ** (16 / 14)
+    extended = scores(dynamic.folder, "--max-model-len", "160")
+    assert extended == pytest.approx(scores(plain.save()), abs=1e-4)
+    assert extended != pytest.approx(unscaled, abs=0.01)
+
+
+def test_linear_rope_extends_the_context_unless_the_family_has_counted_it(copy):
+    checkpoint = copy("plain-llama")
+    checkpoint.config.update(max_position_embeddings=32, rope_scaling={"type": "linear", "factor": 4})
+    for folder, context in ((checkpoint.save(), 128), (CHECKPOINTS / "plain-gemma3", 256)):
+        assert check(folder)["memory"]["context"] == context
+
+
+@pytest.mark.parametrize("overrides", [{"rms_norm_eps": 0.1}, {"skip": ["mlp"]}])
+def test_a_layer_with_settings_of_its_own_that_are_not_implemented(copy, overrides):
+    checkpoint = copy("plain-llama")
+    checkpoint.config["per_layer_config"] = {"1": overrides}
+    assert_refused(checkpoint.save(), "per_layer_config.1." + next(iter(overrides)))
