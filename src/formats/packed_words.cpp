@@ -5,19 +5,21 @@
 namespace nibble {
 namespace {
 
-int stored_bits(const Module& module, const Grid& words, const WordSettings& settings) {
-  const bool awq = settings.layout == WordLayout::awq;
-  if (awq && words.word_bits() != 32) words.refuse("AWQ's GEMM layout has 32-bit words");
+int gptq_bits(const Module& module, const Grid& words, bool any_width) {
   for (const int bits : {4, 8, 2, 3, 5, 6, 7}) {
-    if (bits >= 5 && bits <= 7 ? !settings.five_to_seven_bits : awq && bits != 4) continue;
-    if (awq ? words.is(module.cols(), ceil_div(round_up(module.rows(), 8) * bits, 32))
-            : words.is(ceil_div(module.cols() * bits, words.word_bits()), module.rows())) {
-      return bits;
-    }
+    if (bits == 5 && !any_width) module.refuse_shape(words, "GPTQ matrix (2, 3, 4 or 8 bits)");
+    if (words.is(ceil_div(module.cols() * bits, words.word_bits()), module.rows())) return bits;
   }
-  if (awq) module.expect(words, module.cols(), ceil_div(module.rows(), 8), "a 4-bit AWQ matrix");
-  module.refuse_shape(words,
-                      settings.five_to_seven_bits ? "GPTQ matrix (2 to 8 bits)" : "GPTQ matrix (2, 3, 4 or 8 bits)");
+  module.refuse_shape(words, "GPTQ matrix (2 to 8 bits)");
+}
+
+int awq_bits(const Module& module, const Grid& words, bool any_width) {
+  if (words.word_bits() != 32) words.refuse("AWQ's GEMM layout has 32-bit words");
+  for (const int bits : {5, 6, 7}) {
+    if (any_width && module.rows() % 32 == 0 && words.is(module.cols(), module.rows() / 32 * bits)) return bits;
+  }
+  module.expect(words, module.cols(), ceil_div(module.rows(), 8), "a 4-bit AWQ matrix");
+  return 4;
 }
 
 }  // namespace
@@ -35,7 +37,7 @@ std::optional<QuantMatrix> read_packed_words(const Module& module, const WordSet
   if (!is_integer(words->dtype())) words->refuse("packed weights are stored as I32");
   const bool awq = settings.layout == WordLayout::awq;
   const FieldOrder order = awq ? FieldOrder::interleaved : FieldOrder::stream;
-  const int bits = stored_bits(module, *words, settings);
+  const int bits = (awq ? awq_bits : gptq_bits)(module, *words, settings.five_to_seven_bits);
   // All three tensors are stored inputs first.
   const Grid codes = words->transposed();
   QuantMatrix matrix = module.matrix(awq ? codes.packed_down_columns(Element::unsigned_int, bits, order)
@@ -49,7 +51,7 @@ std::optional<QuantMatrix> read_packed_words(const Module& module, const WordSet
 
   const Grid zeros = module.need("qzeros", *words);
   if (zeros.dtype() != words->dtype()) zeros.refuse("it must have the type of qweight");
-  module.expect(zeros, scales.rows, ceil_div(round_up(module.rows(), awq ? 8 : 1) * bits, zeros.word_bits()),
+  module.expect(zeros, scales.rows, ceil_div(module.rows() * bits, zeros.word_bits()),
                 "the zero points' tensor in a matrix");
   matrix.zeros = zeros.transposed().packed_down_columns(Element::unsigned_int, bits, order);
   matrix.zeros.less_one = settings.layout == WordLayout::gptq_v1;

@@ -220,24 +220,19 @@ MlpSpec SpecBuilder::experts(int count, const ExpertOptions& options) {
   // `fused` is where it lies in a module that holds both gate and up, or is alone.
   const auto projection = [&](const std::string& name, const std::string& numbered, const ModuleShape& shape,
                               const Place& fused) {
+    std::vector<Place> forms = {{name, shape}};
+    if (fused.module != name) forms.push_back(fused);
     std::vector<Place> places;
     for (const std::string& at : options.modules) {
-      // Alone or fused; in a module for each expert, in a list of modules for each projection, or in one stack.
-      const Place alone{name, shape};
-      places.push_back({fmt::format("{}.#.{}", at, name), shape});
-      places.push_back({fmt::format("{}.#.{}", at, numbered), shape});
-      for (const Place& form : {fused, alone}) {
-        const auto add = [&](std::string module) -> Place& {
-          return places.emplace_back(Place{std::move(module), form.shape, form.first_row, form.row_step});
-        };
-        if (form.module != name) add(fmt::format("{}.#.{}", at, form.module));
-        add(fmt::format("{}.{}s.#", at, form.module));
-        add(fmt::format("{}.{}.#", at, form.module));
-        ModuleShape& stack = add(fmt::format("{}.{}", at, form.module)).shape;
-        stack.experts = count;
-        stack.inputs_first = options.inputs_first;
-        if (fused.module == name) break;
+      for (const Place& form : forms) {
+        // A module for each expert, a list of modules for each projection, or last a stack.
+        for (const char* pattern : {"{}.#.{}", "{}.{}s.#", "{}.{}.#", "{}.{}"}) {
+          places.emplace_back(form).module = fmt::format(fmt::runtime(pattern), at, form.module);
+        }
+        places.back().shape.experts = count;
+        places.back().shape.inputs_first = options.inputs_first;
       }
+      places.push_back({fmt::format("{}.#.{}", at, numbered), shape});
     }
     const MatrixId id = add_matrix("experts." + name, shape.rows, shape.cols, std::move(places), options.bias);
     spec_.matrices[id].copies = count;

@@ -78,8 +78,9 @@ std::string_view reason_never_needed(std::string_view name, std::string_view pre
                            "v_proj.output_scale"})) {
     return "KV-cache scales, which only --kv-cache-dtype fp8 uses";
   }
-  if (ends_with_any(name, {"k_proj.k_bias", "v_proj.v_bias"}))
+  if (ends_with_any(name, {"k_proj.k_bias", "v_proj.v_bias"})) {
     return "offsets for quantizing the KV cache, which nibble does not centre";
+  }
   const std::string_view local = name.starts_with(prefix) ? name.substr(prefix.size()) : "";
   size_t layer = 0;
   if (local.starts_with(kLayers)) std::from_chars(local.data() + kLayers.size(), local.data() + local.size(), layer);

@@ -18,8 +18,9 @@ Scheme read_scheme(const Config& rule, const Config& config) {
   for (const Config& type : {rule["fmt"], rule["format"], rule["checkpoint_format"]}) {
     const std::string name = type.lowercase_or("e4m3");
     // The tensors show their own type, so only a name that is plainly another one matters.
-    if (contains(name, "e5m2") || contains(name, "e8m0") || contains(name, "fnuz"))
+    if (contains(name, "e5m2") || contains(name, "e8m0") || contains(name, "fnuz")) {
       type.refuse("nibble reads only e4m3");
+    }
   }
   const auto key = [&](std::string_view name) { return rule[name].or_else(config[name]); };
   // Only GPTQModel writes these two keys, and its scales divide unless it says otherwise.
@@ -63,8 +64,9 @@ class Fp8 final : public Format {
     QuantMatrix matrix = fp4 ? fp4_matrix(module, *codes) : byte_matrix(module, *codes);
     attach_scales(module, matrix, module.need(scheme.in_blocks ? "weight_scale_inv" : "weight_scale", *codes),
                   scheme.hints);
-    if (fp4 && is_wide_float(matrix.scales.element))
+    if (fp4 && is_wide_float(matrix.scales.element)) {
       codes->refuse("an fp8 checkpoint holds F8_E4M3, MXFP4 or NVFP4 weights");
+    }
     if (fp4) attach_global_scale(module, matrix, "weight_scale_2", *codes);
     if (scheme.scales_divide) invert_scales(module, matrix);
     return matrix;
