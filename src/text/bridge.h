@@ -40,21 +40,24 @@ struct BridgeTokenizer;
 using BridgeTokenVisitor = void (*)(void* target, uint32_t id, BridgeBytes spelling, bool added, bool special) noexcept;
 bool bridge_tokenizer_new(BridgeBytes json, BridgeTokenizer** handle, BridgeSink sink);
 void bridge_tokenizer_free(BridgeTokenizer* tokenizer);
-// Takes a JSON list of added tokens.
-bool bridge_tokenizer_add(BridgeTokenizer* tokenizer, BridgeBytes json, BridgeSink sink);
-// Writes the decoder's settings as JSON.
-bool bridge_tokenizer_decoder(const BridgeTokenizer* tokenizer, BridgeSink sink);
+// Writes JSON: its "decoder", and its "added_tokens" by id.
+bool bridge_tokenizer_describe(const BridgeTokenizer* tokenizer, BridgeSink sink);
+// Takes JSON: a list of all its "added_tokens", "split_special_tokens", and any "normalizer", "pre_tokenizer" or
+// "decoder" that replaces its own.
+bool bridge_tokenizer_configure(BridgeTokenizer* tokenizer, BridgeBytes json, BridgeSink sink);
 // Visits the model's tokens, then the added ones.
 bool bridge_tokenizer_list(const BridgeTokenizer* tokenizer, void* target, BridgeTokenVisitor visit, BridgeSink sink);
 // Writes 32-bit ids.
 bool bridge_tokenizer_encode(const BridgeTokenizer* tokenizer, BridgeBytes text, bool special, BridgeSink sink);
 
-struct BridgeTemplate;
-using BridgePython = bool (*)(BridgeBytes name, BridgeBytes json_arguments, BridgeSink sink) noexcept;
-bool bridge_template_new(BridgeBytes source, uint64_t max_steps, BridgePython python, BridgeTemplate** handle,
-                         BridgeSink sink);
-void bridge_template_free(BridgeTemplate* compiled);
-bool bridge_template_render(const BridgeTemplate* compiled, BridgeBytes json_variables, size_t max_bytes,
+// What templates need of Python. `names` is a JSON list of filters, and of string methods with a leading dot. `call`
+// takes one of them, with JSON for [[subject, arguments...], {keywords}], and writes JSON.
+struct BridgePython {
+  BridgeBytes names;
+  bool (*call)(BridgeBytes name, BridgeBytes arguments, BridgeSink sink) noexcept;
+};
+// With no variables it only compiles. A template can overflow the stack, exhaust memory or never end.
+bool bridge_template_render(BridgeBytes source, BridgeBytes json_variables, const BridgePython* python,
                             BridgeSink sink);
 
 struct BridgeVocabulary;

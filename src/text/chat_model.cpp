@@ -8,6 +8,7 @@
 #include "base/strings.h"
 #include "text/reply/markup.h"
 #include "text/templates/chat_template.h"
+#include "text/tokenizer_config.h"
 
 namespace nibble {
 namespace {
@@ -27,6 +28,7 @@ Json read_object_if_present(const fs::path& path) {
   return object;
 }
 
+// With what transformers takes from the other files: "added_tokens" and "model_type".
 Json read_tokenizer_config(const fs::path& folder) {
   Json config = read_object_if_present(folder / "tokenizer_config.json");
   // Older checkpoints keep their special tokens in a file of their own, which then wins.
@@ -35,6 +37,8 @@ Json read_tokenizer_config(const fs::path& folder) {
   for (const auto& [name, token] : special_tokens.items()) {
     if (legacy || config[name].is_null()) config[name] = token;
   }
+  if (legacy) config["added_tokens"] = read_object_if_present(folder / "added_tokens.json");
+  config["model_type"] = read_object_if_present(folder / "config.json").value("model_type", Json());
   return config;
 }
 
@@ -92,6 +96,11 @@ ContentFormat content_format(std::string_view name) {
   fail_usage("--chat-template-content-format {} is not known; give auto, string or openai", printable(name));
 }
 
+CallForm call_form(const Markup& markup) {
+  if (markup.calls == &kHermesCalls) return {.open = "<tool_call>\n", .close = "\n</tool_call>", .is_parsed = true};
+  return {.open = "", .close = "", .is_parsed = markup.calls == &kBareCalls};
+}
+
 }  // namespace
 
 struct ChatModel::State {
@@ -119,7 +128,12 @@ ChatModel::ChatModel(const fs::path& folder, const ChatOptions& options, bool wi
                                  options.tool_call_parser, options.reasoning_parser);
   if (sources.plain.empty()) return;
   try {
-    state_->chat_template.emplace(sources.plain, sources.for_tools, state_->variables, state_->format);
+    state_->chat_template.emplace(sources.plain, sources.for_tools, state_->variables, state_->format,
+                                  call_form(markup()));
+    if (state_->chat_template->is_selective()) {
+      state_->template_fault =
+          "the chat template leaves out some turns of a plain chat, and the model will not see those.";
+    }
   } catch (const Error& error) {
     if (!options.chat_template.empty()) throw;
     state_->template_fault = fmt::format("{}. Give another with --chat-template.", error.what());
@@ -161,7 +175,7 @@ void ChatModel::require_template() const {
 }
 
 std::unique_ptr<ChatTemplate> ChatModel::compile_template(std::string_view source) const {
-  return std::make_unique<ChatTemplate>(source, "", state_->variables, state_->format);
+  return std::make_unique<ChatTemplate>(source, "", state_->variables, state_->format, call_form(markup()));
 }
 
 const Markup& ChatModel::markup() const { return state_->markup; }

@@ -31,7 +31,7 @@ class ChatModel {
 
   bool has_tokenizer() const;
   bool has_template() const;
-  // Empty unless the checkpoint has a template that does not compile.
+  // Empty unless the template cannot be used, or leaves out turns.
   const std::string& template_fault() const;
   void require_tokenizer() const;
   void require_template() const;

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
-#include <map>
 #include <nlohmann/json.hpp>
 
 #include "base/os/text_file.h"
 #include "base/strings.h"
 #include "base/utf8.h"
 #include "text/bridge.h"
+#include "text/tokenizer_config.h"
 
 namespace nibble {
 namespace {
@@ -100,72 +100,24 @@ struct Decoder {
   }
 };
 
-Json added_token(const Json& value, bool special) {
-  const auto flag = [&](const char* key, bool fallback) {
-    return value.contains(key) && value[key].is_boolean() ? value[key].get<bool>() : fallback;
-  };
-  special = special || flag("special", false);
-  return {{"content", token_text(value)},
-          {"single_word", flag("single_word", false)},
-          {"lstrip", flag("lstrip", false)},
-          {"rstrip", flag("rstrip", false)},
-          {"normalized", flag("normalized", !special)},
-          {"special", special}};
-}
-
-// The tokens that tokenizer_config.json defines by id, in that order, then those that it names as special.
-std::vector<Json> configured_tokens(const Json& config) {
-  std::multimap<uint32_t, Json> tokens;
-  for (const auto& [key, value] : config.items()) {
-    if (key == "added_tokens_decoder" && value.is_object()) {
-      for (const auto& [digits, token] : value.items()) {
-        uint32_t id = kMaxTokenId;
-        std::from_chars(digits.data(), digits.data() + digits.size(), id);
-        tokens.emplace(id, added_token(token, false));
-      }
-    } else if (key.ends_with("_token")) {
-      tokens.emplace(kMaxTokenId, added_token(value, true));
-    } else if (key == "additional_special_tokens" || key == "extra_special_tokens") {
-      for (const Json& token : value) tokens.emplace(kMaxTokenId, added_token(token, true));
-    }
-  }
-  std::vector<Json> ordered;
-  for (auto& [id, token] : tokens) {
-    if (!token_text(token).empty()) ordered.push_back(std::move(token));
-  }
-  return ordered;
+Json describe(const BridgeTokenizer* handle) {
+  return parse_json(bridge::call("cannot read the tokenizer", bridge_tokenizer_describe, handle), "the tokenizer");
 }
 
 }  // namespace
-
-std::string token_text(const Json& value) {
-  const Json& text = value.contains("content") ? value["content"] : value;
-  return text.is_string() ? text.get<std::string>() : std::string();
-}
 
 Tokenizer::Tokenizer(const std::filesystem::path& file, const Json& config) {
   const std::string context = file.string() + " is not a usable tokenizer";
   const std::string text = read_text_file(file);
   handle_ = bridge::create(context, bridge_tokenizer_free, bridge_tokenizer_new, bridge::lend(text));
+  const Json settings = tokenizer_settings(describe(handle_.get()), config);
+  bridge::call(context, bridge_tokenizer_configure, handle_.get(), bridge::lend(settings.dump()));
   read_vocabulary(file);
-
-  const std::vector<Json> configured = configured_tokens(config);
-  Json missing = Json::array();
-  for (const Json& token : configured) {
-    if (!find_added(token_text(token))) missing.push_back(token);
-  }
-  if (!missing.empty()) {
-    bridge::call(context, bridge_tokenizer_add, handle_.get(), bridge::lend(missing.dump()));
-    read_vocabulary(file);
-  }
-  for (const Json& token : configured) {
-    if (const auto id = find_added(token_text(token)); id && token["special"] == true) tokens_[*id].special = true;
-  }
 }
 
 void Tokenizer::read_vocabulary(const std::filesystem::path& file) {
   Decoder decoder;
-  decoder.add(Json::parse(bridge::call(file.string(), bridge_tokenizer_decoder, handle_.get())), file);
+  decoder.add(describe(handle_.get())["decoder"], file);
   strips_first_space_ = decoder.strips_first_space;
 
   for (const ListedToken& token : list_tokens(handle_.get())) {

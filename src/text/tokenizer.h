@@ -19,7 +19,7 @@ namespace nibble {
 // A checkpoint's tokenizer.json. Any thread may use it.
 class Tokenizer {
  public:
-  // `config` is tokenizer_config.json, which may add tokens and mark them special.
+  // `config` is tokenizer_config.json, which may add tokens and change how text is split.
   Tokenizer(const std::filesystem::path& file, const Json& config);
 
   // `add_special_tokens` lets the tokenizer put in its own, such as one that begins the text.
@@ -53,8 +53,5 @@ class Tokenizer {
   size_t longest_token_bytes_ = 1;
   bool strips_first_space_ = false;
 };
-
-// The text of a token as tokenizer_config.json gives it, alone or in an object. Empty for anything else.
-std::string token_text(const Json& value);
 
 }  // namespace nibble

@@ -41,6 +41,21 @@ TEST(ChatModel, ReportsWhatIsMissingOnlyWhereItIsNeeded) {
   EXPECT_TRUE(fails_with([&] { ChatModel{folder.path()}; }, {"tokenizer.json", "not a usable tokenizer"}));
 }
 
+TEST(ChatModel, LoadsDespiteATemplateThatNeverEnds) {
+  const TempFolder folder;
+  folder.write("chat_template.jinja", "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}");
+  const ChatModel model(folder.path());
+  EXPECT_TRUE(fails_with([&] { model.chat_template(); }, {"processor time", "--chat-template"}));
+}
+
+TEST(ChatModel, WarnsOfATemplateThatPicksItsTurns) {
+  const TempFolder folder;
+  folder.write("chat_template.jinja", "{{ messages[-1].content }}");
+  EXPECT_NE(ChatModel(folder.path()).template_fault().find("leaves out"), std::string::npos);
+  EXPECT_EQ(render_in(folder), "a");
+  EXPECT_EQ(ChatModel(tiny_model()).template_fault(), "");
+}
+
 TEST(ChatModel, AddsTheTokenizersEndToken) {
   EXPECT_EQ(ChatModel(tiny_model()).end_tokens({7}), (std::vector<int32_t>{7, 2}));
 }

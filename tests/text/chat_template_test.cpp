@@ -16,15 +16,14 @@ std::string render(const std::string& source, std::string_view messages, ChatOpt
   return ChatModel(tiny_model(), options).chat_template().render(conversation);
 }
 
-TEST(ChatTemplate, RendersAsTransformers) {
-  const Json cases = read_json_file(data_folder() / "text/renderings.json");
+TEST(ChatTemplate, ContinuesAMessageAsTransformers) {
+  const Json cases = read_json_file(data_folder() / "text/continuations.json");
   ASSERT_FALSE(cases.empty());
   for (const Json& one : cases) {
     SCOPED_TRACE(one["template"].get<std::string>());
     const ChatModel model(tiny_model(), {.chat_template = one["template"]});
-    Conversation conversation{.add_generation_prompt = false, .continue_final_message = one["continued"]};
+    Conversation conversation{.add_generation_prompt = false, .continue_final_message = true};
     conversation.messages = one["messages"];
-    conversation.tools = one["tools"];
     EXPECT_EQ(model.chat_template().render(conversation), one["text"].get<std::string>());
   }
 }
@@ -65,15 +64,15 @@ TEST(ChatTemplate, ReportsWhatIsWrong) {
   EXPECT_TRUE(fails_with([&] { render("{{ 1 }}", "[]"); }, {"at least one"}));
 }
 
-TEST(ChatTemplate, BoundsItsWork) {
-  const auto run = [](const std::string& source) {
-    render(source, R"([{"role": "user", "content": "a"}])", {.content_format = "string"});
+TEST(ChatTemplate, ShowsABrokenCallWithoutItsArguments) {
+  const auto shown = [](const Json& arguments) {
+    const Json call = {{"function", {{"name", "f"}, {"arguments", arguments}}}};
+    const Json message = {{"role", "assistant"}, {"tool_calls", Json::array({call})}};
+    return render("{{ messages[0].tool_calls[0].function.arguments }}", Json::array({message}).dump());
   };
-  EXPECT_TRUE(fails_with([&] { run("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"); },
-                         {"fuel"}));
-  EXPECT_TRUE(
-      fails_with([&] { run("{% for i in range(99999) %}{{ 'x' * 99999 }}{% endfor %}"); }, {"template failed"}));
-  EXPECT_TRUE(fails_with([&] { run("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}"); }, {"recursion"}));
+  for (const char* broken : {R"({"city": "Os)", "[1]", "7", "null", "{}{}"}) EXPECT_EQ(shown(broken), "{}") << broken;
+  EXPECT_EQ(shown(std::string(500, '[') + std::string(500, ']')), "{}");
+  EXPECT_EQ(shown(R"("{\"k\": 1}")"), "{'k': 1}");
 }
 
 TEST(ChatTemplate, KnowsTheDateAndDefaultVariables) {

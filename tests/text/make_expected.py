@@ -5,6 +5,7 @@ Run it in an environment that has transformers and jinja2: python tests/text/mak
 
 import json
 import shutil
+import tempfile
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
@@ -69,6 +70,51 @@ TEMPLATES = {
     "macros": "{% macro show(x, pad='') %}{% if x is mapping %}{% for k, v in x | dictsort %}{{ pad ~ k }}:\n"
     "{{ show(v, pad ~ ' ') }}{% endfor %}{% else %}{{ pad }}{{ x }}\n{% endif %}{% endmacro %}{{ show(tools[0]) }}",
 }
+# Each line is printed as a list, by a template of its own.
+EXPRESSIONS = r"""
+'a' ~ 0.00001 ~ 1e16 ~ 2.0 ~ none ~ true ~ missing ~ ['b', 1e-7] ~ {'k': "it's"}
+'min: ' ~ tools[0].function.parameters.properties.a.minimum ~ tools[0].function.parameters
+[1e-5, 'a', none, ['b'], {'k': true}] | join(', '), 'abc' | join('-'), {'x': 1, 'y': 2} | join
+messages | join('/', attribute='role'), ', '.join(['a', 'b']), ''.join(messages | map(attribute='role'))
+'%s has %d, %s and %.2f%%' % ('x', 3, ['a'], 1.005), '%s' % 1e-5, '%(a)s' % {'a': 'b'}, '%5s|%-3d|' % ('a', 1)
+'%s, %s' | format(none, {'a': 1.0}), '{} {} {n} {:>4}'.format(1e-5, ['a'], 'r', n=true), '{:.1f}'.format(0.25)
+7 % 3, -7 % 3, (messages | length) % -3, 7.5 % 2, -7 // 2, 4 / 2, 2 ** 10, 1e15, 0.1 + 0.2, -0.0, 10 ** 18
+2.5 | round, 2.675 | round(2), 2.1 | round(0, 'ceil'), 2.9 | round(method='floor'), 25 | round(-1), 3 | round
+'12' | int, ' 1.9 ' | int, 'x' | int, 'x' | int(7), 'ff' | int(base=16), none | int, true | int, -2.7 | int
+'1e3' | float, 'x' | float, 2 | float, none | float(1.5), -3 | abs
+'é日本é'.find('本'), 'é日本é'.rfind('é'), 'abab'.find('a', 1), 'abc'.find('z'), 'éab'.index('b'), 'aaa'.count('')
+'aaaa'.count('aa'), 'abc'.startswith('b', 1), 'abc'.endswith(('x', 'b'), 0, 2), ['a', 'b'].index('b')
+' a  b c '.split(), ' a  b c '.split(None, 1), 'a,b,,c'.split(',', maxsplit=2), ''.split(','), ''.split()
+'a</t>b</t>c'.rsplit('</t>', 1), ' a b  c '.rsplit(None, 1), 'a=b=c'.partition('=')[2], 'a=b'.rpartition('x')[2]
+'a\r\nb\rc\u2028d\n'.splitlines(), 'a\r\nb'.splitlines(true)
+'\x1c\u3000a\x85'.strip(), '\x1fa\u00a0' | trim, 'xxaxx'.lstrip('x'), 'xyaxy' | trim('yx'), none | trim, missing | trim
+'abc'.removeprefix('a'), 'abc'.removesuffix('c'), '-7'.zfill(4), 'é'.ljust(3, '.'), 'é'.rjust(3), 'ab'.center(5, '*')
+'aaa' | replace('a', 'b', 2), 'aaa'.replace('a', 'b', 1), 'é日'.replace('', '-'), 12 | replace(1, 3), 'a' | center(4)
+"it's a_b x-y 2nd" | title, "it's a_b x-y 2nd".title(), 'éA b' | capitalize, 'ÉA'.capitalize(), ['a'] | capitalize
+''.isdigit(), ''.isspace(), 'a1'.islower(), 'A_B'.isupper(), '1'.isupper(), 'a b' is lower, '' is upper
+'a\n\nb\n' | indent(2), 'a\n\nb' | indent(2, true, true), 'a\nb' | indent('> ', first=true), 'a\nb' | indent
+'one two three four five' | truncate(12), 'one two three four five' | truncate(9, true, '~', 0), 'one' | truncate(3)
+'<a href="/x">\'&' | e ~ 1e-5 | safe ~ {'a': 1} | safe, 1e-5 | string, missing | string
+'' | default('x', boolean=true), '' | default('x'), none | default('x'), missing | d(default_value=1), 0 | d(2, true)
+['b', 'A', 'C'] | max, ['b', 'A', 'a'] | min, messages | max(attribute='role') | length, [1, 2.5] | sum, [-1, -2] | sum
+[[1], [2]] | sum(start=[]), [{'n': 1}, {'n': 2}] | sum(attribute='n'), ['a', 'A', 'b'] | unique | list
+['b', 'A', 'c'] | sort(true), {'b': 1, 'A': 2} | dictsort(false, 'value') | map('first') | list
+{'a': 1, 'b': 2} | last, missing | first is defined, [] | last is defined, 'é日' | last, 'é日' | reverse, 'é日' | length
+'yes' if messages | selectattr('role', 'eq', 'no one') else 'no', 'yes' if [] | select | list else 'no'
+messages | map(attribute='name', default='-') | list, messages | rejectattr('tool_calls', 'defined') | list | length
+none | map('upper') | list, missing | select | list, missing | list, missing | join, 'a' in missing, missing == none
+[1, 2, 3][::-1], [1, 2, 3][-2:], [1, 2, 3][5:], 'abcdef'[4:1:-1], 'abc'[-1], [1] + [2], [1, 2, 3][1:] | length
+{'é': [1e-5, none, {}]} | tojson(true), [[], {'a': []}] | tojson(indent=0), '\x7f\u2028' | tojson, 1.0 | tojson
+'\/ \d \U0001F642 \v \\/', ['\x7f\u200b\t'], 'a' 'b'
+true == 1, 1 == 1.0, true is integer, 1.0 is float, none is none, 'a' is callable, 1 is in [1], '' or 0 or none
+""".strip().splitlines()
+TEMPLATES |= {
+    "scope": "{% set x = 1 %}{% generation %}{% set x = 2 %}{% endgeneration %}{{ x }}{{ '{% generation %}' }}"
+    "{% raw %}{% generation %} ~{% endraw %}{% for i in [1] %}{% set x = 3 %}{% endfor %}{{ x }}",
+    "helpers": "{% set comma = joiner() %}{% set turn = cycler('a', 'b') %}"
+    "{% for i in range(3) %}{{ comma() }}{{ turn.next() }}{{ loop.cycle('x', 'y') }}{{ loop.revindex }}{% endfor %}",
+    "margins": "a  {% if true %}\n\t{# b #}\n c {% endif +%}\n  {{ 'd' }}\n {%- if true -%} \n e{% endif %}\n\n",
+}
 CONTINUED = ["{% for m in messages %}{{ m.content }}</s>{% endfor %}", "{{ messages[-1].content | trim }}</s>"]
 
 
@@ -100,11 +146,52 @@ def write_sentencepiece(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=1) + "\n")
 
 
+SENTENCEPIECE, BYTE_LEVEL = "text/sentencepiece", "checkpoints/plain-llama"
+LLAMA = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+QWEN = {"tokenizer_class": "Qwen2TokenizerFast", "eos_token": "</s>", "unk_token": None, "pad_token": None}
+PLAIN = {"tokenizer_class": "PreTrainedTokenizerFast"}
+STRIPS = {"content": "<turn>", "special": True, "normalized": False, "lstrip": True, "rstrip": True}
+VARIANT_TEXTS = [" Hello</s>a line <turn> \n two <extra> <late>", "<s>a cafe\u0301's  123\n\n<new> <NEW>"]
+# A tokenizer.json, its tokenizer_config.json, and other files.
+VARIANTS: list[tuple[str, dict, dict]] = [
+    (SENTENCEPIECE, LLAMA, {}),
+    (SENTENCEPIECE, LLAMA | {"legacy": False, "tokenizer_class": "LlamaTokenizerFast"}, {}),
+    (SENTENCEPIECE, LLAMA | {"legacy": True}, {}),
+    (SENTENCEPIECE, LLAMA | {"add_prefix_space": False, "add_bos_token": False, "add_eos_token": True}, {}),
+    *(
+        (SENTENCEPIECE, LLAMA, {"config.json": {"model_type": name}})
+        for name in ["llama", "mistral", "mixtral", "phi3"]
+    ),
+    (SENTENCEPIECE, LLAMA | {"tokenizer_class": "GemmaTokenizer", "pad_token": None, "mask_token": None}, {}),
+    (BYTE_LEVEL, QWEN, {}),
+    (BYTE_LEVEL, QWEN | {"add_prefix_space": True}, {}),
+    *((BYTE_LEVEL, QWEN | PLAIN, {"config.json": {"model_type": name}}) for name in ["qwen2", "qwen3"]),
+    (BYTE_LEVEL, QWEN, {"config.json": {"model_type": "glm4_moe"}}),
+    (BYTE_LEVEL, PLAIN | {"added_tokens_decoder": {"3": STRIPS}}, {}),
+    (BYTE_LEVEL, PLAIN | {"split_special_tokens": True}, {}),
+    (BYTE_LEVEL, PLAIN, {"added_tokens.json": {"<new>": 321, "<late>": 320}}),
+    (BYTE_LEVEL, PLAIN | {"added_tokens_decoder": {}}, {"added_tokens.json": {"<late>": 320}}),
+    (BYTE_LEVEL, PLAIN | {"additional_special_tokens": ["<new>"], "pad_token": "<late>", "eos_token": "<extra>"}, {}),
+    (BYTE_LEVEL, PLAIN, {"special_tokens_map.json": {"pad_token": {"content": "<extra>", "rstrip": True}}}),
+]
+
+
+def encode_variant(source: str, config: dict, others: dict) -> dict:
+    files = {"tokenizer_config.json": config} | others
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(DATA / source / "tokenizer.json", folder)
+        for name, body in files.items():
+            Path(folder, name).write_text(json.dumps(body))
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+    ids = [tokenizer.encode(text) for text in VARIANT_TEXTS]
+    return {"folder": source, "files": files, "texts": VARIANT_TEXTS, "ids": ids, "decoded": tokenizer.decode(ids)}
+
+
 def main() -> None:
     shutil.rmtree(OUT, ignore_errors=True)
     write_sentencepiece(OUT / "sentencepiece")
     encodings = []
-    for folder in ["text/sentencepiece", "checkpoints/plain-llama"]:
+    for folder in [SENTENCEPIECE, BYTE_LEVEL]:
         tokenizer = AutoTokenizer.from_pretrained(DATA / folder)
         for text in TEXTS:
             for special in [True, False]:
@@ -112,15 +199,22 @@ def main() -> None:
                 case = {"folder": folder, "text": text, "special": special}
                 encodings.append(case | {"ids": ids, "decoded": tokenizer.decode(ids)})
 
-    def render(source: str, messages: list, continued: bool) -> dict:
-        text = tokenizer.apply_chat_template(
+    def render(source: str, messages: list, continued: bool = False) -> str:
+        return tokenizer.apply_chat_template(
             messages, tools=TOOLS, chat_template=source, tokenize=False, continue_final_message=continued
         )
-        return {"template": source, "continued": continued, "messages": messages, "tools": TOOLS, "text": text}
 
-    renderings = [render(source, MESSAGES, False) for source in TEMPLATES.values()]
-    renderings += [render(source, [{"role": "assistant", "content": "It is "}], True) for source in CONTINUED]
-    for name, cases in [("encodings", encodings), ("renderings", renderings)]:
+    sources = [*TEMPLATES.values(), *(f"{{{{ [{line}] }}}}" for line in EXPRESSIONS)]
+    variables = {"messages": MESSAGES, "tools": TOOLS, "eos_token": tokenizer.eos_token}
+    renderings = [variables, *({"template": source, "text": render(source, MESSAGES)} for source in sources)]
+    begun = [{"role": "assistant", "content": "It is "}]
+    continuations = [{"template": one, "messages": begun, "text": render(one, begun, True)} for one in CONTINUED]
+    for name, cases in [
+        ("encodings", encodings),
+        ("tokenizer_configs", [encode_variant(*variant) for variant in VARIANTS]),
+        ("renderings", renderings),
+        ("continuations", continuations),
+    ]:
         lines = ",\n".join(json.dumps(case, ensure_ascii=False) for case in cases)
         (OUT / f"{name}.json").write_text(f"[\n{lines}\n]\n", encoding="utf-8")
 

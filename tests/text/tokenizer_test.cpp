@@ -21,6 +21,31 @@ TEST(Tokenizer, EncodesAndDecodesAsTransformers) {
   }
 }
 
+TEST(Tokenizer, FollowsItsConfigAsTransformers) {
+  const Json cases = read_json_file(data_folder() / "text/tokenizer_configs.json");
+  ASSERT_FALSE(cases.empty());
+  for (const Json& one : cases) {
+    SCOPED_TRACE(one["files"].dump());
+    const TempFolder folder;
+    std::filesystem::copy(data_folder() / one["folder"].get<std::string>() / "tokenizer.json", folder.path());
+    for (const auto& [name, body] : one["files"].items()) folder.write(name, body.dump());
+    const ChatModel model(folder.path());
+    for (size_t i = 0; i < one["texts"].size(); ++i) {
+      const auto ids = one["ids"][i].get<std::vector<int32_t>>();
+      EXPECT_EQ(model.tokenizer().encode(one["texts"][i].get<std::string>(), true), ids);
+      EXPECT_EQ(model.tokenizer().decode(ids), one["decoded"][i].get<std::string>());
+    }
+  }
+}
+
+TEST(Tokenizer, IgnoresAClassForAnotherKindOfVocabulary) {
+  const TempFolder folder;
+  std::filesystem::copy(tiny_model() / "tokenizer.json", folder.path());
+  folder.write("tokenizer_config.json", R"({"tokenizer_class": "LlamaTokenizerFast"})");
+  EXPECT_EQ(ChatModel(folder.path()).tokenizer().encode("a b", false),
+            ChatModel(tiny_model()).tokenizer().encode("a b", false));
+}
+
 TEST(Tokenizer, IdsOutsideTheVocabularyAreNoText) {
   const ChatModel model(tiny_model());
   EXPECT_EQ(model.tokenizer().decode(std::vector<int32_t>{-1, 4, 320, 1 << 30}), "!");

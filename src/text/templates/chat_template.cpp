@@ -1,54 +1,32 @@
 #include "text/templates/chat_template.h"
 
-#include <algorithm>
-#include <ctime>
+#include <utility>
 
+#include "base/log.h"
 #include "base/strings.h"
 #include "base/utf8.h"
-#include "text/bridge.h"
-#include "text/templates/python_text.h"
+#include "text/templates/jinja.h"
+#include "text/templates/omissions.h"
+#include "text/templates/repairs.h"
+#include "text/templates/worker_process.h"
 
 namespace nibble {
 namespace {
 
 constexpr std::string_view kContinueHere = "CONTINUE_FINAL_MESSAGE_TAG ";
 constexpr std::string_view kProbe = "content0probe";
+constexpr std::chrono::seconds kMaxProbeTime{1};
 
-std::string run_python(std::string_view name, const Json& arguments) {
-  if (name == "dumps") return python_dumps(arguments.at(0), read_dump_options(arguments.at(1)));
-  if (name == "strftime_now") return python_strftime(arguments.at(0), std::time(nullptr));
-  return python_repr(arguments.at(0));
-}
-
-bool python_for_template(BridgeBytes name, BridgeBytes arguments, BridgeSink sink) noexcept {
+// Empty if the template refuses. One that kills its worker is not given another try.
+template <class Render>
+std::optional<std::string> unless_refused(const Render& render) {
   try {
-    const Json parsed = parse_json(bridge::view(arguments), "a value");
-    sink.assign(sink.target, bridge::lend(run_python(bridge::view(name), parsed)));
-    return true;
-  } catch (const std::exception& error) {
-    sink.assign(sink.target, bridge::lend(error.what()));
-    return false;
+    return render();
+  } catch (const WorkerDied&) {
+    throw;
+  } catch (const Error&) {
+    return std::nullopt;
   }
-}
-
-// {% generation %} marks text for training. Any block that only emits its body trims whitespace the same way.
-std::string without_generation_tags(std::string source) {
-  for (size_t tag = source.find("{%"); tag != std::string::npos; tag = source.find("{%", tag + 2)) {
-    const size_t word = source.find_first_not_of("+- \t\n", tag + 2);
-    const size_t end = source.find_first_of("+- \t\n%", word);
-    if (end == std::string::npos) break;
-    const std::string keyword = source.substr(word, end - word);
-    if (keyword == "generation") source.replace(word, keyword.size(), "if true");
-    if (keyword == "endgeneration") source.replace(word, keyword.size(), "endif");
-  }
-  return source;
-}
-
-std::shared_ptr<BridgeTemplate> compile(std::string_view source) {
-  // Jinja2 reads every kind of line end as "\n".
-  const std::string text = without_generation_tags(replace_all(replace_all(source, "\r\n", "\n"), "\r", "\n"));
-  return bridge::create("the chat template cannot be compiled", bridge_template_free, bridge_template_new,
-                        bridge::lend(text), kMaxTemplateSteps, python_for_template);
 }
 
 Json text_part(std::string_view text) { return {{"type", "text"}, {"text", text}}; }
@@ -65,28 +43,38 @@ std::string text_of_part(const Json& part) {
   fail("a message has a part without a string in '{}'; this server takes text only", key);
 }
 
-// Templates expect an object where the API has JSON text.
-void parse_call_arguments(Json& calls) {
+// Templates expect an object where the API has JSON text, which some models encode twice. A call that a model broke
+// comes back with every later turn, so it is shown without arguments and not refused.
+Json read_arguments(Json arguments) {
+  for (int layer = 0; layer < 2 && arguments.is_string(); ++layer) {
+    const std::string text = arguments;
+    try {
+      arguments = parse_client_json(text, "a tool call");
+    } catch (const Error&) {
+      break;
+    }
+  }
+  return arguments.is_object() ? arguments : Json::object();
+}
+
+void normalize_calls(Json& calls) {
   if (!calls.is_array()) fail("'tool_calls' in a message must be a list");
   for (Json& call : calls) {
     if (!call.contains("function") || !call["function"].is_object()) fail("a tool call in a message has no 'function'");
-    Json& arguments = call["function"]["arguments"];
-    if (arguments.is_string()) {
-      const std::string text = arguments;
-      arguments = trim(text).empty() ? Json() : parse_client_json(text, "'arguments' of a tool call in a message");
-    }
-    if (arguments.is_null()) arguments = Json::object();
+    Json& function = call["function"];
+    if (function["name"].is_null()) function["name"] = "";
+    Json arguments = read_arguments(std::move(function["arguments"]));
+    function["arguments"] = std::move(arguments);
   }
 }
 
-// Templates differ in which of these names they read.
-void alias_reasoning(Json& message, bool has_text) {
-  for (const char* name : {"reasoning", "reasoning_content", "thinking"}) {
+void alias_reasoning(Json& message) {
+  for (const char* name : kReasoningFields) {
     if (!message.contains(name)) continue;
     const Json text = message[name];
     for (const char* alias : {"reasoning", "reasoning_content"}) message[alias] = text;
     // The templates that read "thinking" refuse a tool call that has content as well.
-    if (!message.contains("tool_calls") || !has_text) message["thinking"] = text;
+    if (!message.contains("tool_calls") || text_of(message).empty()) message["thinking"] = text;
     return;
   }
 }
@@ -118,11 +106,11 @@ void Conversation::add_assistant_turn(const Reply& reply) {
   }
 }
 
-ChatTemplate::ChatTemplate(std::string_view source, std::string_view tool_source, Json variables, ContentFormat format)
-    : compiled_(compile(source)),
-      compiled_for_tools_(tool_source.empty() ? compiled_ : compile(tool_source)),
-      variables_(std::move(variables)),
-      knows_developer_role_(contains(source, "developer")) {
+ChatTemplate::ChatTemplate(std::string_view source, std::string_view tool_source, Json variables, ContentFormat format,
+                           CallForm call_form)
+    : source_(source), tool_source_(tool_source), variables_(std::move(variables)), call_form_(call_form) {
+  check_jinja_syntax(source);
+  if (!tool_source.empty()) check_jinja_syntax(tool_source);
   for (const char* role : {"system", "user", "assistant", "tool"}) {
     ContentForms& forms = forms_by_role_[role];
     if (format == ContentFormat::automatic) {
@@ -134,6 +122,22 @@ ChatTemplate::ChatTemplate(std::string_view source, std::string_view tool_source
       forms = {.string = false, .parts = true};
     }
   }
+
+  const auto probe_in_form = [this](Conversation conversation) {
+    for (Json& message : conversation.messages) choose_content_form(message);
+    return probe(std::move(conversation));
+  };
+  Conversation chat;
+  for (const char* role : {"user", "assistant", "user"}) chat.messages.push_back({{"role", role}, {"content", "x"}});
+  if (const std::optional<Omissions> lost = find_omissions(chat, probe_in_form)) {
+    coverage_ = lost->messages.empty() ? Coverage::whole : Coverage::selective;
+  }
+  chat.messages.insert(chat.messages.begin(), Json{{"role", "system"}, {"content", "x"}, {"tools", kProbe}});
+  reads_tools_of_system_message_ = contains(probe_in_form(chat).value_or(""), kProbe);
+}
+
+std::optional<std::string> ChatTemplate::probe(Conversation conversation) const {
+  return unless_refused([&] { return render_jinja(source_, variables_for(std::move(conversation)), kMaxProbeTime); });
 }
 
 // Whether all the text of such content comes out, and none of the structure around it.
@@ -154,40 +158,37 @@ bool ChatTemplate::shows_content(const std::string& role, const Json& content) c
     conversation.messages.push_back(turn("tool"));
     conversation.messages.back()["tool_call_id"] = "abcdefghi";
   }
-  try {
-    const std::string text = run(variables_for(std::move(conversation)));
-    const size_t shown = (text.size() - replace_all(text, kProbe, "").size()) / kProbe.size();
-    return shown >= content.size() && !contains(text, "'text'") && !contains(text, "\"text\"");
-  } catch (const Error&) {
-    return false;
-  }
+  const std::string text = probe(std::move(conversation)).value_or("");
+  const size_t shown = (text.size() - replace_all(text, kProbe, "").size()) / kProbe.size();
+  return shown >= content.size() && !contains(text, "'text'") && !contains(text, "\"text\"");
 }
 
 void ChatTemplate::normalize_message(Json& message) const {
   if (!message.contains("role") || !message["role"].is_string()) fail("each message must be an object with a 'role'");
-  if (message["role"] == "developer" && !knows_developer_role_) message["role"] = "system";
+  if (message["role"] == "developer" && !contains(source_, "developer")) message["role"] = "system";
   for (auto field = message.begin(); field != message.end();) {
     const bool unset = field->is_null() || (field.key() == "tool_calls" && field->empty());
     field = unset ? message.erase(field) : std::next(field);
   }
-  if (message.contains("tool_calls")) parse_call_arguments(message["tool_calls"]);
+  if (message.contains("tool_calls")) normalize_calls(message["tool_calls"]);
 
-  const auto known = forms_by_role_.find(message["role"].get<std::string>());
-  const ContentForms forms = known != forms_by_role_.end() ? known->second : forms_by_role_.at("system");
   Json& content = message["content"];
   if (content.is_null()) content = "";
   if (!content.is_string() && !content.is_array()) fail("'content' in a message must be a string or a list of parts");
-  if (forms.parts && (content.is_array() || !forms.string)) {
-    Json parts = Json::array();
-    for (const Json& part : content) parts.push_back(text_part(text_of_part(part)));
-    content = std::move(parts);
-  } else if (content.is_array()) {
-    std::string joined;
-    for (const Json& part : content) joined.append(&part == &content.front() ? "" : "\n").append(text_of_part(part));
-    content = std::move(joined);
+  if (content.is_array()) {
+    for (Json& part : content) part = text_part(text_of_part(part));
   }
-  alias_reasoning(message, std::any_of(content.begin(), content.end(),
-                                       [](const Json& part) { return !text_of_part(part).empty(); }));
+  alias_reasoning(message);
+}
+
+void ChatTemplate::choose_content_form(Json& message) const {
+  const auto known = forms_by_role_.find(message["role"].get<std::string>());
+  const ContentForms forms = known != forms_by_role_.end() ? known->second : forms_by_role_.at("system");
+  Json& content = message["content"];
+  if (content.is_array() && !forms.parts) content = text_of(message);
+  if (content.is_string() && forms.parts && !forms.string) {
+    content = Json::array({text_part(content.get_ref<const std::string&>())});
+  }
 }
 
 Json ChatTemplate::variables_for(Conversation conversation) const {
@@ -202,21 +203,67 @@ Json ChatTemplate::variables_for(Conversation conversation) const {
   return variables;
 }
 
-std::string ChatTemplate::run(const Json& variables) const {
-  const BridgeTemplate* compiled = (variables["tools"].is_null() ? compiled_ : compiled_for_tools_).get();
-  return bridge::call("the chat template failed", bridge_template_render, compiled,
-                      bridge::lend(variables.dump(-1, ' ', false, Json::error_handler_t::replace)), kMaxRenderedBytes);
+// What the template refuses is offered in other forms. If none will do, its first complaint is the one to report.
+std::string ChatTemplate::run(Conversation conversation) const {
+  const std::string& source = conversation.tools.is_null() || tool_source_.empty() ? source_ : tool_source_;
+  for (Json& message : conversation.messages) choose_content_form(message);
+  Json variables = variables_for(std::move(conversation));
+  const auto render = [&] { return render_jinja(source, variables); };
+  try {
+    return render();
+  } catch (const WorkerDied&) {
+    throw;
+  } catch (const Error&) {
+    const Json messages = variables["messages"];
+    for (const bool completed : {false, true}) {
+      if (completed && !complete_tools(variables["tools"])) break;
+      if (auto text = completed ? unless_refused(render) : std::nullopt) return *std::move(text);
+      for (const MessageRewrite rewrite : message_rewrites()) {
+        if (!rewrite(variables["messages"])) continue;
+        if (auto text = unless_refused(render)) return *std::move(text);
+        variables["messages"] = messages;
+      }
+    }
+    throw;
+  }
 }
 
-std::string ChatTemplate::render(Conversation conversation) const {
+std::optional<std::string> ChatTemplate::try_run(Conversation conversation) const {
+  return unless_refused([&] { return run(std::move(conversation)); });
+}
+
+std::string ChatTemplate::finish(Conversation conversation) const {
+  if (!conversation.continue_final_message) return run(std::move(conversation));
+  mark_continuation(conversation.messages.back());
+  return cut_at_continuation(run(std::move(conversation)));
+}
+
+std::string ChatTemplate::render(Conversation conversation, const std::function<bool(std::string_view)>& fits) const {
   if (!conversation.messages.is_array() || conversation.messages.empty()) {
     fail("'messages' must be a list of at least one message");
   }
   for (Json& message : conversation.messages) normalize_message(message);
-  const bool continues = conversation.continue_final_message;
-  if (continues) mark_continuation(conversation.messages.back());
-  const std::string text = run(variables_for(std::move(conversation)));
-  return continues ? cut_at_continuation(text) : text;
+  const auto attempt = [this](Conversation trial) { return try_run(std::move(trial)); };
+  const Omissions lost =
+      coverage_ == Coverage::whole ? find_omissions(conversation, attempt).value_or(Omissions()) : Omissions();
+  if (lost.messages.empty() && !lost.tools && !lost.documents) return finish(std::move(conversation));
+
+  const auto render_whole = [&](bool brief) {
+    Conversation whole = conversation;
+    restore_messages(whole, lost, call_form_, brief, attempt);
+    if (lost.documents) write_documents_into_prompt(whole);
+    if (lost.tools && reads_tools_of_system_message_) attach_tools_to_system_message(whole);
+    if (lost.tools && !reads_tools_of_system_message_) write_tools_into_prompt(whole, call_form_, brief);
+    return finish(std::move(whole));
+  };
+  std::string full = render_whole(false);
+  if (!fits || fits(full)) return full;
+  std::string brief = render_whole(true);
+  if (!fits(brief)) return full;
+  log_warning(
+      "the chat template does not show tools or calls, and the context has no room to add them in full. This request's "
+      "prompt has only the tools' signatures, and no earlier calls.");
+  return brief;
 }
 
 }  // namespace nibble

@@ -1,21 +1,21 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <functional>
 #include <map>
-#include <memory>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
 
 #include "base/json.h"
 #include "text/reply/reply.h"
 
-struct BridgeTemplate;
-
 namespace nibble {
 
-inline constexpr uint64_t kMaxTemplateSteps = 100'000'000;
-inline constexpr size_t kMaxRenderedBytes = size_t{64} << 20;
+// Templates differ in which of these they read.
+inline constexpr std::array kReasoningFields = {"reasoning", "reasoning_content", "thinking"};
 
 // Messages and tools in the shapes that chat templates read, which are those of OpenAI's chat.
 struct Conversation {
@@ -35,30 +35,49 @@ struct Conversation {
 // How a message's content reaches the template. `automatic` leaves it as it came if the template can take it so.
 enum class ContentFormat : uint8_t { automatic, string, parts };
 
-// Renders the same bytes as transformers' apply_chat_template.
+// What goes around a call in JSON, where the template has no way of its own to write one.
+struct CallForm {
+  std::string_view open;
+  std::string_view close;
+  bool is_parsed = false;  // in replies, so that the model can be told to write it
+};
+
+// Renders the same bytes as transformers' apply_chat_template, unless the template would drop or refuse something that
+// can be said in another way.
 class ChatTemplate {
  public:
   // A checkpoint may have a second template, `tool_source`, for conversations with tools.
-  ChatTemplate(std::string_view source, std::string_view tool_source, Json variables, ContentFormat format);
+  ChatTemplate(std::string_view source, std::string_view tool_source, Json variables, ContentFormat format,
+               CallForm call_form = {});
 
-  std::string render(Conversation conversation) const;
+  // Tools and calls that the template lacks are written into the messages: in short, if the prompt would not fit.
+  std::string render(Conversation conversation, const std::function<bool(std::string_view)>& fits = {}) const;
+  // It leaves out turns of the plainest chat, as a classifier's or a translator's may. Nothing is put back for it.
+  bool is_selective() const { return coverage_ == Coverage::selective; }
 
  private:
   struct ContentForms {
     bool string = true;
     bool parts = false;
   };
+  enum class Coverage : uint8_t { unknown, selective, whole };
 
-  std::string run(const Json& variables) const;
   Json variables_for(Conversation conversation) const;
+  std::optional<std::string> probe(Conversation conversation) const;
   bool shows_content(const std::string& role, const Json& content) const;
   void normalize_message(Json& message) const;
+  void choose_content_form(Json& message) const;
+  std::string run(Conversation conversation) const;
+  std::optional<std::string> try_run(Conversation conversation) const;
+  std::string finish(Conversation conversation) const;
 
-  std::shared_ptr<BridgeTemplate> compiled_;
-  std::shared_ptr<BridgeTemplate> compiled_for_tools_;
+  std::string source_;
+  std::string tool_source_;
   Json variables_;
-  bool knows_developer_role_;
+  CallForm call_form_;
   std::map<std::string, ContentForms> forms_by_role_;
+  Coverage coverage_ = Coverage::unknown;
+  bool reads_tools_of_system_message_ = false;
 };
 
 }  // namespace nibble

@@ -3,6 +3,7 @@
 //! `../bridge.h` declares it and states its contract, which is the safety contract of every function here.
 
 mod grammar;
+mod jinja2;
 mod template;
 mod tokenizer;
 

@@ -1,145 +1,93 @@
-use std::ffi::c_void;
-use std::io;
+//! Compiles and runs a template. minijinja has no hooks for its syntax or its operators, so where they differ from
+//! Jinja2's, the tokens and the instructions are edited.
 
-use minijinja::value::{Kwargs, Rest, ValueKind};
-use minijinja::{filters, AutoEscape, Environment, Error, ErrorKind, State, Value};
+use minijinja::machinery::{self, CodeGenerator, Instruction, Token, Vm, WhitespaceConfig};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{AutoEscape, Value};
 
-use crate::{create, destroy, guard, Sink, Span};
+use crate::jinja2::{self, Python};
+use crate::{guard, Sink, Span};
 
 const NAME: &str = "chat template";
+const WHITESPACE: WhitespaceConfig = WhitespaceConfig {
+    keep_trailing_newline: false,
+    lstrip_blocks: true,
+    trim_blocks: true,
+};
 
-/// Runs a Python function that C++ implements, by name, on a JSON list of arguments.
-type Python = unsafe extern "C" fn(name: Span<u8>, arguments: Span<u8>, sink: Sink) -> bool;
-
-fn invalid(message: impl ToString) -> Error {
-    Error::new(ErrorKind::InvalidOperation, message.to_string())
-}
-
-fn call(python: Python, name: &str, arguments: &[Value]) -> Result<String, Error> {
-    unsafe extern "C" fn assign(target: *mut c_void, bytes: Span<u8>) {
-        *target.cast::<String>() = String::from_utf8_lossy(bytes.items()).into_owned();
-    }
-    let arguments = serde_json::to_vec(arguments).map_err(invalid)?;
+/// Spells the escapes that only Python has, or only minijinja, in a way that both read alike.
+fn with_common_escapes(literal: &str) -> String {
     let mut result = String::new();
-    let sink = Sink {
-        target: (&raw mut result).cast(),
-        assign,
-    };
-    if unsafe { python(Span::of(name.as_bytes()), Span::of(&arguments), sink) } {
-        Ok(result)
-    } else {
-        Err(invalid(result))
+    let mut rest = literal;
+    while let Some((before, after)) = rest.split_once('\\') {
+        let wide = after.strip_prefix('U').and_then(|digits| digits.get(..8));
+        let wide = wide.and_then(|digits| char::from_u32(u32::from_str_radix(digits, 16).ok()?));
+        let (spelling, length) = match (wide, after.bytes().next()) {
+            (Some(character), _) => (character.to_string(), 9),
+            (_, Some(b'\n')) => (String::new(), 1),
+            (_, Some(b'a')) => (r"\x07".into(), 1),
+            (_, Some(b'v')) => (r"\x0b".into(), 1),
+            (_, Some(b'/')) => (r"\\/".into(), 1),
+            (_, Some(b'\\')) => (r"\\".into(), 1),
+            _ => (r"\".into(), 0),
+        };
+        result.extend([before, &spelling]);
+        rest = &after[length..];
     }
+    result + rest
 }
 
-fn to_text(python: Python, value: &Value) -> Result<String, Error> {
-    match value.kind() {
-        ValueKind::Map | ValueKind::Seq | ValueKind::Iterable => call(python, "repr", std::slice::from_ref(value)),
-        ValueKind::Number if !value.is_integer() => call(python, "repr", std::slice::from_ref(value)),
-        _ => Ok(value.to_string()),
+fn with_common_syntax(source: &str) -> String {
+    let mut result = String::new();
+    let mut copied = 0;
+    let mut opens_block = false;
+    // The parser reports a bad token.
+    for (token, span) in machinery::tokenize(source, false, SyntaxConfig, WHITESPACE).map_while(Result::ok) {
+        let (start, end) = (span.start_offset as usize, span.end_offset as usize);
+        let is_keyword = std::mem::replace(&mut opens_block, matches!(token, Token::BlockStart));
+        let spelling = match token {
+            // These mark text for training.
+            Token::Ident("generation") if is_keyword => "with".into(),
+            Token::Ident("endgeneration") if is_keyword => "endwith".into(),
+            // An undefined variable adds no text, and keeps the compiler from joining constants in its own way.
+            Token::Tilde => "~ _nibble_undefined ~".into(),
+            Token::String(_) => with_common_escapes(&source[start..end]),
+            _ => continue,
+        };
+        result.extend([&source[copied..start], &spelling]);
+        copied = end;
     }
-}
-
-fn is_collection(value: &Value) -> bool {
-    !matches!(value.kind(), ValueKind::None | ValueKind::Bool | ValueKind::Number)
-}
-
-/// Where Jinja2, as transformers sets it up, differs from minijinja.
-fn follow_jinja2(env: &mut Environment<'static>, python: Python) {
-    env.set_trim_blocks(true);
-    env.set_lstrip_blocks(true);
-    env.set_auto_escape_callback(|_| AutoEscape::None);
-    env.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    env.set_formatter(move |out, _, value| Ok(out.write_str(&to_text(python, value)?)?));
-
-    env.add_filter("string", move |value: &Value| to_text(python, value));
-    env.add_filter("tojson", move |value: Value, named: Kwargs| {
-        call(python, "dumps", &[value, named.into()])
-    });
-    for (name, filter) in [
-        ("lower", Value::from_function(filters::lower)),
-        ("upper", Value::from_function(filters::upper)),
-        ("trim", Value::from_function(filters::trim)),
-        ("replace", Value::from_function(filters::replace)),
-    ] {
-        env.add_filter(name, move |state: &State, value: &Value, rest: Rest<Value>| {
-            let text = Value::from(to_text(python, value)?);
-            filter.call(state, &[&[text], &rest[..]].concat())
-        });
-    }
-    for name in ["length", "count"] {
-        env.add_filter(name, |value: &Value| match value.kind() {
-            ValueKind::Undefined => Ok(0),
-            _ => filters::length(value),
-        });
-    }
-    env.add_filter("items", |value: &Value| match value.kind() {
-        ValueKind::Undefined => Ok(Value::from(Vec::<Value>::new())),
-        _ => filters::items(value),
-    });
-
-    env.add_test("iterable", is_collection);
-    env.add_test("sequence", is_collection);
-    env.add_test("number", |value: &Value| {
-        matches!(value.kind(), ValueKind::Number | ValueKind::Bool)
-    });
-
-    env.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
-    env.add_function("strftime_now", move |arguments: Rest<Value>| {
-        call(python, "strftime_now", &arguments)
-    });
-}
-
-struct BoundedText {
-    bytes: Vec<u8>,
-    limit: usize,
-}
-
-impl io::Write for BoundedText {
-    fn write(&mut self, more: &[u8]) -> io::Result<usize> {
-        if self.bytes.len() + more.len() > self.limit {
-            return Err(io::Error::other("the text is too long"));
-        }
-        self.bytes.write(more)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+    result + &source[copied..]
 }
 
 #[no_mangle]
-unsafe extern "C" fn bridge_template_new(
+unsafe extern "C" fn bridge_template_render(
     source: Span<u8>,
-    max_steps: u64,
-    python: Python,
-    handle: *mut *mut Environment<'static>,
+    variables: Span<u8>,
+    python: &Python,
     sink: Sink,
 ) -> bool {
-    create(handle, sink, || {
-        let mut env = Environment::new();
-        follow_jinja2(&mut env, python);
-        env.set_fuel(Some(max_steps));
-        env.add_template_owned(NAME, source.text()?.to_owned())?;
-        Ok(env)
-    })
-}
-
-#[no_mangle]
-unsafe extern "C" fn bridge_template_free(env: *mut Environment<'static>) {
-    destroy(env);
-}
-
-#[no_mangle]
-unsafe extern "C" fn bridge_template_render(env: &Environment, variables: Span<u8>, limit: usize, sink: Sink) -> bool {
     guard(sink, || {
-        let variables: serde_json::Value = serde_json::from_slice(variables.items())?;
-        let mut text = BoundedText {
-            bytes: Vec::new(),
-            limit,
-        };
-        env.get_template(NAME)?.render_captured_to(variables, &mut text)?;
-        sink.write(&text.bytes);
+        let source = with_common_syntax(&source.text()?.replace("\r\n", "\n").replace('\r', "\n"));
+        let mut generator = CodeGenerator::new(NAME, &source);
+        generator.compile_stmt(&machinery::parse(&source, NAME, SyntaxConfig, WHITESPACE)?);
+        let (mut instructions, blocks) = generator.finish();
+        if variables.size == 0 {
+            return Ok(());
+        }
+        for index in 0..instructions.len().try_into()? {
+            match instructions.get_mut(index) {
+                Some(slot @ Instruction::StringConcat) => *slot = Instruction::ApplyFilter("~", Some(2), !0),
+                Some(slot @ Instruction::Rem) => *slot = Instruction::ApplyFilter("%", Some(2), !0),
+                _ => {}
+            }
+        }
+        let env = jinja2::environment(python)?;
+        let variables: Value = serde_json::from_slice(variables.items())?;
+        let mut text = String::new();
+        let mut output = machinery::make_string_output(&mut text);
+        Vm::new(&env).eval(&instructions, variables, &blocks, &mut output, AutoEscape::None)?;
+        sink.write(text.as_bytes());
         Ok(())
     })
 }

@@ -1,6 +1,9 @@
+use std::collections::BTreeMap;
 use std::ffi::c_void;
 
-use tokenizers::{AddedToken, Model, Tokenizer};
+use serde_json::{from_str, from_value, json, Value};
+use tokenizers::tokenizer::AddedVocabulary;
+use tokenizers::{AddedToken, DecoderWrapper, Model, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
 
 use crate::{create, destroy, guard, Sink, Span};
 
@@ -20,17 +23,33 @@ unsafe extern "C" fn bridge_tokenizer_free(tokenizer: *mut Tokenizer) {
 }
 
 #[no_mangle]
-unsafe extern "C" fn bridge_tokenizer_add(tokenizer: &mut Tokenizer, json: Span<u8>, sink: Sink) -> bool {
+unsafe extern "C" fn bridge_tokenizer_describe(tokenizer: &Tokenizer, sink: Sink) -> bool {
     guard(sink, || {
-        tokenizer.add_tokens(&serde_json::from_slice::<Vec<AddedToken>>(json.items())?);
+        let added: BTreeMap<_, _> = tokenizer.get_added_tokens_decoder().into_iter().collect();
+        let description = json!({"decoder": tokenizer.get_decoder(), "added_tokens": added});
+        sink.write(&serde_json::to_vec(&description)?);
         Ok(())
     })
 }
 
 #[no_mangle]
-unsafe extern "C" fn bridge_tokenizer_decoder(tokenizer: &Tokenizer, sink: Sink) -> bool {
+unsafe extern "C" fn bridge_tokenizer_configure(tokenizer: &mut Tokenizer, json: Span<u8>, sink: Sink) -> bool {
     guard(sink, || {
-        sink.write(&serde_json::to_vec(&tokenizer.get_decoder())?);
+        let mut settings: Value = serde_json::from_slice(json.items())?;
+        // Some of these borrow from the text that they are read from, so a Value will not do.
+        let text_of = |key: &str| settings.get(key).map(Value::to_string);
+        if let Some(text) = text_of("normalizer") {
+            tokenizer.with_normalizer(from_str::<Option<NormalizerWrapper>>(&text)?);
+        }
+        if let Some(text) = text_of("pre_tokenizer") {
+            tokenizer.with_pre_tokenizer(from_str::<Option<PreTokenizerWrapper>>(&text)?);
+        }
+        if let Some(text) = text_of("decoder") {
+            tokenizer.with_decoder(from_str::<Option<DecoderWrapper>>(&text)?);
+        }
+        tokenizer.with_added_vocabulary(AddedVocabulary::new());
+        tokenizer.add_tokens(&from_value::<Vec<AddedToken>>(settings["added_tokens"].take())?);
+        tokenizer.set_encode_special_tokens(settings["split_special_tokens"] == true);
         Ok(())
     })
 }

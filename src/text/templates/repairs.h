@@ -1,0 +1,31 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "text/templates/chat_template.h"
+#include "text/templates/omissions.h"
+
+// Other ways to say the same, for a template that drops or refuses something. All take normalized messages.
+namespace nibble {
+
+// Of a message, with a line end between its parts.
+std::string text_of(const Json& message);
+
+// Rearranges messages until the template shows them all, or throws. Calls that it has no way to show become text in
+// `form`, or are left out if `brief`.
+void restore_messages(Conversation& conversation, Omissions omissions, const CallForm& form, bool brief,
+                      TryRender render);
+
+// These add to the first system message, or else to the first user message. `brief` gives only signatures.
+void write_tools_into_prompt(Conversation& conversation, const CallForm& form, bool brief);
+void write_documents_into_prompt(Conversation& conversation);
+void attach_tools_to_system_message(Conversation& conversation);
+
+// Gives tools the fields that the API makes optional. False if they lacked none.
+bool complete_tools(Json& tools);
+// Each changes the messages to suit some templates that would refuse them, and is false if it changed nothing.
+using MessageRewrite = bool (*)(Json& messages);
+std::span<const MessageRewrite> message_rewrites();
+
+}  // namespace nibble
