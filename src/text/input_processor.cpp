@@ -13,6 +13,8 @@ namespace {
 constexpr size_t kMaxPromptTokens = size_t{1} << 24;
 constexpr size_t kMaxPromptLogprobs = size_t{1} << 22;
 
+constexpr int kUsualReplyTokens = 512;
+
 const Json& find_tool(const Json& tools, const std::string& name) {
   for (const Json& tool : tools) {
     if (tool["function"]["name"] == name) return tool;
@@ -98,7 +100,7 @@ PreparedRequest InputProcessor::prepare(GenerationRequest request) const {
                                      .reply = {.start = ReplyStart::content}}};
   OutputRules& rules = prepared.rules;
   if (request.conversation) {
-    const std::string text = render(request);
+    const std::string text = render(request, /*for_context=*/true);
     prepared.prompts = {{.tokens = encode_for_context(request, text)}};
     rules.reply = {.markup = text_.markup(), .start = reply_start(text_.markup(), text)};
     apply_tool_choice(request, rules.reply);
@@ -128,14 +130,20 @@ PreparedRequest InputProcessor::prepare(GenerationRequest request) const {
 
 std::vector<int32_t> InputProcessor::tokenize(GenerationRequest request) const {
   text_.require_tokenizer();
-  return encode(request, request.conversation ? render(request) : request.prompts.at(0).text.value());
+  return encode(request,
+                request.conversation ? render(request, /*for_context=*/false) : request.prompts.at(0).text.value());
 }
 
 // Leaves only the tools in the request's conversation, which may be too large to copy.
-std::string InputProcessor::render(GenerationRequest& request) const {
+std::string InputProcessor::render(GenerationRequest& request, bool for_context) const {
   Conversation conversation = std::exchange(*request.conversation, {.tools = request.conversation->tools});
-  if (request.chat_template) return text_.compile_template(*request.chat_template)->render(std::move(conversation));
-  return text_.chat_template().render(std::move(conversation));
+  const auto fits = [&](std::string_view text) {
+    const int context = generator_.max_context();
+    const int reply = request.max_tokens.value_or(std::min(context / 2, kUsualReplyTokens));
+    return !for_context || std::ssize(encode(request, text)) + reply <= context;
+  };
+  if (!request.chat_template) return text_.chat_template().render(std::move(conversation), fits);
+  return text_.compile_template(*request.chat_template)->render(std::move(conversation), fits);
 }
 
 // Tokenizing takes about 200 bytes of memory for each byte of text.

@@ -27,7 +27,7 @@ class InputProcessor {
   std::vector<int32_t> tokenize(GenerationRequest request) const;
 
  private:
-  std::string render(GenerationRequest& request) const;
+  std::string render(GenerationRequest& request, bool for_context) const;
   std::vector<int32_t> encode(const GenerationRequest& request, std::string_view text) const;
   std::vector<int32_t> encode_for_context(const GenerationRequest& request, std::string_view text) const;
   int fit_to_context(const GenerationRequest& request, Prompt& prompt) const;
