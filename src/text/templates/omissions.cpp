@@ -73,7 +73,8 @@ class Outline {
       if (!trim(text.get_ref<const std::string&>()).empty()) text = has_calls ? "text" : label(Kind::text);
     }
     for (const char* name : kReasoningFields) {
-      if (message.contains(name) && message[name] != "") message[name] = "reasoning";
+      if (!message.contains(name) || !message[name].is_string()) continue;
+      if (!message[name].get_ref<const std::string&>().empty()) message[name] = "reasoning";
     }
     if (has_calls) {
       for (Json& call : message["tool_calls"]) {

@@ -57,24 +57,24 @@ struct Call {
   }
 };
 
-enum Side : uint8_t { kLeft = 1, kRight = 2, kBoth = 3 };
+enum class Side : uint8_t { left, right, both };
 
 Json strip(const Call& call, Side side) {
   const Json given = call.get(1, "chars");
   const Text chars = given.is_null() ? Text(kSpaces) : wide(given);
   Text text = call.text();
-  if (side != kLeft) text.erase(text.find_last_not_of(chars) + 1);
-  if (side != kRight) text.erase(0, text.find_first_not_of(chars));
+  if (side != Side::left) text.erase(text.find_last_not_of(chars) + 1);
+  if (side != Side::right) text.erase(0, text.find_first_not_of(chars));
   return narrow(text);
 }
 
 // From the right it splits the mirror image.
 Json split_text(const Call& call, Side from) {
-  const auto oriented = [from](Text text) { return from == kLeft ? text : Text(text.rbegin(), text.rend()); };
+  const auto oriented = [from](Text text) { return from == Side::left ? text : Text(text.rbegin(), text.rend()); };
   const Text text = oriented(call.text());
   const Json given = call.get(1, "sep");
-  if (given == "") fail("the separator is empty");
   const Text separator = given.is_null() ? Text() : oriented(wide(given));
+  if (!given.is_null() && separator.empty()) fail("the separator is empty");
   const auto skip = [&](size_t at) { return given.is_null() ? text.find_first_not_of(kSpaces, at) : at; };
 
   Json::array_t pieces;
@@ -85,7 +85,7 @@ Json split_text(const Call& call, Side from) {
     pieces.emplace_back(narrow(oriented(text.substr(at, end - at))));
     at = end == kNowhere ? end : skip(end + separator.size());
   }
-  if (from == kRight) std::ranges::reverse(pieces);
+  if (from == Side::right) std::ranges::reverse(pieces);
   return pieces;
 }
 
@@ -103,8 +103,8 @@ std::vector<std::string> split_lines(const Text& text, bool keep_ends) {
 Json partition(const Call& call, Side from) {
   const std::string text = call.subject();
   const std::string separator = call.get(1, "sep");
-  const size_t at = from == kLeft ? text.find(separator) : text.rfind(separator);
-  if (at == kNowhere) return from == kLeft ? Json::array({text, "", ""}) : Json::array({"", "", text});
+  const size_t at = from == Side::left ? text.find(separator) : text.rfind(separator);
+  if (at == kNowhere) return from == Side::left ? Json::array({text, "", ""}) : Json::array({"", "", text});
   return Json::array({text.substr(0, at), separator, text.substr(at + separator.size())});
 }
 
@@ -123,7 +123,7 @@ std::pair<Text, int64_t> search_range(const Call& call) {
 int64_t find_text(const Call& call, Side from) {
   const auto [text, start] = search_range(call);
   const Text wanted = wide(call.get(1, "sub"));
-  const size_t at = from == kLeft ? text.find(wanted) : text.rfind(wanted);
+  const size_t at = from == Side::left ? text.find(wanted) : text.rfind(wanted);
   return at == kNowhere ? -1 : start + static_cast<int64_t>(at);
 }
 
@@ -146,15 +146,15 @@ Json has_affix(const Call& call, Side side) {
   const Text text = search_range(call).first;
   const Json affixes = call.get(1, "prefix");
   return std::any_of(affixes.begin(), affixes.end(), [&](const Json& affix) {
-    return side == kLeft ? text.starts_with(wide(affix)) : text.ends_with(wide(affix));
+    return side == Side::left ? text.starts_with(wide(affix)) : text.ends_with(wide(affix));
   });
 }
 
 Json remove_affix(const Call& call, Side side) {
   std::string text = call.subject();
   const std::string affix = call.get(1, "prefix");
-  if (side == kLeft && text.starts_with(affix)) text.erase(0, affix.size());
-  if (side == kRight && text.ends_with(affix)) text.erase(text.size() - affix.size());
+  if (side == Side::left && text.starts_with(affix)) text.erase(0, affix.size());
+  if (side == Side::right && text.ends_with(affix)) text.erase(text.size() - affix.size());
   return text;
 }
 
@@ -179,8 +179,8 @@ Json pad(const Call& call, Side side) {
   const int64_t width = call.get(1, "width", 80);
   const char32_t fill = wide(call.get(2, "fillchar", " ")).at(0);
   const int64_t room = std::max<int64_t>(width - std::ssize(text), 0);
-  int64_t left = side == kLeft ? room : 0;
-  if (side == kBoth) left = (room / 2) + (room & width & 1);
+  int64_t left = side == Side::left ? room : 0;
+  if (side == Side::both) left = (room / 2) + (room & width & 1);
   return narrow(Text(left, fill) + text + Text(room - left, fill));
 }
 
@@ -273,7 +273,7 @@ Json extreme(const Call& call, Side end) {
   };
   const Json items = items_of(call.subject());
   const auto found = std::min_element(items.begin(), items.end(), [&](const Json& a, const Json& b) {
-    return end == kLeft ? key(a) < key(b) : key(b) < key(a);
+    return end == Side::left ? key(a) < key(b) : key(b) < key(a);
   });
   return found == items.end() ? Json("") : *found;
 }
@@ -341,38 +341,38 @@ Json on(const Call& call) {
 
 const std::map<std::string_view, Builtin>& builtins() {
   static const std::map<std::string_view, Builtin> kBuiltins = {
-      {".center", on<pad, kBoth>},
+      {".center", on<pad, Side::both>},
       {".count", count_text},
-      {".endswith", on<has_affix, kRight>},
-      {".find", on<find_text, kLeft>},
-      {".index", on<index_of_text, kLeft>},
+      {".endswith", on<has_affix, Side::right>},
+      {".find", on<find_text, Side::left>},
+      {".index", on<index_of_text, Side::left>},
       {".join", [](const Call& call) { return join(call.get(1, "iterable"), call.subject(), {}); }},
-      {".ljust", on<pad, kRight>},
-      {".lstrip", on<strip, kLeft>},
-      {".partition", on<partition, kLeft>},
-      {".removeprefix", on<remove_affix, kLeft>},
-      {".removesuffix", on<remove_affix, kRight>},
+      {".ljust", on<pad, Side::right>},
+      {".lstrip", on<strip, Side::left>},
+      {".partition", on<partition, Side::left>},
+      {".removeprefix", on<remove_affix, Side::left>},
+      {".removesuffix", on<remove_affix, Side::right>},
       {".replace", replace_text},
-      {".rfind", on<find_text, kRight>},
-      {".rindex", on<index_of_text, kRight>},
-      {".rjust", on<pad, kLeft>},
-      {".rpartition", on<partition, kRight>},
-      {".rsplit", on<split_text, kRight>},
-      {".rstrip", on<strip, kRight>},
-      {".split", on<split_text, kLeft>},
+      {".rfind", on<find_text, Side::right>},
+      {".rindex", on<index_of_text, Side::right>},
+      {".rjust", on<pad, Side::left>},
+      {".rpartition", on<partition, Side::right>},
+      {".rsplit", on<split_text, Side::right>},
+      {".rstrip", on<strip, Side::right>},
+      {".split", on<split_text, Side::left>},
       {".splitlines", [](const Call& call) { return Json(split_lines(call.text(), call.flag(1, "keepends"))); }},
-      {".startswith", on<has_affix, kLeft>},
-      {".strip", on<strip, kBoth>},
+      {".startswith", on<has_affix, Side::left>},
+      {".strip", on<strip, Side::both>},
       {".zfill", zero_fill},
-      {"center", on<pad, kBoth>},
+      {"center", on<pad, Side::both>},
       {"e", escape},
       {"escape", escape},
       {"float", to_float},
       {"indent", indent},
       {"int", to_integer},
       {"join", [](const Call& call) { return join(call.subject(), call.get(1, "d", ""), call.get(2, "attribute")); }},
-      {"max", on<extreme, kRight>},
-      {"min", on<extreme, kLeft>},
+      {"max", on<extreme, Side::right>},
+      {"min", on<extreme, Side::left>},
       {"modulo", modulo},
       {"replace", replace_text},
       {"round", round_number},
@@ -380,7 +380,7 @@ const std::map<std::string_view, Builtin>& builtins() {
       {"string", [](const Call& call) { return Json(str(call.subject())); }},
       {"sum", sum},
       {"tojson", to_json_text},
-      {"trim", on<strip, kBoth>},
+      {"trim", on<strip, Side::both>},
       {"truncate", truncate_text}};
   return kBuiltins;
 }
