@@ -5,6 +5,8 @@
 #include <charconv>
 #include <nlohmann/json.hpp>
 
+#include "base/cancellation.h"
+#include "base/memory_budget.h"
 #include "base/os/text_file.h"
 #include "base/strings.h"
 #include "base/utf8.h"
@@ -132,18 +134,22 @@ void Tokenizer::read_vocabulary(const std::filesystem::path& file) {
 }
 
 std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
+  constexpr size_t kMemoryPerByte = 512;  // measured on text of which each byte is a word
+  CancellationScope::throw_if_cancelled();
+  const MemoryLease memory(text.size() * kMemoryPerByte);
   return bridge::words<int32_t>(bridge::call("cannot tokenize the text", bridge_tokenizer_encode, handle_.get(),
                                              bridge::lend(text), add_special_tokens));
 }
 
 std::string Tokenizer::decode(std::span<const int32_t> tokens) const {
-  std::string text;
+  LeasedText text;
   for (const int32_t token : tokens) {
     text += bytes(token);
     if (text.size() > kMaxDecodedBytes) fail("the tokens spell more than {} of text", format_bytes(kMaxDecodedBytes));
   }
-  if (strips_first_space_ && text.starts_with(' ')) text.erase(0, 1);
-  return to_valid_utf8(text);
+  const MemoryLease memory(text.size() * 8);  // mending copies it, and may triple it
+  return to_valid_utf8(
+      std::string_view(text.text()).substr(strips_first_space_ && text.text().starts_with(' ') ? 1 : 0));
 }
 
 std::optional<int32_t> Tokenizer::find_added(std::string_view text) const {
