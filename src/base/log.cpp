@@ -1,24 +1,37 @@
 #include "base/log.h"
 
-#include <spdlog/logger.h>
+#include <spdlog/async.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 
 #include <array>
+#include <atomic>
+#include <chrono>
+#include <thread>
 
+#include "base/background_log.h"
 #include "base/error.h"
+#include "base/stopwatch.h"
 
 namespace nibble {
 namespace {
 
 constexpr size_t kMaxLineBytes = 4000;
+constexpr size_t kMaxWaitingLines = 4096;
+constexpr double kMaxFlushSeconds = 1;
 
-spdlog::logger& logger() {
-  static spdlog::logger instance = [] {
-    spdlog::logger created("nibble", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
-    created.set_pattern("%H:%M:%S %^%l%$ %v");
-    return created;
-  }();
-  return instance;
+struct Log {
+  Log() { logger->set_pattern("%H:%M:%S %^%l%$ %v"); }
+
+  std::shared_ptr<spdlog::logger> logger =
+      std::make_shared<spdlog::logger>("nibble", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
+  std::shared_ptr<spdlog::details::thread_pool> writer;  // only in the background
+  std::atomic<size_t> drops_reported = 0;
+};
+
+// Never destroyed, which would wait for the writer.
+Log& the_log() {
+  static Log* const kLog = new Log;
+  return *kLog;
 }
 
 spdlog::level::level_enum to_spdlog(LogLevel level) {
@@ -26,12 +39,51 @@ spdlog::level::level_enum to_spdlog(LogLevel level) {
   return kLevels[static_cast<size_t>(level)];
 }
 
+void report_drops(Log& log) {
+  const size_t total = log.writer->overrun_counter();
+  if (const size_t before = log.drops_reported.exchange(total); total > before) {
+    log.logger->warn("{} lines of the log were dropped, because its reader fell behind", total - before);
+  }
+}
+
+bool wait_for_writer(const Log& log) {
+  // This only joins the queue. Once it has left it, all before it has been written.
+  log.logger->flush();
+  for (const Stopwatch waiting; log.writer->queue_size() > 0;) {
+    if (waiting.seconds() > kMaxFlushSeconds) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return true;
+}
+
 }  // namespace
 
-void set_log_level(LogLevel lowest) { logger().set_level(to_spdlog(lowest)); }
+void set_log_level(LogLevel lowest) { the_log().logger->set_level(to_spdlog(lowest)); }
 
 void log_line(LogLevel level, std::string_view line) {
-  logger().log(to_spdlog(level), spdlog::string_view_t(printable(line, kMaxLineBytes)));
+  Log& log = the_log();
+  const bool caught_up = log.writer && log.writer->queue_size() == 0;
+  if (caught_up) report_drops(log);
+  log.logger->log(to_spdlog(level), spdlog::string_view_t(printable(line, kMaxLineBytes)));
+  // An error may be the last thing that the process says.
+  if (caught_up && level == LogLevel::error) wait_for_writer(log);
+}
+
+void start_background_log() {
+  Log& log = the_log();
+  log.writer = std::make_shared<spdlog::details::thread_pool>(kMaxWaitingLines, 1);
+  const auto queued = std::make_shared<spdlog::async_logger>("nibble", log.logger->sinks().front(), log.writer,
+                                                             spdlog::async_overflow_policy::overrun_oldest);
+  queued->set_level(log.logger->level());
+  log.logger = queued;
+}
+
+bool flush_log() {
+  Log& log = the_log();
+  if (!log.writer) return true;
+  if (!wait_for_writer(log)) return false;
+  report_drops(log);
+  return wait_for_writer(log);
 }
 
 }  // namespace nibble
