@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "server/request_memory.h"
 
 namespace nibble {
 namespace {
@@ -41,11 +42,9 @@ struct JobRunner::Active {
       std::vector<ChoiceOutput> outputs;
       for (Choice& choice : choices) outputs.push_back(choice.processor.take());
       HttpResponse response{200, job.writer->whole(outputs, usage())};
-      return [response = std::move(response), client = std::move(exchange)]() mutable {
-        client->respond(std::move(response));
-      };
+      return [response = std::move(response), client = exchange]() mutable { client->respond(std::move(response)); };
     } catch (const std::exception& error) {
-      return [failure = to_http_error(error), client = std::move(exchange)] { client->fail(failure); };
+      return [failure = to_http_error(error, job.memory.bytes()), client = exchange] { client->fail(failure); };
     }
   }
 
@@ -54,14 +53,15 @@ struct JobRunner::Active {
   std::shared_ptr<Exchange> exchange;
   int choices_per_prompt = job.prepared.requests.front().choices;
   int entries_per_token = 0;
+  size_t bytes_per_token = memory_per_token(job.prepared);
   std::vector<RequestId> ids;  // one for each prompt
   std::vector<Choice> choices;
   size_t finished = 0;
   Clock::time_point submitted = Clock::now();
 };
 
-JobRunner::JobRunner(Generator& generator, EventLoop& loop, Metrics& metrics)
-    : generator_(generator), loop_(loop), post_(loop.poster()), metrics_(metrics) {}
+JobRunner::JobRunner(Generator& generator, Workers& workers, std::function<void(Task)> post, Metrics& metrics)
+    : generator_(generator), workers_(workers), post_(std::move(post)), metrics_(metrics) {}
 
 JobRunner::~JobRunner() {
   while (!active_.empty()) drop(active_.begin()->first, nullptr);
@@ -74,23 +74,31 @@ void JobRunner::start(Job job, Clock::time_point arrival, std::shared_ptr<Exchan
   const std::optional<int> top =
       std::max(prepared.requests.front().logprobs, prepared.requests.front().prompt_logprobs);
   if (top || prepared.rules.options.keep_tokens) active->entries_per_token = 1 + top.value_or(0);
+  active->ids.reserve(prepared.requests.size());
   active_[key] = active;
   try {
     for (Request& request : prepared.requests) submit(key, *active, std::move(request));
+    active->exchange->on_abort([this, key] { drop(key, nullptr); });
   } catch (const std::exception&) {
     drop(key, nullptr);
     throw;
   }
-  active->exchange->on_abort([this, key] { drop(key, nullptr); });
   if (active->job.stream) active->exchange->begin_stream();
 }
 
 void JobRunner::submit(uint64_t key, Active& active, Request request) {
   const int64_t prompt_tokens = std::ssize(request.prompt);
   // The engine may outlive this object, so only the posted task may touch it.
-  Listener listener = [this, post = post_, key, first = active.choices.size()](Progress progress) {
+  Listener listener = [this, post = post_, key, first = active.choices.size(),
+                       gone = active.exchange->gone()](Progress progress) {
     const size_t index = first + progress.choice;
-    post([this, key, index, progress = std::move(progress)]() mutable { advance(key, index, std::move(progress)); });
+    try {
+      post([this, key, index, gone, progress = std::move(progress)]() mutable {
+        disconnect_on_failure(*gone, [&] { advance(key, index, std::move(progress)); });
+      });
+    } catch (const std::bad_alloc&) {
+      *gone = true;  // the reply must not go on with a token missing
+    }
   };
   active.ids.push_back(generator_.submit(std::move(request), std::move(listener)));
   for (int i = 0; i < active.choices_per_prompt; ++i) {
@@ -109,23 +117,24 @@ void JobRunner::advance(uint64_t key, size_t index, Progress progress) {
   const int choice_in_prompt = progress.choice;
   try {
     if (progress.finish == Finish::error) throw HttpError(progress.request_at_fault ? 400 : 500, progress.error);
+    if (!active.job.stream) active.job.memory.resize(active.job.memory.bytes() + active.bytes_per_token);
     record(active, choice, progress);
     choice.processor.add(std::move(progress));
     if (active.job.stream) {
       active.exchange->send(active.job.writer->events(index, choice.processor.take(), choice.processor.usage()));
     }
+    const std::optional<FinishReason> reason = choice.processor.finish_reason();
+    if (!reason) return;
+    if (engine_goes_on) generator_.cancel_choice(active.ids[index / active.choices_per_prompt], choice_in_prompt);
+    release(choice);
+    choice.record.cut_short = reason == FinishReason::length;
+    metrics_.sequence_finished(choice.record);
+    if (++active.finished == active.choices.size()) complete(key);
   } catch (const std::exception& error) {
     const HttpError failure = to_http_error(error);
     log_warning("request {} failed: {}", printable(active.job.id), printable(failure.what()));
-    return drop(key, &failure);
+    drop(key, &failure);
   }
-  const std::optional<FinishReason> reason = choice.processor.finish_reason();
-  if (!reason) return;
-  if (engine_goes_on) generator_.cancel_choice(active.ids[index / active.choices_per_prompt], choice_in_prompt);
-  release(choice);
-  choice.record.cut_short = reason == FinishReason::length;
-  metrics_.sequence_finished(choice.record);
-  if (++active.finished == active.choices.size()) complete(key);
 }
 
 void JobRunner::record(const Active& active, Choice& choice, const Progress& progress) {
@@ -149,7 +158,7 @@ void JobRunner::release(Choice& choice) {
 }
 
 void JobRunner::complete(uint64_t key) {
-  const std::shared_ptr<Active> active = std::move(active_.extract(key).mapped());
+  const std::shared_ptr<Active> active = active_.at(key);
   int64_t longest = 0;
   for (const Choice& choice : active->choices) longest = std::max(longest, choice.record.output_tokens);
   metrics_.request_finished(longest);
@@ -162,8 +171,13 @@ void JobRunner::complete(uint64_t key) {
   } else if (tokens * active->entries_per_token <= kMaxQuickEntries) {
     active->write_whole()();
   } else {
-    loop_.offload(Lane::slow, [active, post = post_] { post(active->write_whole()); });
+    workers_.run(Lane::slow, active->exchange->gone(), [job = active, post = post_]() mutable {
+      Task send = job->write_whole();
+      job.reset();
+      post(std::move(send));
+    });
   }
+  active_.erase(key);
 }
 
 void JobRunner::drop(uint64_t key, const HttpError* error) {

@@ -5,15 +5,15 @@
 #include <unordered_map>
 
 #include "server/api/api.h"
-#include "server/http/event_loop.h"
 #include "server/metrics.h"
+#include "server/workers.h"
 
 namespace nibble {
 
 // Runs the jobs of every API on the engine, and sends their results to clients. For the event loop's thread.
 class JobRunner {
  public:
-  JobRunner(Generator& generator, EventLoop& loop, Metrics& metrics);
+  JobRunner(Generator& generator, Workers& workers, std::function<void(Task)> post, Metrics& metrics);
   ~JobRunner();
 
   // Throws, with nothing sent, if the engine refuses the job.
@@ -38,7 +38,7 @@ class JobRunner {
   void drop(uint64_t key, const HttpError* error);
 
   Generator& generator_;
-  EventLoop& loop_;
+  Workers& workers_;
   std::function<void(Task)> post_;
   Metrics& metrics_;
   std::unordered_map<uint64_t, std::shared_ptr<Active>> active_;

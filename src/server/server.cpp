@@ -1,35 +1,47 @@
 #include "server/server.h"
 
 #include <algorithm>
-#include <atomic>
 #include <ctime>
+#include <unordered_map>
 #include <utility>
 
+#include "base/json_teardown.h"
 #include "base/log.h"
 #include "base/strings.h"
 #include "server/api/routes.h"
 #include "server/http/access.h"
+#include "server/http/event_loop.h"
 #include "server/job_runner.h"
+#include "server/request_memory.h"
 
 namespace nibble {
 namespace {
 
 constexpr size_t kMaxQuickBodyBytes = size_t{64} << 10;
+constexpr size_t kMaxSlowBodyBytes = size_t{1} << 20;
 constexpr size_t kMaxQueuedPromptTokens = size_t{1} << 27;
 constexpr double kLogStatsSeconds = 10;
+
+Lane lane_for(size_t body_bytes) {
+  if (body_bytes <= kMaxQuickBodyBytes) return Lane::quick;
+  return body_bytes <= kMaxSlowBodyBytes ? Lane::slow : Lane::bulk;
+}
 
 // Takes each request to its route's handler, past the guards and limits that all routes share.
 class Router final : public HttpHandler {
  public:
-  Router(const ServerOptions& options, const ServedModel& model, EventLoop& loop)
+  Router(const ServerOptions& options, const ServedModel& model, std::function<void(Task)> post)
       : options_(options),
         generator_(model.generator),
-        loop_(loop),
-        post_(loop.poster()),
+        post_(std::move(post)),
         keys_(options.api_keys),
         metrics_(options.model_names.front(), model),
         api_{options, model},
-        runner_(model.generator, loop, metrics_) {}
+        runner_(model.generator, workers_, post_, metrics_) {}
+
+  ~Router() override { workers_.join(); }
+
+  bool stop_workers() { return workers_.stop(); }
 
   std::optional<HttpResponse> screen(HttpRequest& request) override {
     if (const std::string_view id = request.header("x-request-id"); !id.empty()) {
@@ -43,8 +55,12 @@ class Router final : public HttpHandler {
       request.reply_headers.emplace_back("Allow", route->method);
       throw HttpError(405, fmt::format("{} takes {}", route->path, route->method));
     }
+    // A report may need no key, so a body that comes with it is never kept.
+    if (const auto* report = std::get_if<Report*>(&route->handler)) {
+      return (*report)({api_, metrics_, runner_.jobs() + preparing_.size(), started_});
+    }
     // A web page may send other types to any server without asking first.
-    if (route->has_body() && !lower_case(request.header("content-type")).starts_with("application/json")) {
+    if (!lower_case(request.header("content-type")).starts_with("application/json")) {
       throw HttpError::unreadable_body("Unsupported Media Type: send 'Content-Type: application/json'");
     }
     if (const auto coding = request.header("content-encoding"); !coding.empty() && coding != "identity") {
@@ -54,27 +70,17 @@ class Router final : public HttpHandler {
   }
 
   void handle(const HttpRequest& request, HttpBody body, std::shared_ptr<Exchange> exchange) override {
-    const Route& route = *find_route(request);
-    if (const auto* report = std::get_if<Report*>(&route.handler)) {
-      return exchange->respond((*report)({api_, metrics_, runner_.jobs() + preparing_, started_}));
-    }
     check_room(1, 0);
-    ++preparing_;
-    const Lane lane = body->size() <= kMaxQuickBodyBytes ? Lane::quick : Lane::slow;
-    const auto gone = std::make_shared<std::atomic<bool>>(false);
-    exchange->on_abort([gone] { *gone = true; });
-    Task task = [this, &route, request, body = std::move(body), exchange = std::move(exchange), gone]() mutable {
-      Continuation next = *gone ? nullptr : prepare(route, request, *body);
-      post_([this, next = std::move(next), exchange = std::move(exchange)] {
-        --preparing_;
-        try {
-          if (exchange->is_open()) next(exchange);
-        } catch (const std::exception& error) {
-          exchange->fail(generator_.healthy() ? to_http_error(error) : why_closed());
-        }
-      });
-    };
-    loop_.offload(lane, std::move(task));
+    const uint64_t key = next_key_++;
+    const GoneFlag gone = exchange->gone();
+    const Lane lane = lane_for(body->size());
+    exchange->on_abort([this, key] { preparing_.erase(key); });
+    workers_.run(lane, gone, [this, key, gone, request, body = std::move(body)]() mutable {
+      Continuation next = prepare(request, *body);
+      body.reset();  // before the client can answer a refusal with a smaller request
+      post_([this, key, gone, next = std::move(next)] { disconnect_on_failure(*gone, [&] { resume(key, next); }); });
+    });
+    preparing_[key] = std::move(exchange);
   }
 
   std::string error_body(const HttpRequest& request, const HttpError& error) const override {
@@ -101,6 +107,7 @@ class Router final : public HttpHandler {
   void abandon() override {
     abandoned_ = true;
     runner_.fail_all(why_closed());
+    for (const auto& [key, exchange] : std::exchange(preparing_, {})) exchange->fail(why_closed());
   }
 
  private:
@@ -133,8 +140,8 @@ class Router final : public HttpHandler {
 
   // An idle server takes a job of any size.
   void check_room(size_t sequences, size_t prompt_tokens) const {
-    if (abandoned_) throw why_closed();
-    const size_t held = runner_.sequences() + preparing_;
+    if (abandoned_) throw HttpError(503, why_closed().what());
+    const size_t held = runner_.sequences() + preparing_.size();
     if (held > 0 && (std::cmp_greater(held + sequences, options_.max_queued_requests) ||
                      runner_.prompt_tokens() + prompt_tokens > kMaxQueuedPromptTokens)) {
       throw HttpError(429, fmt::format("the server's queue is full, with {} sequences; try again shortly", held));
@@ -142,20 +149,37 @@ class Router final : public HttpHandler {
   }
 
   // On a worker's thread.
-  Continuation prepare(const Route& route, const HttpRequest& request, std::string_view text) {
+  Continuation prepare(const HttpRequest& request, const LeasedText& text) {
+    const Route& route = *find_route(request);
+    MemoryLease memory;
     try {
-      const Json body = parse_body(text);
+      memory.resize(memory_to_prepare(text.text()));
+      const TornDownJson body{parse_body(text.text())};
       if (const auto* query = std::get_if<Query*>(&route.handler)) {
-        return [answer = to_json_text((*query)(api_, Fields(body)))](const auto& exchange) {
-          exchange->respond({200, answer});
+        JsonWriter json;
+        (*query)(api_, Fields(body.value), json);
+        return [answer = std::make_shared<LeasedText>(json.take())](const auto& exchange) {
+          exchange->respond({200, answer->take()});
         };
       }
-      auto job = std::make_shared<Job>(std::get<Generate*>(route.handler)(api_, request, Fields(body)));
-      if (options_.log_requests) log_info("request {}: {}", printable(job->id), printable(text, 2000));
+      auto job = std::make_shared<Job>(std::get<Generate*>(route.handler)(api_, request, Fields(body.value)));
+      job->memory.resize(memory_to_run(job->prepared, memory.bytes()));
+      if (options_.log_requests) log_info("request {}: {}", printable(job->id), printable(text.text(), 2000));
       return
           [this, job, arrival = request.arrival](const auto& exchange) { start(std::move(*job), arrival, exchange); };
     } catch (const std::exception& error) {
-      return [refusal = to_http_error(error)](const auto& exchange) { exchange->fail(refusal); };
+      const HttpError refusal = to_http_error(error, text.leased_bytes() + memory.bytes());
+      return [refusal](const auto& exchange) { exchange->fail(refusal); };
+    }
+  }
+
+  void resume(uint64_t key, const Continuation& next) {
+    const auto waiting = preparing_.extract(key);
+    if (waiting.empty() || *waiting.mapped()->gone()) return;
+    try {
+      next(waiting.mapped());
+    } catch (const std::exception& error) {
+      waiting.mapped()->fail(generator_.healthy() ? to_http_error(error) : why_closed());
     }
   }
 
@@ -172,13 +196,14 @@ class Router final : public HttpHandler {
 
   const ServerOptions& options_;
   const Generator& generator_;
-  EventLoop& loop_;
   std::function<void(Task)> post_;
   ApiKeys keys_;
   Metrics metrics_;
   ApiContext api_;
+  Workers workers_;
   JobRunner runner_;
-  size_t preparing_ = 0;
+  std::unordered_map<uint64_t, std::shared_ptr<Exchange>> preparing_;
+  uint64_t next_key_ = 0;
   bool abandoned_ = false;
   std::time_t started_ = std::time(nullptr);
   Clock::time_point stats_logged_ = Clock::now();
@@ -204,6 +229,7 @@ struct Server::State {
 
   ServerOptions options;
   EventLoop loop;
+  std::optional<Router> router;
 };
 
 Server::Server(ServerOptions options) : state_(std::make_unique<State>(std::move(options))) {}
@@ -213,10 +239,14 @@ Server::~Server() = default;
 std::string Server::url() const { return state_->loop.url(); }
 
 Shutdown Server::serve(const ServedModel& model) {
-  Router router(state_->options, model, state_->loop);
+  set_memory_budget(model.request_memory);
+  Router& router = state_->router.emplace(state_->options, model, state_->loop.poster());
   state_->loop.run(router);
+  if (router.stop_workers()) state_->router.reset();
   return model.generator.healthy() ? Shutdown::requested : Shutdown::engine_failed;
 }
+
+bool Server::is_busy() const { return state_->router.has_value(); }
 
 void Server::stop() { state_->loop.stop(); }
 

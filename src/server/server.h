@@ -50,6 +50,7 @@ struct ServedModel {
   // For the vllm:cache_config_info metric.
   int cache_page_tokens = 0;
   int64_t cache_pages = 0;
+  size_t request_memory = size_t{8} << 30;  // what all requests together may hold
 };
 
 // Throws what a Server would, but takes no port.
@@ -70,6 +71,9 @@ class Server {
   // Logs the URL and runs on this thread until SIGINT, SIGTERM or stop(), then lets requests finish; or until the
   // generator fails, which ends them with errors. Call it once.
   Shutdown serve(const ServedModel& model);
+  // After serve(), which waits for no worker. If one is still busy, the model must outlive this object, whose
+  // destructor does wait.
+  bool is_busy() const;
   // Any thread may call it.
   void stop();
 

@@ -8,6 +8,7 @@
 #include "server/api/routes.h"
 #include "server/client.h"
 #include "server/http/http.h"
+#include "server/workers.h"
 #include "support/errors.h"
 #include "support/fake_generator.h"
 #include "support/files.h"
@@ -37,6 +38,7 @@ class ServerTest : public ::testing::Test {
   void start(const std::filesystem::path& folder = tiny_model()) {
     text.emplace(folder);
     model.emplace(ServedModel{generator, *text, defaults, cap});
+    model->request_memory = request_memory;
     server.emplace(options);
     ending = std::async(std::launch::async, [this] { return server->serve(*model); });
   }
@@ -46,6 +48,7 @@ class ServerTest : public ::testing::Test {
     server->stop();
     server->stop();
     ending.get();
+    set_memory_budget(SIZE_MAX);
   }
 
   void say(std::string_view words, std::optional<int> choice = {}) {
@@ -65,6 +68,7 @@ class ServerTest : public ::testing::Test {
   ServerOptions options{.port = 0, .model_names = {"m"}, .log_access = false};
   GenerationDefaults defaults;
   std::optional<int> cap;
+  size_t request_memory = size_t{8} << 30;
   FakeGenerator generator;
   std::optional<ChatModel> text;
   std::optional<ServedModel> model;
@@ -87,6 +91,17 @@ TEST(JsonWriter, WritesWhatADocumentWould) {
   });
   const Json list = {Json::object(), nullptr, -9999.0, 0.0, -1.5e-7, -0.1F, nullptr};
   EXPECT_EQ(json.take(), to_json_text({{text, text}, {"ids", ids}, {"list", list}}));
+}
+
+TEST(RequestBody, OnlyTokenIdsMayRunToMillions) {
+  const std::string half = Json(std::vector<int>(500'001)).dump();
+  const auto parse_twice = [](std::string_view key, std::string_view item) {
+    return parse_body(fmt::format(R"({{"{0}": [{1}, {1}]}})", key, item));
+  };
+  EXPECT_EQ(parse_twice("prompt", half)["prompt"][1].size(), 500'001U);
+  EXPECT_NO_THROW(parse_twice("messages", R"({"content": ")" + half + "\"}"));
+  EXPECT_TRUE(fails_with([&] { parse_twice("documents", half); }, {"1000000 values"}));
+  EXPECT_TRUE(fails_with([&] { parse_twice("messages", R"({"arguments": ")" + half + "\"}"); }, {"1000000 values"}));
 }
 
 TEST_F(ServerTest, ABusyPortFailsAtOnce) {
@@ -245,6 +260,77 @@ TEST_F(ServerTest, AFullQueueIsTold429) {
   EXPECT_EQ(status_of(post(R"({"prompt": "a", "n": 3})")), 200);
 }
 
+TEST_F(ServerTest, ARequestIsToldWhetherItsMemoryMayComeFree) {
+  request_memory = size_t{64} << 20;
+  start();
+  say("</s>");
+  const auto post_of_size = [&](size_t bytes) {
+    return post(fmt::format(R"({{"prompt": "a", "user": "{}"}})", std::string(bytes, 'u')));
+  };
+  EXPECT_EQ(status_of(post_of_size(8 << 20)), 413);
+  {
+    const MemoryLease others(50 << 20);
+    EXPECT_EQ(status_of(post_of_size(1 << 20)), 429);
+    EXPECT_EQ(status_of(post_of_size(1000)), 200);
+  }
+  EXPECT_EQ(status_of(post_of_size(1 << 20)), 200);
+}
+
+TEST_F(ServerTest, AWholeResponseFailsOnceItOutgrowsTheMemory) {
+  request_memory = size_t{4} << 20;
+  start();
+  generator.say(std::vector<int32_t>(50'000, 4));
+  EXPECT_EQ(status_of(post(R"({"prompt": "a", "max_tokens": 100000, "logprobs": 20})")), 413);
+  EXPECT_TRUE(comes_to_run(0));
+}
+
+TEST_F(ServerTest, ARouteThatNeedsNoKeyIsAnsweredBeforeItsBodyComes) {
+  options.api_keys = {"k"};
+  start();
+  const std::string response = exchange("POST /ping HTTP/1.1\r\nContent-Length: 1000000\r\n\r\n");
+  EXPECT_EQ(status_of(response), 200);
+  EXPECT_TRUE(contains(response, "Connection: close"));
+}
+
+TEST(Workers, StopWorkingForAClientThatHasGone) {
+  const ChatModel text(tiny_model());
+  const GoneFlag gone = std::make_shared<std::atomic<bool>>(false);
+  std::promise<void> begun;
+  std::promise<void> cancelled;
+  Workers workers;
+  workers.run(Lane::bulk, gone, [&] {
+    begun.set_value();
+    try {
+      while (true) text.tokenizer().encode("one of many prompts", false);
+    } catch (const std::runtime_error&) {
+      cancelled.set_value();
+    }
+  });
+  begun.get_future().get();
+  EXPECT_FALSE(workers.stop());
+  *gone = true;
+  cancelled.get_future().get();
+}
+
+TEST(Workers, LargeTasksLeaveThreadsForSmallerOnes) {
+  const auto new_client = [] { return std::make_shared<std::atomic<bool>>(false); };
+  std::promise<void> done;
+  const std::shared_future<void> smaller_done = done.get_future();
+  Workers workers;
+  for (int i = 0; i < 16; ++i) workers.run(Lane::bulk, new_client(), [smaller_done] { smaller_done.get(); });
+  workers.run(Lane::slow, new_client(), [&] { done.set_value(); });
+  smaller_done.get();
+}
+
+TEST(Workers, ATaskWithoutMemoryCostsOnlyItsClient) {
+  const GoneFlag gone = std::make_shared<std::atomic<bool>>(false);
+  Workers workers;
+  workers.run(Lane::quick, gone, [] { throw std::bad_alloc(); });
+  for (int i = 0; i < 6000 && !*gone; ++i) usleep(10'000);
+  EXPECT_TRUE(*gone);
+  EXPECT_EQ(to_http_error(std::bad_alloc()).status(), 503);
+}
+
 TEST_F(ServerTest, AnErrorInMidStreamIsAnEvent) {
   start();
   generator.say({4, -1});
@@ -261,6 +347,8 @@ TEST_F(ServerTest, AFailedEngineEndsRequestsAndTheServer) {
   ASSERT_TRUE(comes_to_run(1));
   generator.break_down();
   EXPECT_EQ(status_of(client.read_until()), 500);
+  EXPECT_EQ(status_of(exchange("GET /health HTTP/1.0\r\n\r\n")), 503);
+  EXPECT_EQ(status_of(post(kLongWhole)), 503);
   EXPECT_EQ(ending.get(), Shutdown::engine_failed);
 }
 
@@ -334,9 +422,12 @@ TEST_F(ServerTest, RefusesWhatIsMalformedOrTooLarge) {
   start();
   std::string many_keys = "{";
   for (int i = 0; i < 5000; ++i) many_keys += fmt::format("\"{}\": 0, ", i);
+  std::string many_headers;
+  for (size_t i = 0; i < kMaxHeaders; ++i) many_headers += "A: b\r\n";
   const std::vector<std::tuple<std::string, int, std::string_view>> cases = {
       {"\x16\x03\x01 not HTTP\r\n\r\n", 400, "not valid HTTP"},
       {"GET /health HTTP/1.1\r\nA: " + std::string(100'000, 'a') + "\r\n\r\n", 431, "32"},
+      {post_text(kCompletions, "{}", many_headers), 431, "256 headers"},
       {post_text(kCompletions, std::string(kMaxBodyBytes + 1, ' ')), 413, "32"},
       {post_text(kCompletions, "{}", "Transfer-Encoding: gzip\r\n"), 400, "Transfer-Encoding"},
       {post_text(kCompletions, "{}", "Content-Encoding: gzip\r\n"), 415, "compressed"},

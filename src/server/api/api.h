@@ -43,6 +43,7 @@ struct Job {
   bool stream = false;
   PreparedRequest prepared;
   std::unique_ptr<ResponseWriter> writer;
+  MemoryLease memory;
 };
 
 // The prefix and then the X-Request-Id header, or else the body's request_id, or else letters and digits at random.

@@ -4,8 +4,37 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "base/json_teardown.h"
+
 namespace nibble {
 namespace {
+
+constexpr size_t kMaxValues = 1'000'000;
+
+// A tool call's arguments are JSON in a string, and become values too.
+size_t count_values(const Json& value, std::string_view key) {
+  size_t count = 1;
+  if (value.is_structured()) {
+    for (auto item = value.begin(); item != value.end(); ++item) {
+      count += count_values(*item, value.is_object() ? std::string_view(item.key()) : "");
+    }
+  } else if (value.is_string() && key == "arguments") {
+    JsonScanner scanner;
+    for (const char c : value.get_ref<const std::string&>()) {
+      if (scanner.is_outside_string(c) && (c == ',' || c == '[' || c == '{')) ++count;
+    }
+  }
+  return count;
+}
+
+// Token ids are read once, but any other value may be copied many times on its way through a template.
+void check_value_count(const Json& body, std::string_view source) {
+  size_t count = 0;
+  for (const auto& [key, value] : body.items()) {
+    if (key != "prompt" && key != "tokens") count += count_values(value, key);
+  }
+  if (count > kMaxValues) fail("{} has more than {} values, besides those in 'prompt' or 'tokens'", source, kMaxValues);
+}
 
 // A number or a boolean that came in quotes is taken out of them.
 Json scalar(const Json& value) {
@@ -38,9 +67,10 @@ Json parse_body(std::string_view text, std::string_view source) {
         text.substr(0, 2).find('\0') != std::string_view::npos) {
       fail("{} is UTF-16; send it as UTF-8", source);
     }
-    Json body = parse_client_json(text, source);
-    if (!body.is_object()) fail("{} must be a JSON object, not {}", source, describe(body));
-    return body;
+    TornDownJson body{parse_client_json(text, source)};
+    if (!body.value.is_object()) fail("{} must be a JSON object, not {}", source, describe(body.value));
+    check_value_count(body.value, source);
+    return std::move(body.value);
   } catch (const Error& error) {
     throw HttpError::unreadable_body(error.what());
   }

@@ -9,14 +9,20 @@
 #include "base/json.h"
 
 namespace nibble {
+namespace {
+
+constexpr size_t kMaxBytesWhileEscaping = 19;  // for each byte: a copy, and six more in a buffer that doubles
+
+}  // namespace
 
 void JsonWriter::value(std::string_view text) {
   const auto is_plain = [](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; };
   if (!std::ranges::all_of(text, is_plain)) {
+    const MemoryLease memory(text.size() * kMaxBytesWhileEscaping);
     return item(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
   }
   item("\"");
-  text_.append(text) += '"';
+  (text_ += text) += "\"";
 }
 
 void JsonWriter::value(double number) {
@@ -36,7 +42,7 @@ void JsonWriter::value(std::span<const int32_t> numbers) {
 
 JsonWriter& JsonWriter::key(std::string_view name) {
   value(name);
-  text_ += ':';
+  text_ += ":";
   needs_comma_ = false;
   return *this;
 }
@@ -47,7 +53,7 @@ void JsonWriter::event(Contents members) {
 }
 
 void JsonWriter::item(std::string_view text) {
-  if (std::exchange(needs_comma_, true)) text_ += ',';
+  if (std::exchange(needs_comma_, true)) text_ += ",";
   text_ += text;
 }
 

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/function_ref.h"
+#include "base/memory_budget.h"
 
 namespace nibble {
 
@@ -36,13 +37,13 @@ class JsonWriter {
   // An object as a server-sent event.
   void event(Contents members);
 
-  std::string take() { return std::move(text_); }
+  std::string take() { return text_.take(); }
 
  private:
   void item(std::string_view text);
   void enclose(std::string_view open, Contents contents, std::string_view close);
 
-  std::string text_;
+  LeasedText text_;
   bool needs_comma_ = false;
 };
 

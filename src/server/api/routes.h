@@ -23,7 +23,7 @@ struct ServerStatus {
 // The kinds of handler. A report takes no body and runs on the event loop. The other two read JSON on a worker's
 // thread.
 using Report = HttpResponse(const ServerStatus& status);
-using Query = Json(const ApiContext& api, const Fields& fields);
+using Query = void(const ApiContext& api, const Fields& fields, JsonWriter& response);
 using Generate = Job(const ApiContext& api, const HttpRequest& http, const Fields& fields);
 
 Generate chat_completions;
@@ -40,8 +40,6 @@ struct Route {
   Access access;
   std::variant<Report*, Query*, Generate*> handler;
   std::string (*error_body)(const HttpError& error) = openai_error;
-
-  bool has_body() const { return !std::holds_alternative<Report*>(handler); }
 };
 
 std::span<const Route> routes();

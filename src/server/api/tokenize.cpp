@@ -5,7 +5,7 @@
 
 namespace nibble {
 
-Json tokenize(const ApiContext& api, const Fields& fields) {
+void tokenize(const ApiContext& api, const Fields& fields, JsonWriter& response) {
   api.check_model_name(fields);
   GenerationRequest request;
   if (fields.has("messages")) {
@@ -17,24 +17,24 @@ Json tokenize(const ApiContext& api, const Fields& fields) {
   }
   request.add_special_tokens = fields.flag("add_special_tokens");
   const std::vector<int32_t> tokens = api.inputs.tokenize(std::move(request));
-  Json response = {{"count", tokens.size()},
-                   {"max_model_len", api.model.generator.max_context()},
-                   {"tokens", nullptr},
-                   {"token_strs", nullptr}};
-  response["tokens"] = tokens;
-  if (fields.flag("return_token_strs", false)) {
-    Json& spellings = response["token_strs"] = Json::array();
-    for (const int32_t token : tokens) spellings.push_back(api.model.text.tokenizer().spelling(token));
-  }
-  return response;
+  const bool spelled = fields.flag("return_token_strs", false);
+  response.object([&] {
+    response.field("count", tokens.size());
+    response.field("max_model_len", api.model.generator.max_context());
+    response.field("tokens", tokens);
+    if (!spelled) return response.field("token_strs", nullptr);
+    response.key("token_strs").list([&] {
+      for (const int32_t token : tokens) response.value(api.model.text.tokenizer().spelling(token));
+    });
+  });
 }
 
-Json detokenize(const ApiContext& api, const Fields& fields) {
+void detokenize(const ApiContext& api, const Fields& fields, JsonWriter& response) {
   api.check_model_name(fields);
   if (!fields.has("tokens")) fields.refuse_value("tokens", "a list of token ids");
   const Tokenizer& tokenizer = api.model.text.tokenizer();
   const int vocab_size = std::max(tokenizer.size(), api.model.generator.vocab_size());
-  return {{"prompt", tokenizer.decode(fields.tokens("tokens", vocab_size))}};
+  response.object([&] { response.field("prompt", tokenizer.decode(fields.tokens("tokens", vocab_size))); });
 }
 
 }  // namespace nibble

@@ -4,9 +4,9 @@
 #include <array>
 #include <boost/beast/core/buffers_range.hpp>
 #include <boost/beast/http/chunk_encode.hpp>
+#include <boost/beast/http/empty_body.hpp>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/serializer.hpp>
-#include <boost/beast/http/string_body.hpp>
 #include <utility>
 
 #include "base/strings.h"
@@ -18,10 +18,12 @@ namespace http = boost::beast::http;
 
 constexpr double kMinBytesPerSecond = 16 << 10;
 constexpr double kLingerSeconds = 5;
+constexpr size_t kMaxCopiedBodyBytes = size_t{4} << 10;  // a response this short goes in one write with its head
+constexpr size_t kBytesPerHeader = 256;
 
 std::string to_string(boost::beast::string_view text) { return {text.data(), text.size()}; }
 
-using Response = http::response<http::string_body>;
+using Response = http::response<http::empty_body>;
 
 // A header may repeat what a client sent.
 std::string visible_ascii(std::string text) {
@@ -30,49 +32,51 @@ std::string visible_ascii(std::string text) {
 }
 
 // Gives how many bytes that was.
-size_t append_buffers(const auto& buffers, std::string& bytes) {
+size_t append_buffers(const auto& buffers, LeasedText& bytes) {
   const size_t before = bytes.size();
   for (const auto buffer : boost::beast::buffers_range_ref(buffers)) {
-    bytes.append(static_cast<const char*>(buffer.data()), buffer.size());
+    bytes += std::string_view(static_cast<const char*>(buffer.data()), buffer.size());
   }
   return bytes.size() - before;
 }
 
-void serialize(const Response& response, bool with_body, std::string& bytes) {
-  http::response_serializer<http::string_body> serializer(response);
-  serializer.split(!with_body);
+void serialize_head(const Response& response, LeasedText& bytes) {
+  http::response_serializer<http::empty_body> serializer(response);
+  serializer.split(true);
   boost::system::error_code error;
-  while (!error && !(with_body ? serializer.is_done() : serializer.is_header_done())) {
+  while (!error && !serializer.is_header_done()) {
     size_t size = 0;
     serializer.next(error, [&](auto& /*error*/, const auto& buffers) { size = append_buffers(buffers, bytes); });
     if (size > 0) serializer.consume(size);
   }
 }
 
-class CountedBody {
- public:
-  explicit CountedBody(std::shared_ptr<std::atomic<size_t>> total) : total_(std::move(total)) {}
-  ~CountedBody() { *total_ -= counted_; }
-  CountedBody(const CountedBody&) = delete;
-  CountedBody& operator=(const CountedBody&) = delete;
+// Beast's own bodies allocate all that a header announces, before any of it has come.
+// NOLINTBEGIN(readability-identifier-naming): Beast's Body concept
+struct LeasedBody {
+  using value_type = LeasedText;
 
-  // False if all bodies together are now too large.
-  bool grow_to(size_t size) {
-    const size_t more = size - std::exchange(counted_, size);
-    return more == 0 || (*total_ += more) <= kMaxBufferedBodyBytes;
-  }
+  struct reader {
+    reader(const auto& /*head*/, LeasedText& text) : body(text) {}
 
-  std::string text;
+    static void init(const auto& /*length*/, boost::system::error_code& error) { error = {}; }
+    static void finish(boost::system::error_code& error) { error = {}; }
+    size_t put(const auto& buffers, boost::system::error_code& error) {
+      error = {};
+      return append_buffers(buffers, body);
+    }
 
- private:
-  std::shared_ptr<std::atomic<size_t>> total_;
-  size_t counted_ = 0;
+    LeasedText& body;
+  };
 };
+// NOLINTEND(readability-identifier-naming)
 
 class HttpConnection final : public Connection, public Exchange, public std::enable_shared_from_this<HttpConnection> {
  public:
   HttpConnection(std::unique_ptr<Transport> transport, std::string peer, const ConnectionContext& context)
-      : transport_(std::move(transport)), peer_(std::move(peer)), context_(context) {}
+      : transport_(std::move(transport)), peer_(std::move(peer)), context_(context) {
+    lease_memory();
+  }
 
   // A read is pending even while we answer, so that a client's going is seen at once.
   void read() {
@@ -81,8 +85,10 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
     transport_->read_some(buffer_, [self = shared_from_this()](size_t size) {
       self->reading_ = false;
       if (size == 0) return self->close();
-      if (!self->discards_input_) self->input_.append(self->buffer_.data(), size);
-      self->parse();
+      self->close_on_failure([&] {
+        if (!self->discards_input_) self->input_.append(self->buffer_.data(), size);
+        self->parse();
+      });
     });
   }
 
@@ -90,11 +96,12 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
     const double elapsed = seconds_between(since_, now);
     const double patience = context_.client_timeout_seconds;
     const bool write_stalled = !writing_.empty() && seconds_between(last_write_, now) > patience;
-    if (write_stalled || (state_ == State::idle && elapsed > (used_ ? context_.keep_alive_seconds : patience)) ||
+    if (*gone_ || write_stalled ||
+        (state_ == State::idle && elapsed > (used_ ? context_.keep_alive_seconds : patience)) ||
         (state_ == State::lingering && elapsed > kLingerSeconds)) {
       close();
     } else if (state_ == State::receiving && elapsed > patience + body_size() / kMinBytesPerSecond) {
-      reject(error_response({408, "the request took too long to arrive"}));
+      close_on_failure([&] { reject(error_response({408, "the request took too long to arrive"})); });
     }
   }
 
@@ -104,58 +111,99 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
   }
 
   void close() override {
-    if (std::exchange(state_, State::closed) == State::closed) return;
+    if (is_closed()) return;
+    *gone_ = true;
     transport_->close();
-    if (on_abort_) context_.post(std::exchange(on_abort_, nullptr));
+    if (on_abort_) context_.post(on_abort_);
+    // Last, so that a later tick tries again if there was no memory for the above.
+    state_ = State::closed;
+    on_abort_ = nullptr;
   }
 
   bool is_closed() const override { return state_ == State::closed; }
-  bool is_open() const override { return !is_closed(); }
+
+  double idle_seconds(Clock::time_point now) const override {
+    return admitted_ ? 0 : seconds_between(last_admitted_, now);
+  }
+
+  const GoneFlag& gone() const override { return gone_; }
   void on_abort(Task task) override { on_abort_ = std::move(task); }
 
   void respond(HttpResponse response) override {
-    if (state_ != State::answering) return;
-    Response message = begin_response(response.status, response.content_type);
-    if (response.status == 401) message.set(http::field::www_authenticate, "Bearer");
-    if (response.status == 429) message.set(http::field::retry_after, "1");
-    message.content_length(response.body.size());
-    message.body() = std::move(response.body);
-    serialize(message, request_.method != "HEAD", output_);
-    complete();
+    if (!is_answering()) return;
+    const size_t length = response.body.size();
+    if (request_.method == "HEAD") response.body.clear();
+    try {
+      if (response.body.size() > kMaxCopiedBodyBytes) long_body_ = LeasedText(std::exchange(response.body, {}));
+    } catch (const MemoryShortage& shortage) {
+      return fail(to_http_error(shortage));
+    }
+    close_on_failure([&] {
+      Response message = begin_response(response.status, response.content_type);
+      if (response.status == 401) message.set(http::field::www_authenticate, "Bearer");
+      if (response.status == 429) message.set(http::field::retry_after, "1");
+      message.content_length(length);
+      serialize_head(message, output_);
+      output_ += response.body;
+      complete();
+    });
   }
 
   void fail(const HttpError& error) override { respond(error_response(error)); }
 
   void begin_stream() override {
-    if (state_ != State::answering) return;
-    keep_alive_ = keep_alive_ && chunks_;
-    Response message = begin_response(200, "text/event-stream; charset=utf-8");
-    message.set(http::field::cache_control, "no-cache");
-    message.set("X-Accel-Buffering", "no");
-    message.chunked(chunks_);
-    serialize(message, false, output_);
-    write();
+    if (!is_answering()) return;
+    close_on_failure([&] {
+      keep_alive_ = keep_alive_ && chunks_;
+      Response message = begin_response(200, "text/event-stream; charset=utf-8");
+      message.set(http::field::cache_control, "no-cache");
+      message.set("X-Accel-Buffering", "no");
+      message.chunked(chunks_);
+      serialize_head(message, output_);
+      write();
+    });
   }
 
   void send(std::string_view events) override {
-    if (state_ != State::answering || events.empty()) return;
+    if (!is_answering() || events.empty()) return;
     if (output_.size() > kMaxUnsentStreamBytes) return close();
-    if (chunks_) {
-      append_buffers(http::make_chunk(boost::asio::const_buffer(events.data(), events.size())), output_);
-    } else {
-      output_ += events;
-    }
-    write();
+    close_on_failure([&] {
+      if (chunks_) {
+        append_buffers(http::make_chunk(boost::asio::const_buffer(events.data(), events.size())), output_);
+      } else {
+        output_ += events;
+      }
+      write();
+    });
   }
 
   void end_stream() override {
-    if (state_ != State::answering) return;
-    if (chunks_) append_buffers(http::make_chunk_last(), output_);
-    complete();
+    if (!is_answering()) return;
+    close_on_failure([&] {
+      if (chunks_) append_buffers(http::make_chunk_last(), output_);
+      complete();
+    });
   }
 
  private:
   enum class State : uint8_t { idle, receiving, answering, flushing, lingering, closed };
+
+  bool is_answering() const { return state_ == State::answering && !*gone_; }
+
+  // Without memory, not even an error can follow what has been sent.
+  void close_on_failure(const auto& action) {
+    try {
+      action();
+    } catch (const std::exception&) {
+      close();
+    }
+  }
+
+  // The parser, the request and a worker each have a copy of the head.
+  void lease_memory() {
+    memory_.resize(sizeof(*this) + context_.transport_bytes + input_.capacity() + 3 * head_size_ +
+                   request_.headers.size() * kBytesPerHeader);
+  }
 
   void enter(State state) {
     state_ = state;
@@ -171,7 +219,6 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
     parser_.emplace();
     parser_->header_limit(2 * kMaxHeaderBytes);
     parser_->body_limit(kMaxBodyBytes);
-    body_ = std::make_shared<CountedBody>(context_.buffered_body_bytes);
   }
 
   void parse() {
@@ -184,6 +231,7 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
     } catch (const std::exception& error) {
       reject(error_response(to_http_error(error)));
     }
+    lease_memory();
     read();
   }
 
@@ -202,9 +250,6 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
       throw HttpError(413, fmt::format("the request's body is larger than {}", format_bytes(kMaxBodyBytes)));
     }
     if (error && !needs_more) throw HttpError(400, "the request is not valid HTTP: " + error.message());
-    if (!body_->grow_to(parser_->get().body().size())) {
-      throw HttpError(429, "too many large requests are arriving; try again shortly");
-    }
 
     if (in_head && parser_->is_header_done()) read_head();
     if (state_ == State::receiving && parser_->is_done()) dispatch();
@@ -216,27 +261,29 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
     request_.method = to_string(message.method_string());
     request_.path = to_string(message.target().substr(0, message.target().find('?')));
     for (const auto& field : message) {
+      if (request_.headers.size() == kMaxHeaders) {
+        throw HttpError(431, fmt::format("the request has more than {} headers", kMaxHeaders));
+      }
       request_.headers.emplace_back(lower_case(to_string(field.name_string())), to_string(field.value()));
     }
     keep_alive_ = message.keep_alive();
     chunks_ = message.version() > 10;
 
     if (std::optional<HttpResponse> response = context_.handler->screen(request_)) return reject(std::move(*response));
+    admitted_ = true;
     if (const auto coding = request_.header("transfer-encoding");
         !coding.empty() && lower_case(std::string(coding)) != "chunked") {
       throw HttpError(400, "the only Transfer-Encoding supported is chunked");
     }
     if (chunks_ && !parser_->is_done() && lower_case(std::string(request_.header("expect"))) == "100-continue") {
-      serialize(Response(http::status::continue_, 11), false, output_);
+      serialize_head(Response(http::status::continue_, 11), output_);
       write();
     }
   }
 
   void dispatch() {
     enter(State::answering);
-    body_->text = std::move(parser_->get().body());
-    HttpBody body(body_, &body_->text);
-    body_.reset();
+    HttpBody body = std::make_shared<LeasedText>(std::move(parser_->get().body()));
     context_.handler->handle(request_, std::move(body), shared_from_this());
   }
 
@@ -249,7 +296,6 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
       input_.clear();
     }
     parser_.emplace();
-    body_.reset();
     enter(State::answering);
     respond(std::move(response));
   }
@@ -276,26 +322,27 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
 
   void write() {
     if (!writing_.empty()) return;
-    if (output_.empty()) {
-      if (state_ == State::flushing) finish_request();
-      return;
-    }
-    writing_ = std::exchange(output_, {});
-    write_from(0);
+    std::swap(writing_, output_.empty() ? long_body_ : output_);
+    if (!writing_.empty()) return write_from(0);
+    if (state_ == State::flushing) finish_request();
   }
 
   void write_from(size_t offset) {
     last_write_ = Clock::now();
-    transport_->write_some(std::span(writing_).subspan(offset), [self = shared_from_this(), offset](size_t size) {
+    const std::span<const char> rest = std::span(writing_.text()).subspan(offset);
+    transport_->write_some(rest, [self = shared_from_this(), offset](size_t size) {
       if (size == 0 || self->is_closed()) return self->close();
-      if (offset + size < self->writing_.size()) return self->write_from(offset + size);
-      std::string().swap(self->writing_);
-      self->write();
+      self->close_on_failure([&] {
+        if (offset + size < self->writing_.size()) return self->write_from(offset + size);
+        self->writing_.take();
+        self->write();
+      });
     });
   }
 
   void finish_request() {
     used_ = true;
+    if (std::exchange(admitted_, false)) last_admitted_ = Clock::now();
     if (discards_input_ && !draining_) {
       // Closing with unread input would reset the connection, and the client might never see the response.
       enter(State::lingering);
@@ -306,7 +353,7 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
     } else {
       enter(State::idle);
       // Through the loop, since the handler may still be on the stack.
-      context_.post([self = shared_from_this()] { self->parse(); });
+      context_.post([self = shared_from_this()] { self->close_on_failure([&] { self->parse(); }); });
     }
   }
 
@@ -317,21 +364,25 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
   Clock::time_point since_ = Clock::now();
   bool used_ = false;
   bool draining_ = false;
+  bool admitted_ = false;  // the request in progress has passed the handler's screen
+  Clock::time_point last_admitted_ = since_;
+  GoneFlag gone_ = std::make_shared<std::atomic<bool>>(false);
+  MemoryLease memory_;
 
   std::array<char, 16 << 10> buffer_;
   std::string input_;
   bool reading_ = false;
   bool discards_input_ = false;
-  std::optional<http::request_parser<http::string_body>> parser_;
+  std::optional<http::request_parser<LeasedBody>> parser_;
   size_t head_size_ = 0;
-  std::shared_ptr<CountedBody> body_;
   HttpRequest request_;
   bool keep_alive_ = false;
   bool chunks_ = true;
   Task on_abort_;
 
-  std::string output_;   // waits for the write in progress
-  std::string writing_;  // is that write
+  LeasedText writing_;
+  LeasedText output_;     // waits for that write
+  LeasedText long_body_;  // follows it, without being copied
   Clock::time_point last_write_;
 };
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -31,7 +30,7 @@ struct ConnectionContext {
   std::function<void(Task)> post;
   double keep_alive_seconds = 0;
   double client_timeout_seconds = 0;
-  std::shared_ptr<std::atomic<size_t>> buffered_body_bytes = std::make_shared<std::atomic<size_t>>(0);
+  size_t transport_bytes = 0;  // the memory of each
 };
 
 // HTTP/1.1 with one client.
@@ -47,6 +46,8 @@ class Connection {
   virtual void drain() = 0;
   virtual void close() = 0;
   virtual bool is_closed() const = 0;
+  // For how long it has been without a request that was let in.
+  virtual double idle_seconds(Clock::time_point now) const = 0;
 };
 
 }  // namespace nibble

@@ -1,7 +1,5 @@
 #include "server/http/event_loop.h"
 
-#include <sys/resource.h>
-
 // Asio 1.74 uses std::exchange without including its header.
 #include <utility>
 
@@ -14,7 +12,6 @@
 #include <boost/asio/ssl/context.hpp>
 #include <boost/asio/ssl/stream.hpp>
 #include <boost/asio/steady_timer.hpp>
-#include <boost/asio/thread_pool.hpp>
 #include <cstring>
 #include <filesystem>
 #include <mutex>
@@ -22,6 +19,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "server/http/connection.h"
+#include "server/http/open_files.h"
 
 namespace nibble {
 namespace {
@@ -33,9 +31,10 @@ using Protocol = asio::generic::stream_protocol;
 using Socket = asio::basic_stream_socket<Protocol, Executor>;
 
 constexpr auto kTick = std::chrono::milliseconds(100);
-constexpr double kFlushSeconds = 1;  // for the errors that abandoned requests get
-constexpr int kQuickThreads = 4;
-constexpr int kSlowThreads = 2;
+constexpr double kFlushSeconds = 1;    // for the errors that abandoned requests get
+constexpr double kFailingSeconds = 2;  // for a health check to see that the server has failed
+constexpr double kMinIdleSeconds = 1;  // before a connection gives way to a new one
+constexpr size_t kTlsBytes = size_t{128} << 10;
 
 auto reporting_to(Transport::Moved done) {
   return [done = std::move(done)](const ErrorCode& error, size_t size) { done(error ? 0 : size); };
@@ -144,11 +143,11 @@ Protocol::endpoint unix_endpoint(asio::io_context& io, const std::string& path) 
   return endpoint;
 }
 
-void allow_many_open_files() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 2 * kMaxConnections));
-  setrlimit(RLIMIT_NOFILE, &limit);
+void log_failure(const std::exception& error) {
+  try {
+    log_error("the server's loop goes on after this: {}", to_http_error(error).what());
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): there is no memory to say so either
+  }
 }
 
 struct Inbox {
@@ -180,7 +179,8 @@ class EventLoop::Impl {
     inbox_->io = &io_;
     context_ = {.post = poster(),
                 .keep_alive_seconds = options.keep_alive_seconds,
-                .client_timeout_seconds = options.client_timeout_seconds};
+                .client_timeout_seconds = options.client_timeout_seconds,
+                .transport_bytes = tls_ ? kTlsBytes : 0};
   }
 
   ~Impl() {
@@ -191,10 +191,8 @@ class EventLoop::Impl {
   const std::string& url() const { return url_; }
 
   void run(HttpHandler& handler) {
-    allow_many_open_files();
+    max_connections_ = make_room_for_connections(kMaxConnections);
     context_.handler = &handler;
-    quick_.emplace(kQuickThreads);
-    slow_.emplace(kSlowThreads);
     signals_.add(SIGINT);
     signals_.add(SIGTERM);
     await_signal();
@@ -204,13 +202,11 @@ class EventLoop::Impl {
       try {
         io_.run();
       } catch (const std::exception& error) {
-        log_error("internal error in the server: {}", error.what());
+        log_failure(error);
       }
     }
     close_inbox();
     for (const auto& connection : connections_) connection->close();
-    quick_.reset();
-    slow_.reset();
     signals_.clear();
   }
 
@@ -220,8 +216,6 @@ class EventLoop::Impl {
     drain(Phase::draining, shutdown_seconds_);
   }
 
-  void offload(Lane lane, Task task) { asio::post(lane == Lane::quick ? *quick_ : *slow_, std::move(task)); }
-
   std::function<void(Task)> poster() const {
     return [inbox = inbox_](Task task) {
       const std::scoped_lock lock(inbox->mutex);
@@ -230,7 +224,7 @@ class EventLoop::Impl {
   }
 
  private:
-  enum class Phase : uint8_t { serving, draining, abandoning };
+  enum class Phase : uint8_t { serving, failing, draining, abandoning };
 
   void close_inbox() {
     const std::scoped_lock lock(inbox_->mutex);
@@ -245,10 +239,14 @@ class EventLoop::Impl {
     });
   }
 
-  void drain(Phase phase, double seconds) {
+  void enter(Phase phase, double seconds) {
     phase_ = phase;
     phase_start_ = Clock::now();
     phase_seconds_ = seconds;
+  }
+
+  void drain(Phase phase, double seconds) {
+    enter(phase, seconds);
     ErrorCode ignored;
     acceptor_.close(ignored);
     for (const auto& connection : connections_) connection->drain();
@@ -261,11 +259,15 @@ class EventLoop::Impl {
     drain(Phase::abandoning, kFlushSeconds);
   }
 
+  size_t forget_closed() {
+    return std::erase_if(connections_, [](const auto& connection) { return connection->is_closed(); });
+  }
+
   void stop_if_done() {
-    std::erase_if(connections_, [](const auto& connection) { return connection->is_closed(); });
+    forget_closed();
     if (phase_ == Phase::serving) return;
     const bool late = seconds_between(phase_start_, Clock::now()) >= phase_seconds_;
-    if (!late && !connections_.empty()) return;
+    if (!late && (phase_ == Phase::failing || !connections_.empty())) return;
     if (phase_ == Phase::abandoning) return io_.stop();
     abandon();
   }
@@ -275,23 +277,49 @@ class EventLoop::Impl {
     timer_.async_wait([this](const ErrorCode& error) {
       if (!error) tick();
     });
-    if (!context_.handler->tick()) abandon();
+    if (!context_.handler->tick()) {
+      context_.handler->abandon();
+      if (phase_ == Phase::serving) enter(Phase::failing, kFailingSeconds);
+    }
     const Clock::time_point now = Clock::now();
     for (const auto& connection : connections_) connection->check_deadline(now);
     stop_if_done();
     accept();
   }
 
-  // When connections or descriptors run out, clients wait in the backlog until a later tick.
+  // Clients that send nothing, or have no key, must not keep out the rest.
+  bool make_room() {
+    if (connections_.size() < max_connections_ || forget_closed() > 0) return true;
+    const Clock::time_point now = Clock::now();
+    const auto idlest =
+        std::ranges::max_element(connections_, {}, [&](const auto& one) { return one->idle_seconds(now); });
+    if ((*idlest)->idle_seconds(now) < kMinIdleSeconds) return false;
+    (*idlest)->close();
+    connections_.erase(idlest);
+    return true;
+  }
+
+  // When connections, descriptors or memory run out, clients wait in the backlog until a later tick.
   void accept() {
-    if (accepting_ || phase_ != Phase::serving || connections_.size() >= kMaxConnections) return;
-    accepting_ = true;
+    if (accepting_ || !acceptor_.is_open() || !make_room()) return;
     acceptor_.async_accept(io_.get_executor(), peer_, [this](const ErrorCode& error, Socket socket) {
       accepting_ = false;
-      if (error || phase_ != Phase::serving) return;
-      connections_.push_back(Connection::start(transport_for(std::move(socket)), address_text(peer_), context_));
+      if (!acceptor_.is_open()) return;
+      if (error) return report_accept_failure(error.message());
+      try {
+        connections_.push_back(Connection::start(transport_for(std::move(socket)), address_text(peer_), context_));
+      } catch (const MemoryShortage& shortage) {
+        return report_accept_failure(shortage.what());
+      }
       accept();
     });
+    accepting_ = true;
+  }
+
+  void report_accept_failure(const std::string& cause) {
+    if (cause == last_accept_failure_) return;
+    last_accept_failure_ = cause;
+    log_warning("cannot accept a connection beside the {} that are open: {}", connections_.size(), cause);
   }
 
   std::unique_ptr<Transport> transport_for(Socket socket) {
@@ -310,10 +338,10 @@ class EventLoop::Impl {
   asio::basic_socket_acceptor<Protocol, Executor> acceptor_{io_.get_executor()};
   Protocol::endpoint peer_;
   bool accepting_ = false;
+  size_t max_connections_ = 0;
+  std::string last_accept_failure_;
   asio::steady_timer timer_{io_};
   asio::signal_set signals_{io_};
-  std::optional<asio::thread_pool> quick_;
-  std::optional<asio::thread_pool> slow_;
   std::vector<std::shared_ptr<Connection>> connections_;
   std::string url_;
   std::string socket_file_;
@@ -334,8 +362,6 @@ void EventLoop::run(HttpHandler& handler) { impl_->run(handler); }
 void EventLoop::stop() {
   poster()([impl = impl_.get()] { impl->stop(); });
 }
-
-void EventLoop::offload(Lane lane, Task task) { impl_->offload(lane, std::move(task)); }
 
 std::function<void(Task)> EventLoop::poster() const { return impl_->poster(); }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <memory>
 #include <string>
 
@@ -8,9 +7,6 @@
 #include "server/server.h"
 
 namespace nibble {
-
-// Slow work has threads of its own, so that it never makes short requests wait.
-enum class Lane : uint8_t { quick, slow };
 
 // The listening socket, and the one thread that moves every connection's bytes.
 class EventLoop {
@@ -24,7 +20,6 @@ class EventLoop {
 
   // Any thread may call these. The first stop() lets open requests finish, and a second abandons them.
   void stop();
-  void offload(Lane lane, Task task);
   // Gives a function that runs tasks on the loop. It may outlive the loop, and then drops them.
   std::function<void(Task)> poster() const;
 

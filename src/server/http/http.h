@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstddef>
 #include <functional>
@@ -10,13 +11,14 @@
 #include <utility>
 #include <vector>
 
+#include "base/memory_budget.h"
 #include "server/http/http_error.h"
 
 namespace nibble {
 
 inline constexpr size_t kMaxHeaderBytes = size_t{32} << 10;
+inline constexpr size_t kMaxHeaders = 256;
 inline constexpr size_t kMaxBodyBytes = size_t{32} << 20;
-inline constexpr size_t kMaxBufferedBodyBytes = size_t{1} << 30;  // over all requests
 inline constexpr size_t kMaxUnsentStreamBytes = size_t{16} << 20;
 inline constexpr size_t kMaxConnections = 8192;
 inline constexpr size_t kMaxRequestIdBytes = 256;
@@ -46,8 +48,19 @@ struct HttpRequest {
   }
 };
 
-// Counts toward kMaxBufferedBodyBytes for as long as it is held.
-using HttpBody = std::shared_ptr<const std::string>;
+using HttpBody = std::shared_ptr<const LeasedText>;
+
+// True once a client has gone. Any thread may read it, or set it to have the connection closed, which takes no memory.
+using GoneFlag = std::shared_ptr<std::atomic<bool>>;
+
+// For work whose failure leaves no way to answer its client.
+void disconnect_on_failure(std::atomic<bool>& gone, const auto& work) {
+  try {
+    work();
+  } catch (const std::exception&) {
+    gone = true;
+  }
+}
 
 struct HttpResponse {
   int status = 200;
@@ -67,7 +80,7 @@ class Exchange {
   virtual void send(std::string_view events) = 0;
   virtual void end_stream() = 0;
 
-  virtual bool is_open() const = 0;
+  virtual const GoneFlag& gone() const = 0;
   // Runs on the event loop if the client goes before the response is complete.
   virtual void on_abort(Task task) = 0;
 };
@@ -83,7 +96,7 @@ class HttpHandler {
   virtual std::string error_body(const HttpRequest& request, const HttpError& error) const = 0;
   virtual void answered(const HttpRequest& request, int status) = 0;
 
-  // A few times a second. False ends the server.
+  // A few times a second. False ends the server, after a moment for health checks to see it.
   virtual bool tick() = 0;
   // The server is about to end, and open exchanges must be answered now.
   virtual void abandon() = 0;

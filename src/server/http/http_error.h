@@ -29,12 +29,8 @@ class HttpError : public RequestError {
   bool unreadable_body_ = false;
 };
 
-// Any other Error is the request's fault, and anything else is ours.
-inline HttpError to_http_error(const std::exception& error) {
-  if (const auto* known = dynamic_cast<const HttpError*>(&error)) return *known;
-  if (const auto* refusal = dynamic_cast<const RequestError*>(&error)) return {400, error.what(), refusal->field()};
-  if (dynamic_cast<const Error*>(&error) != nullptr) return {400, error.what()};
-  return {500, "internal error: " + printable(error.what())};
-}
+// Any other Error is the request's fault, and anything else is ours. If the memory budget ran out, what the request had
+// already leased decides whether trying again could help.
+HttpError to_http_error(const std::exception& error, size_t leased_bytes = 0);
 
 }  // namespace nibble
