@@ -1,11 +1,13 @@
+#include <cstdlib>
 #include <iostream>
 #include <new>
 
+#include "base/background_log.h"
 #include "base/log.h"
-#include "base/os/system.h"
 #include "base/os/topology.h"
 #include "base/strings.h"
 #include "cli/commands/commands.h"
+#include "cli/commands/server_process.h"
 #include "cli/startup.h"
 
 namespace nibble {
@@ -14,18 +16,11 @@ namespace {
 constexpr int kFailed = 1;
 constexpr int kBadUsage = 2;
 
-void set_up_logging() {
-  const std::string_view level = environment("VLLM_LOGGING_LEVEL");
-  if (level == "DEBUG") set_log_level(LogLevel::debug);
-  if (level == "WARNING") set_log_level(LogLevel::warning);
-  if (level == "ERROR" || level == "CRITICAL") set_log_level(LogLevel::error);
-}
-
 int dispatch(std::vector<std::string> arguments) {
-  set_up_logging();
   prepare_topology();
   std::optional<Options> options = parse_options(std::move(arguments));
   if (!options) return 0;
+  if (options->command == Command::serve) prepare_to_serve();
   settle_placement(options->model, options->command);
   if (options->command == Command::bench) size_for_bench(*options);
   const std::optional<MpiLaunch> launch = find_mpi_launch();
@@ -42,6 +37,7 @@ int dispatch(std::vector<std::string> arguments) {
 
 int report(std::string_view message, int status) {
   std::cout.flush();
+  flush_log();
   std::string text = "nibble: ";
   for (const std::string& line : split(message, '\n')) text += printable(line, 2000) + '\n';
   std::cerr << text;
@@ -53,7 +49,9 @@ int report(std::string_view message, int status) {
 
 int main(int count, char** words) {
   try {
-    return nibble::dispatch({words + 1, words + count});
+    const int status = nibble::dispatch({words + 1, words + count});
+    if (!nibble::flush_log()) std::_Exit(status);
+    return status;
   } catch (const nibble::UsageError& error) {
     return nibble::report(error.what(), nibble::kBadUsage);
   } catch (const std::bad_alloc&) {

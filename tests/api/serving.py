@@ -38,13 +38,13 @@ class Server:
     Three threads share work unevenly. With two or three ranks, each has one.
     """
 
-    def __init__(self, folder: Path, *flags: str) -> None:
+    def __init__(self, folder: Path, *flags: str, preexec_fn: Callable[[], None] | None = None) -> None:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
         command = [NIBBLE, "serve", str(folder), "--port", "0", "--served-model-name", "m", "--device", "cpu"]
         command += ["--threads", "3", "--dtype", "float32", *flags]
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log)
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, preexec_fn=preexec_fn)
         try:
             self.url = eventually(self._announced_url)
         except AssertionError:

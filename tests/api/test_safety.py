@@ -2,10 +2,11 @@ import signal
 import socket
 import ssl
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from serving import NIBBLE, TINY, Server
+from serving import NIBBLE, TINY, Server, eventually
 
 
 def test_the_key_guards_all_but_health_version_and_metrics():
@@ -75,4 +76,18 @@ def test_prompts_are_logged_only_on_request(server):
     assert "secret" not in server.log()
     with Server(TINY, "--enable-log-requests") as talkative:
         assert talkative.complete("a secret", request_id="x\nforged").id == "cmpl-x\nforged"
-        assert "a secret" in talkative.log() and "\nforged" not in talkative.log()
+        assert eventually(lambda: "a secret" in talkative.log()) and "\nforged" not in talkative.log()
+
+
+def test_the_program_ends_while_a_request_is_still_being_prepared():
+    slow = "{% set s = 'a' * 20000000 %}{% for i in range(99999) %}{% set t = s | upper %}{% endfor %}"
+    body = {"messages": [{"role": "user", "content": "Hello"}], "chat_template": slow}
+    with (
+        Server(TINY, "--trust-request-chat-template", "--shutdown-timeout", "0") as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        response = pool.submit(server.request, "/v1/chat/completions", body)
+        eventually(lambda: server.json("/load")["server_load"] == 1)
+        server.process.send_signal(signal.SIGTERM)
+        assert response.result().status == 503
+        assert server.process.wait(60) == 0

@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 from checkpoints import check, messages, nibble
@@ -23,6 +24,7 @@ def settings(*arguments):
         "--max-model-len 1024 --tensor-parallel-size 2",
         "--max_model_len=1K -tp 2",
         "--max-model 1.024k -tp=2",
+        "--max-model-len 1K -tp 2 --kv-cache-d auto --hf-token --max-num-queued-reqs 9 --max-num-scheduled-tokens 1K",
         "--max-model-len 64 --tensor_par 2 --max-model-len 1024",
         '--hf-overrides {"max_position_embeddings":1024,"rope_parameters":null} -tp 2 --max-model-len -1',
         "--hf_overrides.max_position_embeddings 1024 --hf-overrides.rope_parameters.full_attention.factor=2 -tp 2",
@@ -120,6 +122,15 @@ def test_flags_that_cannot_change_results_are_accepted_with_a_note():
         ("--speculative-config.method ngram", "speculative"),
         ("-pp 2", "pipeline"),
         ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace"),
+        ("--masked-token-ids 1 2", "logit_bias"),
+        ("--hf-config-path other", "--hf-overrides"),
+        ("--exclude-tools-when-tool-choice-none", "leave out its tools"),
+        ("--convert embed", "generate"),
+        ("--ssl-ciphers ALL", "ciphers"),
+        ("-dpl 2", "replicas"),
+        ("--step-timeout -1", "--step-timeout"),
+        ("--log-level loud", "loud"),
+        ("--device-ids 2,3", "one for each rank"),
         ("--kv-cache-dtype fp8_e5m2", "fp8_e5m2"),
         ("--scheduling-policy lifo", "fcfs, priority"),
         ("--api-key []", "no key"),
@@ -143,6 +154,50 @@ def test_bad_usage(flags, fragment):
     result = nibble("serve", TINY, "--port", "0", *flags.split())
     assert result.returncode == 2
     assert fragment in result.stderr
+
+
+def test_every_flag_of_vllm_is_known_by_its_whole_name_and_takes_what_it_takes_there():
+    _, switches, with_values = Path(__file__).with_name("vllm_flags.txt").read_text().split("\n\n")
+    for name in switches.split():
+        assert nibble("serve", f"--{name}=1").stderr == f"nibble: --{name} takes no value\n"
+    for name in set(with_values.split()) - {"hf-token"}:
+        assert nibble("serve", f"--{name}").stderr == f"nibble: --{name} needs a value\n"
+
+
+def test_values_that_ask_for_nothing_are_accepted():
+    flags = "--convert auto --tool-strict-level auto --additional-config {} --kv-events-config None -pcp 1 --no-grpc"
+    assert check(TINY, *flags.split(), "--step-timeout", "0") == check(TINY)
+
+
+def test_an_ignored_list_gets_one_note():
+    notes = check(TINY, "--numa-bind-nodes", "0", "1", "--mamba-backend", "triton")["notes"]
+    assert [(note["message"].split()[0], note["count"]) for note in notes] == [
+        ("--numa-bind-nodes", 1),
+        ("--mamba-backend", 1),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "refused", "harmless"),
+    [
+        ("VLLM_BATCH_INVARIANT", "1", "0"),
+        ("VLLM_MODEL_REDIRECT_PATH", "models.json", ""),
+        ("VLLM_DP_SIZE", "2", "1"),
+        ("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "soon", "600"),
+    ],
+)
+def test_a_variable_that_would_change_a_result_is_refused(monkeypatch, name, refused, harmless):
+    monkeypatch.setenv(name, refused)
+    result = nibble("check", TINY)
+    assert (result.returncode, name in result.stderr) == (2, True)
+    monkeypatch.setenv(name, harmless)
+    assert check(TINY)["ok"]
+
+
+def test_other_variables_are_named_in_a_note(monkeypatch):
+    for name in ("VLLM_USE_DEEP_GEMM", "VLLM_USE_MODELSCOPE", "VLLM_API_KEY"):
+        monkeypatch.setenv(name, "1")
+    assert "no effect: VLLM_USE_DEEP_GEMM, VLLM_USE_MODELSCOPE\n" in messages(check(TINY)["notes"]) + "\n"
 
 
 def test_the_key_may_come_from_the_environment(monkeypatch):

@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <algorithm>
 #include <condition_variable>
 #include <deque>
 #include <iostream>
@@ -14,14 +15,21 @@
 namespace nibble {
 namespace {
 
-// A model's words may hold escapes, which a terminal would obey.
-void print(std::ostream& stream, std::string_view text) {
-  static const bool kOnTerminal = isatty(STDOUT_FILENO) != 0;
-  for (const char character : text) {
-    const bool control = static_cast<unsigned char>(character) < 0x20 && character != '\n' && character != '\t';
-    if (!kOnTerminal || !control) stream << character;
+std::string printable_lines(std::string_view text) {
+  std::string shown;
+  for (size_t start = 0; start < text.size();) {
+    const size_t end = std::min(text.find_first_of("\n\t\r", start), text.size());
+    shown += printable(text.substr(start, end - start), text.size());
+    if (end < text.size() && text[end] != '\r') shown += text[end];
+    start = end + 1;
   }
-  stream.flush();
+  return shown;
+}
+
+// A model's words may hold escape codes, which a terminal would obey. Only an answer that is piped keeps them.
+void print(std::ostream& stream, std::string_view text) {
+  static const bool kAnswerIsPiped = isatty(STDOUT_FILENO) == 0;
+  stream << (kAnswerIsPiped && &stream == &std::cout ? std::string(text) : printable_lines(text)) << std::flush;
 }
 
 // Reasoning goes to standard error, so that a pipe gets only the answer.

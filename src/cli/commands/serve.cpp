@@ -1,6 +1,9 @@
+#include <cstdlib>
+
 #include "base/log.h"
 #include "base/stopwatch.h"
 #include "cli/commands/commands.h"
+#include "cli/commands/server_process.h"
 #include "cli/startup.h"
 
 namespace nibble {
@@ -30,13 +33,23 @@ int serve(const Options& options) {
       format_bytes(memory.ranks.front().weights), format_bytes(memory.ranks.front().cache), memory.limits.context,
       memory.max_concurrency(), memory.max_concurrency() == 1 ? "" : "s");
 
-  const Shutdown shutdown = server.serve({.generator = model.generator(),
-                                          .text = text,
-                                          .defaults = defaults,
-                                          .max_new_tokens_cap = max_new_tokens_cap(defaults, options.text),
-                                          .cache_page_tokens = kPageTokens,
-                                          .cache_pages = memory.pages});
-  return shutdown == Shutdown::requested ? 0 : 1;
+  int64_t host_cache = 0;
+  for (const RankMemory& rank : memory.ranks) host_cache += rank.cache;
+  const ServedModel served{
+      .generator = model.generator(),
+      .text = text,
+      .defaults = defaults,
+      .max_new_tokens_cap = max_new_tokens_cap(defaults, options.text),
+      .cache_page_tokens = kPageTokens,
+      .cache_pages = memory.pages,
+      .request_memory = memory_for_requests(options.model.placement.device == DeviceKind::cpu ? host_cache : 0)};
+  log_info("requests may hold {} of memory in all", format_bytes(static_cast<int64_t>(served.request_memory)));
+
+  // Unloading the model waits for the engine's thread, which may be stuck in a step, and a busy worker still uses it.
+  if (server.serve(served) == Shutdown::engine_failed) exit_now(EXIT_FAILURE);
+  if (server.is_busy()) exit_now(EXIT_SUCCESS);
+  exit_soon(EXIT_SUCCESS);
+  return EXIT_SUCCESS;
 }
 
 }  // namespace nibble

@@ -11,7 +11,7 @@
 
 namespace nibble {
 
-enum class Arity : uint8_t { none, one, many };
+enum class Arity : uint8_t { none, optional, one, many };
 
 struct Flag {
   using Values = std::vector<std::string>;

@@ -1,9 +1,9 @@
 #include "cli/flags/options.h"
 
-#include <functional>
 #include <iostream>
 #include <limits>
 
+#include "base/log.h"
 #include "base/os/system.h"
 #include "base/strings.h"
 #include "cli/commands/version.h"
@@ -19,6 +19,14 @@ namespace {
 constexpr int64_t kMaxBytes = int64_t{1} << 50;
 constexpr int kMaxRanks = 4096;
 
+void apply_log_level(std::string_view name) {
+  const std::string level = lower_case(name);
+  if (level == "debug" || level == "notset") set_log_level(LogLevel::debug);
+  if (level == "info") set_log_level(LogLevel::info);
+  if (level == "warning") set_log_level(LogLevel::warning);
+  if (level == "error" || level == "critical") set_log_level(LogLevel::error);
+}
+
 void add_source_flags(Flags& flags, ModelOptions& model) {
   flags.group("Model");
   // The parser itself acts on these two.
@@ -27,7 +35,10 @@ void add_source_flags(Flags& flags, ModelOptions& model) {
   flags.text("--revision", "REF", "A branch, tag or commit on the Hub (main)", model.location.revision);
   flags.value("--download-dir", "DIR", "In place of the Hugging Face cache",
               [&](const std::string& text) { model.location.cache_folder = text; });
-  flags.text("--hf-token", "TOKEN", "In place of HF_TOKEN", model.location.token);
+  flags.list("--hf-token", Arity::optional, "TOKEN", "In place of HF_TOKEN", [&](const Flags::Values& values) {
+    // Alone, it asks for the stored token, which is the default.
+    if (!values.empty() && lower_case(values.back()) != "true") model.location.token = values.back();
+  });
   flags.json("--hf-overrides", "Laid over config.json", model.plan.overrides);
   flags.value(
       "--load-format", "auto|dummy", "dummy fills the real plan with random weights", [&](const std::string& text) {
@@ -44,6 +55,8 @@ void add_device_flags(Flags& flags, ModelOptions& model) {
   flags.group("Device");
   flags.value("--device", "auto|cpu|cuda[:0,1]", "auto takes a GPU if there is one",
               [&](const std::string& text) { parse_device(text, model); });
+  flags.value("--device-ids", "", "",
+              [&](const std::string& text) { parse_device("cuda:" + replace_all(text, " ", ""), model); });
   flags.number("--threads", "CPU threads (one for each core)", model.placement.threads, 1, 4096);
   flags.value("--dtype", "auto|float32", "float32 is the plain, exact path; the others are the fast one",
               [&](const std::string& text) {
@@ -64,6 +77,7 @@ void add_memory_flags(Flags& flags, ModelOptions& model) {
               });
   flags.number("--gpu-memory-utilization", "The share of each GPU's memory to take (0.92)",
                model.placement.memory_utilization, 1e-3, 1.0);
+  flags.number("--device-memory-utilization", "", model.placement.memory_utilization, 1e-3, 1.0);
   flags.size("--kv-cache-memory-bytes", "The most for each rank's KV cache", model.memory.cache_bytes, kMaxBytes);
   flags.value("--kv-cache-dtype", "auto|fp8", "fp8 halves the cache, using the checkpoint's scales",
               [&](const std::string& text) {
@@ -73,12 +87,16 @@ void add_memory_flags(Flags& flags, ModelOptions& model) {
   flags.size("--max-num-seqs", "Sequences in a step (128 on CPU, 256 on GPU)", model.memory.sequences, 1 << 14);
   flags.size("--max-num-batched-tokens", "Tokens in a step (512 on CPU, 2048 or 8192 on GPU)", model.memory.step_tokens,
              1 << 20);
+  flags.size("--max-num-active-seqs", "", model.memory.sequences, 1 << 14);
+  flags.size("--max-num-scheduled-tokens", "", model.memory.step_tokens, 1 << 20);
   flags.enables("--enable-prefix-caching", "Reuse the KV of shared prefixes (on)", model.prefix_caching);
   flags.value("--scheduling-policy", "fcfs|priority", "priority serves the lowest `priority` first (fcfs)",
               [&](const std::string& text) {
                 require_one_of("--scheduling-policy", text, {"fcfs", "priority"});
                 model.priority_scheduling = text == "priority";
               });
+  flags.value("--step-timeout", "SECONDS", "A longer step fails every request and ends the program; 0 is none (300)",
+              [&](const std::string& text) { model.step_timeout = parse_number("--step-timeout", text, 0.0, 1e9); });
   flags.number("--seed", "For requests that have none (0; random in run)", model.seed, int64_t{0},
                std::numeric_limits<int64_t>::max());
 }
@@ -113,6 +131,7 @@ void add_server_flags(Flags& flags, ServerOptions& server) {
   flags.texts("--allowed-origins", "ORIGIN", "For CORS (*)", server.allowed_origins);
   flags.number("--max-logprobs", "-1 lifts the cap (20)", server.max_logprobs, -1, Config::kMaxSize);
   flags.size("--max-queued-requests", "More are told 429 (4096)", server.max_queued_requests, Config::kMaxSize);
+  flags.size("--max-num-queued-reqs", "", server.max_queued_requests, Config::kMaxSize);
   flags.number("--client-timeout", "Seconds that a client may stall (30)", server.client_timeout_seconds, 0.01, 1e6);
   flags.number("--shutdown-timeout", "Seconds that requests may run on after SIGTERM (25)", server.shutdown_seconds,
                0.0, 1e6);
@@ -124,35 +143,6 @@ void add_server_flags(Flags& flags, ServerOptions& server) {
   flags.enables("--enable-log-requests", "Log prompts and settings", server.log_requests);
   flags.disables("--disable-log-stats", "Log no throughput lines", server.log_stats);
   flags.disables("--disable-uvicorn-access-log", "Log no line for each request", server.log_access);
-}
-
-void add_unimplemented_flags(Flags& flags, Options& options) {
-  const auto declare = [&](std::string_view name, Arity arity, const std::function<void(const std::string&)>& take) {
-    if (arity == Arity::none) return flags.toggle(std::string(name), "", [take](bool on) { take(on ? "true" : ""); });
-    flags.list(std::string(name), arity, "", "", [take](const Flags::Values& values) { take(values.back()); });
-  };
-  for (const IgnoredFlag& flag : kIgnoredFlags) {
-    declare(flag.name, flag.arity, [&](const std::string&) {
-      options.notes.push_back(fmt::format("{} has no effect: {}", flag.name, flag.reason));
-    });
-  }
-  flags.value("--structured-outputs-config", "", "", [&](const std::string& text) {
-    for (const auto& [key, value] : parse_json_flag("--structured-outputs-config", text).members()) {
-      if (key == "reasoning_parser" && value.is_text()) {
-        options.text.chat.reasoning_parser = value.text();
-      } else if (key != "backend" && key != "disable_fallback" && value.json() != "false") {
-        fail_usage("--structured-outputs-config: {} is not supported. Requests can set their own", printable(key));
-      }
-    }
-    options.notes.emplace_back("--structured-outputs-config chooses no backend: grammars always run on llguidance");
-  });
-  for (const LackedFlag& flag : kLackedFlags) {
-    declare(flag.name, flag.arity, [&](const std::string& value) {
-      if (std::ranges::count(split(flag.harmless_values, ' '), value) == 0) {
-        fail_usage("{} is not supported: nibble has no {}", flag.name, flag.feature);
-      }
-    });
-  }
 }
 
 void add_own_flags(Flags& flags, Options& options) {
@@ -215,11 +205,15 @@ constexpr auto kCommands = std::to_array<CommandFacts>({
 });
 
 void read_environment(Options& options) {
+  apply_log_level(environment("VLLM_LOGGING_LEVEL"));
   if (const auto key = environment("VLLM_API_KEY"); !key.empty()) options.server.api_keys = {std::string(key)};
-  const std::string_view allow = environment("VLLM_ALLOW_LONG_MAX_MODEL_LEN");
+  const std::string allow = lower_case(trim(environment("VLLM_ALLOW_LONG_MAX_MODEL_LEN")));
   options.model.memory.allow_long_context = allow == "1" || allow == "true";
   if (const auto seconds = environment("VLLM_HTTP_TIMEOUT_KEEP_ALIVE"); !seconds.empty()) {
     options.server.keep_alive_seconds = parse_number("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", seconds, 0.01, 1e6);
+  }
+  if (const auto seconds = environment("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"); !seconds.empty()) {
+    options.model.step_timeout = parse_number("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", seconds, 0.0, 1e9);
   }
   if (const auto gibibytes = environment("VLLM_CPU_KVCACHE_SPACE"); !gibibytes.empty()) {
     options.model.memory.cpu_cache_bytes =
@@ -261,6 +255,12 @@ std::optional<Options> parse_options(std::vector<std::string> arguments) {
   flags.positional("MODEL", "A folder or a Hub id", options.model.location.model);
   flags.group("Options");
   flags.list("--help", Arity::none, "", "Print this; also -h", [&](const Flags::Values&) { wants_help = true; });
+  flags.value("--log-level", "LEVEL", "DEBUG, INFO, WARNING or ERROR (VLLM_LOGGING_LEVEL, or INFO)",
+              [](const std::string& text) {
+                require_one_of("--log-level", lower_case(text),
+                               {"notset", "debug", "info", "warning", "error", "critical"});
+                apply_log_level(text);
+              });
   add_own_flags(flags, options);
   if (options.command == Command::serve || options.command == Command::check) add_server_flags(flags, options.server);
   add_source_flags(flags, options.model);
@@ -279,6 +279,7 @@ std::optional<Options> parse_options(std::vector<std::string> arguments) {
     return std::nullopt;
   }
   take_positionals(positionals, flags, name);
+  check_unimplemented_variables(options);
   return options;
 }
 

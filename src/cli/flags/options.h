@@ -25,6 +25,7 @@ struct ModelOptions {
   bool prefix_caching = true;
   bool priority_scheduling = false;  // lowest `priority` first, in place of first come, first served
   std::optional<uint64_t> seed;
+  double step_timeout = 300;  // seconds, after which a step counts as stuck; 0 is no limit
 };
 
 struct TextOptions {

@@ -14,18 +14,33 @@
 namespace nibble {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, std::string_view>, 10> kShortForms = {{
+constexpr auto kShortForms = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"-dcp", "--decode-context-parallel-size"},
+    {"-pcp", "--prefill-context-parallel-size"},
     {"-tp", "--tensor-parallel-size"},
     {"-pp", "--pipeline-parallel-size"},
     {"-dp", "--data-parallel-size"},
+    {"-dpn", "--data-parallel-rank"},
+    {"-dpr", "--data-parallel-start-rank"},
+    {"-dpl", "--data-parallel-size-local"},
+    {"-dpa", "--data-parallel-address"},
+    {"-dpp", "--data-parallel-rpc-port"},
+    {"-dpb", "--data-parallel-backend"},
+    {"-dph", "--data-parallel-hybrid-lb"},
+    {"-dpe", "--data-parallel-external-lb"},
+    {"-dpm", "--data-parallel-multi-port-external-lb"},
+    {"-n", "--nnodes"},
+    {"-r", "--node-rank"},
+    {"-asc", "--api-server-count"},
+    {"-ac", "--attention-config"},
+    {"-dc", "--diffusion-config"},
     {"-ep", "--enable-expert-parallel"},
     {"-cc", "--compilation-config"},
     {"-q", "--quantization"},
     {"-sc", "--speculative-config"},
     {"-O", "--optimization-level"},
     {"-h", "--help"},
-}};
+});
 
 struct Given {
   const Flag* flag = nullptr;
@@ -61,6 +76,9 @@ const Flag* find_flag(std::string name, const Flags& flags) {
     if (flag.name.starts_with(name)) completions.push_back(flag.name);
   }
   if (completions.empty()) fail_usage("{} is not a flag of this command. --help lists them", printable(name));
+  // A prefix of a listed flag stays good when vLLM adds another like it.
+  const auto is_listed = [&](const std::string& full) { return !flags.find(positive_form(full))->help.empty(); };
+  if (std::ranges::count_if(completions, is_listed) == 1) std::erase_if(completions, std::not_fn(is_listed));
   if (completions.size() > 1) {
     std::ranges::sort(completions);
     fail_usage("{} could mean {}", printable(name), printable(fmt::format("{}", fmt::join(completions, " or "))));
@@ -78,8 +96,9 @@ Given read_name(std::string_view spelled, const Flags& flags) {
 void check_count(const Given& given) {
   const Flag& flag = *given.flag;
   if (flag.arity == Arity::none && (!given.values.empty() || given.member)) fail_usage("{} takes no value", flag.name);
-  if (flag.arity != Arity::none && given.values.empty()) fail_usage("{} needs a value", flag.name);
-  if (flag.arity == Arity::one && given.values.size() > 1) fail_usage("{} takes one value, not a list", flag.name);
+  const bool needs_value = given.member || flag.arity == Arity::one || flag.arity == Arity::many;
+  if (needs_value && given.values.empty()) fail_usage("{} needs a value", flag.name);
+  if (flag.arity != Arity::many && given.values.size() > 1) fail_usage("{} takes one value, not a list", flag.name);
 }
 
 Json json_or_text(const std::string& value) {
