@@ -2,10 +2,14 @@
 
 import json
 import math
+import os
+import pty
+import subprocess
 
 import pytest
 from checkpoints import logprobs, nibble
-from serving import CHECKPOINTS, TINY, Server
+from scripted import write_scripted_model
+from serving import CHECKPOINTS, NIBBLE, TINY, Server
 
 EXACT = ("--device", "cpu", "--dtype", "float32", "--threads", "1")
 
@@ -26,6 +30,25 @@ def test_run_gives_the_answers_that_the_server_gives():
     flags = ("--temperature", "0", "--max-tokens", "6", *EXACT)
     assert nibble("run", folder, "Hello", *flags).stdout.split() == first.split()
     assert nibble("run", folder, *flags, input="Hello\n\nMore\n").stdout.split() == f"{first}\n{second}".split()
+
+
+@pytest.mark.parametrize("on_terminal", [("stdout", "stderr"), ("stderr",)])
+def test_run_keeps_escape_codes_from_the_terminal(tmp_path, on_terminal):
+    answer = "b\x1b]0;title\x07 \x9b31m\x7f\té\nend"
+    template = "{# <think></think> #}{{ messages[0].content }}"
+    folder = write_scripted_model(
+        tmp_path, f"<think>a\x1b[2J \x9d0;</think>{answer}", template, ["<think>", "</think>"]
+    )
+    screen, terminal = pty.openpty()
+    streams = {"stdout": subprocess.PIPE} | dict.fromkeys(on_terminal, terminal)
+    command = [NIBBLE, "run", folder, "Hello", "--temperature", "0", "--log-level", "ERROR", *EXACT]
+    result = subprocess.run(command, **streams, check=True, timeout=120)
+    shown = os.read(screen, 4096).decode()
+    assert r"a\x1b[2J \xc2\x9d0;" in shown
+    if "stdout" in on_terminal:
+        assert r"b\x1b]0;title\x07 \xc2\x9b31m\x7f" + "\té\r\nend" in shown
+    else:
+        assert result.stdout.decode() == answer + "\n"
 
 
 def test_perplexity_agrees_with_the_server(tmp_path):
@@ -96,3 +119,13 @@ def test_an_unquantized_dummy_needs_only_the_config(copy):
     (folder / "model.safetensors").unlink()
     with Server(folder, "--load-format", "dummy") as server:
         assert len(server.tokens(max_tokens=4)) == 4
+
+
+@pytest.mark.parametrize("command", ["check", "run", "serve", "bench", "compare"])
+def test_no_command_repeats_the_escape_codes_of_a_config(copy, command):
+    checkpoint = copy("gptq-3bit").without_side_files()
+    checkpoint.quantization["quant_method"] = "new\x1b[2J\x9b2J"
+    result = nibble(command, checkpoint.save(), "--device", "cpu", *["--port", "0"] * (command == "serve"))
+    shown = result.stdout + result.stderr
+    assert r"new\x1b[2" in shown
+    assert "\x1b" not in shown and "\x9b" not in shown

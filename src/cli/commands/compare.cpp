@@ -140,7 +140,7 @@ void print_json(const Totals& totals, const std::optional<Distances>& distances)
     }
     report["matrix_caveat"] = distances->caveat.empty() ? Json() : Json(distances->caveat);
   }
-  std::cout << report.dump(2) << '\n';
+  std::cout << report.dump(2, ' ', true, Json::error_handler_t::replace) << '\n';
 }
 
 void print_text(const Totals& totals, const std::optional<Distances>& distances) {
@@ -162,7 +162,7 @@ void print_text(const Totals& totals, const std::optional<Distances>& distances)
                              100 * distances->median);
   }
   for (const MatrixDistance& matrix : distances->furthest) {
-    std::cout << fmt::format("  {:6.1f}%  {}\n", 100 * matrix.error, matrix.name);
+    std::cout << fmt::format("  {:6.1f}%  {}\n", 100 * matrix.error, printable(matrix.name));
   }
   if (!distances->caveat.empty()) {
     std::cout << fmt::format("These distances are meaningless here: {}. Judge by the KL divergence.\n",
