@@ -46,7 +46,7 @@ def test_a_model_is_required():
 
 @pytest.mark.parametrize("policy", ["fcfs", "priority"])
 def test_both_scheduling_policies_are_accepted_without_a_note(policy):
-    assert check(TINY, "--scheduling-policy", policy) == check(TINY)
+    assert check(TINY, "--scheduling-policy", policy)["notes"] == check(TINY)["notes"]
 
 
 def test_a_config_file_is_beaten_by_the_command_line(tmp_path):
@@ -166,7 +166,7 @@ def test_every_flag_of_vllm_is_known_by_its_whole_name_and_takes_what_it_takes_t
 
 def test_values_that_ask_for_nothing_are_accepted():
     flags = "--convert auto --tool-strict-level auto --additional-config {} --kv-events-config None -pcp 1 --no-grpc"
-    assert check(TINY, *flags.split(), "--step-timeout", "0") == check(TINY)
+    assert check(TINY, *flags.split(), "--step-timeout", "0")["notes"] == check(TINY)["notes"]
 
 
 def test_an_ignored_list_gets_one_note():

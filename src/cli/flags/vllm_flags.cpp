@@ -95,8 +95,9 @@ void check_unimplemented_variables(Options& options) {
     const std::string name = split(*entry, '=').front();
     if (name.starts_with("VLLM_") && std::ranges::count(kHonouredVariables, name) == 0) unused.push_back(name);
   }
-  if (!unused.empty())
+  if (!unused.empty()) {
     options.notes.push_back(fmt::format("these variables have no effect: {}", fmt::join(unused, ", ")));
+  }
 }
 
 }  // namespace nibble

@@ -7,8 +7,10 @@
 namespace nibble {
 namespace {
 
+constexpr size_t kIdleBytes = size_t{256} << 10;  // even an idle server has connections
+
 HttpError refuse_for_memory(size_t needed) {
-  const size_t most = largest_lease() / 16 * 15;  // even an idle server has connections
+  const size_t most = largest_lease() - kIdleBytes;
   if (needed <= most) return {429, "other requests hold the memory that this one needs; try again shortly"};
   return {413, fmt::format("the request may need {} of memory, and this server can spare {} for one. Send less, ask "
                            "for less, or give the server more memory",
