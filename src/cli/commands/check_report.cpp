@@ -69,8 +69,9 @@ class TextWriter {
           count_of(std::ssize(plan_.spec->decoder.layers), "layer"),
           plan_.binding ? fmt::format(", {} parameters", describe_parameters(plan_.binding->parameters)) : "");
     }
-    if (!plan_.quantization.empty())
+    if (!plan_.quantization.empty()) {
       text_ += fmt::format("{}   {}\n", painted(kBold, "Format"), printable(plan_.quantization));
+    }
     if (plan_.binding) {
       text_ += fmt::format("{}  {}, {:.2f} bits per weight\n", painted(kBold, "Weights"),
                            format_bytes(plan_.binding->stored_bytes), bits_per_weight(*plan_.binding));
