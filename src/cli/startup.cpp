@@ -96,7 +96,8 @@ std::optional<int> max_new_tokens_cap(const GenerationDefaults& defaults, const 
 RunningModel::RunningModel(const LoadPlan& plan, const ModelOptions& options)
     : model_(plan, options.placement, options.memory),
       engine_(model_, memory(),
-              {plan.spec->vocab, options.prefix_caching, options.priority_scheduling, options.seed.value_or(0)}) {}
+              {plan.spec->vocab, options.prefix_caching, options.priority_scheduling, options.seed.value_or(0),
+               options.step_timeout}) {}
 
 int follow(const Options& options, const MpiLaunch& launch) {
   set_log_level(LogLevel::error);

@@ -17,6 +17,8 @@
 #include <fstream>
 #include <system_error>
 
+#include "base/memory_budget.h"
+
 namespace nibble {
 namespace {
 
@@ -165,6 +167,7 @@ std::string WorkerProcess::run(std::string_view code, std::string_view input, st
       !send_all(socket_, input.data(), input.size()) || !receive_all(socket_, &result, sizeof result)) {
     report_death(processor_time);
   }
+  const MemoryLease lease(result.bytes);
   std::string text(result.bytes, '\0');
   if (!receive_all(socket_, text.data(), text.size())) report_death(processor_time);
   worn_ = result.worn != 0;
