@@ -1,16 +1,20 @@
 #include "text/grammar/gbnf.h"
 
+#include <algorithm>
+#include <cctype>
 #include <map>
 #include <vector>
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "base/utf8.h"
 #include "text/grammar/lexer.h"
 
 namespace nibble {
 namespace {
 
 constexpr size_t kMaxOperatorsInTerminal = 64;  // keeps a large grammar within check_grammar_cost
+constexpr std::string_view kAnyCharacter = "/(?s:.)/";
 
 bool is_name(std::string_view symbol) { return is_name_character(symbol[0], Notation::gbnf); }
 
@@ -26,14 +30,34 @@ struct Rule {
 
 using Rules = std::map<std::string_view, Rule>;
 
+bool is_closed(std::string_view symbol, char closer) {
+  size_t end = 1;
+  while (end < symbol.size() && symbol[end] != closer) end += symbol[end] == '\\' ? 2 : 1;
+  return end < symbol.size();
+}
+
+// Anything else would mean something in Lark, or be reported in Lark's terms.
+void check_symbol(std::string_view symbol, std::string_view rest) {
+  if (const size_t kind = std::string_view("\"[{").find(symbol[0]); kind != std::string_view::npos) {
+    const char closer = "\"]}"[kind];
+    if (!is_closed(symbol, closer)) fail("the grammar lacks a closing {} after '{}'", closer, printable(symbol, 40));
+    if (closer != '}' || symbol.find_first_not_of("0123456789, \t", 1) == symbol.size() - 1) return;
+  } else if (is_name(symbol) || symbol == kGbnfDefines || contains(".()|*+?", symbol)) {
+    return;
+  }
+  fail("the grammar is not valid GBNF at '{}'", printable(to_valid_utf8(rest.substr(0, 40))));
+}
+
 Rules read_rules(std::string_view text) {
   std::vector<std::string_view> symbols;
   while (!symbols.emplace_back(take_symbol(text, Notation::gbnf)).empty()) {
+    check_symbol(symbols.back(), {symbols.back().data(), symbols.back().size() + text.size()});
   }
   Rules rules;
   Rule* rule = nullptr;
   for (size_t i = 0; i + 1 < symbols.size(); ++i) {
-    if (symbols[i + 1] == kGbnfDefines) {
+    if (symbols[i] == kGbnfDefines) fail("the grammar has a '::=' without a rule's name before it");
+    if (symbols[i + 1] == kGbnfDefines && is_name(symbols[i])) {
       if (rules.contains(symbols[i])) fail("the grammar defines '{}' twice", printable(symbols[i]));
       rule = &rules.emplace(symbols[i], Rule{.number = i}).first->second;
       ++i;
@@ -75,26 +99,50 @@ std::string lark_name(const Rule& rule) {
   return fmt::format("{}_{}", rule.is_terminal() ? "RULE" : "rule", rule.number);
 }
 
-// Escapes are the same in both, but Rust's classes nest and have operators.
-std::string lark_regex(std::string_view symbol, std::string_view needs_escape) {
-  std::string regex;
-  for (size_t i = 1; i + 1 < symbol.size(); ++i) {
-    if (symbol[i] == '\\') {
-      regex += symbol.substr(i++, 2);
-    } else if (needs_escape.find(symbol[i]) != std::string_view::npos || symbol[i] == '\n' || symbol[i] == '/') {
-      regex += fmt::format("\\x{:02x}", static_cast<int>(symbol[i]));
-    } else {
-      regex += symbol[i];
+// Takes one character of a string or a class, and spells it for Rust. Escapes that begin with a letter are the same.
+std::string take_regex_character(std::string_view& text) {
+  const bool escaped = text[0] == '\\';
+  if (escaped) text.remove_prefix(1);
+  const char first = text[0];
+  size_t size = std::max<size_t>(character_length(text), 1);
+  const bool named = escaped && std::isalnum(static_cast<unsigned char>(first)) != 0;
+  if (const size_t width = std::string_view("xuU").find(first); named && width != std::string_view::npos) {
+    size += size_t{2} << width;
+    if (std::min(text.find_first_not_of("0123456789abcdefABCDEF", 1), text.size()) < size) {
+      fail("the grammar has a '\\{}' that is not followed by {} hexadecimal digits", first, size - 1);
     }
   }
-  return regex;
+  const std::string_view character = text.substr(0, size);
+  text.remove_prefix(size);
+  if (contains("\\/\n.+*?()|[]{}^$&~-", {&first, 1})) return fmt::format("\\x{:02x}", static_cast<int>(first));
+  return fmt::format("{}{}", named ? "\\" : "", character);
+}
+
+std::string lark_string(std::string_view text) {
+  std::string regex;
+  while (!text.empty()) regex += take_regex_character(text);
+  return regex.empty() ? "\"\"" : "/" + regex + "/";
+}
+
+std::string lark_class(std::string_view text) {
+  if (text.empty()) fail("the grammar has an empty class, '[]', which nothing matches");
+  if (text == "^") return std::string(kAnyCharacter);
+  std::string regex = text.starts_with('^') ? "^" : "";
+  text.remove_prefix(regex.size());
+  while (!text.empty()) {
+    regex += take_regex_character(text);
+    if (text.size() < 2 || text[0] != '-') continue;
+    text.remove_prefix(1);
+    regex += "-" + take_regex_character(text);
+  }
+  return "/[" + regex + "]/";
 }
 
 std::string lark_symbol(std::string_view symbol, Rules& rules) {
   if (is_name(symbol)) return lark_name(rule_named(rules, symbol));
-  if (symbol == ".") return "/(?s:.)/";
-  if (symbol[0] == '[') return "/[" + lark_regex(symbol, "[&~") + "]/";
-  if (symbol[0] == '"' && symbol.size() > 2) return "/" + lark_regex(symbol, ".+*?()|[]{}^$") + "/";
+  if (symbol == ".") return std::string(kAnyCharacter);
+  if (symbol[0] == '[') return lark_class(symbol.substr(1, symbol.size() - 2));
+  if (symbol[0] == '"') return lark_string(symbol.substr(1, symbol.size() - 2));
   return std::string(symbol);
 }
 
