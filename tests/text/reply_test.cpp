@@ -4,53 +4,10 @@
 #include <random>
 
 #include "base/utf8.h"
-#include "text/printers.h"
-#include "text/reply/reply_parser.h"
+#include "text/reply_cases.h"
 
-namespace nibble {
+namespace nibble::testing {
 namespace {
-
-const auto kTools = std::make_shared<const Json>(Json::parse(R"([
-  {"function": {"name": "f", "parameters": {"$defs": {"Name": {"type": "string"}}, "properties": {
-    "s": {"type": "string"}, "n": {"type": "integer"}, "list": {"type": "array"}, "ref": {"$ref": "#/$defs/Name"},
-    "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}}},
-  {"function": {"name": "g"}}])"));
-
-using Kind = ReplyEvent::Kind;
-
-// A reply's events, kind by kind.
-struct Message {
-  std::string reasoning;
-  std::string content;
-  std::vector<ToolCall> calls;
-};
-
-bool operator==(const Reply& reply, const Message& message) {
-  return reply.joined(Kind::reasoning) == message.reasoning && reply.joined(Kind::content) == message.content &&
-         reply.calls() == message.calls;
-}
-
-void PrintTo(const Message& message, std::ostream* out) {
-  *out << "reasoning [" << message.reasoning << "] content [" << message.content << "]";
-  for (const ToolCall& call : message.calls) *out << " " << call.name << call.arguments;
-}
-
-struct Case {
-  std::string_view sign;  // of the markup, as a template would show it
-  std::string text;
-  Message expected;
-  std::string_view prompt_end = "<|start|>assistant";
-};
-
-const ToolCall kF{"f", R"({"s": "12", "n": 12})"};
-const ToolCall kG{"g", "{}"};
-constexpr std::string_view kTagged = "<tool_call> </think>";
-constexpr std::string_view kKeyValue = "<tool_call> <arg_key> </think>";
-constexpr std::string_view kParameters = "<tool_call> <parameter= </think>";
-constexpr std::string_view kBraced = "<|tool_call> <channel|>";
-constexpr std::string_view kBare = "ipython";
-constexpr std::string_view kPrefixed = "[TOOL_CALLS] [THINK]";
-constexpr std::string_view kHarmony = "<|channel|>";
 
 std::vector<Case> cases() {
   return {
@@ -121,7 +78,16 @@ std::vector<Case> cases() {
       {kPrefixed,
        R"([THINK]hm[/THINK]So[TOOL_CALLS]f[ARGS]{"s": "12", "n": 12}[TOOL_CALLS]g[CALL_ID]abcdefghi[ARGS]{})",
        {"hm", "So", {kF, kG}}},
-      {"<｜tool▁calls▁begin｜>",
+      {kFunctools, R"(functools[{"name": "f", "arguments": {"s": "12", "n": 12}}, {"name": "g"}])", {"", "", {kF, kG}}},
+      {kFunctools,
+       R"(So <|tool_call|>[{"name": "f", "parameters": {"list": [1]}}]<|/tool_call|> Done.)",
+       {"", "SoDone.", {{"f", R"({"list": [1]})"}}}},
+      {kSeparated,
+       "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n{\"s\": \"12\", \"n\": 12}\n```"
+       "<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>g\n```json\n{}\n```<｜tool▁call▁end｜>"
+       "<｜tool▁calls▁end｜>",
+       {"", "", {kF, kG}}},
+      {kSeparated,
        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>g<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
        {"", "", {kG}}},
       {kHarmony,
@@ -139,34 +105,7 @@ std::vector<Case> cases() {
   };
 }
 
-ReplyRules rules_for(const Case& one) {
-  const Markup markup = choose_markup(one.sign, nullptr, "", "");
-  return {.markup = markup, .start = reply_start(markup, one.prompt_end), .tools = kTools};
-}
-
-Reply parse(const ReplyRules& rules, std::string_view text, std::mt19937* cuts = nullptr, bool cut_short = false) {
-  const auto parser = make_reply_parser(rules);
-  const size_t longest = cuts != nullptr ? 1 + (*cuts)() % 24 : 0;
-  Reply reply;
-  std::string bytes;
-  while (!text.empty()) {
-    const std::string_view piece = text.substr(0, cuts != nullptr ? 1 + (*cuts)() % longest : text.size());
-    text.remove_prefix(piece.size());
-    reply += parser->push(take_whole_characters(bytes.append(piece)));
-  }
-  return reply += parser->finish(cut_short);
-}
-
-TEST(ReplyParser, ReadsEachSyntaxHoweverItIsCut) {
-  std::mt19937 random(1);
-  for (const Case& one : cases()) {
-    SCOPED_TRACE(one.text);
-    EXPECT_EQ(parse(rules_for(one), one.text), one.expected);
-    for (int round = 0; round < 30; ++round) {
-      ASSERT_EQ(parse(rules_for(one), one.text, &random), parse(rules_for(one), one.text));
-    }
-  }
-}
+TEST(ReplyParser, ReadsEachSyntaxHoweverItIsCut) { expect_replies(cases()); }
 
 TEST(ReplyParser, DamagedRepliesDoNotDependOnTheCutsEither) {
   std::mt19937 random(2);
@@ -217,6 +156,16 @@ TEST(ReplyParser, LooksForNoMarkupInShapedOutput) {
             (Message{"", "", {kG, kG}}));
 }
 
+TEST(ReplyParser, CallsMayTakeThePlaceOfShapedOutput) {
+  ReplyRules rules = rules_for({kKeyValue});
+  rules.form = ReplyForm::verbatim;
+  const std::string call = "<tool_call>g</tool_call>";
+  expect_reply(rules, "<think>hm</think>\n" + call + call, {"hm", "", {kG, kG}});
+  expect_reply(rules, "\"" + call + "\"", {"", "\"" + call + "\""});
+  rules.markup.calls = &kBareCalls;
+  expect_reply(rules, "[g()]", {"", "", {kG}});
+}
+
 TEST(ReplyParser, AListOfCallsThatIsCutShortKeepsTheWholeOnes) {
   ReplyRules rules = rules_for({kBraced});
   rules.form = ReplyForm::call_list;
@@ -235,11 +184,46 @@ TEST(ReplyParser, SurvivesFloodsOfMarkersAndBrackets) {
   }
 }
 
+TEST(ReplyParser, ANamedParserFindsReasoningWithoutItsOpener) {
+  for (const char* name : {"deepseek_r1", "qwen3"}) {
+    ReplyRules rules{.markup = choose_markup(kTagged, nullptr, "", name), .tools = kTools};
+    expect_reply(rules, "hm\n</think>\n\nYes.", {"hm", "Yes."});
+    expect_reply(rules, "<think>hm</think>Yes.", {"hm", "Yes."});
+    expect_reply(rules, "Yes.", {"", "Yes."});
+    expect_reply(rules, R"(So <tool_call>{"name": "f", "arguments": {"s": "</think>"}}</tool_call>)",
+                 {"", "So", {{"f", R"({"s": "</think>"})"}}});
+    EXPECT_EQ(parse(rules, "hm, if", nullptr, true), (Message{"hm, if"}));
+    rules.start = ReplyStart::content;
+    EXPECT_EQ(make_reply_parser(rules)->push("It ends in </think>."), (Message{"", "It ends in </think>."}));
+    rules = {.markup = rules.markup, .form = ReplyForm::verbatim};
+    EXPECT_EQ(make_reply_parser(rules)->push("[1"), (Message{"", "[1"}));
+  }
+}
+
+TEST(ReplyParser, AContinuedMessageGoesOnWhereItStopped) {
+  const auto continued = [](std::string_view sign, const std::string& before, const std::string& begun) {
+    const Markup markup = choose_markup(sign, nullptr, "", "");
+    return ReplyRules{.markup = markup, .start = reply_start(markup, before + begun, begun), .continues = true};
+  };
+  const Message reasoning{" on", "Yes."};
+  const Message content{"", " on</think>Yes."};
+  expect_reply(continued(kTagged, "<turn>", "<think>\nI go"), " on</think>Yes.", reasoning);
+  expect_reply(continued(kTagged, "<turn><think>\n\n</think>\n\n", "<think>I go"), " on</think>Yes.", reasoning);
+  expect_reply(continued(kTagged, "<turn><think>\n", "I go"), " on</think>Yes.", reasoning);
+  expect_reply(continued(kPrefixed, "[/INST]", "[THINK]I go"), " on[/THINK]Yes.", reasoning);
+  expect_reply(continued(kBraced, "<turn>", "So <|channel>thought\nI go"), " on<channel|>Yes.", reasoning);
+  expect_reply(continued(kTagged, "<turn>", "<think>hm</think>I go"), " on</think>Yes.", content);
+  expect_reply(continued(kTagged, "What is <think>?<turn>", "I go"), " on</think>Yes.", content);
+  expect_reply(continued(kTagged, "<turn>", "The tag <think>"), " on</think>Yes.", content);
+}
+
 TEST(Markup, FlagsOverrideTheModel) {
   EXPECT_EQ(choose_markup(kTagged, nullptr, "qwen3_coder", "").calls, &kParameterCalls);
+  EXPECT_EQ(choose_markup(kTagged, nullptr, "deepseek_v3", "").calls, &kSeparatedCalls);
+  EXPECT_EQ(choose_markup(kTagged, nullptr, "phi4_mini_json", "").calls, &kFunctoolsCalls);
   EXPECT_FALSE(choose_markup(kTagged, nullptr, "", "none").has_reasoning());
   EXPECT_TRUE(choose_markup("", nullptr, "openai", "").harmony);
 }
 
 }  // namespace
-}  // namespace nibble
+}  // namespace nibble::testing

@@ -1,6 +1,7 @@
 #include "text/reply/literal_reader.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <nlohmann/json.hpp>
 
@@ -20,6 +21,7 @@ bool LiteralReader::next_is(std::string_view marker) const { return trim_left(te
 bool LiteralReader::take(std::string_view marker) {
   if (!next_is(marker)) return false;
   text_ = trim_left(text_).substr(marker.size());
+  after_bracket_ = marker == "}" || marker == "]" || marker == ")";
   return true;
 }
 
@@ -31,48 +33,73 @@ std::optional<std::string_view> LiteralReader::take_until(std::string_view marke
   return before;
 }
 
-std::string_view LiteralReader::take_name() {
+std::string_view LiteralReader::take_name() { return take_run(" \t\r\n<>[]{}()=,;\"'`"); }
+
+std::string_view LiteralReader::take_run(std::string_view ends) {
   text_ = trim_left(text_);
-  const std::string_view name = text_.substr(0, text_.find_first_of(" \t\r\n<>[]{}()=,;\"'"));
-  text_.remove_prefix(name.size());
-  return name;
+  const std::string_view run = text_.substr(0, text_.find_first_of(ends));
+  text_.remove_prefix(run.size());
+  return trim_right(run);
 }
 
 std::optional<Json> LiteralReader::take_value(int depth) {
   if (depth > kMaxDepth) return std::nullopt;
-  if (take("{")) return take_object(depth);
+  if (take("{")) return take_object("}", depth);
   if (take("[")) return take_list("]", depth);
   if (take("(")) return take_list(")", depth);
-  if (!next_is("\"") && !next_is("'") && !next_is(kQuoteToken)) return take_word();
+  if (!next_is_quote()) return take_word();
   std::optional<std::string> text = take_string();
   return text ? std::optional<Json>(std::move(*text)) : std::nullopt;
+}
+
+bool LiteralReader::next_is_quote() const { return next_is("\"") || next_is("'") || next_is(kQuoteToken); }
+
+bool LiteralReader::take_close(std::string_view close) {
+  if (take(close)) return true;
+  if (!lenient_) return false;
+  const std::string_view rest = text_.substr(std::min(text_.find_first_not_of(" \t\r\n}])"), text_.size()));
+  // A reply that ends in a number or a string may have been meant to go on.
+  if (rest.empty()) return !trim(text_).empty() || after_bracket_;
+  constexpr std::array kEnds = {"</",  "<tool_call", "<|tool_call",  "<|python_end|>",
+                                "<|/", "<｜",        "[TOOL_CALLS]", "```"};
+  return std::ranges::any_of(kEnds, [&](const char* end) { return rest.starts_with(end); });
 }
 
 std::optional<Json> LiteralReader::take_list(std::string_view close, int depth) {
   Json list = Json::array();
   while (!take(close)) {
     std::optional<Json> item = take_value(depth + 1);
-    if (!item || (!take(",") && !next_is(close))) return std::nullopt;
+    if (!item) return std::nullopt;
     list.push_back(std::move(*item));
+    if (take_close(close)) break;
+    if (!take(",")) return std::nullopt;
   }
   return std::optional<Json>(std::in_place, std::move(list));
 }
 
-std::optional<Json> LiteralReader::take_object(int depth) {
+std::optional<Json> LiteralReader::take_object(std::string_view close, int depth) {
   Json object = Json::object();
-  while (!take("}")) {
-    std::optional<std::string> key;
-    if (next_is("\"") || next_is("'") || next_is(kQuoteToken)) {
-      key = take_string();
-      if (!take(":")) return std::nullopt;
-    } else if (const auto bare = take_until(":"); bare && bare->find_first_of("{},<") == std::string_view::npos) {
-      key = trim(*bare);
-    }
-    std::optional<Json> value = key ? take_value(depth + 1) : std::nullopt;
-    if (!key || !value || (!take(",") && !next_is("}"))) return std::nullopt;
+  while (!take(close)) {
+    const bool bare = !next_is_quote();
+    const std::optional<std::string> key = bare ? std::string(take_run(":={}(),<\"")) : take_string();
+    if (!key || (bare && key->empty())) return std::nullopt;
+    // After '=', as in Python, a word without quotes would be a variable.
+    const bool colon = take(":");
+    if (!colon && !take("=")) return std::nullopt;
+    std::optional<Json> value = lenient_ && bare && colon ? take_unquoted(depth + 1) : take_value(depth + 1);
+    if (!value) return std::nullopt;
     object[*key] = std::move(*value);
+    if (take_close(close)) break;
+    if (!take(",")) return std::nullopt;
   }
   return std::optional<Json>(std::in_place, std::move(object));
+}
+
+std::optional<Json> LiteralReader::take_unquoted(int depth) {
+  if (next_is_quote() || next_is("{") || next_is("[") || next_is("(")) return take_value(depth);
+  const std::string_view run = take_run("{}[](),<\"\n");
+  if (run.empty() || run == "...") return std::nullopt;
+  return std::optional<Json>(std::in_place, read_literal(run).value_or(Json(run)));
 }
 
 std::optional<std::string> LiteralReader::take_string() {

@@ -1,6 +1,7 @@
 #include "text/reply/markup.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <string>
 
 #include "base/error.h"
@@ -8,10 +9,6 @@
 
 namespace nibble {
 namespace {
-
-constexpr ReasoningSyntax kThinkTags{"<think>", "</think>"};
-constexpr ReasoningSyntax kThinkBrackets{"[THINK]", "[/THINK]"};
-constexpr ReasoningSyntax kThoughtChannel{"<|channel>thought", "<channel|>", true};
 
 // A null syntax stands for Harmony.
 template <class Syntax>
@@ -30,10 +27,11 @@ const std::vector<Known<CallSyntax>>& known_calls() {
       {&kParameterCalls, {"<parameter="}, {"qwen3_coder", "qwen3_xml"}},
       {&kHermesCalls, {"<tool_call>"}, {"hermes"}},
       {&kPrefixedCalls, {"[TOOL_CALLS]"}, {"mistral"}},
-      {&kSeparatedCalls, {"<｜tool▁calls▁begin｜>"}, {"deepseek_v31"}},
+      {&kSeparatedCalls, {"<｜tool▁calls▁begin｜>"}, {"deepseek_v3", "deepseek_v31"}},
       {&kBareCalls,
        {"<|python_tag|>", "<|python_start|>", "ipython"},
        {"llama3_json", "llama4_json", "llama4_pythonic", "pythonic"}},
+      {&kFunctoolsCalls, {"functools[", "<|tool_call|>"}, {"phi4_mini_json"}},
   };
   return kKnown;
 }
@@ -42,7 +40,8 @@ const std::vector<Known<ReasoningSyntax>>& known_reasoning() {
   static const std::vector<Known<ReasoningSyntax>> kKnown = {
       {nullptr, {harmony_markers::kChannel}, {"openai_gptoss"}},
       {&kThoughtChannel, {"<channel|>"}, {"gemma4"}},
-      {&kThinkTags, {"</think>", "<think>"}, {"qwen3", "deepseek_r1", "deepseek_v3", "glm45", "poolside_v1"}},
+      {&kThinkTags, {"</think>", "<think>"}, {"deepseek_v3", "poolside_v1"}},
+      {&kImpliedThinkTags, {}, {"qwen3", "deepseek_r1", "glm45", "glm47"}},
       {&kThinkBrackets, {"[THINK]"}, {"mistral"}},
   };
   return kKnown;
@@ -77,6 +76,19 @@ const Known<Syntax>* find_by_signs(const std::vector<Known<Syntax>>& table, std:
   return nullptr;
 }
 
+// An opener elsewhere in the prompt, or in the middle of an answer, is only talk of one.
+bool continues_reasoning(const ReasoningSyntax& syntax, std::string_view prompt, std::string_view begun) {
+  const size_t close = begun.rfind(syntax.close);
+  if (syntax.anywhere) {
+    const size_t open = begun.rfind(syntax.open_token());
+    if (open != std::string_view::npos) return close == std::string_view::npos || close < open;
+  }
+  if (close != std::string_view::npos) return false;
+  if (begun.starts_with(syntax.open)) return true;
+  // The template may have opened it.
+  return prompt.ends_with(begun) && trim_right(prompt.substr(0, prompt.size() - begun.size())).ends_with(syntax.open);
+}
+
 }  // namespace
 
 std::vector<int32_t> Markup::marker_tokens(const Tokenizer& tokenizer, bool with_calls) const {
@@ -84,12 +96,14 @@ std::vector<int32_t> Markup::marker_tokens(const Tokenizer& tokenizer, bool with
   std::vector<std::string_view> markers;
   if (harmony) markers = {kStart, kChannel, kConstrain, kMessage, kEnd, kCall, kReturn};
   if (reasoning != nullptr) {
-    markers.push_back(reasoning->open.substr(0, reasoning->open.find_first_of(">]") + 1));
+    markers.push_back(reasoning->open_token());
     markers.push_back(reasoning->close);
   }
   if (calls != nullptr && with_calls) {
     markers.push_back(calls->close);
     markers.insert(markers.end(), calls->opens.begin(), calls->opens.end());
+    markers.insert(markers.end(), calls->other_opens.begin(), calls->other_opens.end());
+    markers.insert(markers.end(), calls->other_closes.begin(), calls->other_closes.end());
     markers.insert(markers.end(), calls->inner_markers.begin(), calls->inner_markers.end());
   }
   std::vector<int32_t> tokens;
@@ -113,11 +127,25 @@ Markup choose_markup(std::string_view template_source, const Tokenizer* tokenize
           .calls = calls != nullptr ? calls->syntax : nullptr};
 }
 
-ReplyStart reply_start(const Markup& markup, std::string_view prompt) {
+ReplyStart reply_start(const Markup& markup, std::string_view prompt, std::string_view begun) {
   prompt = trim_right(prompt);
   if (markup.harmony) return prompt.ends_with("<|start|>assistant") ? ReplyStart::undecided : ReplyStart::content;
   if (markup.reasoning == nullptr || prompt.ends_with(markup.reasoning->close)) return ReplyStart::content;
+  if (!trim(begun).empty()) {
+    return continues_reasoning(*markup.reasoning, prompt, trim(begun)) ? ReplyStart::reasoning : ReplyStart::content;
+  }
   return prompt.ends_with(markup.reasoning->open) ? ReplyStart::reasoning : ReplyStart::undecided;
+}
+
+std::string final_message_text(const Json& messages) {
+  if (messages.empty() || !messages.back().contains("content")) return "";
+  const Json& content = messages.back()["content"];
+  if (content.is_string()) return content;
+  std::string text;
+  for (const Json& part : content) {
+    if (part.contains("text") && part["text"].is_string()) text += part["text"].get_ref<const std::string&>();
+  }
+  return text;
 }
 
 }  // namespace nibble

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <vector>
 
+#include "base/json.h"
 #include "text/reply/call_syntax.h"
 #include "text/tokenizer.h"
 
@@ -13,7 +15,18 @@ struct ReasoningSyntax {
   std::string_view open;
   std::string_view close;
   bool anywhere = false;  // otherwise only at the start of a reply
+  bool may_skip_open = false;
+
+  // The opener is a token, which a word may follow.
+  std::string_view open_token() const { return open.substr(0, open.find_first_of(">]") + 1); }
+  std::string_view label() const { return open.substr(open_token().size()); }
 };
+
+inline constexpr ReasoningSyntax kThinkTags{"<think>", "</think>"};
+// An answer is held back until it is known not to be reasoning, so this is only for those who name such a parser.
+inline constexpr ReasoningSyntax kImpliedThinkTags{.open = "<think>", .close = "</think>", .may_skip_open = true};
+inline constexpr ReasoningSyntax kThinkBrackets{"[THINK]", "[/THINK]"};
+inline constexpr ReasoningSyntax kThoughtChannel{.open = "<|channel>thought", .close = "<channel|>", .anywhere = true};
 
 // In the Harmony format a reply is a series of messages, each with a header that names its channel.
 namespace harmony_markers {
@@ -45,6 +58,9 @@ Markup choose_markup(std::string_view template_source, const Tokenizer* tokenize
 // Where a prompt leaves the model.
 enum class ReplyStart : uint8_t { undecided, reasoning, content };
 
-ReplyStart reply_start(const Markup& markup, std::string_view prompt);
+// `begun` is the text of the message that the reply continues, if it does.
+ReplyStart reply_start(const Markup& markup, std::string_view prompt, std::string_view begun = "");
+// That text, from a conversation's messages.
+std::string final_message_text(const Json& messages);
 
 }  // namespace nibble

@@ -41,6 +41,7 @@ void OutputProcessor::add_events(const Reply& reply) {
   using Kind = ReplyEvent::Kind;
   for (const auto& [kind, text] : reply.events) {
     if (kind == Kind::call) ++calls_;
+    if (kind == Kind::reasoning) has_reasoning_ = true;
     if (kind == Kind::reasoning && !rules_.options.include_reasoning) continue;
     if ((kind == Kind::call || kind == Kind::arguments) && calls_ > 1 && !rules_.options.parallel_calls) continue;
     output_.reply.add(kind, text);
@@ -52,6 +53,7 @@ void OutputProcessor::finish(ReplyEnd end) {
   if (stops_.hit()) end = {FinishReason::stop, *stops_.hit()};
   add_events(parser_->push(stops_.finish()));
   add_events(parser_->finish(end.reason == FinishReason::length));
+  if (!has_reasoning_) usage_.reasoning_tokens = 0;  // what lacked an opener turned out to be the answer
   if (end.reason == FinishReason::stop && calls_ > 0) end.reason = FinishReason::tool_calls;
   finish_reason_ = end.reason;
   output_.reply.end = std::move(end);

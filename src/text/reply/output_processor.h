@@ -74,6 +74,7 @@ class OutputProcessor {
   ChoiceOutput output_;
   Usage usage_;
   int calls_ = 0;
+  bool has_reasoning_ = false;
   std::optional<FinishReason> finish_reason_;
 };
 

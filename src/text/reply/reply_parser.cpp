@@ -1,11 +1,16 @@
 #include "text/reply/reply_parser.h"
 
 #include <algorithm>
+#include <cctype>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <utility>
 
 #include "base/strings.h"
+#include "text/reply/call_finder.h"
+#include "text/reply/call_reader.h"
 #include "text/reply/literal_reader.h"
+#include "text/reply/tool_schema.h"
 #include "text/templates/python_text.h"
 
 namespace nibble {
@@ -27,7 +32,8 @@ MarkerMatch find_marker(std::string_view text, const std::vector<std::string_vie
   for (const std::string_view marker : markers) {
     if (marker.empty()) continue;
     first.partial = std::max(first.partial, partial_marker_length(text, marker));
-    if (const size_t at = text.find(marker); at < first.at) {
+    const std::string_view earlier = first.at == kNowhere ? text : text.substr(0, first.at + marker.size());
+    if (const size_t at = earlier.find(marker); at < first.at) {
       first.at = at;
       first.marker = marker;
     }
@@ -95,7 +101,7 @@ class SteppingParser : public ReplyParser {
       if (!scanner_.is_outside_string(next) || next != '}' || scanner_.depth() > 1) continue;
       std::string_view object = std::string_view(pending_).substr(0, scanned_);
       object.remove_prefix(std::min(object.find('{'), object.size()));
-      const std::vector<ToolCall> calls = kHermesCalls.read(object, Json());
+      const std::vector<ToolCall> calls = read_calls(object, Json(), false);
       if (calls.empty()) continue;
       out_.add_calls(calls);
       take(std::exchange(scanned_, 0));
@@ -110,28 +116,34 @@ class SteppingParser : public ReplyParser {
   bool listed_ = false;
 };
 
+bool is_word_character(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
+
 // Reasoning and calls are spans between markers, and the rest is content.
 class SpanParser final : public SteppingParser {
  public:
-  explicit SpanParser(const ReplyRules& rules)
-      : SteppingParser(rules),
-        reasoning_(rules.markup.reasoning),
-        calls_(rules.tools && rules.form == ReplyForm::free ? rules.markup.calls : nullptr),
-        state_(rules.start == ReplyStart::reasoning ? State::reasoning : State::start),
-        after_markup_(rules.start == ReplyStart::reasoning) {}
+  explicit SpanParser(const ReplyRules& rules) : SteppingParser(rules), reasoning_(rules.markup.reasoning) {
+    const bool may_call = rules.form == ReplyForm::free || rules.form == ReplyForm::verbatim;
+    if (rules.tools && may_call && rules.markup.calls != nullptr) {
+      calls_.emplace(*rules.markup.calls, *rules.tools);
+    }
+    if (rules.continues) {
+      state_ = rules.start == ReplyStart::reasoning ? State::reasoning : State::first_content;
+    } else if (rules.start == ReplyStart::reasoning) {
+      pass_markup(0, State::reasoning, reasoning_->open);
+    }
+  }
 
-  bool in_reasoning() const override { return state_ == State::reasoning; }
+  bool in_reasoning() const override { return state_ == State::reasoning || state_ == State::unopened; }
 
  private:
-  enum class State : uint8_t { start, reasoning, first_content, content, call };
+  // `unopened` is text that a closer would show to have been reasoning.
+  enum class State : uint8_t { start, unopened, reasoning, first_content, content, call };
 
   bool step() override {
-    if (after_markup_) {
-      take(pending_.size() - trim_left(pending_).size());
-      after_markup_ = pending_.empty();
-    }
+    if (after_markup_) return step_after_markup();
     switch (state_) {
       case State::start: return step_start();
+      case State::unopened: return step_unopened();
       case State::reasoning: return step_reasoning();
       case State::first_content: return step_first_content();
       case State::content: return rules_.form == ReplyForm::free ? step_content() : step_shaped();
@@ -145,97 +157,149 @@ class SpanParser final : public SteppingParser {
     return true;
   }
 
-  bool pass_markup(size_t size, State next) {
+  // `optional` is markup that is dropped too if it comes next, such as the same marker again.
+  bool pass_markup(size_t size, State next, std::string_view optional = "") {
     take(size);
     after_markup_ = true;
+    optional_markup_ = optional;
+    last_content_ = '\n';
     return enter(next);
+  }
+
+  bool close_reasoning(size_t size) {
+    return pass_markup(size, State::first_content, rules_.form == ReplyForm::free ? reasoning_->close : "");
+  }
+
+  bool step_after_markup() {
+    take(pending_.size() - trim_left(pending_).size());
+    if (!optional_markup_.empty() && pending_.starts_with(optional_markup_)) {
+      return pass_markup(optional_markup_.size(), state_);
+    }
+    after_markup_ = !ended_ && optional_markup_.starts_with(pending_);
+    return !after_markup_;
   }
 
   bool step_start() {
     if (reasoning_ == nullptr) return enter(State::first_content);
     const std::string_view text = trim_left(pending_);
     const size_t skipped = pending_.size() - text.size();
-    if (text.starts_with(reasoning_->open)) return pass_markup(skipped + reasoning_->open.size(), State::reasoning);
-    if (text.starts_with(reasoning_->close)) {
-      return pass_markup(skipped + reasoning_->close.size(), State::first_content);
+    const std::string_view open = rules_.form == ReplyForm::free ? reasoning_->open_token() : reasoning_->open;
+    if (text.starts_with(open)) {
+      return pass_markup(skipped + open.size(), State::reasoning, reasoning_->open.substr(open.size()));
     }
-    const bool undecided = reasoning_->open.starts_with(text) || reasoning_->close.starts_with(text);
-    return (ended_ || !undecided) && enter(State::first_content);
+    if (text.starts_with(reasoning_->close)) return close_reasoning(skipped + reasoning_->close.size());
+    if (!ended_ && (open.starts_with(text) || reasoning_->close.starts_with(text))) return false;
+    if (rules_.start != ReplyStart::undecided || rules_.form != ReplyForm::free) return enter(State::first_content);
+    if (reasoning_->label().empty()) {
+      const bool is_json = text.starts_with('{') || text.starts_with('[');
+      return enter(reasoning_->may_skip_open && !is_json ? State::unopened : State::first_content);
+    }
+    const std::string label_line = std::string(reasoning_->label()) + "\n";
+    if (text.starts_with(label_line)) return enter(State::unopened);
+    return (ended_ || !label_line.starts_with(text)) && enter(State::first_content);
+  }
+
+  bool step_unopened() {
+    std::vector<std::string_view> markers = calls_ ? calls_->openers() : std::vector<std::string_view>();
+    markers.push_back(reasoning_->close);
+    const MarkerMatch match = find_marker(pending_, markers);
+    if (match.at == kNowhere && !ended_) return false;
+    // A model that calls a tool or ends its reply has given an answer.
+    const bool is_reasoning = match.at != kNowhere ? match.marker == reasoning_->close : cut_short_;
+    return is_reasoning ? pass_markup(0, State::reasoning, reasoning_->label()) : enter(State::first_content);
   }
 
   bool step_reasoning() {
     // An opener may be mere talk of a call, or a call by a model that forgot to close its reasoning. Only the rest of
     // the reply tells which, so it is held.
-    std::vector<std::string_view> markers = {reasoning_->close};
-    if (calls_ != nullptr && !contains(pending_, reasoning_->close)) {
-      markers.insert(markers.end(), calls_->opens.begin(), calls_->opens.end());
-    }
+    std::vector<std::string_view> markers;
+    if (!contains(pending_, reasoning_->close)) markers = call_openers();
+    markers.push_back(reasoning_->close);
     const MarkerMatch match = find_marker(pending_, markers);
     out_.add_reasoning(take(trim_right(std::string_view(pending_).substr(0, certain_size(match))).size()));
     if (match.at == kNowhere) return false;
     const size_t end = pending_.find(match.marker) + match.marker.size();
-    if (match.marker == reasoning_->close) return pass_markup(end, State::first_content);
+    if (match.marker == reasoning_->close) return close_reasoning(end);
     if (!ended_) return false;
-    if (std::string_view rest = std::string_view(pending_).substr(end); !read_calls(rest).empty()) {
-      return enter(State::content);
-    }
-    out_.add_reasoning(trim_right(take(kNowhere)));
-    return false;
+    std::string_view rest = std::string_view(pending_).substr(end);
+    if (calls_ && !calls_->take(rest, CallProof::none, text_end()).empty()) return enter(State::content);
+    ++malformed_calls_;
+    out_.add_reasoning(take(end));
+    return true;
   }
 
   bool step_first_content() {
-    if (calls_ == nullptr || !calls_->may_be_bare) return enter(State::content);
-    std::string_view text = trim_left(pending_);
-    if (!text.empty() && text[0] != '{' && text[0] != '[') return enter(State::content);
+    if (!calls_) return enter(State::content);
+    if (rules_.form == ReplyForm::verbatim) {
+      const std::string_view text = trim_left(pending_);
+      const MarkerMatch match = find_marker(text, calls_->openers());
+      if (!ended_ && match.partial == text.size()) return false;
+      if (match.at == 0) rules_.form = ReplyForm::free;
+      if (match.at == 0 || !rules_.markup.calls->may_be_bare) return enter(State::content);
+    }
+    if (!calls_->may_be_unmarked(pending_)) return enter(State::content);
     if (!ended_) return false;
-    // With no marker, only the names tell calls from an answer in JSON.
-    const std::vector<ToolCall> calls = calls_->read(text, *rules_.tools);
-    const auto offered = [&](const ToolCall& call) { return has_tool(*rules_.tools, call.name); };
-    if (calls.empty() || !std::ranges::all_of(calls, offered)) return enter(State::content);
-    LiteralReader(text).take(calls_->close);
+    std::string_view text = pending_;
+    const std::vector<ToolCall> calls = calls_->take_unmarked(text, text_end());
     out_.add_calls(calls);
-    return pass_markup(pending_.size() - text.size(), State::content);
+    return calls.empty() ? enter(State::content) : pass_markup(pending_.size() - text.size(), State::content);
+  }
+
+  std::vector<std::string_view> call_openers() const {
+    const bool looks = calls_ && rules_.form == ReplyForm::free && malformed_calls_ < kMaxMalformedCalls;
+    return looks ? calls_->openers() : std::vector<std::string_view>();
+  }
+
+  void give_content(size_t size) {
+    if (size > 0) last_content_ = pending_[size - 1];
+    out_.add_content(take(size));
   }
 
   bool step_content() {
-    std::vector<std::string_view> markers;
-    if (calls_ != nullptr && malformed_calls_ < kMaxMalformedCalls) {
-      markers.assign(calls_->opens.begin(), calls_->opens.end());
+    std::vector<std::string_view> markers = call_openers();
+    // After a malformed call, a head may be part of its arguments.
+    if (calls_ && malformed_calls_ == 0) {
+      for (const auto& [head, proof] : calls_->heads()) markers.emplace_back(head);
     }
-    if (reasoning_ != nullptr && reasoning_->anywhere) markers.push_back(reasoning_->open);
-    const MarkerMatch match = find_marker(pending_, markers);
+    if (reasoning_ != nullptr && reasoning_->anywhere) markers.push_back(reasoning_->open_token());
+    MarkerMatch match = find_marker(pending_, markers);
+    // A longer marker may yet turn out to begin earlier.
+    if (!ended_ && match.at >= pending_.size() - match.partial) match.at = kNowhere;
     const std::string_view certain = std::string_view(pending_).substr(0, certain_size(match));
-    const bool markup_may_follow = match.at != kNowhere || (!ended_ && calls_ != nullptr);
-    out_.add_content(take(markup_may_follow && calls_ != nullptr ? trim_right(certain).size() : certain.size()));
+    give_content(calls_ && (match.at != kNowhere || !ended_) ? trim_right(certain).size() : certain.size());
     if (match.at == kNowhere) return false;
 
-    const size_t end = pending_.find(match.marker) + match.marker.size();
-    if (reasoning_ != nullptr && match.marker == reasoning_->open) return pass_markup(end, State::reasoning);
-    call_start_ = searched_ = end;
+    const size_t at = pending_.find(match.marker);
+    if (reasoning_ != nullptr && match.marker == reasoning_->open_token()) {
+      return pass_markup(at + match.marker.size(), State::reasoning, reasoning_->label());
+    }
+    return begin_call(at, match.marker);
+  }
+
+  bool begin_call(size_t at, std::string_view marker) {
+    const char before = at > 0 ? pending_[at - 1] : last_content_;
+    if (is_word_character(before) && is_word_character(marker[0])) {
+      give_content(at + marker.size());
+      return true;
+    }
+    const auto head = calls_->heads().find(marker);
+    proof_ = head != calls_->heads().end() ? head->second : CallProof::none;
+    if (proof_ == CallProof::own_line && before != '\n') proof_ = CallProof::closer;
+    call_start_ = searched_ = proof_ == CallProof::none ? at + marker.size() : at;
     closers_tried_ = 0;
     return enter(State::call);
   }
 
-  // Calls must run up to their closer, though a model that ends its reply may leave that out.
-  std::vector<ToolCall> read_calls(std::string_view& text) const {
-    std::vector<ToolCall> calls = calls_->read(text, *rules_.tools);
-    if (!calls_->close.empty() && !LiteralReader(text).take(calls_->close) &&
-        (cut_short_ || !trim_left(text).empty())) {
-      calls.clear();
-    }
-    return calls;
-  }
-
-  bool take_calls_before(size_t end) {
+  bool take_calls_before(size_t end, TextEnd why) {
     std::string_view text = std::string_view(pending_).substr(call_start_, end - call_start_);
-    const std::vector<ToolCall> calls = read_calls(text);
+    const std::vector<ToolCall> calls = calls_->take(text, proof_, why);
     out_.add_calls(calls);
-    return !calls.empty() && pass_markup(end - text.size(), State::content);
+    return !calls.empty() && pass_markup(end - text.size(), State::content, calls_->closer());
   }
 
   bool step_call() {
     // A closer may also stand inside a value, so each is tried in turn.
-    const std::string_view close = calls_->close;
+    const std::string_view close = calls_->closer();
     while (!close.empty() && closers_tried_ < kMaxClosersInCall) {
       const size_t at = pending_.find(close, searched_);
       if (at == kNowhere) {
@@ -244,19 +308,24 @@ class SpanParser final : public SteppingParser {
       }
       searched_ = at + close.size();
       ++closers_tried_;
-      if (take_calls_before(searched_)) return true;
+      if (take_calls_before(searched_, TextEnd::more_may_come)) return true;
     }
     if (!ended_) return false;
-    if (take_calls_before(pending_.size())) return true;
+    if (take_calls_before(pending_.size(), text_end())) return true;
     ++malformed_calls_;
-    out_.add_content(take(call_start_));
+    give_content(call_start_);
     return enter(State::content);
   }
 
+  TextEnd text_end() const { return cut_short_ ? TextEnd::cut_short : TextEnd::by_the_model; }
+
   const ReasoningSyntax* reasoning_;
-  const CallSyntax* calls_;
-  State state_;
-  bool after_markup_;
+  std::optional<CallFinder> calls_;
+  State state_ = State::start;
+  bool after_markup_ = false;
+  std::string_view optional_markup_;
+  char last_content_ = '\n';
+  CallProof proof_ = CallProof::none;
   size_t call_start_ = 0;
   size_t searched_ = 0;
   int closers_tried_ = 0;
@@ -285,35 +354,74 @@ class HarmonyParser final : public SteppingParser {
     return std::string(reader.take_until(marker) ? reader.take_name() : "");
   }
 
+  // How much of a message that lacks <|message|> is its header.
+  static size_t header_size(std::string_view message) {
+    using namespace harmony_markers;
+    std::string_view rest = message;
+    LiteralReader reader(rest);
+    if (reader.take(kStart)) reader.take_name();
+    while (true) {
+      if (reader.take("to=")) {
+        reader.take_name();
+        reader.take("json");
+      } else if (reader.take(kConstrain)) {
+        reader.take_name();
+      } else if (!reader.take(kChannel)) {
+        return message.size() - trim_left(rest).size();
+      } else if (!reader.take("final") && !reader.take("analysis")) {
+        reader.take_name();
+        reader.take("json");
+      }
+    }
+  }
+
   bool step_header() {
     using namespace harmony_markers;
-    const size_t end = pending_.find(kMessage);
-    if (end == kNowhere) {
-      if (ended_ && !contains(pending_, kChannel) && !contains(pending_, kStart)) out_.add_content(take(kNowhere));
-      return false;
-    }
-    const std::string header = take(end + kMessage.size());
+    const MarkerMatch match = find_marker(pending_, {kMessage, kEnd, kCall, kReturn});
+    if (match.marker == kMessage) return read_header(take(match.at + kMessage.size()));
+    if (match.at == kNowhere && (!ended_ || pending_.empty())) return false;
+    const std::string_view message = std::string_view(pending_).substr(0, match.at);
+    const bool has_header = contains(message, kChannel) || contains(message, kStart);
+    if (has_header && match.at == kNowhere && cut_short_) return false;
+    return read_header(take(has_header ? header_size(message) : 0));
+  }
+
+  bool read_header(std::string_view header) {
     constexpr std::string_view kNamespace = "functions.";
     recipient_ = word_after(header, "to=");
+    if (recipient_.empty() && contains(header, kNamespace))
+      recipient_.append(kNamespace) += word_after(header, kNamespace);
     const bool is_function = recipient_.starts_with(kNamespace);
     if (is_function) recipient_.erase(0, kNamespace.size());
+    if (rules_.tools) recipient_ = std::string(offered_name(*rules_.tools, recipient_));
     if (rules_.tools && !recipient_.empty() && (is_function || has_tool(*rules_.tools, recipient_))) {
       state_ = State::call;
     } else {
-      state_ = word_after(header, kChannel) == "analysis" ? State::reasoning : State::content;
+      state_ = word_after(header, harmony_markers::kChannel) == "analysis" ? State::reasoning : State::content;
     }
     first_of_message_ = true;
     return true;
   }
 
+  std::optional<Json> read_arguments(std::string_view body, bool is_whole) const {
+    if (trim(body).empty() && is_whole) body = "{}";
+    LiteralReader reader(body, is_whole);
+    std::optional<Json> arguments = reader.take("{") ? reader.take_object("}") : std::nullopt;
+    return body.find_first_not_of(" \t\r\n}]") == kNowhere ? std::move(arguments) : std::nullopt;
+  }
+
   bool step_body() {
     using namespace harmony_markers;
-    const MarkerMatch match = find_marker(pending_, {kEnd, kCall, kReturn});
-    if (state_ == State::call && match.at == kNowhere && !ended_) return false;
+    std::vector<std::string_view> markers = {kEnd, kCall, kReturn};
+    // The next header also ends reasoning. Elsewhere it may be what the message is about.
+    if (state_ == State::reasoning) {
+      markers.insert(markers.end(), {"<|start|>assistant", "<|channel|>final", "<|channel|>commentary"});
+    }
+    const MarkerMatch match = find_marker(pending_, markers);
+    const bool is_call = state_ == State::call;
+    if (is_call && match.at == kNowhere && !ended_) return false;
     const std::string body = take(certain_size(match));
-    const std::optional<Json> arguments =
-        state_ == State::call ? read_literal(trim(body).empty() && !cut_short_ ? "{}" : body) : std::nullopt;
-    if (arguments && arguments->is_object()) {
+    if (const auto arguments = is_call ? read_arguments(body, match.at != kNowhere || !cut_short_) : std::nullopt) {
       out_.add_calls({{recipient_, python_dumps(*arguments)}});
     } else if (state_ == State::reasoning) {
       add_text(ReplyEvent::Kind::reasoning, body, has_reasoning_);
@@ -321,7 +429,7 @@ class HarmonyParser final : public SteppingParser {
       add_text(ReplyEvent::Kind::content, body, has_content_);
     }
     if (match.at == kNowhere) return false;
-    take(match.marker.size());
+    if (match.marker.ends_with('>')) take(match.marker.size());
     state_ = State::header;
     return true;
   }

@@ -14,7 +14,7 @@ namespace nibble {
 // What follows the reasoning.
 enum class ReplyForm : uint8_t {
   free,       // text, with calls in the model's own syntax if there are tools
-  verbatim,   // text that a grammar shaped, in which nothing is markup
+  verbatim,   // text that a grammar shaped, in which nothing is markup; or, if there are tools, calls in its place
   call_list,  // calls that a grammar shaped, as a JSON list
   arguments,  // the arguments of one call, likewise
 };
@@ -22,13 +22,15 @@ enum class ReplyForm : uint8_t {
 struct ReplyRules {
   Markup markup;
   ReplyStart start = ReplyStart::undecided;
+  bool continues = false;  // a message that the prompt began
   ReplyForm form = ReplyForm::free;
   std::shared_ptr<const Json> tools;  // calls are looked for only if there are some
   std::string function;               // for ReplyForm::arguments
 };
 
 // Sorts a reply into reasoning, content and calls as it comes. The sum of what it gives depends on the text alone, not
-// on how that was cut. Whitespace beside markup is dropped. A call comes whole, and a malformed one stays text.
+// on how that was cut. Whitespace beside markup is dropped. A call comes whole, and one whose meaning is not plain
+// stays text.
 class ReplyParser {
  public:
   virtual ~ReplyParser() = default;
