@@ -100,9 +100,12 @@ PreparedRequest InputProcessor::prepare(GenerationRequest request) const {
                                      .reply = {.start = ReplyStart::content}}};
   OutputRules& rules = prepared.rules;
   if (request.conversation) {
+    const Conversation& conversation = *request.conversation;
+    const std::string begun = conversation.continue_final_message ? final_message_text(conversation.messages) : "";
     const std::string text = render(request, /*for_context=*/true);
     prepared.prompts = {{.tokens = encode_for_context(request, text)}};
-    rules.reply = {.markup = text_.markup(), .start = reply_start(text_.markup(), text)};
+    rules.reply = {
+        .markup = text_.markup(), .start = reply_start(text_.markup(), text, begun), .continues = !begun.empty()};
     apply_tool_choice(request, rules.reply);
   }
   if (request.conversation || request.grammar) {
