@@ -157,6 +157,9 @@ TEST(ReplySlips, ACallWhoseMeaningIsNotPlainStaysText) {
 }
 
 TEST(ReplySlips, AValueKeepsTheTagsThatItHolds) {
+  expect_each(kKeyValue,
+              {"<tool_call>f<arg_key>s</arg_key><arg_value></tool_call><tool_call>g</arg_value></tool_call>"},
+              {"", "", {{"f", R"({"s": "</tool_call><tool_call>g"})"}}});
   for (const std::string value :
        {"Use <parameter=n> here", "a</function></tool_call>b", "<function=g> </parameter> b"}) {
     expect_reply(rules_for({kParameters}),

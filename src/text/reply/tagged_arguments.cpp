@@ -54,7 +54,8 @@ class ValueReader {
     size_t call_end = kNowhere;
     bool seen_close = false;
     bool later_call = false;
-    for (size_t at = all.find('<'); at != kNowhere && !later_call; at = all.find('<', at + 1)) {
+    bool later_key = false;  // which the next closing tag belongs to
+    for (size_t at = all.find('<'); at != kNowhere && !later_key; at = all.find('<', at + 1)) {
       text = all.substr(at);
       if (LiteralReader reader(text); reader.take(key.close)) {
         if (!may_follow_value(text)) reader.take(key.close);  // written twice
@@ -62,13 +63,16 @@ class ValueReader {
         seen_close = true;
       } else if (text.starts_with("</function>") || text.starts_with("</tool_call>")) {
         call_end = std::min(call_end, at);
+      } else if (later_call) {
+        const std::optional<Key> next = take_key(text);
+        later_key = next && next->close == key.close;
       } else if (call_end != kNowhere) {
         later_call = begins_call(text, tools_);
       } else if (begins_next_argument(all.substr(0, at), text, key)) {
         return seen_close ? std::nullopt : std::optional(all.substr(0, at));
       }
     }
-    if (call_end == kNowhere || seen_close || !(lenient_ || later_call)) return std::nullopt;
+    if (call_end == kNowhere || seen_close || !(lenient_ || later_key)) return std::nullopt;
     text = all.substr(call_end);
     return all.substr(0, call_end);
   }
