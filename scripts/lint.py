@@ -32,7 +32,7 @@ def sources_for_tidy(files: list[Path]) -> set[Path]:
 
 def plan_steps(files: list[Path], build: Path, rewrite: bool) -> dict[str, Callable[[], bool]]:
     def step(*command: str | Path) -> Callable[[], bool]:
-        environment = os.environ | {"CARGO_TARGET_DIR": str(build / "clippy")}
+        environment = os.environ | {"CARGO_TARGET_DIR": str(build / "clippy"), "RUSTC_BOOTSTRAP": "nibble_bridge"}
         return lambda: subprocess.run(command, cwd=ROOT, env=environment).returncode == 0
 
     cpp = with_suffix(files, ".h", ".cpp", ".cuh", ".cu")

@@ -2,8 +2,12 @@
 //!
 //! `../bridge.h` declares it and states its contract, which is the safety contract of every function here.
 
+// The one unstable feature, which RUSTC_BOOTSTRAP=nibble_bridge allows to this crate alone.
+#![feature(alloc_error_hook)]
+
 mod grammar;
 mod jinja2;
+mod memory;
 mod template;
 mod tokenizer;
 
@@ -63,9 +67,14 @@ impl Sink {
 
 /// Runs `body`, and reports its error or its panic to `sink`.
 unsafe fn guard(sink: Sink, body: impl FnOnce() -> Result<(), Failure>) -> bool {
-    // The default hook would print the message, which may quote a prompt.
-    static SILENCE: Once = Once::new();
-    SILENCE.call_once(|| panic::set_hook(Box::new(|_| {})));
+    static HOOKS: Once = Once::new();
+    HOOKS.call_once(|| {
+        // The default hook would print the message, which may quote a prompt. llguidance's, which it installs on first
+        // use, would put a backtrace in the message.
+        let _ = llguidance::panic_utils::catch_unwind(|| Ok(()));
+        panic::set_hook(Box::new(|_| {}));
+        memory::panic_when_out_of_memory();
+    });
 
     let message = match panic::catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => return true,
