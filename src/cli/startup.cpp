@@ -70,7 +70,7 @@ std::filesystem::path tokenizer_folder(const std::filesystem::path& model_folder
   return resolve_tokenizer(location);
 }
 
-GenerationDefaults generation_defaults(const std::filesystem::path& folder, const TextOptions& options) {
+GenerationDefaults settle_generation_defaults(const std::filesystem::path& folder, const TextOptions& options) {
   GenerationDefaults defaults = read_generation_defaults(folder);
   if (options.generation_config != "auto") defaults = {.end_tokens = std::move(defaults.end_tokens)};
   if (options.generation_config != "auto" && options.generation_config != "vllm") {
@@ -79,12 +79,18 @@ GenerationDefaults generation_defaults(const std::filesystem::path& folder, cons
     apply_generation_config(named, defaults);
   }
   apply_generation_config(options.generation_overrides, defaults);
-  if (defaults.temperature.value_or(0) < 0 || defaults.top_p.value_or(1) <= 0 ||
+  if (defaults.temperature.value_or(0) < 0 || defaults.min_p.value_or(0) > 1 || defaults.top_p.value_or(1) <= 0 ||
       defaults.repetition_penalty.value_or(1) <= 0) {
     fail(
-        "the generation config has a negative temperature, or a top_p or repetition_penalty that is not above 0. "
-        "Correct it with --override-generation-config");
+        "the generation config has a negative temperature, a min_p above 1, or a top_p or repetition_penalty that is "
+        "not above 0. Correct it with --override-generation-config");
   }
+  return defaults;
+}
+
+GenerationDefaults generation_defaults(const std::filesystem::path& folder, const TextOptions& options) {
+  GenerationDefaults defaults = settle_generation_defaults(folder, options);
+  for (const auto& [key, note] : defaults.unapplied) log_info("{}", note);
   return defaults;
 }
 

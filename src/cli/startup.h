@@ -22,6 +22,9 @@ LoadPlan plan_or_refuse(const std::filesystem::path& folder, const ModelOptions&
 
 std::filesystem::path tokenizer_folder(const std::filesystem::path& model_folder, const Options& options);
 
+// The checkpoint's generation config, with the flags that replace or override it.
+GenerationDefaults settle_generation_defaults(const std::filesystem::path& folder, const TextOptions& options);
+// The same, and logs what it cannot apply.
 GenerationDefaults generation_defaults(const std::filesystem::path& folder, const TextOptions& options);
 
 // As in vLLM, max_new_tokens is a limit only if a flag gave it, and not if the checkpoint did.

@@ -40,7 +40,8 @@ bool looks_whole(const std::filesystem::path& tokenizer) {
 }
 
 void check_text(const ModelHeaders& headers, const Options& options, LoadPlan& plan) {
-  generation_defaults(headers.folder, options.text);
+  const GenerationDefaults defaults = settle_generation_defaults(headers.folder, options.text);
+  for (const auto& [key, note] : defaults.unapplied) plan.findings.notes.add(note, key);
   const std::filesystem::path folder = tokenizer_folder(headers.folder, options);
   const bool on_trust = !options.check.deep && folder == headers.folder &&
                         (headers.tokenizer_on_hub || looks_whole(folder / "tokenizer.json"));
