@@ -19,10 +19,11 @@ const char* error_type(const HttpError& error) {
   }
 }
 
-const char* finish_reason_name(FinishReason reason, ReplyForm form) {
+const char* finish_reason_name(FinishReason reason, ReplyForm form, bool function_call) {
   if (reason == FinishReason::length) return "length";
   // A call that the request named was not the model's choice.
-  return reason == FinishReason::tool_calls && form != ReplyForm::arguments ? "tool_calls" : "stop";
+  if (reason != FinishReason::tool_calls || form == ReplyForm::arguments) return "stop";
+  return function_call ? "function_call" : "tool_calls";
 }
 
 }  // namespace
@@ -83,7 +84,7 @@ void OpenAiWriter::write_usage(JsonWriter& json, const Usage& usage) const {
 
 void OpenAiWriter::write_ending(JsonWriter& json, const ChoiceOutput& output) const {
   if (const std::optional<ReplyEnd>& end = output.reply.end) {
-    json.field("finish_reason", finish_reason_name(end->reason, rules_.form));
+    json.field("finish_reason", finish_reason_name(end->reason, rules_.form, format_.function_call));
     std::visit([&](const auto& stop) { json.field("stop_reason", stop); }, end->stop);
   } else {
     json.field("finish_reason", nullptr);

@@ -25,6 +25,7 @@ struct OpenAiFormat {
   std::optional<int> prompt_logprobs;
   bool token_ids = false;
   bool tokens_as_ids = false;
+  bool function_call = false;  // in place of tool_calls
 };
 
 // In vLLM's shape.
