@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <memory>
+#include <new>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -66,15 +67,20 @@ bool bridge_vocabulary_new(BridgeTokenTexts tokens, BridgeTokenIds end_tokens, B
                            BridgeSink sink);
 void bridge_vocabulary_free(BridgeVocabulary* vocabulary);
 
+// Hears of the bytes that a call takes, or gives back if negative. The call fails if it says no to a taking.
+struct BridgeMeter {
+  void* target;
+  bool (*charge)(void* target, ptrdiff_t bytes) noexcept;
+};
+
 struct BridgeMatcher;
-// Takes llguidance's JSON list of grammars.
-bool bridge_matcher_new(const BridgeVocabulary* vocabulary, BridgeBytes grammars, size_t stack_bytes,
+// Takes llguidance's JSON list of grammars, and recurses as deep as their rules go.
+bool bridge_matcher_new(const BridgeVocabulary* vocabulary, BridgeBytes grammars, BridgeMeter meter,
                         BridgeMatcher** handle, BridgeSink sink);
-bool bridge_matcher_clone(const BridgeMatcher* matcher, BridgeMatcher** handle, BridgeSink sink);
+bool bridge_matcher_clone(const BridgeMatcher* matcher, BridgeMeter meter, BridgeMatcher** handle, BridgeSink sink);
 void bridge_matcher_free(BridgeMatcher* matcher);
-// Writes 32-bit words with a bit for each token that may come next.
-bool bridge_matcher_mask(BridgeMatcher* matcher, BridgeSink sink);
-bool bridge_matcher_accept(BridgeMatcher* matcher, int32_t token, BridgeSink sink);
+// Takes the tokens, and writes 32-bit words with a bit for each token that may come next.
+bool bridge_matcher_advance(BridgeMatcher* matcher, BridgeTokenIds tokens, BridgeMeter meter, BridgeSink sink);
 
 }  // extern "C"
 
@@ -104,6 +110,7 @@ std::string call(std::string_view context, Function function, Args... args) {
     *static_cast<std::string*>(target) = view(bytes);
   };
   if (!function(args..., BridgeSink{&written, assign})) {
+    if (written.starts_with("panic: out of memory")) throw std::bad_alloc();
     fail("{}: {}", context, printable(without_excerpt(written), 600));
   }
   return written;

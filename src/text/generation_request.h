@@ -31,16 +31,17 @@ struct GenerationRequest {
   std::optional<int> truncate_to;          // tokens; -1 is as many as fit
   bool truncate_right = false;
 
-  // The choices, sampling, stop tokens and the rest that pass straight on. Its prompt, max_tokens and filters are
-  // unset.
+  // The choices, sampling, stop tokens and the rest that pass straight on. Its prompt, its bounds on length and
+  // its filters are unset.
   Request engine;
   std::optional<int> max_tokens;                             // refused if the context lacks the room
   int default_max_tokens = std::numeric_limits<int>::max();  // lowered to the room
+  std::optional<int> min_tokens;
   bool ignore_eos = false;
 
   ToolChoice tool_choice = ToolChoice::none;  // among the conversation's tools
   std::string tool_name;                      // for ToolChoice::named
-  std::optional<Grammar> grammar;             // gives way to a call that must be made
+  std::optional<Grammar> grammar;             // binds an answer, and never a call
   std::vector<int32_t> allowed_tokens;        // empty allows all
   std::vector<std::string> bad_words;
   std::optional<int> reasoning_budget;

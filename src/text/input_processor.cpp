@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "text/grammar/call_grammar.h"
 #include "text/grammar/token_filters.h"
 #include "text/request_error.h"
 
@@ -12,6 +13,8 @@ namespace {
 // Both over all of a request's choices.
 constexpr size_t kMaxPromptTokens = size_t{1} << 24;
 constexpr size_t kMaxPromptLogprobs = size_t{1} << 22;
+// Unlike a filter, a bias needs no mask from the host for each token.
+constexpr float kBanningBias = -1e30F;
 
 constexpr int kUsualReplyTokens = 512;
 
@@ -35,6 +38,10 @@ void apply_tool_choice(GenerationRequest& request, ReplyRules& rules) {
              "with --tool-call-parser, or set 'tool_choice' to \"required\", \"none\" or a function.");
     }
     rules.tools = std::make_shared<const Json>(tools);
+    rules.form = ReplyForm::free;
+    if (request.grammar || std::any_of(tools.begin(), tools.end(), is_strict)) {
+      request.grammar = answer_or_calls_grammar(request.grammar, tools, rules.markup, request.output.parallel_calls);
+    }
     return;
   }
   if (tools.is_null()) refuse("tool_choice", "'tool_choice' asks for a call, but there are no 'tools'");
@@ -70,10 +77,12 @@ void check_size(const std::vector<Request>& requests) {
 }  // namespace
 
 SamplingParams default_sampling(const GenerationDefaults& defaults) {
-  return {.temperature = defaults.temperature.value_or(1),
+  return {.temperature = defaults.greedy ? 0 : defaults.temperature.value_or(1),
           .top_p = defaults.top_p.value_or(1),
           .top_k = defaults.top_k.value_or(0),
           .min_p = defaults.min_p.value_or(0),
+          .presence_penalty = defaults.presence_penalty.value_or(0),
+          .frequency_penalty = defaults.frequency_penalty.value_or(0),
           .repetition_penalty = defaults.repetition_penalty.value_or(1)};
 }
 
@@ -81,6 +90,7 @@ InputProcessor::InputProcessor(const ChatModel& text, const Generator& generator
                                std::optional<int> max_tokens_cap)
     : text_(text),
       generator_(generator),
+      defaults_(defaults),
       max_tokens_cap_(max_tokens_cap),
       end_tokens_(text.end_tokens(defaults.end_tokens)) {
   std::erase_if(end_tokens_, [&](int32_t token) { return token < 0 || token >= generator.vocab_size(); });
@@ -91,6 +101,7 @@ PreparedRequest InputProcessor::prepare(GenerationRequest request) const {
   if (request.engine.priority != 0 && !generator_.schedules_by_priority()) {
     refuse("priority", "'priority' must be 0 unless the server is started with --scheduling-policy priority");
   }
+  apply_defaults(request);
   if (!request.output.stop_strings.empty()) text_.require_tokenizer();
   PreparedRequest prepared{.prompts = std::move(request.prompts),
                            .rules = {.options = request.output,
@@ -121,10 +132,11 @@ PreparedRequest InputProcessor::prepare(GenerationRequest request) const {
     Request& one = prepared.requests.emplace_back(request.engine);
     one.max_tokens = fit_to_context(request, prompt);
     one.prompt = prompt.tokens;
-    if (one.min_tokens > one.max_tokens) {
+    if (request.min_tokens > one.max_tokens) {
       refuse("min_tokens", "'min_tokens' is {}, but at most {} tokens can be generated", one.min_tokens,
              one.max_tokens);
     }
+    one.min_tokens = std::min(one.min_tokens, one.max_tokens);
   }
   check_size(prepared.requests);
   add_filters(request, prepared);
@@ -135,6 +147,21 @@ std::vector<int32_t> InputProcessor::tokenize(GenerationRequest request) const {
   text_.require_tokenizer();
   return encode(request,
                 request.conversation ? render(request, /*for_context=*/false) : request.prompts.at(0).text.value());
+}
+
+// What the generation config asks of every request. A token that the model lacks needs no ban.
+void InputProcessor::apply_defaults(GenerationRequest& request) const {
+  request.engine.min_tokens = request.min_tokens.value_or(defaults_.min_new_tokens);
+  if (request.output.stop_strings.empty() && text_.has_tokenizer()) request.output.stop_strings = defaults_.stop_strings;
+  const auto add_bias = [&](int32_t token, float bias) {
+    if (token < generator_.vocab_size()) request.engine.sampling.logit_bias.emplace_back(token, bias);
+  };
+  for (const auto& [token, bias] : defaults_.token_biases) add_bias(token, bias);
+  for (const int32_t token : defaults_.suppress_tokens) add_bias(token, kBanningBias);
+  for (const std::vector<int32_t>& word : defaults_.bad_words) {
+    // As in transformers, a bad word never keeps a reply from ending.
+    if (word.size() == 1 && std::ranges::count(end_tokens_, word[0]) == 0) add_bias(word[0], kBanningBias);
+  }
 }
 
 // Leaves only the tools in the request's conversation, which may be too large to copy.
@@ -202,13 +229,21 @@ void InputProcessor::add_filters(const GenerationRequest& request, PreparedReque
       request.grammar ? grammars_->compile(*request.grammar, start, total) : std::vector<FilterPointer>(total);
   const FilterPointer allowed =
       request.allowed_tokens.empty() ? nullptr : allow_only(request.allowed_tokens, vocab_size);
-  const auto bad_words = std::make_shared<const TokenSequences>(spell_bad_words(request.bad_words, text_));
+  const auto bad_words = std::make_shared<TokenSequences>(spell_bad_words(request.bad_words, text_));
+  std::ranges::copy_if(defaults_.bad_words, std::back_inserter(*bad_words), [](auto& word) { return word.size() > 1; });
+  const std::vector<int32_t>& not_first = defaults_.begin_suppress_tokens;
 
+  ReplyStart budget_start = start;
   for (int i = 0; i < total; ++i) {
     FilterPointer filter =
-        all_of({grammars[i], allowed, bad_words->empty() ? nullptr : forbid_sequences(bad_words, vocab_size)});
+        all_of({grammars[i], allowed, bad_words->empty() ? nullptr : forbid_sequences(bad_words, vocab_size),
+                not_first.empty() ? nullptr : forbid_at_start(not_first, vocab_size)});
     if (request.reasoning_budget) {
-      filter = limit_reasoning(text_.tokenizer(), text_.markup(), start, *request.reasoning_budget, filter);
+      // A bare prompt can open reasoning too, though its reply is not sorted.
+      if (!request.conversation && i % choices == 0) {
+        budget_start = reply_start(text_.markup(), text_.tokenizer().decode(prepared.prompts[i / choices].tokens));
+      }
+      filter = limit_reasoning(text_.tokenizer(), text_.markup(), budget_start, *request.reasoning_budget, filter);
     }
     prepared.requests[i / choices].filters.push_back(std::move(filter));
   }

@@ -9,6 +9,7 @@
 #include "checkpoint/generation_defaults.h"
 #include "text/chat_model.h"
 #include "text/generation_request.h"
+#include "text/grammar/compiler.h"
 
 namespace nibble {
 
@@ -28,6 +29,7 @@ class InputProcessor {
 
  private:
   std::string render(GenerationRequest& request, bool for_context) const;
+  void apply_defaults(GenerationRequest& request) const;
   std::vector<int32_t> encode(const GenerationRequest& request, std::string_view text) const;
   std::vector<int32_t> encode_for_context(const GenerationRequest& request, std::string_view text) const;
   int fit_to_context(const GenerationRequest& request, Prompt& prompt) const;
@@ -35,6 +37,7 @@ class InputProcessor {
 
   const ChatModel& text_;
   const Generator& generator_;
+  GenerationDefaults defaults_;
   std::optional<int> max_tokens_cap_;
   std::vector<int32_t> end_tokens_;
   std::optional<GrammarCompiler> grammars_;

@@ -19,6 +19,9 @@ FORMATS = {
     "additionalProperties": False,
 }
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}]
+STRICT_TOOLS = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+RAIN = {"properties": {"rain": {"const": True}}, "required": ["rain"], "additionalProperties": False, "type": "object"}
+RAIN_FORMAT = {"type": "json_schema", "json_schema": {"name": "answer", "schema": RAIN}}
 ARGUMENTS = {"city": "Zürich", "days": 2}
 TEXT = json.dumps(ARGUMENTS, ensure_ascii=False)
 
@@ -87,6 +90,52 @@ def test_calls_and_reasoning_need_no_flag(tmp_path, name):
         assert getattr(choice.message, "reasoning", None) == ("Let me see." if "Let me" in MARKUPS[name][0] else None)
 
 
+@pytest.mark.parametrize("name", MARKUPS)
+def test_a_grammar_lets_the_models_own_calls_through(tmp_path, name):
+    later = {"properties": PARAMETERS["properties"] | {"days": {"enum": [7]}}}
+    other_tools = [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS | later}}]
+    with serve_markup(tmp_path, name) as server:
+
+        def arguments(**fields):
+            return json.loads(server.chat(max_tokens=400, **fields).choices[0].message.tool_calls[0].function.arguments)
+
+        assert arguments(tools=STRICT_TOOLS) == ARGUMENTS
+        assert arguments(tools=other_tools, response_format=RAIN_FORMAT) == ARGUMENTS
+        other_tools[0]["function"]["strict"] = True
+        assert arguments(tools=other_tools, parallel_tool_calls=False) == ARGUMENTS | {"days": 7}
+
+
+def test_a_response_format_binds_the_answer_beside_tools(tmp_path):
+    template = "{# <tool_call> #}{{ tools }}{% for m in messages %}{{ m.content }}{% endfor %}\n\n"
+    with Server(write_scripted_model(tmp_path, '{"rain": false}', template, [])) as server:
+        assert server.chat(tools=STRICT_TOOLS).choices[0].message.content == '{"rain": false}'
+        choice = server.chat(tools=TOOLS, response_format=RAIN_FORMAT).choices[0]
+        assert (json.loads(choice.message.content), choice.finish_reason) == ({"rain": True}, "stop")
+
+
+def test_functions_are_tools_in_an_older_shape(tmp_path):
+    functions = [TOOLS[0]["function"]]
+    with serve_markup(tmp_path, "qwen3", "--trust-request-chat-template") as server:
+        choice = server.chat(functions=functions).choices[0]
+        call = choice.message.function_call
+        assert (call.name, json.loads(call.arguments), choice.finish_reason) == ("weather", ARGUMENTS, "function_call")
+        assert not choice.message.tool_calls
+        deltas = [chunk.choices[0].delta.function_call for chunk in server.chat(functions=functions, stream=True)]
+        assert [(delta.name, delta.arguments) for delta in deltas if delta] == [("weather", ""), (None, call.arguments)]
+        assert server.chat(functions=functions, function_call="none").choices[0].message.function_call is None
+
+        messages = [
+            {"role": "assistant", "content": None, "function_call": {"name": "weather", "arguments": TEXT}},
+            {"role": "function", "name": "weather", "content": "rain"},
+        ]
+        template = (
+            "{% set call = messages[0].tool_calls[0] %}{{ tools[0].function.name }} {{ call.function.arguments.days }} "
+            "{{ messages[1].role }} {{ messages[1].content }} {{ messages[1].tool_call_id == call.id }}"
+        )
+        tokens = server.json("/tokenize", {"messages": messages, "functions": functions, "chat_template": template})
+        assert server.json("/detokenize", tokens)["prompt"] == "weather 2 tool rain True"
+
+
 def test_requests_steer_reasoning_and_calls(tmp_path):
     with serve_markup(tmp_path, "qwen3") as server:
         unparsed = server.chat(tools=TOOLS, tool_choice="none", include_reasoning=False)
@@ -98,6 +147,7 @@ def test_requests_steer_reasoning_and_calls(tmp_path):
         assert (shaped.reasoning, shaped.content) == ("Let me see.", "sun")
         hurried = server.chat(structured_outputs={"choice": ["sun"]}, thinking_token_budget=1).choices[0].message
         assert "Let me see."[:-2].startswith(hurried.reasoning) and hurried.content == "sun"
+        assert "</think>" in server.complete("<think>", thinking_token_budget=1, max_tokens=9).choices[0].text
 
 
 def test_flags_override_the_parsers(tmp_path):
@@ -132,6 +182,8 @@ def test_a_random_model_is_held_to_the_schema(server, seed):
         (call,) = choice.message.tool_calls
         assert (call.function.name, choice.finish_reason) == ("weather", reason)
         check_arguments(call.function.arguments)
+    older = server.chat(functions=[TOOLS[0]["function"]], function_call={"name": "weather"}, **sampling)
+    check_arguments(older.choices[0].message.function_call.arguments)
 
 
 @pytest.mark.parametrize(
@@ -149,6 +201,21 @@ def test_other_kinds_of_structure(server, outputs, pattern):
         assert re.fullmatch(pattern, choice.message.content)
 
 
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"guided_regex": r"\d{3}", "guided_json": "", "guided_choice": []}, "[0-9]{3}"),
+        ({"guided_choice": ["oui", "né"], "structured_outputs": {"choice": ["oui", "né"]}}, "oui|né"),
+        ({"guided_grammar": 'root ::= "a" | "b"'}, "[ab]"),
+        ({"guided_json": {"const": [1]}, "guided_whitespace_pattern": "~"}, r"~*\[~*1~*\]~*"),
+        ({"guided_json": json.dumps(RAIN), "response_format": {"type": "json_object"}}, r'\s*\{\s*"rain":?.*'),
+    ],
+)
+def test_the_guided_fields(server, fields, pattern):
+    assert re.fullmatch(pattern, server.chat(**fields).choices[0].message.content, re.DOTALL)
+    assert re.fullmatch(pattern, server.complete(max_tokens=200, **fields).choices[0].text, re.DOTALL)
+
+
 def test_a_grammar_that_is_complete_may_end_before_min_tokens(server):
     choice = server.chat(structured_outputs={"choice": ["no"]}, min_tokens=9).choices[0]
     assert (choice.message.content, choice.finish_reason) == ("no", "stop")
@@ -164,6 +231,10 @@ def test_a_grammar_that_is_complete_may_end_before_min_tokens(server):
         ({"structured_outputs": {"json": {"type": "array", "uniqueItems": True}}}, r"uniqueItems[^|]*$"),
         ({"structured_outputs": {"choice": ["a"]}, "allowed_token_ids": [5]}, "no token to choose"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "just one"),
+        ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "just one"),
+        ({"functions": [TOOLS[0]["function"]], "tools": TOOLS}, "not both"),
+        ({"modalities": ["text", "audio"]}, "modalities"),
+        ({"web_search_options": {}}, "search the web"),
     ],
 )
 def test_refusals(server, fields, words):

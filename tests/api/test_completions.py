@@ -1,10 +1,11 @@
 import json
 import shutil
+import subprocess
 from collections import Counter
 
 import openai
 import pytest
-from serving import TINY, Server
+from serving import NIBBLE, TINY, Server
 
 CASE = json.loads((TINY / "expected.json").read_text())["cases"][0]
 PROMPT, GREEDY = CASE["prompt"], CASE["greedy"]
@@ -149,6 +150,60 @@ def test_the_checkpoint_sets_the_defaults(tmp_path):
     assert tokens == GREEDY[: GREEDY.index(GREEDY[1]) + 1]
 
 
+def with_generation_config(tmp_path, generation, model=None):
+    folder = shutil.copytree(TINY, tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps(json.loads((TINY / "config.json").read_text()) | (model or {})))
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    if generation is not None:
+        (folder / "generation_config.json").write_text(json.dumps(generation))
+    return folder
+
+
+BANNED = {"logit_bias": {GREEDY[0]: -100}}
+
+
+@pytest.mark.parametrize(
+    ("generation", "model", "fields"),
+    [
+        ({"suppress_tokens": [GREEDY[0], 9999]}, None, BANNED),
+        ({"bad_words_ids": [[GREEDY[0]]]}, None, BANNED),
+        ({"sequence_bias": [[[GREEDY[0]], -100.0]]}, None, BANNED),
+        ({"presence_penalty": -2}, None, {"presence_penalty": -2}),
+        ({"frequency_penalty": -2}, None, {"frequency_penalty": -2}),
+        ({"do_sample": False, "temperature": 5}, None, {"temperature": 0, "seed": 1}),
+        ({"eos_token_id": GREEDY[1], "min_new_tokens": 99}, None, {"stop_token_ids": [GREEDY[1]], "min_tokens": 16}),
+        (None, {"suppress_tokens": [GREEDY[0]], "do_sample": False}, BANNED),
+        ({"bos_token_id": 1}, {"eos_token_id": GREEDY[1]}, {"stop_token_ids": [GREEDY[1]]}),
+        ({"eos_token_id": 2}, {"eos_token_id": GREEDY[1], "suppress_tokens": [GREEDY[0]]}, {}),
+    ],
+)
+def test_the_generation_config_acts_as_a_request_would(server, tmp_path, generation, model, fields):
+    wanted = server.tokens(PROMPT, ignore_eos=False, **fields)
+    with Server(with_generation_config(tmp_path, generation, model)) as configured:
+        assert configured.tokens(PROMPT, ignore_eos=False, temperature=None if "seed" in fields else 0) == wanted
+
+
+def test_the_generation_config_bans_by_place_and_stops_at_strings(server, tmp_path):
+    second = server.tokens(PROMPT, max_tokens=2, **BANNED)
+    generation = {"begin_suppress_tokens": [GREEDY[0]], "bad_words_ids": [second], "stop_strings": ["b"]}
+    with Server(with_generation_config(tmp_path, generation)) as configured:
+        tokens = configured.tokens(PROMPT, max_tokens=2)
+        assert tokens[0] == second[0] and tokens[1] != second[1]
+        assert configured.tokens(PROMPT, max_tokens=2, logit_bias={GREEDY[0]: 100})[1] == GREEDY[0]
+        assert configured.complete(guided_choice=["abc"]).choices[0].text == "a"
+        assert configured.complete(guided_choice=["abc"], stop="c").choices[0].text == "ab"
+
+
+def test_what_is_not_applied_of_the_generation_config_is_named(tmp_path):
+    generation = {"num_beams": 4, "no_repeat_ngram_size": 3, "typical_p": 1.0, "token_healing": False}
+    folder = with_generation_config(tmp_path, generation)
+    flags = ["--override-generation-config", '{"num_beams": 1}']
+    report = subprocess.run([NIBBLE, "check", folder, *flags], capture_output=True, text=True, check=True).stdout
+    with Server(folder, *flags) as server:
+        for text in [report, server.log()]:
+            assert [key for key in generation if key in text] == ["no_repeat_ngram_size"]
+
+
 def test_tokenize_and_detokenize(server):
     reply = server.json("/tokenize", {"prompt": "1é</s>", "return_token_strs": True})
     assert (reply["count"], reply["max_model_len"], reply["token_strs"]) == (4, 256, ["1", "Ã", "©", "</s>"])
@@ -202,6 +257,11 @@ def test_metrics_count_the_work(server):
         ({"stream_options": {"include_usage": True}}, "stream_options", "'stream'"),
         ({"priority": 1}, "priority", "--scheduling-policy priority"),
         ({"suffix": "end"}, "suffix", "not supported"),
+        ({"best_of": 3, "n": 2}, "best_of", "above 'n'"),
+        ({"logprob_token_ids": [5]}, "logprob_token_ids", "not supported"),
+        ({"repetition_detection": {"max_pattern_size": 4}}, "repetition_detection", "not supported"),
+        ({"watermarking": True}, "watermarking", "not supported"),
+        ({"max_completion_tokens": 300}, "max_completion_tokens", "maximum context length"),
     ],
 )
 def test_a_bad_field_is_named(server, fields, param, words):

@@ -1,10 +1,14 @@
 #include "text/grammar/grammar.h"
 
+#include <future>
 #include <nlohmann/json.hpp>
 
+#include "base/strings.h"
 #include "support/errors.h"
 #include "support/files.h"
 #include "text/chat_model.h"
+#include "text/grammar/call_grammar.h"
+#include "text/grammar/compiler.h"
 #include "text/grammar/token_filters.h"
 
 namespace nibble::testing {
@@ -31,8 +35,11 @@ bool feed(TokenFilter& filter, std::string_view text) {
   return true;
 }
 
+Markup markup_of(std::string_view sign) { return choose_markup(sign, nullptr, "", ""); }
+
 FilterPointer compile(const Grammar& grammar, std::string_view sign = "", ReplyStart start = ReplyStart::content) {
-  return GrammarCompiler(tokenizer(), choose_markup(sign, nullptr, "", ""), {kEnd}).compile(grammar, start, 2).back();
+  const GrammarLimits limits{.memory = int64_t{2} << 30};
+  return GrammarCompiler(tokenizer(), markup_of(sign), {kEnd}, limits).compile(grammar, start, 2).back();
 }
 
 bool accepts(const Grammar& grammar, const std::string& text, std::string_view sign = "",
@@ -50,6 +57,36 @@ TEST(Grammar, FollowsAJsonSchema) {
   EXPECT_FALSE(accepts(grammar, R"({"n": 1)"));
   EXPECT_FALSE(accepts(grammar, R"({"n": 1, "s": "<turn>"})"));
   EXPECT_FALSE(feed(*compile(grammar), "{" + std::string(200, ' ')));
+}
+
+TEST(Grammar, KeepsTheMeaningOfKeywordsThatLlguidanceLacks) {
+  struct Case {
+    const char* schema;
+    const char* good;
+    const char* bad;
+  };
+  for (const auto& [schema, good, bad] : std::initializer_list<Case>{
+           {R"({"propertyNames": {"type": "string"}, "additionalProperties": {"type": "null"}})", R"({"a": null})",
+            R"({"a": 1})"},
+           {R"({"propertyNames": {"$ref": "#/$defs/K"}, "$defs": {"K": {"enum": ["a.", "b"], "title": "K"}}})",
+            R"({"a.": 1, "b": 2})", R"({"ab": 1})"},
+           {R"({"propertyNames": {"pattern": "^x"}, "additionalProperties": {"type": "integer"}})", R"({"xy": 1})",
+            R"({"xy": ""})"},
+           {R"({"propertyNames": {"minLength": 1}, "properties": {"": {}}})", R"({"a": 1})", R"({"": 1})"},
+           {R"({"type": "array", "uniqueItems": false, "deprecated": true, "minContains": 1})", "[1, 1]", "1"},
+           {R"({"uniqueItems": true, "maxItems": 1})", "[1]", "[1, 1]"},
+           {R"({"anyOf": [{"not": {}}, {"type": "null"}]})", "null", "1"},
+           {R"({"type": "null", "if": {"const": 1}, "dependentRequired": {"a": []}})", "null", "1"},
+           {R"({"properties": {"not": {}}, "unevaluatedProperties": false})", R"({"not": 1})", R"({"b": 1})"},
+           {R"({"format": "email", "pattern": "^(?!\\.)(?!.*\\.\\.)[a.]+@b\\.c$"})", R"("a.a@b.c")", R"("a..a@b.c")"},
+       }) {
+    const Grammar grammar = json_grammar(Json::parse(schema));
+    EXPECT_TRUE(accepts(grammar, good)) << schema;
+    EXPECT_FALSE(accepts(grammar, bad)) << schema;
+  }
+  for (const char* keyword : {"not", "contains", "propertyNames"}) {
+    EXPECT_TRUE(fails_with([&] { compile(json_grammar({{keyword, {{"not", {{"const", "a"}}}}}})); }, {keyword}));
+  }
 }
 
 TEST(Grammar, FollowsARegexOrAChoice) {
@@ -86,6 +123,101 @@ TEST(Grammar, RequiresCallsOfTheGivenTools) {
   EXPECT_FALSE(accepts(call_list_grammar(tools, true), R"([{"name": "f", "arguments": {}}])"));
   EXPECT_FALSE(accepts(call_list_grammar(tools, true), "[]"));
   EXPECT_FALSE(accepts(arguments_grammar(tools[1]), "1"));
+}
+
+const Json& strict_and_loose_tools() {
+  static const Json kTools = Json::parse(R"([{"function": {"name": "fg", "parameters": {"uniqueItems": true}}},
+      {"function": {"name": "f", "strict": true, "parameters": {"additionalProperties": false, "required": ["s", "n"],
+      "properties": {"s": {"type": "string", "maxLength": 3}, "n": {"$ref": "#/$defs/N"}},
+      "$defs": {"N": {"type": "integer", "maximum": 20}}}}}])");
+  return kTools;
+}
+
+TEST(Grammar, HoldsStrictCallsToTheirSchemasInEveryMarkup) {
+  struct Case {
+    const char* sign;
+    const char* call;  // of NAME, with "abc" and 12
+  };
+  for (const auto& [sign, pattern] : std::initializer_list<Case>{
+           {"<tool_call>", "<tool_call>\n{\"name\": \"NAME\", \"arguments\": {\"s\": \"abc\", \"n\": 12}}\n</tool_call>"},
+           {"<arg_key>",
+            "<tool_call>NAME\n<arg_key>s</arg_key>\n<arg_value>abc</arg_value><arg_key>n</arg_key><arg_value>12"
+            "</arg_value>\n</tool_call>"},
+           {"<parameter=",
+            "<tool_call>\n<function=NAME>\n<parameter=s>\nabc\n</parameter>\n<parameter=n>\n12\n</parameter>\n"
+            "</function>\n</tool_call>"},
+           {"<|tool_call>", R"(<|tool_call>call:NAME{s:<|"|>abc<|"|>,n:12}<tool_call|>)"},
+           {"ipython", R"({"name": "NAME", "parameters": {"s": "abc", "n": 12}})"},
+           {"ipython", R"(<|python_tag|>{"type": "function", "name": "NAME", "parameters": {"s": "abc", "n": 12}})"},
+           {"ipython", R"([NAME(s="abc", n=12), fg()])"},
+           {"ipython", R"(<|python_start|>[fg(), NAME(s="abc", n=12)]<|python_end|>)"},
+           {"[TOOL_CALLS]", R"([TOOL_CALLS]fg[ARGS]{}[TOOL_CALLS]NAME[ARGS]{"s": "abc", "n": 12})"},
+           {"[TOOL_CALLS]", R"([TOOL_CALLS] [{"name": "NAME", "arguments": {"s": "abc", "n": 12}}])"},
+           {"<｜tool▁calls▁begin｜>",
+            R"(<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>NAME<｜tool▁sep｜>{"s": "abc", "n": 12})"
+            "<｜tool▁call▁end｜><｜tool▁calls▁end｜>"},
+           {"<|channel|>",
+            R"(<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>{"s": "abc", "n": 12})"},
+       }) {
+    const Markup markup = markup_of(sign);
+    const std::string call = replace_all(pattern, "NAME", "f");
+    const std::string answer_head = markup.harmony ? "<|channel|>final<|message|>" : "";
+    for (const bool shaped : {false, true}) {
+      SCOPED_TRACE(fmt::format("{}, shaped {}", call, shaped));
+      const auto answer = shaped ? std::optional(json_grammar({{"type", {"object", "array"}}})) : std::nullopt;
+      const Grammar grammar = answer_or_calls_grammar(answer, strict_and_loose_tools(), markup);
+      const auto takes = [&, sign = sign](const std::string& text) {
+        return accepts(grammar, text, sign, markup.harmony ? ReplyStart::undecided : ReplyStart::content);
+      };
+      EXPECT_TRUE(takes(call));
+      EXPECT_TRUE(takes(replace_all(replace_all(pattern, "NAME", "fg"), "12", "21")));
+      for (const char* json : {R"({"name": "Ada"})", R"({"nab": 1})", "[false]"}) EXPECT_TRUE(takes(answer_head + json));
+      EXPECT_EQ(takes(answer_head + "It will rain."), !shaped);
+      // A bare call in JSON is also such an answer.
+      if (shaped && call.starts_with('{')) continue;
+      EXPECT_FALSE(takes(replace_all(call, "12", "21")));
+      EXPECT_FALSE(takes(replace_all(call, "abc", "abcd")));
+    }
+  }
+}
+
+TEST(Grammar, LetsTextAndReasoningStandAroundStrictCalls) {
+  const char* sign = "<think><tool_call>";
+  const Grammar grammar = answer_or_calls_grammar({}, strict_and_loose_tools(), markup_of(sign));
+  const std::string call = R"(<tool_call>{"name": "fg", "arguments": {}}</tool_call>)";
+  EXPECT_TRUE(accepts(grammar, "<think>a <tool_call>?</think>So " + call + "\n" + call + " then", sign,
+                      ReplyStart::undecided));
+  EXPECT_FALSE(accepts(grammar, "So " + call + replace_all(call, "fg", "h"), sign, ReplyStart::undecided));
+}
+
+TEST(Grammar, HoldsUnquotedValuesToTheirSchemas) {
+  struct Case {
+    const char* schema;
+    const char* good;
+    const char* bad;
+  };
+  for (const auto& [schema, good, bad] : std::initializer_list<Case>{
+           {R"({"type": "string"})", "a \"<b>\"\n", "a</arg_value>"},
+           {R"({"type": "string", "pattern": "b+$"})", "abb", "ba"},
+           {R"({"type": "string", "format": "date"})", "2024-02-29", "2023-02-29"},
+           {R"({"type": ["string", "null"], "maxLength": 2})", "null", "nul"},
+           {R"({"anyOf": [{"$ref": "#/$defs/E"}, {"type": "null"}]})", "red", "\"red\""},
+           {R"({"$ref": "#/$defs/E"})", "7", "8"},
+           {R"({"type": "array", "items": {"$ref": "#/$defs/E"}})", R"(["red", 7])", "[red]"},
+           {R"({"type": "array", "items": {"$ref": "#"}})", R"([{"v": []}])", R"([{"v": 1}])"},
+       }) {
+    const Json tools = Json::parse(fmt::format(
+        R"([{{"function": {{"name": "f", "strict": true, "parameters": {{"properties": {{"u": {{}}, "v": {}, "w": {{}}}},
+        "required": ["v"], "$defs": {{"E": {{"enum": ["red", 7]}}}}}}}}}}])",
+        schema));
+    const Grammar grammar = answer_or_calls_grammar({}, tools, markup_of("<arg_key>"));
+    const auto takes = [&](std::string_view value) {
+      return accepts(grammar, fmt::format("<tool_call>f<arg_key>v</arg_key><arg_value>{}</arg_value></tool_call>", value));
+    };
+    EXPECT_TRUE(takes(good)) << schema;
+    EXPECT_FALSE(takes(bad)) << schema;
+    EXPECT_FALSE(accepts(grammar, "<tool_call>f</tool_call>"));
+  }
 }
 
 TEST(Grammar, LeavesReasoningFree) {
@@ -129,6 +261,72 @@ TEST(Grammar, RefusesExpressionsWhoseOneStepIsTooCostly) {
   }
   EXPECT_TRUE(feed(*compile(written_grammar(gbnf)), "aaba"));
   EXPECT_TRUE(accepts(choice_grammar({flat}), flat));
+}
+
+constexpr int64_t kMiB = 1 << 20;
+
+Grammar long_enum(int salt) {
+  Json names = Json::array();
+  for (int i = 0; i < 3000; ++i) names.push_back(fmt::format("v{}", i * 7919 + salt));
+  return json_grammar({{"enum", names}});
+}
+
+TEST(GrammarLimits, RequestsAndWaitingChoicesShareOneCompiledGrammar) {
+  const GrammarCompiler compiler(tokenizer(), {}, {kEnd});
+  auto first = compiler.compile(long_enum(0), ReplyStart::content, 1);
+  const int64_t one = compiler.bytes();
+  auto many = compiler.compile(long_enum(0), ReplyStart::content, 128);
+  for (const FilterPointer& filter : many) EXPECT_TRUE(feed(*filter, "\""));
+  EXPECT_EQ(compiler.bytes(), one);
+
+  auto other = std::async(std::launch::async, [&] { return feed(*many[0], "v7919\"</s>"); });
+  EXPECT_TRUE(feed(*many[1], "v0\"</s>"));
+  EXPECT_TRUE(other.get());
+  EXPECT_GT(compiler.bytes(), one);
+  many.clear();
+  EXPECT_EQ(compiler.bytes(), one);
+}
+
+TEST(GrammarLimits, TheCacheForgets) {
+  const GrammarCompiler compiler(tokenizer(), {}, {kEnd}, {.memory = 32 * kMiB});
+  for (int i = 0; i < 40; ++i) compiler.compile(long_enum(i), ReplyStart::content, 1);
+  EXPECT_LE(compiler.bytes(), 8 * kMiB);
+}
+
+TEST(GrammarLimits, MemoryIsBoundedOverChoicesAndOverRequests) {
+  const GrammarCompiler compiler(tokenizer(), {}, {kEnd}, {.memory = 32 * kMiB});
+  std::vector<std::vector<FilterPointer>> requests;
+  const auto run_request = [&] {
+    for (const FilterPointer& filter : requests.emplace_back(compiler.compile(long_enum(0), ReplyStart::content, 128))) {
+      feed(*filter, "\"v0");
+    }
+  };
+  EXPECT_TRUE(fails_with(run_request, {"16.0 MiB", "lower 'n'"}));
+  EXPECT_ANY_THROW(run_request());
+  EXPECT_TRUE(fails_with(run_request, {"all open requests", "32.0 MiB"}));
+  EXPECT_LE(compiler.bytes(), 32 * kMiB);
+  requests.clear();
+  EXPECT_TRUE(feed(*compiler.compile(long_enum(0), ReplyStart::content, 1)[0], "\"v0\"</s>"));
+}
+
+TEST(GrammarLimits, ASmallSchemaThatSwellsFailsAlone) {
+  // A reference with a keyword beside it is copied, so each level doubles.
+  Json schema = {{"$ref", "#/$defs/0"}, {"$defs", {{"40", Json::object()}}}};
+  for (int i = 0; i < 40; ++i) {
+    const Json next = {{"$ref", fmt::format("#/$defs/{}", i + 1)}, {"type", "object"}};
+    schema["$defs"][std::to_string(i)] = {{"type", "object"}, {"properties", {{"a", next}, {"b", next}}}};
+  }
+  const GrammarCompiler compiler(tokenizer(), {}, {kEnd}, {.memory = 32 * kMiB});
+  EXPECT_TRUE(fails_with([&] { compiler.compile(json_grammar(schema), ReplyStart::content, 1); }, {"memory"}));
+  EXPECT_EQ(compiler.bytes(), 0);
+}
+
+TEST(GrammarLimits, TimeIsBounded) {
+  const GrammarCompiler hasty(tokenizer(), {}, {kEnd}, {.compile_time = {}});
+  EXPECT_TRUE(fails_with([&] { hasty.compile(long_enum(0), ReplyStart::content, 1); }, {"too long"}));
+  const GrammarCompiler compiler(tokenizer(), {}, {kEnd}, {.mask_time = {}, .mask_reserve = {}});
+  const FilterPointer filter = compiler.compile(long_enum(0), ReplyStart::content, 1)[0];
+  EXPECT_TRUE(fails_with([&] { feed(*filter, "\"v0"); }, {"too long"}));
 }
 
 TEST(TokenFilters, ForbidTheEndOfASequence) {

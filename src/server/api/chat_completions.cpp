@@ -1,6 +1,7 @@
 #include <utility>
 
 #include "server/api/openai_request.h"
+#include "server/api/output_grammar.h"
 #include "server/api/routes.h"
 
 namespace nibble {
@@ -9,9 +10,12 @@ namespace {
 using Kind = ReplyEvent::Kind;
 
 void read_tool_choice(const Fields& fields, GenerationRequest& request) {
-  const Json& choice = fields.get("tool_choice");
-  const std::optional<std::string> name =
-      choice.is_object() ? fields.inner("tool_choice").inner("function").text("name") : std::nullopt;
+  const bool older = fields.has("function_call") && !fields.has("tool_choice");
+  const Json& choice = fields.get(older ? "function_call" : "tool_choice");
+  std::optional<std::string> name;
+  if (choice.is_object()) {
+    name = (older ? fields.inner("function_call") : fields.inner("tool_choice").inner("function")).text("name");
+  }
   if (name) {
     request.tool_choice = ToolChoice::named;
     request.tool_name = *name;
@@ -20,6 +24,7 @@ void read_tool_choice(const Fields& fields, GenerationRequest& request) {
   } else if (choice == "auto" || choice.is_null()) {
     request.tool_choice = ToolChoice::automatic;
   } else if (choice != "none") {
+    if (older) refuse("function_call", R"('function_call' must be "none", "auto" or {{"name": ...}})");
     refuse(
         "tool_choice",
         R"('tool_choice' must be "none", "auto", "required" or {{"type": "function", "function": {{"name": ...}}}})");
@@ -113,14 +118,21 @@ class ChatWriter final : public OpenAiWriter {
     json.field_or_null("content", content, !content.empty() || reply.events.empty());
     json.field("refusal", nullptr);
     json.field_or_null("reasoning", reasoning, !reasoning.empty());
+    std::vector<ToolCall> calls = reply.calls();
+    if (format().function_call && !calls.empty()) write_function(json, "function_call", std::exchange(calls, {})[0]);
     json.key("tool_calls").list([&] {
-      for (const ToolCall& call : reply.calls()) json.object([&] { write_call(json, call); });
+      for (const ToolCall& call : calls) json.object([&] { write_call(json, call); });
     });
   }
 
   void write_delta(JsonWriter& json, const ReplyEvent& event, Stream& stream) const {
     if (event.kind == Kind::reasoning) return json.field("reasoning", event.text);
     if (event.kind == Kind::content) return json.field("content", event.text);
+    if (format().function_call) {
+      if (event.kind == Kind::call) return write_function(json, "function_call", {.name = event.text});
+      json.key("function_call").object([&] { json.field("arguments", event.text); });
+      return;
+    }
     json.key("tool_calls").list([&] {
       json.object([&] {
         if (event.kind == Kind::call) {
@@ -137,7 +149,11 @@ class ChatWriter final : public OpenAiWriter {
   void write_call(JsonWriter& json, const ToolCall& call) const {
     json.field("id", tool_call_id("chatcmpl-tool-", rules().markup));
     json.field("type", "function");
-    json.key("function").object([&] {
+    write_function(json, "function", call);
+  }
+
+  static void write_function(JsonWriter& json, std::string_view key, const ToolCall& call) {
+    json.key(key).object([&] {
       json.field("name", call.name);
       json.field("arguments", call.arguments);
     });
@@ -181,15 +197,14 @@ Job chat_completions(const ApiContext& api, const HttpRequest& http, const Field
   request.engine.prompt_logprobs = format.prompt_logprobs;
   request.output.keep_tokens = format.logprobs || format.token_ids;
   request.output.include_reasoning = fields.flag("include_reasoning", true);
-  request.output.parallel_calls = fields.flag("parallel_tool_calls", true);
+  format.function_call = uses_functions(fields);
+  request.output.parallel_calls = fields.flag("parallel_tool_calls", true) && !format.function_call;
 
   read_conversation(api, fields, request);
   read_tool_choice(fields, request);
   if (request.tool_choice != ToolChoice::required && request.tool_choice != ToolChoice::named) {
     request.grammar = read_output_grammar(fields);
   }
-  if (const auto budget = fields.integer("thinking_token_budget", -1); budget >= 0) request.reasoning_budget = budget;
-  if (fields.has("max_completion_tokens")) request.max_tokens_field = "max_completion_tokens";
   request.max_tokens = fields.integer(request.max_tokens_field, format.prompt_logprobs ? 0 : 1);
   request.default_max_tokens = api.model.defaults.max_new_tokens.value_or(request.default_max_tokens);
 

@@ -10,7 +10,6 @@ namespace {
 constexpr double kMaxScale = 1e6;
 constexpr float kMinTemperature = 0.01F;  // above zero; a lower one could overflow the logits
 constexpr float kMaxBias = 100;
-constexpr size_t kMaxChoiceTexts = 16384;
 constexpr int kMaxChoicesPerPrompt = 128;
 constexpr size_t kMaxStopStrings = 64;
 constexpr size_t kMaxStopTokens = 1024;
@@ -33,40 +32,21 @@ std::vector<std::pair<int32_t, float>> read_logit_bias(const Fields& fields, int
   return biases;
 }
 
-// A schema may also come as JSON text.
-Json read_document(const Fields& fields, const char* name) {
-  const Json& value = fields.get(name);
-  return value.is_string() ? parse_body(value.get_ref<const std::string&>(), name) : value;
-}
-
-Grammar any_object(std::string_view whitespace = kUsualWhitespace) {
-  return json_grammar({{"type", "object"}}, whitespace);
-}
-
-std::optional<Grammar> read_response_format(const Fields& fields) {
-  if (!fields.has("response_format")) return std::nullopt;
-  const Fields format = fields.inner("response_format");
-  const std::optional<std::string> type = format.text("type");
-  if (type == "text") return std::nullopt;
-  if (type == "json_object") return any_object();
-  if (type == "structural_tag") return structural_tag_grammar(fields.get("response_format"));
-  if (type != "json_schema") {
-    refuse("response_format.type", "'response_format.type' must be text, json_object, json_schema or structural_tag");
-  }
-  const Fields wrapper = format.inner("json_schema");
-  if (!wrapper.has("schema")) wrapper.refuse_value("schema", "a JSON schema");
-  return json_grammar(read_document(wrapper, "schema"));
-}
-
 // Fields that would change the result, and that are not implemented.
 void refuse_unsupported(const Fields& fields) {
-  for (const char* name : {"suffix", "prompt_embeds", "logits_processors", "audio"}) {
-    const Json& value = fields.get(name);
-    if (value.is_string() ? !value.get_ref<const std::string&>().empty() : !value.empty()) {
-      refuse(name, "'{}' is not supported", name);
-    }
+  for (const char* name :
+       {"suffix", "prompt_embeds", "logits_processors", "audio", "logprob_token_ids", "repetition_detection"}) {
+    if (is_given(fields, name)) refuse(name, "'{}' is not supported", name);
   }
   if (fields.flag("use_beam_search", false)) refuse("use_beam_search", "beam search is not supported");
+  if (fields.flag("watermarking", false)) refuse("watermarking", "'watermarking' is not supported");
+  if (fields.has("web_search_options")) refuse("web_search_options", "this server cannot search the web");
+  if (fields.integer("best_of", 0) > fields.integer("n", 1, kMaxChoicesPerPrompt).value_or(1)) {
+    refuse("best_of", "a 'best_of' above 'n' is not supported; ask for that many choices, with 'logprobs'");
+  }
+  for (const Json& modality : fields.list("modalities")) {
+    if (modality != "text") refuse("modalities", "'modalities' may hold only \"text\"");
+  }
 }
 
 SamplingParams read_sampling(const Fields& fields, const SamplingParams& defaults, int vocab_size) {
@@ -76,8 +56,8 @@ SamplingParams read_sampling(const Fields& fields, const SamplingParams& default
       .top_k = std::max(0, fields.integer("top_k", -1).value_or(defaults.top_k)),
       .min_p = fields.number("min_p", 0, 1).value_or(defaults.min_p),
       .seed = fields.bits("seed"),
-      .presence_penalty = fields.number("presence_penalty", -2, 2).value_or(0),
-      .frequency_penalty = fields.number("frequency_penalty", -2, 2).value_or(0),
+      .presence_penalty = fields.number("presence_penalty", -2, 2).value_or(defaults.presence_penalty),
+      .frequency_penalty = fields.number("frequency_penalty", -2, 2).value_or(defaults.frequency_penalty),
       .repetition_penalty =
           fields.number("repetition_penalty", 1 / kMaxScale, kMaxScale).value_or(defaults.repetition_penalty),
       .logit_bias = read_logit_bias(fields, vocab_size),
@@ -90,19 +70,45 @@ SamplingParams read_sampling(const Fields& fields, const SamplingParams& default
 
 // A checked list, or null.
 Json read_tools(const Fields& fields) {
-  const Json& tools = fields.list("tools");
-  for (const Json& tool : tools) {
+  Json tools = fields.list("tools");
+  if (uses_functions(fields)) {
+    if (!tools.empty()) refuse("functions", "give 'tools' or 'functions', not both");
+    for (const Json& function : fields.list("functions")) {
+      tools.push_back({{"type", "function"}, {"function", function}});
+    }
+  }
+  for (Json& tool : tools) {
     const Fields function = Fields(tool, "tools[].").inner("function");
     if (function.text("name").value_or("").empty()) function.refuse_value("name", "the function's name");
     function.object("parameters");
+    if (function.flag("strict", false)) tool["function"]["strict"] = true;
   }
-  return tools.empty() ? Json() : tools;
+  if (tools.empty()) tools = nullptr;
+  return tools;
+}
+
+// Templates know only the tool_calls and the role "tool" that replaced function_call and the role "function".
+void restate_function_messages(Json& messages) {
+  int calls = 0;
+  // Nine letters and digits suit every template.
+  const auto call_id = [&] { return fmt::format("call{:05}", calls); };
+  for (Json& message : messages) {
+    const Fields fields(message, "messages[].");
+    if (fields.has("function_call") && fields.get("tool_calls").empty()) {
+      ++calls;
+      const Json call = {{"id", call_id()}, {"type", "function"}, {"function", fields.object("function_call")}};
+      message["tool_calls"] = Json::array({call});
+      message.erase("function_call");
+    } else if (fields.get("role") == "function" && calls > 0) {
+      message["role"] = "tool";
+      message["tool_call_id"] = call_id();
+    }
+  }
 }
 
 Request read_engine_fields(const ServedModel& model, const Fields& fields) {
   const int vocab_size = model.generator.vocab_size();
   Request request{.choices = fields.integer("n", 1, kMaxChoicesPerPrompt).value_or(1),
-                  .min_tokens = fields.integer("min_tokens", 0).value_or(0),
                   .sampling = read_sampling(fields, default_sampling(model.defaults), vocab_size),
                   .stop_tokens = fields.tokens("stop_token_ids", vocab_size),
                   .cache_salt = fields.text("cache_salt").value_or(""),
@@ -118,6 +124,13 @@ Request read_engine_fields(const ServedModel& model, const Fields& fields) {
 
 }  // namespace
 
+bool is_given(const Fields& fields, const char* name) {
+  const Json& value = fields.get(name);
+  return value.is_string() ? !value.get_ref<const std::string&>().empty() : !value.empty();
+}
+
+bool uses_functions(const Fields& fields) { return !fields.list("functions").empty(); }
+
 GenerationRequest read_generation(const ApiContext& api, const Fields& fields) {
   api.check_model_name(fields);
   refuse_unsupported(fields);
@@ -130,13 +143,16 @@ GenerationRequest read_generation(const ApiContext& api, const Fields& fields) {
     if (side != "left" && side != "right") refuse("truncation_side", "'truncation_side' must be left or right");
     request.truncate_right = side == "right";
   }
+  request.min_tokens = fields.integer("min_tokens", 0);
+  if (const auto budget = fields.integer("thinking_token_budget", -1); budget >= 0) request.reasoning_budget = budget;
+  if (fields.has("max_completion_tokens")) request.max_tokens_field = "max_completion_tokens";
   request.ignore_eos = fields.flag("ignore_eos", false);
   request.allowed_tokens = fields.tokens("allowed_token_ids", api.model.generator.vocab_size());
   if (fields.has("allowed_token_ids") && request.allowed_tokens.empty()) {
     refuse("allowed_token_ids", "'allowed_token_ids' is empty");
   }
   request.bad_words = fields.texts("bad_words", kMaxBadWords, kMaxPhraseBytes);
-  request.output.skip_special_tokens = fields.flag("skip_special_tokens", true);
+  request.output.skip_special_tokens = fields.flag("skip_special_tokens", api.model.defaults.skip_special_tokens);
   request.output.stop_strings = fields.texts("stop", kMaxStopStrings, kMaxPhraseBytes);
   std::erase(request.output.stop_strings, "");
   request.output.include_stop = fields.flag("include_stop_str_in_output", false);
@@ -175,40 +191,11 @@ std::optional<int> read_logprob_count(const ApiContext& api, const Fields& field
   return count > vocab_size ? vocab_size : count;
 }
 
-std::optional<Grammar> read_output_grammar(const Fields& fields) {
-  std::vector<Grammar> grammars;
-  if (std::optional<Grammar> grammar = read_response_format(fields)) grammars.push_back(std::move(*grammar));
-  const Fields outputs = fields.inner("structured_outputs");
-  if (outputs.flag("disable_additional_properties", false)) {
-    refuse("structured_outputs",
-           "'disable_additional_properties' is not supported; set additionalProperties in the schema");
-  }
-  const std::string whitespace = outputs.flag("disable_any_whitespace", false)
-                                     ? ""
-                                     : outputs.text("whitespace_pattern").value_or(std::string(kUsualWhitespace));
-  if (outputs.has("json")) grammars.push_back(json_grammar(read_document(outputs, "json"), whitespace));
-  if (outputs.flag("json_object", false)) grammars.push_back(any_object(whitespace));
-  if (const auto pattern = outputs.text("regex")) grammars.push_back(regex_grammar(*pattern));
-  if (outputs.has("choice")) {
-    grammars.push_back(choice_grammar(outputs.texts("choice", kMaxChoiceTexts, kMaxGrammarBytes)));
-  }
-  if (const auto text = outputs.text("grammar")) grammars.push_back(written_grammar(*text));
-  if (outputs.has("structural_tag")) {
-    grammars.push_back(structural_tag_grammar(read_document(outputs, "structural_tag")));
-  }
-
-  if (grammars.size() > 1 || (grammars.empty() && !fields.get("structured_outputs").empty())) {
-    refuse("structured_outputs",
-           "give just one of 'response_format', and json, json_object, regex, choice, grammar and structural_tag in "
-           "'structured_outputs'");
-  }
-  return grammars.empty() ? std::nullopt : std::optional(std::move(grammars[0]));
-}
-
 void read_conversation(const ApiContext& api, const Fields& fields, GenerationRequest& request) {
   request.prompt_field = "messages";
   Conversation& conversation = request.conversation.emplace();
   conversation.messages = fields.list("messages");
+  restate_function_messages(conversation.messages);
   conversation.tools = read_tools(fields);
   conversation.documents = fields.list("documents");
   conversation.continue_final_message = fields.flag("continue_final_message", false);

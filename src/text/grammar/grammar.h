@@ -1,17 +1,10 @@
 #pragma once
 
-#include <cstdint>
-#include <memory>
-#include <mutex>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "base/json.h"
-#include "engine/request.h"
-#include "text/reply/markup.h"
-
-struct BridgeVocabulary;
 
 namespace nibble {
 
@@ -20,6 +13,10 @@ inline constexpr size_t kMaxGrammarBytes = size_t{1} << 20;
 // A set of texts, in llguidance's dialect of Lark.
 struct Grammar {
   std::string lark;
+  // A second grammar, of replies that call tools, which the model may choose instead. With it, the first may be empty.
+  std::string calls;
+
+  bool operator==(const Grammar&) const = default;
 };
 
 // A weak model would pad without end.
@@ -33,28 +30,12 @@ Grammar choice_grammar(const std::vector<std::string>& choices);
 Grammar written_grammar(std::string_view text);
 // Free text in which each of `triggers` must go on as one of `structures`: {begin, schema, end}.
 Grammar structural_tag_grammar(const Json& specification);
-// The arguments of one of the API's tools.
-Grammar arguments_grammar(const Json& tool);
-// [{"name": "f", "arguments": {...}}, ...]
-Grammar call_list_grammar(const Json& tools, bool several);
 
-// Makes filters that hold a model's output to a grammar. Any thread may use it.
-class GrammarCompiler {
- public:
-  GrammarCompiler(const Tokenizer& tokenizer, const Markup& markup, std::vector<int32_t> end_tokens);
-
-  // Reasoning that `start` leaves room for may come first, and is free. Throws if the grammar is invalid or too costly.
-  std::vector<std::shared_ptr<TokenFilter>> compile(const Grammar& grammar, ReplyStart start, int copies) const;
-
- private:
-  const BridgeVocabulary* vocabulary() const;
-
-  const Tokenizer& tokenizer_;
-  Markup markup_;
-  std::vector<int32_t> end_tokens_;
-  // Indexing a large vocabulary takes a while, and most servers never need it.
-  mutable std::mutex mutex_;
-  mutable std::shared_ptr<BridgeVocabulary> vocabulary_;
-};
+// For those who write grammars: expressions in Lark.
+inline constexpr std::string_view kAnyText = "/(?s:.*)/";
+std::string lark_string(std::string_view text);
+std::string lark_regex(std::string_view pattern);
+std::string lark_json(const Json& given, std::string_view whitespace = kUsualWhitespace);
+void check_grammar_size(size_t bytes);
 
 }  // namespace nibble

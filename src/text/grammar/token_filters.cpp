@@ -31,6 +31,21 @@ class AllowOnly final : public TokenFilter {
   Mask mask_;
 };
 
+class ForbidAtStart final : public TokenFilter {
+ public:
+  ForbidAtStart(std::span<const int32_t> tokens, int vocab_size) : mask_(mask_words(vocab_size), ~0U) {
+    for (const int32_t token : tokens) {
+      if (token < vocab_size) mask_[token / 32] &= ~bit(token);
+    }
+  }
+
+  std::span<const uint32_t> allowed() override { return mask_; }
+  void accept(int32_t /*token*/) override { mask_.clear(); }
+
+ private:
+  Mask mask_;
+};
+
 class ForbidSequences final : public TokenFilter {
  public:
   ForbidSequences(std::shared_ptr<const TokenSequences> sequences, int vocab_size)
@@ -125,6 +140,10 @@ class ReasoningBudget final : public TokenFilter {
 
 FilterPointer allow_only(std::span<const int32_t> tokens, int vocab_size) {
   return std::make_shared<AllowOnly>(tokens, vocab_size);
+}
+
+FilterPointer forbid_at_start(std::span<const int32_t> tokens, int vocab_size) {
+  return std::make_shared<ForbidAtStart>(tokens, vocab_size);
 }
 
 FilterPointer forbid_sequences(std::shared_ptr<const TokenSequences> sequences, int vocab_size) {

@@ -15,6 +15,9 @@ using TokenSequences = std::vector<std::vector<int32_t>>;
 
 FilterPointer allow_only(std::span<const int32_t> tokens, int vocab_size);
 
+// Forbids these as the first token only.
+FilterPointer forbid_at_start(std::span<const int32_t> tokens, int vocab_size);
+
 // Forbids the last token of each sequence after its other tokens.
 FilterPointer forbid_sequences(std::shared_ptr<const TokenSequences> sequences, int vocab_size);
 

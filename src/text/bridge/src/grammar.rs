@@ -3,6 +3,7 @@ use std::sync::Arc;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
+use crate::memory::Meter;
 use crate::{create, destroy, guard, Sink, Span};
 
 #[no_mangle]
@@ -32,25 +33,26 @@ unsafe extern "C" fn bridge_vocabulary_free(factory: *mut ParserFactory) {
 unsafe extern "C" fn bridge_matcher_new(
     factory: &ParserFactory,
     grammars: Span<u8>,
-    stack_bytes: usize,
+    meter: Meter,
     handle: *mut *mut Matcher,
     sink: Sink,
 ) -> bool {
     create(handle, sink, || {
-        let grammars = serde_json::from_slice(grammars.items())?;
-        // The compiler recurses over a grammar's rules, and an overflow cannot be caught.
-        let parser = std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().stack_size(stack_bytes);
-            let compiler = thread.spawn_scoped(scope, || factory.create_parser(grammars))?;
-            compiler.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        })?;
-        Ok(Matcher::new(Ok(parser)))
+        meter.watch(|| {
+            let parser = factory.create_parser(serde_json::from_slice(grammars.items())?)?;
+            Ok(Matcher::new(Ok(parser)))
+        })
     })
 }
 
 #[no_mangle]
-unsafe extern "C" fn bridge_matcher_clone(matcher: &Matcher, handle: *mut *mut Matcher, sink: Sink) -> bool {
-    create(handle, sink, || Ok(matcher.deep_clone()))
+unsafe extern "C" fn bridge_matcher_clone(
+    matcher: &Matcher,
+    meter: Meter,
+    handle: *mut *mut Matcher,
+    sink: Sink,
+) -> bool {
+    create(handle, sink, || Ok(meter.watch(|| matcher.deep_clone())))
 }
 
 #[no_mangle]
@@ -59,14 +61,19 @@ unsafe extern "C" fn bridge_matcher_free(matcher: *mut Matcher) {
 }
 
 #[no_mangle]
-unsafe extern "C" fn bridge_matcher_mask(matcher: &mut Matcher, sink: Sink) -> bool {
+unsafe extern "C" fn bridge_matcher_advance(
+    matcher: &mut Matcher,
+    tokens: Span<u32>,
+    meter: Meter,
+    sink: Sink,
+) -> bool {
     guard(sink, || {
-        sink.write(matcher.compute_mask_or_eos()?.as_slice());
-        Ok(())
+        meter.watch(|| {
+            for token in tokens.items() {
+                matcher.consume_token(*token)?;
+            }
+            sink.write(matcher.compute_mask_or_eos()?.as_slice());
+            Ok(())
+        })
     })
-}
-
-#[no_mangle]
-unsafe extern "C" fn bridge_matcher_accept(matcher: &mut Matcher, token: u32, sink: Sink) -> bool {
-    guard(sink, || Ok(matcher.consume_token(token)?))
 }
