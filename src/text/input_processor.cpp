@@ -5,6 +5,7 @@
 
 #include "text/grammar/call_grammar.h"
 #include "text/grammar/token_filters.h"
+#include "text/reply/tool_schema.h"
 #include "text/request_error.h"
 
 namespace nibble {
@@ -38,8 +39,7 @@ void apply_tool_choice(GenerationRequest& request, ReplyRules& rules) {
              "with --tool-call-parser, or set 'tool_choice' to \"required\", \"none\" or a function.");
     }
     rules.tools = std::make_shared<const Json>(tools);
-    rules.form = ReplyForm::free;
-    if (request.grammar || std::any_of(tools.begin(), tools.end(), is_strict)) {
+    if (request.grammar || has_strict_tool(tools)) {
       request.grammar = answer_or_calls_grammar(request.grammar, tools, rules.markup, request.output.parallel_calls);
     }
     return;
@@ -152,7 +152,8 @@ std::vector<int32_t> InputProcessor::tokenize(GenerationRequest request) const {
 // What the generation config asks of every request. A token that the model lacks needs no ban.
 void InputProcessor::apply_defaults(GenerationRequest& request) const {
   request.engine.min_tokens = request.min_tokens.value_or(defaults_.min_new_tokens);
-  if (request.output.stop_strings.empty() && text_.has_tokenizer()) request.output.stop_strings = defaults_.stop_strings;
+  if (request.output.stop_strings.empty() && text_.has_tokenizer())
+    request.output.stop_strings = defaults_.stop_strings;
   const auto add_bias = [&](int32_t token, float bias) {
     if (token < generator_.vocab_size()) request.engine.sampling.logit_bias.emplace_back(token, bias);
   };

@@ -139,7 +139,8 @@ TEST(Grammar, HoldsStrictCallsToTheirSchemasInEveryMarkup) {
     const char* call;  // of NAME, with "abc" and 12
   };
   for (const auto& [sign, pattern] : std::initializer_list<Case>{
-           {"<tool_call>", "<tool_call>\n{\"name\": \"NAME\", \"arguments\": {\"s\": \"abc\", \"n\": 12}}\n</tool_call>"},
+           {"<tool_call>",
+            "<tool_call>\n{\"name\": \"NAME\", \"arguments\": {\"s\": \"abc\", \"n\": 12}}\n</tool_call>"},
            {"<arg_key>",
             "<tool_call>NAME\n<arg_key>s</arg_key>\n<arg_value>abc</arg_value><arg_key>n</arg_key><arg_value>12"
             "</arg_value>\n</tool_call>"},
@@ -156,6 +157,10 @@ TEST(Grammar, HoldsStrictCallsToTheirSchemasInEveryMarkup) {
            {"<｜tool▁calls▁begin｜>",
             R"(<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>NAME<｜tool▁sep｜>{"s": "abc", "n": 12})"
             "<｜tool▁call▁end｜><｜tool▁calls▁end｜>"},
+           {"<｜tool▁calls▁begin｜>",
+            "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\n"
+            "{\"s\": \"abc\", \"n\": 12}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>"},
+           {"functools[", R"(functools[{"name": "NAME", "arguments": {"s": "abc", "n": 12}}])"},
            {"<|channel|>",
             R"(<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>{"s": "abc", "n": 12})"},
        }) {
@@ -171,7 +176,8 @@ TEST(Grammar, HoldsStrictCallsToTheirSchemasInEveryMarkup) {
       };
       EXPECT_TRUE(takes(call));
       EXPECT_TRUE(takes(replace_all(replace_all(pattern, "NAME", "fg"), "12", "21")));
-      for (const char* json : {R"({"name": "Ada"})", R"({"nab": 1})", "[false]"}) EXPECT_TRUE(takes(answer_head + json));
+      for (const char* json : {R"({"name": "Ada"})", R"({"nab": 1})", "[false]"})
+        EXPECT_TRUE(takes(answer_head + json));
       EXPECT_EQ(takes(answer_head + "It will rain."), !shaped);
       // A bare call in JSON is also such an answer.
       if (shaped && call.starts_with('{')) continue;
@@ -185,8 +191,10 @@ TEST(Grammar, LetsTextAndReasoningStandAroundStrictCalls) {
   const char* sign = "<think><tool_call>";
   const Grammar grammar = answer_or_calls_grammar({}, strict_and_loose_tools(), markup_of(sign));
   const std::string call = R"(<tool_call>{"name": "fg", "arguments": {}}</tool_call>)";
-  EXPECT_TRUE(accepts(grammar, "<think>a <tool_call>?</think>So " + call + "\n" + call + " then", sign,
-                      ReplyStart::undecided));
+  EXPECT_TRUE(
+      accepts(grammar, "<think>a <tool_call>?</think>So " + call + "\n" + call + " then", sign, ReplyStart::undecided));
+  EXPECT_FALSE(accepts(answer_or_calls_grammar({}, strict_and_loose_tools(), markup_of("ipython")),
+                       R"({"parameters": {}, "name": "f"})"));
   EXPECT_FALSE(accepts(grammar, "So " + call + replace_all(call, "fg", "h"), sign, ReplyStart::undecided));
 }
 
@@ -212,7 +220,8 @@ TEST(Grammar, HoldsUnquotedValuesToTheirSchemas) {
         schema));
     const Grammar grammar = answer_or_calls_grammar({}, tools, markup_of("<arg_key>"));
     const auto takes = [&](std::string_view value) {
-      return accepts(grammar, fmt::format("<tool_call>f<arg_key>v</arg_key><arg_value>{}</arg_value></tool_call>", value));
+      return accepts(grammar,
+                     fmt::format("<tool_call>f<arg_key>v</arg_key><arg_value>{}</arg_value></tool_call>", value));
     };
     EXPECT_TRUE(takes(good)) << schema;
     EXPECT_FALSE(takes(bad)) << schema;
@@ -297,7 +306,8 @@ TEST(GrammarLimits, MemoryIsBoundedOverChoicesAndOverRequests) {
   const GrammarCompiler compiler(tokenizer(), {}, {kEnd}, {.memory = 32 * kMiB});
   std::vector<std::vector<FilterPointer>> requests;
   const auto run_request = [&] {
-    for (const FilterPointer& filter : requests.emplace_back(compiler.compile(long_enum(0), ReplyStart::content, 128))) {
+    for (const FilterPointer& filter :
+         requests.emplace_back(compiler.compile(long_enum(0), ReplyStart::content, 128))) {
       feed(*filter, "\"v0");
     }
   };

@@ -25,9 +25,7 @@ Json read_document(const Fields& fields, const char* name) {
   return value.is_string() ? parse_body(value.get_ref<const std::string&>(), name) : value;
 }
 
-Grammar any_object(std::string_view whitespace) {
-  return json_grammar({{"type", "object"}}, whitespace);
-}
+Grammar any_object(std::string_view whitespace) { return json_grammar({{"type", "object"}}, whitespace); }
 
 std::optional<Grammar> read_response_format(const Fields& fields, std::string_view whitespace) {
   if (!fields.has("response_format")) return std::nullopt;
@@ -58,7 +56,8 @@ void read_constraints(const Fields& fields, const FieldNames& names, std::string
   };
   if (has(names.json)) grammars.push_back(json_grammar(read_document(fields, names.json), whitespace));
   if (has(names.regex)) grammars.push_back(regex_grammar(*fields.text(names.regex)));
-  if (has(names.choice)) grammars.push_back(choice_grammar(fields.texts(names.choice, kMaxChoiceTexts, kMaxGrammarBytes)));
+  if (has(names.choice))
+    grammars.push_back(choice_grammar(fields.texts(names.choice, kMaxChoiceTexts, kMaxGrammarBytes)));
   if (has(names.grammar)) grammars.push_back(written_grammar(*fields.text(names.grammar)));
   if (has("structural_tag")) grammars.push_back(structural_tag_grammar(read_document(fields, "structural_tag")));
 }
@@ -73,7 +72,8 @@ std::optional<Grammar> read_output_grammar(const Fields& fields) {
   }
   const std::string whitespace = read_whitespace(fields, outputs);
   std::vector<Grammar> grammars;
-  if (std::optional<Grammar> grammar = read_response_format(fields, whitespace)) grammars.push_back(std::move(*grammar));
+  if (std::optional<Grammar> grammar = read_response_format(fields, whitespace))
+    grammars.push_back(std::move(*grammar));
   if (outputs.flag("json_object", false)) grammars.push_back(any_object(whitespace));
   read_constraints(outputs, kStructuredNames, whitespace, grammars);
   read_constraints(fields, kGuidedNames, whitespace, grammars);

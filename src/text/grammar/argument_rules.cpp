@@ -56,7 +56,8 @@ class ValueWriter {
       }
       Alternatives options;
       for (const Json& option : schema[key]) {
-        const bool impossible = option == false || (option.contains("allOf") && option["allOf"] == Json::array({false}));
+        const bool impossible =
+            option == false || (option.contains("allOf") && option["allOf"] == Json::array({false}));
         if (!impossible) options.push_back(value(merged(schema, key, option), depth + 1));
       }
       return rules_.rule(one_of(options));
@@ -192,8 +193,9 @@ std::string pair_rules(Json parameters, const PairSyntax& syntax, LarkRules& rul
 
 std::string free_pair_rules(const PairSyntax& syntax, LarkRules& rules) {
   const Json anything = true;
-  const std::string pair = rules.rule(fmt::format(R"({} /[^\s<>=:,(){{}}"]+/ {} {})", lark_string(syntax.before_key),
-                                                  syntax.after_key, ValueWriter(anything, syntax, rules).value(anything)));
+  const std::string pair =
+      rules.rule(fmt::format(R"({} /[^\s<>=:,(){{}}"]+/ {} {})", lark_string(syntax.before_key), syntax.after_key,
+                             ValueWriter(anything, syntax, rules).value(anything)));
   return rules.rule(fmt::format("({0} ({1} {0})*)?", pair, syntax.joint));
 }
 

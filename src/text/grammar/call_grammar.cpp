@@ -52,7 +52,10 @@ std::vector<CallForm> forms_of(const CallSyntax& syntax) {
              .after_arguments = R"(S? "</function>")"}};
   }
   if (&syntax == &kBracedCalls) {
-    return {{.before_name = R"("call:")", .before_arguments = R"("{")", .pairs = &kBracedPairs, .after_arguments = R"("}")"}};
+    return {{.before_name = R"("call:")",
+             .before_arguments = R"("{")",
+             .pairs = &kBracedPairs,
+             .after_arguments = R"("}")"}};
   }
   if (&syntax == &kBareCalls) {
     return {json_form("", R"(";" S?)", ""),
@@ -64,8 +67,10 @@ std::vector<CallForm> forms_of(const CallSyntax& syntax) {
              .joint = R"("," S?)",
              .close = R"("]")"}};
   }
-  if (&syntax == &kPrefixedCalls) return {{.before_arguments = R"(("[CALL_ID]" /[a-zA-Z0-9]{9}/)? "[ARGS]")"}, kJsonList};
-  if (syntax.opens[0] == kSeparatedCalls.opens[0]) {
+  if (&syntax == &kPrefixedCalls)
+    return {{.before_arguments = R"(("[CALL_ID]" /[a-zA-Z0-9]{9}/)? "[ARGS]")"}, kJsonList};
+  if (&syntax == &kFunctoolsCalls) return {json_form("", R"("," S?)", R"(S? "]")")};
+  if (&syntax == &kSeparatedCalls) {
     return {{.before_name = R"("<｜tool▁call▁begin｜>")",
              .before_arguments = R"("<｜tool▁sep｜>")",
              .after_arguments = R"("<｜tool▁call▁end｜>")",
@@ -86,6 +91,11 @@ constexpr std::array kHarmonyForms = {
              .before_arguments = R"("<|channel|>commentary" (" "? "<|constrain|>json" | " json")? "<|message|>")"}};
 
 std::string name_of(const Json& tool) { return tool.at("function").at("name"); }
+
+bool is_strict(const Json& tool) {
+  const Json& function = tool.at("function");
+  return function.contains("strict") && function["strict"] == true;
+}
 
 Json parameters_of(const Json& tool) {
   Json schema = tool.at("function").value("parameters", Json());
@@ -123,25 +133,23 @@ class CallWriter {
     return rules_.rule(one_of(runs));
   }
 
-  // The texts that begin as one of these calls.
-  std::string beginnings(std::span<const CallForm> forms) const {
-    Alternatives heads;
-    for (const CallForm& form : forms) {
-      Alternatives names;
-      for (const Json& tool : tools_) names.push_back(spell_name(form, tool));
-      heads.push_back(fmt::format("{} {} {}", form.open, form.before_name, one_of(names)));
-    }
-    return fmt::format("({} {})", one_of(heads), kAnyText);
+  // The texts that the parser could take for calls without an opener: a bracket, and later a tool's name.
+  std::string bare_calls() const {
+    Alternatives names;
+    for (const Json& tool : tools_) names.push_back(lark_string(name_of(tool)));
+    return fmt::format(R"x((/\s*[\[{{]/ {0} (/["']/ {1} /["']/ | {1} S? "(") {0}))x", kAnyText, one_of(names));
   }
 
  private:
   static std::string spell_name(const CallForm& form, const Json& tool) {
-    return fmt::format("{} {}", lark_string(form.quoted_name ? Json(name_of(tool)).dump() : name_of(tool)), form.name_end);
+    return fmt::format("{} {}", lark_string(form.quoted_name ? Json(name_of(tool)).dump() : name_of(tool)),
+                       form.name_end);
   }
 
   std::string arguments(const Json& tool, const PairSyntax* pairs) {
     try {
-      if (pairs == nullptr) return rules_.rule(lark_json(is_strict(tool) ? parameters_of(tool) : Json{{"type", "object"}}));
+      if (pairs == nullptr)
+        return rules_.rule(lark_json(is_strict(tool) ? parameters_of(tool) : Json{{"type", "object"}}));
       return is_strict(tool) ? pair_rules(parameters_of(tool), *pairs, rules_) : free_pair_rules(*pairs, rules_);
     } catch (const Error& error) {
       fail("the tool '{}' cannot be enforced: {}", printable(name_of(tool), 100), error.what());
@@ -180,7 +188,7 @@ std::string marked_calls(CallWriter& writer, const CallSyntax& syntax, bool amid
   const std::string any = rules.terminal(kAnyText);
   const std::string later = writer.several() ? fmt::format("({})* {}", call_after(any), any) : "";
   if (!syntax.may_be_bare) return fmt::format("{} | {} {}", any, call_after(any), later);
-  const std::string prose = rules.terminal(fmt::format("{} & ~(S? {})", any, writer.beginnings(forms)));
+  const std::string prose = rules.terminal(fmt::format("{} & ~{}", any, writer.bare_calls()));
   return fmt::format("{} | {} {} | {} S? {}", prose, call_after(prose), later, writer.calls(forms, true), close);
 }
 
@@ -200,12 +208,8 @@ Grammar call_list_grammar(const Json& tools, bool several) {
   return {fmt::format("start: \"[\" call {} \"]\"\n{}", several ? "(\", \" call)*" : "", calls)};
 }
 
-bool is_strict(const Json& tool) {
-  const Json& function = tool.at("function");
-  return function.contains("strict") && function["strict"] == true;
-}
-
-Grammar answer_or_calls_grammar(const std::optional<Grammar>& answer, const Json& tools, const Markup& markup, bool several) {
+Grammar answer_or_calls_grammar(const std::optional<Grammar>& answer, const Json& tools, const Markup& markup,
+                                bool several) {
   CallWriter writer(tools, several);
   const std::string start =
       markup.harmony ? harmony_calls(writer, !answer) : marked_calls(writer, *markup.calls, !answer);
@@ -213,8 +217,8 @@ Grammar answer_or_calls_grammar(const std::optional<Grammar>& answer, const Json
                   .calls = fmt::format("start: {}\nS: /[ \\n]{{1,8}}/\n{}", start, writer.rules().text())};
   if (!answer && markup.harmony) {
     // Nothing follows the final message, where a call would escape its schema.
-    grammar.lark = fmt::format("start: TEXT | ended\nended[lazy]: TEXT {}\nTEXT: {}", lark_string(harmony_markers::kEnd),
-                               kAnyText);
+    grammar.lark = fmt::format("start: TEXT | ended\nended[lazy]: TEXT {}\nTEXT: {}",
+                               lark_string(harmony_markers::kEnd), kAnyText);
   }
   return grammar;
 }

@@ -13,8 +13,6 @@ namespace nibble {
 Grammar arguments_grammar(const Json& tool);
 Grammar call_list_grammar(const Json& tools, bool several);
 
-bool is_strict(const Json& tool);
-
 // Lets the model choose between an answer and calls in its own markup. The arguments of a strict tool follow its
 // schema. With no `answer`, any text is one, and text may stand around calls.
 Grammar answer_or_calls_grammar(const std::optional<Grammar>& answer, const Json& tools, const Markup& markup,

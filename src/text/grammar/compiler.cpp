@@ -180,7 +180,8 @@ void GrammarCompiler::add_to_cache(const Compiled& compiled) const {
   cache_.push_front(compiled);
   int64_t bytes = 0;
   size_t count = 0;
-  cache_.remove_if([&](const Compiled& one) { return (bytes += one->bytes()) > limit || ++count > kMaxCachedGrammars; });
+  cache_.remove_if(
+      [&](const Compiled& one) { return (bytes += one->bytes()) > limit || ++count > kMaxCachedGrammars; });
 }
 
 }  // namespace nibble

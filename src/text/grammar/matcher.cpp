@@ -24,7 +24,8 @@ TimeQuota::Duration thread_time() {
 
 [[noreturn]] void fail_for_memory(const MemoryQuota& full) {
   if (full.is_root()) {
-    fail("the grammars of all open requests have reached their limit of {}. Try again later", format_bytes(full.limit()));
+    fail("the grammars of all open requests have reached their limit of {}. Try again later",
+         format_bytes(full.limit()));
   }
   fail("the schema or grammar needs more than {} of memory over the request's choices. Simplify it, or lower 'n'",
        format_bytes(full.limit()));
@@ -39,7 +40,8 @@ class Meter {
   void run(const Call& call) {
     check();
     try {
-      call(BridgeMeter{this, [](void* self, ptrdiff_t bytes) noexcept { return static_cast<Meter*>(self)->charge(bytes); }});
+      call(BridgeMeter{this,
+                       [](void* self, ptrdiff_t bytes) noexcept { return static_cast<Meter*>(self)->charge(bytes); }});
     } catch (const std::exception&) {
       check();  // the bridge cannot tell a refusal from a lack of memory
       throw;

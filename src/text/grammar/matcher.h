@@ -51,8 +51,8 @@ class TimeQuota {
   std::atomic<int64_t> left_;
 };
 
-// llguidance's parser for one output. Its own limits leave many ways for a small grammar to take any amount of memory or
-// time, so every allocation is metered, and a call that goes past a quota throws an Error.
+// llguidance's parser for one output. Its own limits leave many ways for a small grammar to take any amount of memory
+// or time, so every allocation is metered, and a call that goes past a quota throws an Error.
 class Matcher {
  public:
   // `grammars` is llguidance's JSON list.
