@@ -53,7 +53,7 @@ unsafe fn take_spare(layout: Layout) -> *mut u8 {
     if fits && (STARTING_PANIC.get() || std::thread::panicking()) {
         for index in 0..64 {
             if SPARES_IN_USE.fetch_or(1 << index, Ordering::Acquire) & (1 << index) == 0 {
-                return (&raw mut SPARES[index]).cast();
+                return (&raw mut SPARES).cast::<Spare>().add(index).cast();
             }
         }
     }
