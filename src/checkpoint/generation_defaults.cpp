@@ -86,8 +86,9 @@ void read_token_rules(const Config& generation, GenerationDefaults& defaults) {
     defaults.bad_words.clear();
     for (const Config& word : words.items()) defaults.bad_words.push_back(read_tokens(word));
   }
-  if (const Config biases = generation["sequence_bias"]; biases || biases.is_null())
+  if (const Config biases = generation["sequence_bias"]; biases || biases.is_null()) {
     read_sequence_bias(biases, defaults);
+  }
 }
 
 }  // namespace

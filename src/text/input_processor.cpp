@@ -152,8 +152,9 @@ std::vector<int32_t> InputProcessor::tokenize(GenerationRequest request) const {
 // What the generation config asks of every request. A token that the model lacks needs no ban.
 void InputProcessor::apply_defaults(GenerationRequest& request) const {
   request.engine.min_tokens = request.min_tokens.value_or(defaults_.min_new_tokens);
-  if (request.output.stop_strings.empty() && text_.has_tokenizer())
+  if (request.output.stop_strings.empty() && text_.has_tokenizer()) {
     request.output.stop_strings = defaults_.stop_strings;
+  }
   const auto add_bias = [&](int32_t token, float bias) {
     if (token < generator_.vocab_size()) request.engine.sampling.logit_bias.emplace_back(token, bias);
   };

@@ -176,8 +176,9 @@ TEST(Grammar, HoldsStrictCallsToTheirSchemasInEveryMarkup) {
       };
       EXPECT_TRUE(takes(call));
       EXPECT_TRUE(takes(replace_all(replace_all(pattern, "NAME", "fg"), "12", "21")));
-      for (const char* json : {R"({"name": "Ada"})", R"({"nab": 1})", "[false]"})
+      for (const char* json : {R"({"name": "Ada"})", R"({"nab": 1})", "[false]"}) {
         EXPECT_TRUE(takes(answer_head + json));
+      }
       EXPECT_EQ(takes(answer_head + "It will rain."), !shaped);
       // A bare call in JSON is also such an answer.
       if (shaped && call.starts_with('{')) continue;

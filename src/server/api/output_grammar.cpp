@@ -56,8 +56,9 @@ void read_constraints(const Fields& fields, const FieldNames& names, std::string
   };
   if (has(names.json)) grammars.push_back(json_grammar(read_document(fields, names.json), whitespace));
   if (has(names.regex)) grammars.push_back(regex_grammar(*fields.text(names.regex)));
-  if (has(names.choice))
+  if (has(names.choice)) {
     grammars.push_back(choice_grammar(fields.texts(names.choice, kMaxChoiceTexts, kMaxGrammarBytes)));
+  }
   if (has(names.grammar)) grammars.push_back(written_grammar(*fields.text(names.grammar)));
   if (has("structural_tag")) grammars.push_back(structural_tag_grammar(read_document(fields, "structural_tag")));
 }
@@ -72,8 +73,9 @@ std::optional<Grammar> read_output_grammar(const Fields& fields) {
   }
   const std::string whitespace = read_whitespace(fields, outputs);
   std::vector<Grammar> grammars;
-  if (std::optional<Grammar> grammar = read_response_format(fields, whitespace))
+  if (std::optional<Grammar> grammar = read_response_format(fields, whitespace)) {
     grammars.push_back(std::move(*grammar));
+  }
   if (outputs.flag("json_object", false)) grammars.push_back(any_object(whitespace));
   read_constraints(outputs, kStructuredNames, whitespace, grammars);
   read_constraints(fields, kGuidedNames, whitespace, grammars);

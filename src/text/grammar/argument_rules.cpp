@@ -13,9 +13,9 @@ namespace {
 
 // llguidance has these only inside JSON. They leave out the rarest forms, such as leap seconds.
 std::string format_pattern(const Json& format) {
-  const std::string date = R"(\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31))"
-                           R"(|\d\d(0[48]|[2468][048]|[13579][26])-02-29)";
-  const std::string time = R"(([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d))";
+  std::string date = R"(\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31))"
+                     R"(|\d\d(0[48]|[2468][048]|[13579][26])-02-29)";
+  std::string time = R"(([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d))";
   if (format == "date") return date;
   if (format == "time") return time;
   if (format == "date-time") return fmt::format("({})T{}", date, time);

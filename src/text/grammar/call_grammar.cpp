@@ -67,8 +67,9 @@ std::vector<CallForm> forms_of(const CallSyntax& syntax) {
              .joint = R"("," S?)",
              .close = R"("]")"}};
   }
-  if (&syntax == &kPrefixedCalls)
+  if (&syntax == &kPrefixedCalls) {
     return {{.before_arguments = R"(("[CALL_ID]" /[a-zA-Z0-9]{9}/)? "[ARGS]")"}, kJsonList};
+  }
   if (&syntax == &kFunctoolsCalls) return {json_form("", R"("," S?)", R"(S? "]")")};
   if (&syntax == &kSeparatedCalls) {
     return {{.before_name = R"("<｜tool▁call▁begin｜>")",
@@ -148,8 +149,9 @@ class CallWriter {
 
   std::string arguments(const Json& tool, const PairSyntax* pairs) {
     try {
-      if (pairs == nullptr)
+      if (pairs == nullptr) {
         return rules_.rule(lark_json(is_strict(tool) ? parameters_of(tool) : Json{{"type", "object"}}));
+      }
       return is_strict(tool) ? pair_rules(parameters_of(tool), *pairs, rules_) : free_pair_rules(*pairs, rules_);
     } catch (const Error& error) {
       fail("the tool '{}' cannot be enforced: {}", printable(name_of(tool), 100), error.what());
@@ -162,7 +164,7 @@ class CallWriter {
 };
 
 std::string harmony_calls(CallWriter& writer, bool amid_text) {
-  const std::string call = writer.calls(kHarmonyForms);
+  std::string call = writer.calls(kHarmonyForms);
   if (!amid_text) return call;
   const std::string preamble = writer.rules().text_until(harmony_markers::kEnd);
   return fmt::format(R"(("<|channel|>commentary<|message|>" {} "<|start|>assistant")? {})", preamble, call);
