@@ -2,8 +2,8 @@
 #include <iostream>
 #include <new>
 
-#include "base/background_log.h"
-#include "base/log.h"
+#include "base/log/background_log.h"
+#include "base/log/log.h"
 #include "base/os/topology.h"
 #include "base/strings.h"
 #include "cli/commands/commands.h"

@@ -1,7 +1,7 @@
 #include "cli/startup.h"
 
 #include "backend/cuda/loader.h"
-#include "base/log.h"
+#include "base/log/log.h"
 #include "cli/commands/inspection.h"
 
 namespace nibble {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "base/log.h"
+#include "base/log/log.h"
 #include "base/numbers.h"
 
 namespace nibble {

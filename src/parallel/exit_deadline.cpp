@@ -3,7 +3,7 @@
 #include <condition_variable>
 #include <cstdlib>
 
-#include "base/log.h"
+#include "base/log/log.h"
 
 namespace nibble {
 

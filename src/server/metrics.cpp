@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/log.h"
+#include "base/log/log.h"
 #include "base/utf8.h"
 
 namespace nibble {

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/json_teardown.h"
-#include "base/log.h"
+#include "base/log/log.h"
 #include "base/strings.h"
 #include "server/api/routes.h"
 #include "server/http/access.h"

@@ -9,7 +9,7 @@
 #include <boost/asio/post.hpp>
 #include <boost/asio/thread_pool.hpp>
 
-#include "base/cancellation.h"
+#include "base/requests/cancellation.h"
 
 namespace nibble {
 

@@ -5,9 +5,9 @@
 #include <charconv>
 #include <nlohmann/json.hpp>
 
-#include "base/cancellation.h"
-#include "base/memory_budget.h"
 #include "base/os/text_file.h"
+#include "base/requests/cancellation.h"
+#include "base/requests/memory_budget.h"
 #include "base/strings.h"
 #include "base/utf8.h"
 #include "text/bridge.h"

@@ -1,4 +1,4 @@
-#include "base/progress_bar.h"
+#include "base/log/progress_bar.h"
 
 #include <gtest/gtest.h>
 

@@ -36,8 +36,9 @@ ReplyRules draw_rules(const Markup& markup, std::minstd_rand& random) {
   if (random() % 4 == 0) rules.start = markup.reasoning != nullptr ? ReplyStart::reasoning : ReplyStart::content;
   if (random() % 8 == 0) rules.start = ReplyStart::content;
   rules.continues = rules.start != ReplyStart::undecided && random() % 4 == 0;
-  if (random() % 8 == 0)
+  if (random() % 8 == 0) {
     rules.form = std::array{ReplyForm::verbatim, ReplyForm::call_list, ReplyForm::arguments}[random() % 3];
+  }
   if (random() % 8 != 0) rules.tools = kTools;
   return rules;
 }

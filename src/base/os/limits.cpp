@@ -1,5 +1,7 @@
 #include "base/os/limits.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <fstream>
 #include <string>
@@ -76,6 +78,14 @@ int64_t available_memory(std::span<const int> numa_nodes, const fs::path& root) 
   }
   return std::max<int64_t>(0, on_nodes == 0 ? bytes : std::min(bytes, on_nodes));
 }
+
+std::optional<int64_t> address_space_limit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur > rlim_t{INT64_MAX}) return std::nullopt;
+  return static_cast<int64_t>(limit.rlim_cur);
+}
+
+int64_t address_space_used() { return read_number("/proc/self/status", "VmSize:").value_or(0) * 1024; }
 
 int64_t peak_resident_memory() { return read_number("/proc/self/status", "VmHWM:").value_or(0) * 1024; }
 

@@ -8,9 +8,9 @@
 #include <memory>
 #include <system_error>
 
-#include "base/log.h"
+#include "base/log/log.h"
+#include "base/log/progress_bar.h"
 #include "base/numbers.h"
-#include "base/progress_bar.h"
 #include "checkpoint/hub/output_file.h"
 
 namespace nibble::hub {

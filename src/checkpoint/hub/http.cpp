@@ -10,7 +10,7 @@
 #include <functional>
 #include <thread>
 
-#include "base/log.h"
+#include "base/log/log.h"
 #include "base/strings.h"
 
 namespace nibble::hub {

@@ -7,7 +7,7 @@
 #include <regex>
 #include <system_error>
 
-#include "base/log.h"
+#include "base/log/log.h"
 #include "base/strings.h"
 #include "checkpoint/hub/download.h"
 

@@ -3,8 +3,8 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "base/log/progress_bar.h"
 #include "base/os/text_file.h"
-#include "base/progress_bar.h"
 #include "cli/commands/commands.h"
 #include "cli/commands/matrix_distance.h"
 #include "cli/commands/sample_text.h"

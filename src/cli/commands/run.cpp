@@ -7,7 +7,7 @@
 #include <mutex>
 #include <random>
 
-#include "base/log.h"
+#include "base/log/log.h"
 #include "cli/commands/commands.h"
 #include "cli/startup.h"
 #include "text/input_processor.h"

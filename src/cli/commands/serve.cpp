@@ -1,6 +1,6 @@
 #include <cstdlib>
 
-#include "base/log.h"
+#include "base/log/log.h"
 #include "base/stopwatch.h"
 #include "cli/commands/commands.h"
 #include "cli/commands/server_process.h"

@@ -9,12 +9,11 @@
 #include <chrono>
 #include <csignal>
 #include <cstdlib>
-#include <fstream>
 #include <optional>
 #include <thread>
 
-#include "base/background_log.h"
-#include "base/log.h"
+#include "base/log/background_log.h"
+#include "base/log/log.h"
 #include "base/os/limits.h"
 
 namespace nibble {
@@ -25,19 +24,6 @@ constexpr int64_t kMinSpareBesideCache = int64_t{512} << 20;  // a cache is seld
 constexpr int64_t kMaxRequestMemory = int64_t{8} << 30;
 constexpr int64_t kMinMemoryForArenas = int64_t{4} << 30;
 constexpr std::chrono::seconds kMaxTeardown(5);
-
-// As `ulimit -v` sets it.
-std::optional<int64_t> address_space_limit() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur > rlim_t{INT64_MAX}) return std::nullopt;
-  return static_cast<int64_t>(limit.rlim_cur);
-}
-
-int64_t address_space_used() {
-  int64_t pages = 0;
-  std::ifstream("/proc/self/statm") >> pages;
-  return pages * sysconf(_SC_PAGESIZE);
-}
 
 }  // namespace
 

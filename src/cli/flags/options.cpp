@@ -3,7 +3,7 @@
 #include <iostream>
 #include <limits>
 
-#include "base/log.h"
+#include "base/log/log.h"
 #include "base/os/system.h"
 #include "base/strings.h"
 #include "cli/commands/version.h"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/log.h"
+#include "base/log/log.h"
 #include "base/numbers.h"
 #include "engine/ranks/message.h"
 #include "plan/lowering.h"

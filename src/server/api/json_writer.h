@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "base/function_ref.h"
-#include "base/memory_budget.h"
+#include "base/requests/memory_budget.h"
 
 namespace nibble {
 

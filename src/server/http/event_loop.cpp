@@ -17,7 +17,7 @@
 #include <mutex>
 
 #include "base/error.h"
-#include "base/log.h"
+#include "base/log/log.h"
 #include "server/http/connection.h"
 #include "server/http/open_files.h"
 

@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/memory_budget.h"
+#include "base/requests/memory_budget.h"
 #include "server/http/http_error.h"
 
 namespace nibble {

@@ -2,7 +2,7 @@
 
 #include <new>
 
-#include "base/memory_budget.h"
+#include "base/requests/memory_budget.h"
 
 namespace nibble {
 namespace {

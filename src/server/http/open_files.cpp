@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "base/log.h"
+#include "base/log/log.h"
 
 namespace nibble {
 namespace {

@@ -1,13 +1,11 @@
 #include "text/grammar/compiler.h"
 
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <utility>
 
-#include "base/os/system.h"
+#include "base/os/limits.h"
 #include "text/bridge.h"
 #include "text/grammar/grammar_cost.h"
 
@@ -95,10 +93,8 @@ class GrammarFilter final : public TokenFilter {
 }  // namespace
 
 int64_t default_grammar_memory() {
-  rlimit addresses{RLIM_INFINITY, RLIM_INFINITY};
-  getrlimit(RLIMIT_AS, &addresses);
-  const rlim_t room = std::min<rlim_t>(std::max<int64_t>(available_memory(), 0), addresses.rlim_cur);
-  return std::clamp(static_cast<int64_t>(room / 4), int64_t{64} << 20, int64_t{4} << 30);
+  const int64_t room = std::min(available_memory(), address_space_limit().value_or(INT64_MAX));
+  return std::clamp(room / 4, int64_t{64} << 20, int64_t{4} << 30);
 }
 
 GrammarCompiler::GrammarCompiler(const Tokenizer& tokenizer, const Markup& markup, std::vector<int32_t> end_tokens,

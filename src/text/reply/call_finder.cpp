@@ -65,8 +65,9 @@ CallFinder::CallFinder(const CallSyntax& syntax, const Json& tools)
   names_.resize(std::min(names_.size(), kMaxToolsWithHeads));
   for (const CallHead& head : syntax.heads) {
     if (head.after.empty()) continue;
-    for (const std::string_view name : names_)
+    for (const std::string_view name : names_) {
       heads_[std::string(head.before).append(name).append(head.after)] = head.proof;
+    }
   }
 }
 

@@ -389,8 +389,9 @@ class HarmonyParser final : public SteppingParser {
   bool read_header(std::string_view header) {
     constexpr std::string_view kNamespace = "functions.";
     recipient_ = word_after(header, "to=");
-    if (recipient_.empty() && contains(header, kNamespace))
+    if (recipient_.empty() && contains(header, kNamespace)) {
       recipient_.append(kNamespace) += word_after(header, kNamespace);
+    }
     const bool is_function = recipient_.starts_with(kNamespace);
     if (is_function) recipient_.erase(0, kNamespace.size());
     if (rules_.tools) recipient_ = std::string(offered_name(*rules_.tools, recipient_));

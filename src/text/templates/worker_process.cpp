@@ -17,7 +17,8 @@
 #include <fstream>
 #include <system_error>
 
-#include "base/memory_budget.h"
+#include "base/os/limits.h"
+#include "base/requests/memory_budget.h"
 
 namespace nibble {
 namespace {
@@ -56,12 +57,6 @@ bool receive_all(int socket, void* data, size_t size) {
   return true;
 }
 
-int64_t mapped_bytes() {
-  int64_t pages = 0;
-  std::ifstream("/proc/self/statm") >> pages;
-  return pages * getpagesize();
-}
-
 void confine(int64_t bytes) {
   // Where a container runs out of memory first, the kernel should end this process and not its parent.
   std::ofstream("/proc/self/oom_score_adj") << 1000;
@@ -97,7 +92,7 @@ bool serve_one(WorkerProcess::Job job, int64_t bytes_at_start) {
     result.failed = 1;
   }
   result.bytes = text.size();
-  result.worn = static_cast<uint32_t>(mapped_bytes() > bytes_at_start + kMaxKeptBytes);
+  result.worn = static_cast<uint32_t>(address_space_used() > bytes_at_start + kMaxKeptBytes);
   return send_all(STDIN_FILENO, &result, sizeof result) && send_all(STDIN_FILENO, text.data(), text.size());
 }
 
@@ -127,7 +122,7 @@ int wait_for(pid_t id) {
 
 void WorkerProcess::serve_if_worker(std::string_view program_name, Job job) {
   if (program_name != kWorkerName) return;
-  const int64_t bytes_at_start = mapped_bytes();
+  const int64_t bytes_at_start = address_space_used();
   confine(bytes_at_start + kMaxWorkerBytes);
   while (serve_one(job, bytes_at_start)) {
   }

@@ -1,11 +1,11 @@
-#include "base/progress_bar.h"
+#include "base/log/progress_bar.h"
 
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
 
-#include "base/log.h"
+#include "base/log/log.h"
 
 namespace nibble {
 namespace {

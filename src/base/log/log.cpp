@@ -1,4 +1,4 @@
-#include "base/log.h"
+#include "base/log/log.h"
 
 #include <spdlog/async.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
@@ -8,8 +8,8 @@
 #include <chrono>
 #include <thread>
 
-#include "base/background_log.h"
 #include "base/error.h"
+#include "base/log/background_log.h"
 #include "base/stopwatch.h"
 
 namespace nibble {
