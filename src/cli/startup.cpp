@@ -2,6 +2,7 @@
 
 #include "backend/cuda/loader.h"
 #include "base/log/log.h"
+#include "checkpoint/hub/files.h"
 #include "cli/commands/inspection.h"
 
 namespace nibble {
@@ -41,7 +42,9 @@ ModelHeaders find_model(const Options& options) {
   if (options.model.plan.random_weights) {
     ModelHeaders headers = resolve_headers(location);
     if (headers.tokenizer_on_hub && options.command != Command::bench) {
-      std::filesystem::copy_file(resolve_tokenizer(location) / "tokenizer.json", headers.folder / "tokenizer.json");
+      const std::filesystem::path folder = resolve_tokenizer(location);
+      const std::string name = hub::tokenizer_file(list_folder(folder));
+      std::filesystem::copy_file(folder / name, headers.folder / name);
     }
     return headers;
   }

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/os/text_file.h"
 #include "base/strings.h"
+#include "models/tokenizer_class.h"
 #include "text/reply/markup.h"
 #include "text/templates/chat_template.h"
 #include "text/tokenizer_config.h"
@@ -40,6 +41,12 @@ Json read_tokenizer_config(const fs::path& folder) {
   if (legacy) config["added_tokens"] = read_object_if_present(folder / "added_tokens.json");
   config["model_type"] = read_object_if_present(folder / "config.json").value("model_type", Json());
   return config;
+}
+
+// A tiktoken.model does not say how text is split, so it serves only the class whose way is known.
+fs::path tokenizer_file(const fs::path& folder, const Json& config) {
+  const bool by_ranks = !is_present(folder / "tokenizer.json") && tokenizer_class(config) == kTiktokenClass;
+  return folder / (by_ranks ? "tiktoken.model" : "tokenizer.json");
 }
 
 struct TemplateSources {
@@ -98,7 +105,19 @@ ContentFormat content_format(std::string_view name) {
 
 CallForm call_form(const Markup& markup) {
   if (markup.calls == &kHermesCalls) return {.open = "<tool_call>\n", .close = "\n</tool_call>", .is_parsed = true};
+  if (markup.calls == &kListedCalls) return {.open = "<|tool_call|>[", .close = "]", .is_parsed = true};
+  if (markup.calls == &kEnclosedListCalls) return {.open = "<TOOLCALL>[", .close = "]</TOOLCALL>", .is_parsed = true};
+  if (markup.calls == &kPythonLineCalls) {
+    return {.open = "<function_calls>", .close = "</function_calls>", .is_parsed = true};
+  }
   return {.open = "", .close = "", .is_parsed = markup.calls == &kBareCalls};
+}
+
+Customs customs_of(const Markup& markup, std::string_view source, bool sorted_tools) {
+  return {.sorted_tools = sorted_tools,
+          .numbered_call_ids = markup.calls != nullptr && markup.calls->ids == CallIds::numbered,
+          .calls_as_metadata =
+              markup.calls == &kNamedTurnCalls && contains(source, "metadata") && !contains(source, "tool_calls")};
 }
 
 }  // namespace
@@ -111,15 +130,17 @@ struct ChatModel::State {
   ContentFormat format = ContentFormat::automatic;
   Markup markup;
   std::string end_of_sequence;
+  bool sorts_tools = false;
 };
 
 ChatModel::ChatModel(const fs::path& folder, const ChatOptions& options, bool with_tokenizer)
     : state_(std::make_unique<State>()) {
   const Json config = read_tokenizer_config(folder);
-  if (const fs::path file = folder / "tokenizer.json"; with_tokenizer && is_present(file)) {
+  if (const fs::path file = tokenizer_file(folder, config); with_tokenizer && is_present(file)) {
     state_->tokenizer.emplace(file, config);
   }
   state_->end_of_sequence = token_text(config.value("eos_token", Json()));
+  state_->sorts_tools = tokenizer_class(config) == kTiktokenClass;
   state_->variables = template_variables(config, options.template_kwargs);
   state_->format = content_format(options.content_format);
 
@@ -129,7 +150,7 @@ ChatModel::ChatModel(const fs::path& folder, const ChatOptions& options, bool wi
   if (sources.plain.empty()) return;
   try {
     state_->chat_template.emplace(sources.plain, sources.for_tools, state_->variables, state_->format,
-                                  call_form(markup()));
+                                  call_form(markup()), customs_of(markup(), sources.plain, state_->sorts_tools));
     if (state_->chat_template->is_selective()) {
       state_->template_fault =
           "the chat template leaves out some turns of a plain chat, and the model will not see those.";
@@ -156,9 +177,10 @@ const Tokenizer& ChatModel::tokenizer() const {
 void ChatModel::require_tokenizer() const {
   if (has_tokenizer()) return;
   fail(
-      "the model has no tokenizer.json, so it takes and gives only token ids. Name a folder that has one with "
-      "--tokenizer. transformers writes it from older files: "
-      "AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR)");
+      "the model has no tokenizer.json, nor a tiktoken.model with the tokenizer_class {}, so it takes and gives only "
+      "token ids. Name a folder that has one with --tokenizer. transformers writes tokenizer.json from older files: "
+      "AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR)",
+      kTiktokenClass);
 }
 
 const ChatTemplate& ChatModel::chat_template() const {
@@ -175,7 +197,8 @@ void ChatModel::require_template() const {
 }
 
 std::unique_ptr<ChatTemplate> ChatModel::compile_template(std::string_view source) const {
-  return std::make_unique<ChatTemplate>(source, "", state_->variables, state_->format, call_form(markup()));
+  return std::make_unique<ChatTemplate>(source, "", state_->variables, state_->format, call_form(markup()),
+                                        customs_of(markup(), source, state_->sorts_tools));
 }
 
 const Markup& ChatModel::markup() const { return state_->markup; }
@@ -183,7 +206,9 @@ const Markup& ChatModel::markup() const { return state_->markup; }
 std::vector<int32_t> ChatModel::end_tokens(std::vector<int32_t> configured) const {
   if (!has_tokenizer()) return configured;
   std::vector<std::string_view> names = {state_->end_of_sequence};
-  if (markup().harmony) names.insert(names.end(), {harmony_markers::kCall, harmony_markers::kReturn});
+  if (const MessageSyntax* messages = markup().messages()) {
+    names.insert(names.end(), messages->last_ends.begin(), messages->last_ends.end());
+  }
   for (const std::string_view name : names) {
     const std::optional<int32_t> token = tokenizer().find_added(name);
     if (token && std::ranges::find(configured, *token) == configured.end()) configured.push_back(*token);

@@ -113,10 +113,13 @@ PreparedRequest InputProcessor::prepare(GenerationRequest request) const {
   if (request.conversation) {
     const Conversation& conversation = *request.conversation;
     const std::string begun = conversation.continue_final_message ? final_message_text(conversation.messages) : "";
+    const size_t earlier_calls = conversation.count_calls();
     const std::string text = render(request, /*for_context=*/true);
     prepared.prompts = {{.tokens = encode_for_context(request, text)}};
-    rules.reply = {
-        .markup = text_.markup(), .start = reply_start(text_.markup(), text, begun), .continues = !begun.empty()};
+    rules.reply = {.markup = text_.markup(),
+                   .start = reply_start(text_.markup(), text, begun),
+                   .continues = !begun.empty(),
+                   .earlier_calls = earlier_calls};
     apply_tool_choice(request, rules.reply);
   }
   if (request.conversation || request.grammar) {

@@ -1,7 +1,6 @@
 #include "text/tokenizer.h"
 
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <nlohmann/json.hpp>
 
@@ -11,6 +10,8 @@
 #include "base/strings.h"
 #include "base/utf8.h"
 #include "text/bridge.h"
+#include "text/byte_level.h"
+#include "text/tiktoken.h"
 #include "text/tokenizer_config.h"
 
 namespace nibble {
@@ -34,26 +35,6 @@ std::vector<ListedToken> list_tokens(const BridgeTokenizer* handle) {
   };
   bridge::call("cannot list the vocabulary", bridge_tokenizer_list, handle, &tokens, visit);
   return tokens;
-}
-
-// Byte-level vocabularies spell printable bytes as themselves, and number the others from U+0100.
-std::string from_byte_level(std::string_view spelling) {
-  static constexpr auto kBytes = [] {
-    std::array<int, 324> bytes{};
-    bytes.fill(-1);
-    for (int byte = 0, shifted = 256; byte < 256; ++byte) {
-      const bool prints = (byte > 0x20 && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
-      bytes[prints ? byte : shifted++] = byte;
-    }
-    return bytes;
-  }();
-  std::string bytes;
-  for (std::string_view rest = spelling; !rest.empty();) {
-    const char32_t code = take_character(rest);
-    if (code >= kBytes.size() || kBytes[code] < 0) return std::string(spelling);
-    bytes += static_cast<char>(kBytes[code]);
-  }
-  return bytes;
 }
 
 // A tokenizer's decoder, reduced to what it does to each token. That gives a token's exact bytes, which streams,
@@ -110,7 +91,7 @@ Json describe(const BridgeTokenizer* handle) {
 
 Tokenizer::Tokenizer(const std::filesystem::path& file, const Json& config) {
   const std::string context = file.string() + " is not a usable tokenizer";
-  const std::string text = read_text_file(file);
+  const std::string text = file.extension() == ".json" ? read_text_file(file) : tiktoken_as_json(file, config);
   handle_ = bridge::create(context, bridge_tokenizer_free, bridge_tokenizer_new, bridge::lend(text));
   const Json settings = tokenizer_settings(describe(handle_.get()), config);
   bridge::call(context, bridge_tokenizer_configure, handle_.get(), bridge::lend(settings.dump()));

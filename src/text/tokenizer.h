@@ -16,7 +16,7 @@ struct BridgeTokenizer;
 
 namespace nibble {
 
-// A checkpoint's tokenizer.json. Any thread may use it.
+// A checkpoint's tokenizer.json or tiktoken.model. Any thread may use it.
 class Tokenizer {
  public:
   // `config` is tokenizer_config.json, which may add tokens and change how text is split.

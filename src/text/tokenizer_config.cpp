@@ -15,6 +15,9 @@ namespace {
 
 constexpr std::string_view kQwen2Words =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+// Combining marks belong to their words.
+constexpr std::string_view kQwen35Words = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N})"
+                                          R"(| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 bool flag(const Json& object, const char* key, bool fallback) {
   return object.contains(key) && object[key].is_boolean() ? object[key].get<bool>() : fallback;
@@ -107,26 +110,20 @@ Json gemma_steps() {
       {"normalizer", replace_step(" ", "▁")}, {"pre_tokenizer", nullptr}, {"decoder", sentencepiece_decoder(false)}};
 }
 
-Json qwen2_steps(const Json& config) {
-  const Json words = {
-      {"type", "Split"}, {"pattern", {{"Regex", kQwen2Words}}}, {"behavior", "Isolated"}, {"invert", false}};
-  const Json bytes = {{"type", "ByteLevel"},
-                      {"add_prefix_space", flag(config, "add_prefix_space", false)},
-                      {"trim_offsets", true},
-                      {"use_regex", false}};
+Json qwen_steps(std::string_view words, const Json& config) {
   return {{"normalizer", {{"type", "NFC"}}},
-          {"pre_tokenizer", {{"type", "Sequence"}, {"pretokenizers", Json::array({words, bytes})}}}};
+          {"pre_tokenizer", split_into_bytes(words, flag(config, "add_prefix_space", false))}};
 }
 
 // These classes keep only the file's vocabulary. One that is named for a vocabulary of the other kind would turn text
 // into nonsense, so it is not followed.
 Json steps_of_class(const Json& description, const Json& config) {
-  const std::string named = replace_all(token_text(config.value("tokenizer_class", Json())), "Fast", "");
-  const std::string_view name = tokenizer_class_of(token_text(config.value("model_type", Json()))).value_or(named);
+  const std::string name = tokenizer_class(config);
   const std::string decoder = description["decoder"].dump();
   if (name == "LlamaTokenizer" && contains(decoder, "ByteFallback")) return llama_steps(config);
   if (name == "GemmaTokenizer" && contains(decoder, "ByteFallback")) return gemma_steps();
-  if (name == "Qwen2Tokenizer" && contains(decoder, "ByteLevel")) return qwen2_steps(config);
+  if (name == "Qwen2Tokenizer" && contains(decoder, "ByteLevel")) return qwen_steps(kQwen2Words, config);
+  if (name == "Qwen3_5Tokenizer" && contains(decoder, "ByteLevel")) return qwen_steps(kQwen35Words, config);
   return Json::object();
 }
 
@@ -135,6 +132,19 @@ Json steps_of_class(const Json& description, const Json& config) {
 std::string token_text(const Json& value) {
   const Json& text = value.contains("content") ? value["content"] : value;
   return text.is_string() ? text.get<std::string>() : std::string();
+}
+
+std::string tokenizer_class(const Json& config) {
+  const std::string named = replace_all(token_text(config.value("tokenizer_class", Json())), "Fast", "");
+  return std::string(tokenizer_class_of(token_text(config.value("model_type", Json()))).value_or(named));
+}
+
+Json split_into_bytes(std::string_view pattern, bool add_prefix_space) {
+  const Json words = {
+      {"type", "Split"}, {"pattern", {{"Regex", pattern}}}, {"behavior", "Isolated"}, {"invert", false}};
+  const Json bytes = {
+      {"type", "ByteLevel"}, {"add_prefix_space", add_prefix_space}, {"trim_offsets", true}, {"use_regex", false}};
+  return {{"type", "Sequence"}, {"pretokenizers", Json::array({words, bytes})}};
 }
 
 Json tokenizer_settings(const Json& description, const Json& config) {

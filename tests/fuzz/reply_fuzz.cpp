@@ -1,5 +1,5 @@
-// Arbitrary text as a model's reply, in the markup that a first digit picks. However it is cut, the pieces add up to
-// the same reply.
+// Arbitrary text as a model's reply, in the markup that its first character picks, counting from '0'. However it is
+// cut, the pieces add up to the same reply.
 #include <algorithm>
 #include <array>
 #include <cstdint>
@@ -20,15 +20,24 @@ using Kind = ReplyEvent::Kind;
 const auto kTools = std::make_shared<const Json>(Json::parse(R"([{"function": {"name": "g"}}, {"function": {"name": "f",
   "parameters": {"properties": {"s": {"type": "string"}, "n": {"type": "integer"}, "list": {"type": "array"}}}}}])"));
 
-const std::array<Markup, 9> kMarkups = {{{&kThinkTags, &kHermesCalls},
-                                         {&kImpliedThinkTags, &kKeyValueCalls},
-                                         {&kThinkTags, &kParameterCalls},
-                                         {&kThoughtChannel, &kBracedCalls},
-                                         {nullptr, &kBareCalls},
-                                         {&kThinkBrackets, &kPrefixedCalls},
-                                         {&kImpliedThinkTags, &kSeparatedCalls},
-                                         {nullptr, &kFunctoolsCalls},
-                                         {.harmony = true}}};
+const std::array<Markup, 18> kMarkups = {{{&kThinkTags, &kHermesCalls},
+                                          {&kImpliedThinkTags, &kKeyValueCalls},
+                                          {&kThinkTags, &kParameterCalls},
+                                          {&kThoughtChannel, &kBracedCalls},
+                                          {nullptr, &kBareCalls},
+                                          {&kThinkBrackets, &kPrefixedCalls},
+                                          {&kImpliedThinkTags, &kSeparatedCalls},
+                                          {nullptr, &kFunctoolsCalls},
+                                          {.harmony = true},
+                                          {&kThinkTags, &kSectionCalls},
+                                          {&kSeedThinkTags, &kSeedCalls},
+                                          {&kImpliedThinkTags, &kInvokeCalls},
+                                          {.calls = &kAtemCalls, .addressed = true},
+                                          {&kThinkThenResponse, &kListedCalls},
+                                          {&kThoughtPhrases, &kListedCalls},
+                                          {&kThinkTags, &kEnclosedListCalls},
+                                          {&kThinkTags, &kPythonLineCalls},
+                                          {nullptr, &kNamedTurnCalls}}};
 
 // Mostly the usual ones.
 ReplyRules draw_rules(const Markup& markup, std::minstd_rand& random) {
@@ -57,7 +66,7 @@ Reply parse(const ReplyRules& rules, std::string_view text, bool cut_short, cons
   return reply += parser->finish(cut_short);
 }
 
-// Whether `text` is what remains of `whole` when some of it is left out. Harmony adds line breaks.
+// Whether `text` is what remains of `whole` when some of it is left out. Line breaks join messages.
 bool is_taken_from(std::string_view text, std::string_view whole) {
   return std::ranges::all_of(text, [&](char next) {
     if (next == '\n') return true;
@@ -83,7 +92,8 @@ void check(const ReplyRules& rules, const std::string& text, std::minstd_rand& r
     require(rules.tools != nullptr, "without tools there is no call");
     require(Json::parse(call.arguments, nullptr, false).is_object(), "arguments are a JSON object");
   }
-  if (text.find_first_of("<[{(") == std::string::npos && !contains(text, "thought")) {
+  const bool has_words_of_markup = contains(text, "thought") || contains(text, "Here") || contains(text, "to=");
+  if (text.find_first_of("<[{(") == std::string::npos && !has_words_of_markup) {
     require(whole.calls().empty() && trim(prose) == trim(text), "text without brackets stays as it is");
   }
 }
@@ -94,7 +104,7 @@ void check(const ReplyRules& rules, const std::string& text, std::minstd_rand& r
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace nibble;
   if (size == 0) return 0;
-  const Markup& markup = kMarkups.at((data[0] ^ '0') % kMarkups.size());
+  const Markup& markup = kMarkups.at(static_cast<uint8_t>(data[0] - '0') % kMarkups.size());
   const std::string text = to_valid_utf8({reinterpret_cast<const char*>(data) + 1, size - 1});
   std::minstd_rand random(std::hash<std::string>()(text));
   check(draw_rules(markup, random), text, random);

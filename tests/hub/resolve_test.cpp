@@ -68,6 +68,9 @@ class Hub : public ::testing::Test {
                  {kSecond, shard(200, 1000)},
                  {"vocab.json", "older"},
                  {"consolidated.safetensors", "twin"},
+                 {"consolidated.safetensors.index.json", R"({"weight_map": {"a": "consolidated.safetensors"}})"},
+                 {"params.json", "{}"},
+                 {"tiktoken.model", "ranks"},
                  {"pytorch_model.bin", "pickle"},
                  {"modeling.py", "code"}};
   }
@@ -107,6 +110,15 @@ class Hub : public ::testing::Test {
   TempFolder home;
   MockHub hub;
 };
+
+TEST_F(Hub, ATiktokenModelStandsInForTokenizerJson) {
+  hub.files.erase("tokenizer.json");
+  EXPECT_TRUE(resolve_headers({.model = "owner/model"}).tokenizer_on_hub);
+  const fs::path folder = resolve_tokenizer({.model = "owner/model"});
+  EXPECT_EQ(names_in(folder), (Names{"config.json", "tiktoken.model", "chat_template.jinja", kIndex}));
+  setenv("HF_HUB_OFFLINE", "1", 1);
+  EXPECT_EQ(resolve_tokenizer({.model = "owner/model"}), folder);
+}
 
 TEST_F(Hub, ATokenizerComesWithoutItsWeights) {
   const fs::path folder = resolve_tokenizer({.model = "owner/model"});

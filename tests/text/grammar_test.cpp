@@ -163,16 +163,38 @@ TEST(Grammar, HoldsStrictCallsToTheirSchemasInEveryMarkup) {
            {"functools[", R"(functools[{"name": "NAME", "arguments": {"s": "abc", "n": 12}}])"},
            {"<|channel|>",
             R"(<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>{"s": "abc", "n": 12})"},
+           {"<|tool_call|> followed by", R"(<|tool_call|>[{"name": "NAME", "arguments": {"s": "abc", "n": 12}}])"},
+           {"<TOOLCALL>", R"(<TOOLCALL>[{"name": "NAME", "arguments": {"s": "abc", "n": 12}}]</TOOLCALL>)"},
+           {"<|tool_calls_section_begin|>",
+            "<|tool_calls_section_begin|><|tool_call_begin|>functions.fg:9<|tool_call_argument_begin|>{}<|tool_call_"
+            "end|>"
+            R"(<|tool_call_begin|>functions.NAME:10<|tool_call_argument_begin|>{"s": "abc", "n": 12}<|tool_call_end|>)"
+            "<|tool_calls_section_end|>"},
+           {"<seed:tool_call>",
+            "<seed:tool_call>\n<function=NAME>\n<parameter=s>abc</parameter>\n<parameter=n>12</parameter>\n"
+            "</function>\n</seed:tool_call>"},
+           {"<minimax:tool_call>",
+            "<minimax:tool_call>\n<invoke name=\"fg\">\n</invoke>\n<invoke name=\"NAME\">\n"
+            "<parameter name=\"s\">abc</parameter>\n<parameter name=\"n\">12</parameter>\n</invoke>\n"
+            "</minimax:tool_call>"},
+           {"<function_calls>", "<function_calls>fg()\nNAME(s=\"abc\", n=12)</function_calls>"},
+           {"<|observation|>", "NAME\n{\"s\": \"abc\", \"n\": 12}"},
+           {"<|observation|>", "fg\n{}<|assistant|>NAME\n{\"s\": \"abc\", \"n\": 12}"},
+           {"<atem:invoke",
+            " to=fg<|message|><atem:function_calls>\n<atem:invoke name=\"fg\">\n</atem:invoke>\n</atem:function_calls>"
+            "<|eom|><|start|>assistant to=NAME<|message|><atem:function_calls>\n<atem:invoke name=\"NAME\">\n"
+            "<atem:parameter name=\"s\">abc</atem:parameter>\n<atem:parameter name=\"n\">12</atem:parameter>\n"
+            "</atem:invoke>\n</atem:function_calls>"},
        }) {
     const Markup markup = markup_of(sign);
     const std::string call = replace_all(pattern, "NAME", "f");
-    const std::string answer_head = markup.harmony ? "<|channel|>final<|message|>" : "";
+    const std::string answer_head(markup.messages() != nullptr ? markup.messages()->answer_header : "");
     for (const bool shaped : {false, true}) {
       SCOPED_TRACE(fmt::format("{}, shaped {}", call, shaped));
       const auto answer = shaped ? std::optional(json_grammar({{"type", {"object", "array"}}})) : std::nullopt;
       const Grammar grammar = answer_or_calls_grammar(answer, strict_and_loose_tools(), markup);
       const auto takes = [&, sign = sign](const std::string& text) {
-        return accepts(grammar, text, sign, markup.harmony ? ReplyStart::undecided : ReplyStart::content);
+        return accepts(grammar, text, sign, answer_head.empty() ? ReplyStart::content : ReplyStart::undecided);
       };
       EXPECT_TRUE(takes(call));
       EXPECT_TRUE(takes(replace_all(replace_all(pattern, "NAME", "fg"), "12", "21")));
@@ -197,6 +219,26 @@ TEST(Grammar, LetsTextAndReasoningStandAroundStrictCalls) {
   EXPECT_FALSE(accepts(answer_or_calls_grammar({}, strict_and_loose_tools(), markup_of("ipython")),
                        R"({"parameters": {}, "name": "f"})"));
   EXPECT_FALSE(accepts(grammar, "So " + call + replace_all(call, "fg", "h"), sign, ReplyStart::undecided));
+}
+
+TEST(Grammar, LetsMessagesComeBeforeAddressedCalls) {
+  const char* sign = "<atem:invoke";
+  const Json tools =
+      Json::parse(R"([{"function": {"name": "search", "strict": true}}, {"function": {"name": "use"}}])");
+  const Grammar grammar = answer_or_calls_grammar({}, tools, markup_of(sign));
+  const auto takes = [&](const std::string& to, const std::string& name) {
+    return accepts(
+        grammar,
+        " to=self<|message|>hm<|eom|><|start|>assistant to=user<|message|>Wait.<|eom|><|start|>assistant to=" + to +
+            "<|message|><atem:function_calls><atem:invoke name=\"" + name + "\"></atem:invoke></atem:function_calls>",
+        sign, ReplyStart::undecided);
+  };
+  EXPECT_TRUE(takes("search", "search"));
+  EXPECT_TRUE(takes("use", "use"));
+  EXPECT_FALSE(takes("use", "search"));
+  for (const char* start : {" to=search<|message|>", " to=use<|message|>"}) {
+    EXPECT_TRUE(feed(*compile(grammar, sign, ReplyStart::undecided), start)) << start;
+  }
 }
 
 TEST(Grammar, HoldsUnquotedValuesToTheirSchemas) {
@@ -240,6 +282,9 @@ TEST(Grammar, LeavesReasoningFree) {
   EXPECT_FALSE(accepts(yes, "<think></think>yes", "<think>", ReplyStart::content));
   EXPECT_TRUE(accepts(yes, "<|channel|>analysis<|message|>no<|end|><|start|>assistant<|channel|>final<|message|>yes",
                       "<|channel|>", ReplyStart::undecided));
+  EXPECT_TRUE(accepts(yes, "<seed:think>no</seed:think>yes", "<seed:think>", ReplyStart::undecided));
+  EXPECT_TRUE(accepts(yes, " to=self<|message|>no<|eom|><|start|>assistant to=user<|message|>yes", "<atem:invoke",
+                      ReplyStart::undecided));
 }
 
 TEST(Grammar, ReportsWhatIsWrong) {
@@ -367,6 +412,11 @@ TEST(TokenFilters, CloseReasoningThatRunsOverItsBudget) {
     EXPECT_TRUE(feed(*limited(with_grammar), "123</think>yes</s>"));
     EXPECT_FALSE(feed(*limited(with_grammar), "1234"));
   }
+  const auto addressed = [] {
+    return limit_reasoning(tokenizer(), markup_of("<atem:invoke"), ReplyStart::undecided, 3, nullptr);
+  };
+  EXPECT_TRUE(feed(*addressed(), " to=self<|message|>123<|eom|><|start|>assistant to=user<|message|>yes"));
+  EXPECT_FALSE(feed(*addressed(), " to=self<|message|>1234"));
 }
 
 }  // namespace

@@ -1,15 +1,18 @@
 """Rewrites tests/data/text with what transformers gives for our own tokenizers and templates.
 
-Run it in an environment that has transformers and jinja2: python tests/text/make_expected.py
+Run it in an environment that has transformers, jinja2 and tiktoken: python tests/text/make_expected.py
 """
 
+import base64
 import json
 import shutil
 import tempfile
 from pathlib import Path
 
+import tiktoken
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 DATA = Path(__file__).resolve().parents[1] / "data"
 OUT = DATA / "text"
@@ -146,7 +149,59 @@ def write_sentencepiece(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=1) + "\n")
 
 
-SENTENCEPIECE, BYTE_LEVEL = "text/sentencepiece", "checkpoints/plain-llama"
+# Each way of splitting cuts these differently.
+SPLIT_TEXTS = [
+    "It's McDonald's HTTPServer, isn'T it? 1234567 ½",
+    "汉字abc汉字，かな漢字Kana 々 é漢",
+    "नमस्ते दुनिया q\u0301x",
+    "a/\n/b  \r\n\n  c   aaaaaaa\u3000 🙂!",
+]
+
+
+def train_unsplit() -> Tokenizer:
+    """Its merges cross every boundary, so the ids show where a text was split."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(vocab_size=400, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
+    tokenizer.train_from_iterator(SPLIT_TEXTS, trainer)
+    return tokenizer
+
+
+def write_tiktoken(folder: Path, trained: Tokenizer) -> list[dict]:
+    """Kimi's layout, and what tiktoken makes of it with Kimi's pattern."""
+    byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    ranks = {bytes(map(byte_of.__getitem__, token)): rank for token, rank in trained.get_vocab().items()}
+    ranks[b"xyzzy"] = len(ranks)  # which no merge reaches
+    first = len(ranks)
+    named = {first: "[BOS]", first + 1: "[EOS]", first + 3: "<think>", first + 255: "[PAD]"}
+    folder.mkdir()
+    lines = [b"%s %d\n" % (base64.b64encode(token), ranks[token]) for token in sorted(ranks, key=ranks.__getitem__)]
+    (folder / "tiktoken.model").write_bytes(b"".join(lines))
+    config = {
+        "tokenizer_class": "TikTokenTokenizer",
+        "bos_token": "[BOS]",
+        "eos_token": "[EOS]",
+        "added_tokens_decoder": {i: {"content": name, "special": name != "<think>"} for i, name in named.items()},
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=1) + "\n")
+
+    upper, lower = (rf"[{cases}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cases in [r"\p{Lu}\p{Lt}", r"\p{Ll}"])
+    words = [
+        rf"[^\r\n\p{{L}}\p{{N}}]?{letters}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+        for letters in [f"{upper}*{lower}+", f"{upper}+{lower}*"]
+    ]
+    pattern = [r"\p{Han}+", *words, r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"]
+    special = {named.get(i, f"<|reserved_token_{i}|>"): i for i in range(first, first + 256)}
+    encoding = tiktoken.Encoding("tiny", pat_str="|".join(pattern), mergeable_ranks=ranks, special_tokens=special)
+    texts = ["", *SPLIT_TEXTS, "xyzzy xyzzy", f"[BOS] <think>a<|reserved_token_{first + 2}|>\n[PAD][EOS"]
+    cases = [{"text": text, "ids": encoding.encode(text, allowed_special="all"), "decoded": text} for text in texts]
+    return [{"folder": "text/tiktoken", "special": True} | case for case in cases]
+
+
+SENTENCEPIECE, BYTE_LEVEL, UNSPLIT = "text/sentencepiece", "checkpoints/plain-llama", "text/unsplit"
+FAMILIES = """qwen3_5 qwen3_5_moe qwen3_5_text qwen3_next glm4_moe_lite deepseek_v3 kimi_k25 minimax_m2 muse_glimmer
+mistral3 ministral3 nemotron_h granitemoehybrid granite smollm3 gemma2 olmo2 olmo3 seed_oss glm4"""
 LLAMA = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 QWEN = {"tokenizer_class": "Qwen2TokenizerFast", "eos_token": "</s>", "unk_token": None, "pad_token": None}
 PLAIN = {"tokenizer_class": "PreTrainedTokenizerFast"}
@@ -173,6 +228,8 @@ VARIANTS: list[tuple[str, dict, dict]] = [
     (BYTE_LEVEL, PLAIN | {"added_tokens_decoder": {}}, {"added_tokens.json": {"<late>": 320}}),
     (BYTE_LEVEL, PLAIN | {"additional_special_tokens": ["<new>"], "pad_token": "<late>", "eos_token": "<extra>"}, {}),
     (BYTE_LEVEL, PLAIN, {"special_tokens_map.json": {"pad_token": {"content": "<extra>", "rstrip": True}}}),
+    *((UNSPLIT, QWEN, {"config.json": {"model_type": name}}) for name in FAMILIES.split()),
+    (UNSPLIT, QWEN | {"tokenizer_class": "Qwen3_5Tokenizer"}, {}),
 ]
 
 
@@ -183,14 +240,18 @@ def encode_variant(source: str, config: dict, others: dict) -> dict:
         for name, body in files.items():
             Path(folder, name).write_text(json.dumps(body))
         tokenizer = AutoTokenizer.from_pretrained(folder)
-    ids = [tokenizer.encode(text) for text in VARIANT_TEXTS]
-    return {"folder": source, "files": files, "texts": VARIANT_TEXTS, "ids": ids, "decoded": tokenizer.decode(ids)}
+    texts = SPLIT_TEXTS[2:] if source == UNSPLIT else VARIANT_TEXTS
+    ids = [tokenizer.encode(text) for text in texts]
+    return {"folder": source, "files": files, "texts": texts, "ids": ids, "decoded": tokenizer.decode(ids)}
 
 
 def main() -> None:
     shutil.rmtree(OUT, ignore_errors=True)
     write_sentencepiece(OUT / "sentencepiece")
-    encodings = []
+    unsplit = train_unsplit()
+    (DATA / UNSPLIT).mkdir()
+    unsplit.save(str(DATA / UNSPLIT / "tokenizer.json"), pretty=False)
+    encodings = write_tiktoken(OUT / "tiktoken", unsplit)
     for folder in [SENTENCEPIECE, BYTE_LEVEL]:
         tokenizer = AutoTokenizer.from_pretrained(DATA / folder)
         for text in TEXTS:

@@ -54,6 +54,15 @@ inline constexpr std::string_view kPrefixed = "[TOOL_CALLS] [THINK]";
 inline constexpr std::string_view kHarmony = "<|channel|>";
 inline constexpr std::string_view kSeparated = "<｜tool▁calls▁begin｜>";
 inline constexpr std::string_view kFunctools = "functools[";
+inline constexpr std::string_view kListed = "<|tool_call|> followed by <think></think> <response></response>";
+inline constexpr std::string_view kPhrases = "Here is my thought process:";
+inline constexpr std::string_view kEnclosed = "<TOOLCALL> </think>";
+inline constexpr std::string_view kSection = "<|tool_calls_section_begin|> </think>";
+inline constexpr std::string_view kSeed = "<seed:tool_call> <parameter= <seed:think>";
+inline constexpr std::string_view kInvoke = "<minimax:tool_call> </think>";
+inline constexpr std::string_view kPythonLines = "<function_calls>";
+inline constexpr std::string_view kNamedTurns = "<|observation|>";
+inline constexpr std::string_view kAddressed = "<atem:invoke";
 
 inline ReplyRules rules_for(const Case& one) {
   const Markup markup = choose_markup(one.sign, nullptr, "", "");

@@ -102,6 +102,70 @@ std::vector<Case> cases() {
        "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>analysis<|message|>b<|end|><|start|>assi",
        {"a\nb", ""}},
       {kHarmony, " goes on", {"", " goes on"}, "<|message|>It"},
+      {kListed,
+       R"(<|tool_call|>[{"name": "f", "arguments": {"s": "12", "n": 12}}, {"name": "g"}])",
+       {"", "", {kF, kG}}},
+      {kListed, R"(So <tool_call> [{"name": "g", "arguments": {}}])", {"", "So", {kG}}},
+      {kListed, "<think>hm</think><response>End </response> so.\n</response>\n", {"hm", "End </response> so."}},
+      {kListed, "<response>No reasoning</response>", {"", "<response>No reasoning</response>"}},
+      {kPhrases, "Here is my thought process:\nhm\n\nHere is my response:\nYes.", {"hm", "Yes."}},
+      {kPhrases, "Here's my thought process: hm Here's my response: Yes.", {"hm", "Yes."}},
+      {kPhrases, "Here is my answer.", {"", "Here is my answer."}},
+      {kEnclosed,
+       R"(hm</think><TOOLCALL>[{"name": "f", "arguments": {"s": "12", "n": 12}}, {"name": "g"}]</TOOLCALL>)",
+       {"hm", "", {kF, kG}},
+       "<think>\n"},
+      {kEnclosed, R"(So [{"name": "g", "arguments": {}}]</TOOLCALL>)", {"", "So", {kG}}},
+      {kSection,
+       R"(hm</think>So<|tool_calls_section_begin|><|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>)"
+       R"({"s": "12", "n": 12}<|tool_call_end|> <|tool_call_begin|> g:11 <|tool_call_argument_begin|> <|tool_call_end|>)"
+       "<|tool_calls_section_end|>",
+       {"hm", "So", {kF, kG}},
+       "<think>"},
+      {kSection,
+       "hm <|tool_call_begin|>functions.a.b-2:3<|tool_call_argument_begin|>{}<|tool_call_end|>",
+       {"hm", "", {{"a.b-2", "{}"}}},
+       "<think>"},
+      {kSeed,
+       "<seed:think>hm</seed:think>\n<seed:tool_call>\n<function=f>\n<parameter=s>12</parameter>\n"
+       "<parameter=n>12</parameter>\n</function>\n</seed:tool_call>\n<seed:tool_call><function=g></seed:tool_call>",
+       {"hm", "", {kF, kG}}},
+      {kSeed,
+       "<seed:tool_call><function=f><parameter=s>\nx\n</parameter></function></seed:tool_call>",
+       {"", "", {{"f", R"({"s": "\nx\n"})"}}}},
+      {kInvoke,
+       "hm\n</think>\n\n<minimax:tool_call>\n<invoke name=\"f\">\n<parameter name=\"s\">12</parameter>\n"
+       "<parameter name='n'>12</parameter>\n</invoke>\n<invoke name=g>\n</invoke>\n</minimax:tool_call>",
+       {"hm", "", {kF, kG}},
+       "<think>\n"},
+      {kInvoke,
+       "<minimax:tool_call><invoke name=\"f\"><parameter name=\"s\"> </parameter></function>\n</parameter></invoke>",
+       {"", "", {{"f", R"({"s": " </parameter></function>\n"})"}}}},
+      {kInvoke,
+       "<invoke name=\"f\">\n<parameter name=\"s\">12\n<parameter name=\"n\">12</parameter>\n</invoke>",
+       {"", "", {kF}}},
+      {kPythonLines, "So<function_calls>f(s=\"12\", n=12)\ng()</function_calls>", {"", "So", {kF, kG}}},
+      {kPythonLines, "f(list=[true, None])</function_calls>", {"", "", {{"f", R"({"list": [true, null]})"}}}},
+      {kPythonLines, "Write g() there.", {"", "Write g() there."}},
+      {kNamedTurns, "f\n{\"s\": \"12\", \"n\": 12}<|assistant|>g\n{}", {"", "", {kF, kG}}},
+      {kNamedTurns, "\nWait.<|assistant|>g\n{}", {"", "\nWait.", {kG}}},
+      {kNamedTurns, "Wait.\ng\n{}", {"", "Wait.", {kG}}},
+      {kNamedTurns, "g\nis a tool, and so is f\n{}", {"", "g\nis a tool, and so is f\n{}"}},
+      {kAddressed, " to=self<|message|>hm<|eom|><|start|>assistant to=user<|message|>Yes.<|eot|>", {"hm", "Yes."}},
+      {kAddressed,
+       " to=user<|message|>Wait.<|eom|><|start|>assistant to=f<|message|><atem:function_calls>\n"
+       "<atem:invoke name=\"f\">\n<atem:parameter name=\"s\">12</atem:parameter>\n"
+       "<atem:parameter name=\"n\">12</atem:parameter>\n</atem:invoke>\n</atem:function_calls><|eom|>"
+       "<|start|>assistant to=g<|message|><atem:function_calls><atem:invoke name=\"g\"></atem:invoke>",
+       {"", "Wait.", {kF, kG}}},
+      {kAddressed,
+       R"( to=self<|message|><atem:invoke name="f"></atem:invoke>?to=g<|message|><atem:invoke name="g"></atem:invoke>)",
+       {R"(<atem:invoke name="f"></atem:invoke>?)", "", {kG}}},
+      {kAddressed,
+       " to=f<|message|><atem:invoke na<|eom|><|start|>assistant<|message|>So",
+       {"", "<atem:invoke na\nSo"}},
+      {kAddressed, "No header", {"", "No header"}},
+      {kAddressed, " goes on", {"", " goes on"}, "<|message|>It"},
   };
 }
 
@@ -215,6 +279,44 @@ TEST(ReplyParser, AContinuedMessageGoesOnWhereItStopped) {
   expect_reply(continued(kTagged, "<turn>", "<think>hm</think>I go"), " on</think>Yes.", content);
   expect_reply(continued(kTagged, "What is <think>?<turn>", "I go"), " on</think>Yes.", content);
   expect_reply(continued(kTagged, "<turn>", "The tag <think>"), " on</think>Yes.", content);
+}
+
+TEST(ReplyParser, ReasoningMayStayInTheContent) {
+  const Markup markup = choose_markup(kTagged, nullptr, "", "minimax_m2_append_think");
+  ReplyRules rules{.markup = markup, .start = ReplyStart::reasoning, .tools = kTools};
+  expect_reply(rules, "hm\n</think>\n\nYes.", {"", "<think>\nhm\n</think>\n\nYes."});
+  expect_reply(rules, R"(hm <tool_call>{"name": "g"}</tool_call>)", {"", "<think>\nhm\n</think>\n\n", {kG}});
+  expect_reply(rules, "hm, if", {"", "<think>\nhm, if"});
+  rules.continues = true;
+  expect_reply(rules, " on</think>Yes.", {"", " on\n</think>\n\nYes."});
+  rules = {.markup = markup, .start = ReplyStart::reasoning, .form = ReplyForm::verbatim};
+  expect_reply(rules, "hm</think>[1]", {"hm", "[1]"});
+}
+
+TEST(ReplyParser, AddressedMessagesMayBeShaped) {
+  ReplyRules rules = rules_for({kAddressed});
+  const std::string thought = " to=self<|message|>to=user<|message|><|eom|><|start|>assistant";
+  rules.form = ReplyForm::verbatim;
+  expect_reply(rules, thought + " to=user<|message|>\"<|eom|>\"", {"to=user<|message|>", "\"<|eom|>\""});
+  expect_reply(rules, R"( to=g<|message|><atem:invoke name="g"></atem:invoke>)", {"", "", {kG}});
+  rules.form = ReplyForm::call_list;
+  expect_reply(rules, R"( to=user<|message|>[{"name": "g", "arguments": {}}])", {"", "", {kG}});
+}
+
+TEST(Markup, HasTheNamesOfVllm) {
+  for (const auto& [name, syntax] : {std::pair{"kimi_k2", &kSectionCalls},
+                                     {"minimax_m2", &kInvokeCalls},
+                                     {"seed_oss", &kSeedCalls},
+                                     {"olmo3", &kPythonLineCalls},
+                                     {"muse_glimmer", &kAtemCalls}}) {
+    const Markup markup = choose_markup("", nullptr, name, name);
+    EXPECT_EQ(markup.calls, syntax) << name;
+    EXPECT_TRUE(markup.has_reasoning()) << name;
+  }
+  EXPECT_EQ(choose_markup("", nullptr, "granite", "").calls, &kListedCalls);
+  EXPECT_EQ(choose_markup("", nullptr, "granite4", "").calls, &kHermesCalls);
+  EXPECT_EQ(choose_markup("", nullptr, "", "granite").reasoning, &kThoughtPhrases);
+  EXPECT_EQ(choose_markup("", nullptr, "", "nemotron_v3").reasoning, &kThinkTags);
 }
 
 TEST(Markup, FlagsOverrideTheModel) {

@@ -1,6 +1,8 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "base/os/text_file.h"
+#include "base/strings.h"
 #include "support/errors.h"
 #include "support/files.h"
 #include "text/chat_model.h"
@@ -44,6 +46,37 @@ TEST(Tokenizer, IgnoresAClassForAnotherKindOfVocabulary) {
   folder.write("tokenizer_config.json", R"({"tokenizer_class": "LlamaTokenizerFast"})");
   EXPECT_EQ(ChatModel(folder.path()).tokenizer().encode("a b", false),
             ChatModel(tiny_model()).tokenizer().encode("a b", false));
+}
+
+TEST(Tiktoken, HasAllItsSpecialIds) {
+  const ChatModel model(data_folder() / "text/tiktoken");
+  const Tokenizer& tokenizer = model.tokenizer();
+  const int32_t first = tokenizer.find_added("[BOS]").value_or(0);
+  EXPECT_EQ(tokenizer.size(), first + 256);
+  EXPECT_EQ(model.end_tokens({}), std::vector{first + 1});
+  EXPECT_TRUE(tokenizer.is_special(first + 2));
+  EXPECT_FALSE(tokenizer.is_special(first + 3));
+}
+
+TEST(Tiktoken, SaysWhatIsWrongWithItsFiles) {
+  const std::string ranks = read_text_file(data_folder() / "text/tiktoken/tiktoken.model");
+  const std::string config = read_text_file(data_folder() / "text/tiktoken/tokenizer_config.json");
+  const auto refused = [](const std::string& model, const std::string& settings, std::string_view cause) {
+    const TempFolder folder;
+    folder.write("tiktoken.model", model);
+    folder.write("tokenizer_config.json", settings);
+    return fails_with([&] { ChatModel(folder.path()).tokenizer(); }, {"tiktoken.model", cause});
+  };
+  EXPECT_TRUE(refused(ranks + "a?b 401\n", config, "'a?b 401'"));
+  EXPECT_TRUE(refused(ranks + "YWJj\n", config, "its rank"));
+  EXPECT_TRUE(refused(ranks + "enp6 7\n", config, "7 twice"));
+  EXPECT_TRUE(refused(ranks + "enp6 9999\n", config, "9999"));
+  EXPECT_TRUE(refused(replace_all(ranks, "IQ== 0", "Ig== 0"), config, "twice"));
+  EXPECT_TRUE(refused(replace_all(ranks, "IQ== 0", "enp6 0"), config, "0x21"));
+  EXPECT_TRUE(refused("", config, "0x00"));
+  EXPECT_TRUE(refused(ranks.substr(0, ranks.find(" 300\n") + 5), config, "incomplete"));
+  EXPECT_TRUE(refused(ranks, replace_all(config, "<think>", "xyzzy"), "'xyzzy'"));
+  EXPECT_TRUE(refused(ranks, replace_all(config, "TikToken", "Other"), "TikTokenTokenizer"));
 }
 
 TEST(Tokenizer, IdsOutsideTheVocabularyAreNoText) {

@@ -41,8 +41,15 @@ std::vector<std::string> config_files(const FileNames& available) {
   });
 }
 
+std::string tokenizer_file(const FileNames& available) {
+  for (const char* name : {"tokenizer.json", "tiktoken.model"}) {
+    if (available.contains(name)) return name;
+  }
+  return "";
+}
+
 std::vector<std::string> vocabulary_files(const FileNames& available) {
-  if (available.contains("tokenizer.json")) return {"tokenizer.json"};
+  if (const std::string name = tokenizer_file(available); !name.empty()) return {name};
   return select(available, [](const std::string& name) { return std::ranges::count(kOlderVocabularies, name) > 0; });
 }
 

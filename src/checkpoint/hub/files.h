@@ -16,6 +16,10 @@ bool stays_inside(std::string_view path);
 // Configs, chat templates and the index of the weights.
 std::vector<std::string> config_files(const FileNames& available);
 
+// The one that nibble would read, or empty.
+std::string tokenizer_file(const FileNames& available);
+
+// That one, or else the older files from which transformers can make it.
 std::vector<std::string> vocabulary_files(const FileNames& available);
 
 // All of those, and any safetensors.

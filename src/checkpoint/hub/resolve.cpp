@@ -109,7 +109,7 @@ class HubModel {
       or_else_cached([&] {
         ModelHeaders fetched = temporary_folder();
         hub::download_headers(*repository_, fetched.folder);
-        fetched.tokenizer_on_hub = repository_->files().contains("tokenizer.json");
+        fetched.tokenizer_on_hub = !hub::tokenizer_file(repository_->files()).empty();
         headers = std::move(fetched);
       });
     }
@@ -173,7 +173,7 @@ class HubModel {
   // Without the Hub's list of files, the snapshot is judged by its own index.
   bool cached_whole(const std::string& commit) const {
     const FileNames present = cache_.files(commit);
-    if (text_only_) return present.contains("tokenizer.json");
+    if (text_only_) return !hub::tokenizer_file(present).empty();
     const FileNames& listed = repository_ ? repository_->files() : present;
     const auto all_present = [&](const std::vector<std::string>& names) {
       return std::ranges::all_of(names, [&](const std::string& name) { return present.contains(name); });

@@ -38,8 +38,10 @@ std::string response_id(std::string_view prefix, const HttpRequest& http, const 
   return std::string(prefix) + (given.empty() ? random_id(24) : given);
 }
 
-std::string tool_call_id(std::string_view prefix, const Markup& markup) {
-  return markup.calls != nullptr && markup.calls->short_ids ? random_id(9) : std::string(prefix) + random_id(16);
+std::string tool_call_id(std::string_view prefix, const ReplyRules& rules, std::string_view name, size_t index) {
+  const CallIds ids = rules.markup.calls != nullptr ? rules.markup.calls->ids : CallIds::any;
+  if (ids == CallIds::numbered) return numbered_call_id(name, rules.earlier_calls + index);
+  return ids == CallIds::nine_characters ? random_id(9) : std::string(prefix) + random_id(16);
 }
 
 }  // namespace nibble

@@ -48,7 +48,8 @@ struct Job {
 
 // The prefix and then the X-Request-Id header, or else the body's request_id, or else letters and digits at random.
 std::string response_id(std::string_view prefix, const HttpRequest& http, const Fields& fields);
-// Without the prefix if the model's template could not take that back.
-std::string tool_call_id(std::string_view prefix, const Markup& markup);
+// For a reply's call number `index`, of the function `name`. Without the prefix if the model's template could not take
+// that back.
+std::string tool_call_id(std::string_view prefix, const ReplyRules& rules, std::string_view name, size_t index);
 
 }  // namespace nibble

@@ -121,7 +121,7 @@ class ChatWriter final : public OpenAiWriter {
     std::vector<ToolCall> calls = reply.calls();
     if (format().function_call && !calls.empty()) write_function(json, "function_call", std::exchange(calls, {})[0]);
     json.key("tool_calls").list([&] {
-      for (const ToolCall& call : calls) json.object([&] { write_call(json, call); });
+      for (size_t i = 0; i < calls.size(); ++i) json.object([&] { write_call(json, calls[i], i); });
     });
   }
 
@@ -136,7 +136,7 @@ class ChatWriter final : public OpenAiWriter {
     json.key("tool_calls").list([&] {
       json.object([&] {
         if (event.kind == Kind::call) {
-          write_call(json, {.name = event.text});
+          write_call(json, {.name = event.text}, stream.calls);
           json.field("index", stream.calls++);
         } else {
           json.field("index", stream.calls - 1);
@@ -146,8 +146,8 @@ class ChatWriter final : public OpenAiWriter {
     });
   }
 
-  void write_call(JsonWriter& json, const ToolCall& call) const {
-    json.field("id", tool_call_id("chatcmpl-tool-", rules().markup));
+  void write_call(JsonWriter& json, const ToolCall& call, size_t index) const {
+    json.field("id", tool_call_id("chatcmpl-tool-", rules(), call.name, index));
     json.field("type", "function");
     write_function(json, "function", call);
   }

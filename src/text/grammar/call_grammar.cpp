@@ -13,7 +13,8 @@ struct CallForm {
   std::string_view open;
   std::string_view before_name;
   bool quoted_name = false;
-  std::string_view name_end;  // what shows that a bare name is whole
+  std::string_view name_end;           // what shows that a bare name is whole
+  std::string_view before_name_again;  // empty if the name is written once
   std::string_view before_arguments;
   const PairSyntax* pairs = nullptr;  // or else the arguments are JSON
   std::string_view after_arguments;
@@ -27,6 +28,14 @@ constexpr PairSyntax kKeyValuePairs{.before_key = "<arg_key>",
                                     .joint = "S?"};
 constexpr PairSyntax kParameterPairs{
     .before_key = "<parameter=", .after_key = R"(">")", .after_value = "</parameter>", .joint = "S?", .padding = "\n"};
+constexpr PairSyntax kSeedPairs{
+    .before_key = "<parameter=", .after_key = R"(">")", .after_value = "</parameter>", .joint = "S?"};
+constexpr PairSyntax kInvokePairs{
+    .before_key = "<parameter name=\"", .after_key = R"("\">")", .after_value = "</parameter>", .joint = "S?"};
+constexpr PairSyntax kAtemPairs{.before_key = "<atem:parameter name=\"",
+                                .after_key = R"("\">")",
+                                .after_value = "</atem:parameter>",
+                                .joint = "S?"};
 constexpr PairSyntax kBracedPairs{.after_key = R"(":")", .joint = R"(",")", .quote = R"(<|"|>)"};
 constexpr PairSyntax kPythonPairs{.after_key = R"("=")", .joint = R"("," S?)"};
 
@@ -45,12 +54,31 @@ constexpr CallForm kJsonList = json_form(R"("[" S?)", R"("," S?)", R"(S? "]")");
 // What may follow the syntax's opener.
 std::vector<CallForm> forms_of(const CallSyntax& syntax) {
   if (&syntax == &kKeyValueCalls) return {{.before_arguments = "S?", .pairs = &kKeyValuePairs}};
-  if (&syntax == &kParameterCalls) {
+  if (&syntax == &kParameterCalls || &syntax == &kSeedCalls) {
     return {{.before_name = R"("<function=")",
              .before_arguments = R"(">" S?)",
-             .pairs = &kParameterPairs,
+             .pairs = syntax.tags.padded ? &kParameterPairs : &kSeedPairs,
              .after_arguments = R"(S? "</function>")"}};
   }
+  if (&syntax == &kInvokeCalls) {
+    return {{.before_name = R"("<invoke name=\"")",
+             .before_arguments = R"("\">" S?)",
+             .pairs = &kInvokePairs,
+             .after_arguments = R"(S? "</invoke>")",
+             .joint = "S?"}};
+  }
+  if (&syntax == &kSectionCalls) {
+    return {{.before_name = R"("<|tool_call_begin|>" S? "functions.")",
+             .name_end = R"(":")",
+             .before_arguments = R"(/[0-9]{1,6}/ S? "<|tool_call_argument_begin|>" S?)",
+             .after_arguments = R"(S? "<|tool_call_end|>")",
+             .joint = "S?"}};
+  }
+  if (&syntax == &kPythonLineCalls) {
+    return {{.name_end = "\"(\"", .pairs = &kPythonPairs, .after_arguments = "\")\"", .joint = "S"},
+            json_form("", "S?", "")};
+  }
+  if (&syntax == &kNamedTurnCalls) return {{.name_end = R"("\n")", .joint = R"("<|assistant|>")"}};
   if (&syntax == &kBracedCalls) {
     return {{.before_name = R"("call:")",
              .before_arguments = R"("{")",
@@ -91,6 +119,16 @@ constexpr std::array kHarmonyForms = {
     CallForm{.before_name = R"(" to=functions.")",
              .before_arguments = R"("<|channel|>commentary" (" "? "<|constrain|>json" | " json")? "<|message|>")"}};
 
+// Each call is a message to its tool.
+constexpr std::array kAddressedForms = {
+    CallForm{.before_name = R"(" to=")",
+             .name_end = R"("<|message|>")",
+             .before_name_again = R"(S? "<atem:function_calls>" S? "<atem:invoke name=\"")",
+             .before_arguments = R"("\">" S?)",
+             .pairs = &kAtemPairs,
+             .after_arguments = R"(S? "</atem:invoke>" S? "</atem:function_calls>")",
+             .joint = R"("<|eom|><|start|>assistant")"}};
+
 std::string name_of(const Json& tool) { return tool.at("function").at("name"); }
 
 bool is_strict(const Json& tool) {
@@ -123,8 +161,11 @@ class CallWriter {
       for (const Json& tool : tools_) {
         const std::string head = fmt::format("{} {}", form.before_name, spell_name(form, tool));
         const std::string opening = fmt::format("{} {}", form.open, head);
-        const std::string rest = rules_.rule(
-            fmt::format("{} {} {}", form.before_arguments, arguments(tool, form.pairs), form.after_arguments));
+        const std::string again = form.before_name_again.empty()
+                                      ? ""
+                                      : fmt::format("{} {}", form.before_name_again, lark_string(name_of(tool)));
+        const std::string rest = rules_.rule(fmt::format("{} {} {} {}", again, form.before_arguments,
+                                                         arguments(tool, form.pairs), form.after_arguments));
         first.push_back(fmt::format("{} {}", fused ? rules_.terminal(opening) : opening, rest));
         next.push_back(fmt::format("{} {}", head, rest));
       }
@@ -134,10 +175,12 @@ class CallWriter {
     return rules_.rule(one_of(runs));
   }
 
-  // The texts that the parser could take for calls without an opener: a bracket, and later a tool's name.
-  std::string bare_calls() const {
+  // The texts that the parser could take for calls without an opener: a bracket and later a tool's name, or a name
+  // and then a bracket.
+  std::string bare_calls(bool named_first) const {
     Alternatives names;
     for (const Json& tool : tools_) names.push_back(lark_string(name_of(tool)));
+    if (named_first) return fmt::format(R"((/\s*/ {} /\s*\{{/ {}))", one_of(names), kAnyText);
     return fmt::format(R"x((/\s*[\[{{]/ {0} (/["']/ {1} /["']/ | {1} S? "(") {0}))x", kAnyText, one_of(names));
   }
 
@@ -170,6 +213,13 @@ std::string harmony_calls(CallWriter& writer, bool amid_text) {
   return fmt::format(R"(("<|channel|>commentary<|message|>" {} "<|start|>assistant")? {})", preamble, call);
 }
 
+std::string addressed_calls(CallWriter& writer, const MessageSyntax& messages, bool amid_text) {
+  std::string calls = writer.calls(kAddressedForms, /*fused=*/true);
+  if (!amid_text) return calls;
+  return fmt::format("({} {} {})? {}", lark_string(messages.answer_header), writer.rules().text_until(messages.end),
+                     lark_string(MessageSyntax::kNext), calls);
+}
+
 std::string marked_calls(CallWriter& writer, const CallSyntax& syntax, bool amid_text) {
   const std::vector<CallForm> forms = forms_of(syntax);
   Alternatives openers;
@@ -190,7 +240,7 @@ std::string marked_calls(CallWriter& writer, const CallSyntax& syntax, bool amid
   const std::string any = rules.terminal(kAnyText);
   const std::string later = writer.several() ? fmt::format("({})* {}", call_after(any), any) : "";
   if (!syntax.may_be_bare) return fmt::format("{} | {} {}", any, call_after(any), later);
-  const std::string prose = rules.terminal(fmt::format("{} & ~{}", any, writer.bare_calls()));
+  const std::string prose = rules.terminal(fmt::format("{} & ~{}", any, writer.bare_calls(syntax.named_first)));
   return fmt::format("{} | {} {} | {} S? {}", prose, call_after(prose), later, writer.calls(forms, true), close);
 }
 
@@ -213,14 +263,19 @@ Grammar call_list_grammar(const Json& tools, bool several) {
 Grammar answer_or_calls_grammar(const std::optional<Grammar>& answer, const Json& tools, const Markup& markup,
                                 bool several) {
   CallWriter writer(tools, several);
-  const std::string start =
-      markup.harmony ? harmony_calls(writer, !answer) : marked_calls(writer, *markup.calls, !answer);
+  const MessageSyntax* messages = markup.messages();
+  std::string start;
+  if (messages == nullptr) {
+    start = marked_calls(writer, *markup.calls, !answer);
+  } else {
+    start = markup.harmony ? harmony_calls(writer, !answer) : addressed_calls(writer, *messages, !answer);
+  }
   Grammar grammar{.lark = answer ? answer->lark : "",
                   .calls = fmt::format("start: {}\nS: /[ \\n]{{1,8}}/\n{}", start, writer.rules().text())};
-  if (!answer && markup.harmony) {
+  if (!answer && messages != nullptr) {
     // Nothing follows the final message, where a call would escape its schema.
-    grammar.lark = fmt::format("start: TEXT | ended\nended[lazy]: TEXT {}\nTEXT: {}",
-                               lark_string(harmony_markers::kEnd), kAnyText);
+    grammar.lark =
+        fmt::format("start: TEXT | ended\nended[lazy]: TEXT {}\nTEXT: {}", lark_string(messages->end), kAnyText);
   }
   return grammar;
 }

@@ -34,16 +34,16 @@ constexpr size_t kMaxCachedGrammars = 256;
 
 // The rules of a whole reply, in which @answer and @calls are the two parts of `grammar`.
 std::string reply_rules(const Grammar& grammar, const Markup& markup, ReplyStart start) {
-  const bool in_channels = markup.harmony && start != ReplyStart::content;
-  std::string body = in_channels ? R"("<|channel|>final<|message|>" @answer)" : "@answer";
-  if (!grammar.calls.empty() && in_channels == markup.harmony) {
+  const MessageSyntax* messages = markup.messages();
+  const bool at_header = messages != nullptr && start != ReplyStart::content;
+  std::string body = at_header ? lark_string(messages->answer_header) + " @answer" : "@answer";
+  if (!grammar.calls.empty() && (messages == nullptr || at_header)) {
     body = grammar.lark.empty() ? "@calls" : fmt::format("({} | @calls)", body);
   }
   if (start == ReplyStart::content) return "start: " + body;
-  if (in_channels) {
-    return fmt::format(
-        "start: (\"<|channel|>analysis<|message|>\" thought \"<|start|>assistant\")? {}\nthought[lazy]: {} \"<|end|>\"",
-        body, kAnyText);
+  if (at_header) {
+    return fmt::format("start: ({} thought {})? {}\nthought[lazy]: {} {}", lark_string(messages->reasoning_header),
+                       lark_string(MessageSyntax::kNext), body, kAnyText, lark_string(messages->end));
   }
   // The opening is lazy so that free text does not swallow it.
   return fmt::format("start: {} {}\nopening[lazy]: {}\nthought[lazy]: {} {}\nGAP: /\\n{{1,2}}/",

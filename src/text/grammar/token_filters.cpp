@@ -103,8 +103,7 @@ class ReasoningBudget final : public TokenFilter {
   ReasoningBudget(const Tokenizer& tokenizer, const Markup& markup, ReplyStart start, int budget, FilterPointer inner)
       : detokenizer_(tokenizer, true, markup.marker_tokens(tokenizer, false)),
         parser_(make_reply_parser({.markup = markup, .start = start})),
-        closing_(tokenizer.encode(
-            markup.harmony ? "<|end|><|start|>assistant<|channel|>final<|message|>" : markup.reasoning->close, false)),
+        closing_(tokenizer.encode(markup.end_of_reasoning(), false)),
         left_(budget),
         inner_(std::move(inner)) {}
 

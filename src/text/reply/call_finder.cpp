@@ -106,7 +106,7 @@ std::vector<ToolCall> CallFinder::take(std::string_view& text, CallProof proof, 
     if (lenient && end != TextEnd::by_the_model) break;
     std::string_view rest = text;
     take_opener(rest);  // written twice
-    std::vector<ToolCall> calls = read_calls(rest, tools_, lenient);
+    std::vector<ToolCall> calls = read_calls(rest, syntax_, tools_, lenient);
     const bool offered = are_offered(calls);
     if (calls.empty() || (!offered && (lenient || proof != CallProof::none))) continue;
     if (!take_end(rest, proof, end, offered)) continue;
@@ -116,8 +116,17 @@ std::vector<ToolCall> CallFinder::take(std::string_view& text, CallProof proof, 
   return {};
 }
 
+// Whether `text`, as far as it goes, begins as the syntax's calls do without their opener.
+bool CallFinder::begins_bare(std::string_view text) const {
+  if (!syntax_.named_first) return syntax_.may_be_bare && begins_with_bracket(text);
+  text = trim_left(text);
+  return std::ranges::any_of(tool_names(tools_), [&](std::string_view name) {
+    return agrees(text, {name}) && agrees(trim_left(text.substr(std::min(name.size(), text.size()))), {"{"});
+  });
+}
+
 bool CallFinder::may_be_unmarked(std::string_view beginning) const {
-  if (syntax_.may_be_bare && begins_with_bracket(beginning)) return true;
+  if (begins_bare(beginning)) return true;
   std::string text(trim_left(beginning).substr(0, kMaxBeginningBytes));
   std::erase_if(text, [](char c) { return kWhitespace.find(c) != std::string_view::npos; });
   return text.empty() || std::ranges::any_of(kWrappers, [&](const Wrapper& wrapper) {
@@ -135,13 +144,13 @@ std::vector<ToolCall> CallFinder::take_unmarked(std::string_view& text, TextEnd 
   LiteralReader reader(rest);
   const Wrapper& wrapper = *std::ranges::find_if(kWrappers, [&](const Wrapper& one) { return reader.take(one.open); });
   const std::string_view body = rest;
-  std::vector<ToolCall> calls = read_calls(rest, tools_, end == TextEnd::by_the_model);
+  std::vector<ToolCall> calls = read_calls(rest, syntax_, tools_, end == TextEnd::by_the_model);
   // A tool's name alone is an answer like any other.
   const bool has_brackets = body.substr(0, body.size() - rest.size()).find_first_of("{(") != std::string_view::npos;
   if (calls.empty() || !has_brackets || !are_offered(calls)) return {};
   skip_stray_brackets(rest);
   reader.take(wrapper.close);
-  const bool is_usual_form = syntax_.may_be_bare && begins_with_bracket(text);
+  const bool is_usual_form = begins_bare(text);
   if (!take_closer(rest) && !is_usual_form && (!trim_left(rest).empty() || end != TextEnd::by_the_model)) return {};
   text = rest;
   return calls;

@@ -36,6 +36,7 @@ class CallFinder {
 
  private:
   bool are_offered(const std::vector<ToolCall>& calls) const;
+  bool begins_bare(std::string_view text) const;
   bool take_opener(std::string_view& text) const;
   bool take_closer(std::string_view& text) const;
   bool take_end(std::string_view& text, CallProof proof, TextEnd end, bool offered) const;

@@ -4,7 +4,6 @@
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
-#include "text/reply/call_syntax.h"
 #include "text/reply/literal_reader.h"
 #include "text/reply/tagged_arguments.h"
 #include "text/reply/tool_schema.h"
@@ -15,10 +14,18 @@ namespace {
 
 constexpr std::string_view kFence = "```";
 
+// Kimi writes a call's id, functions.f:0, in place of its name.
+std::string_view name_in_id(std::string_view id) {
+  constexpr std::string_view kNamespace = "functions.";
+  const size_t colon = id.find_last_not_of("0123456789");
+  if (colon != std::string_view::npos && id[colon] == ':') id = id.substr(0, colon);
+  return id.substr(id.starts_with(kNamespace) ? kNamespace.size() : 0);
+}
+
 class CallReader {
  public:
-  CallReader(std::string_view& text, const Json& tools, bool lenient)
-      : text_(text), reader_(text, lenient), tools_(tools), lenient_(lenient) {}
+  CallReader(std::string_view& text, const CallSyntax& syntax, const Json& tools, bool lenient)
+      : text_(text), reader_(text, lenient), syntax_(syntax), tools_(tools), lenient_(lenient) {}
 
   std::vector<ToolCall> read() {
     const bool fenced = take_fence();
@@ -47,7 +54,7 @@ class CallReader {
     if (!take_call()) return false;
     std::string_view rest = text_;
     while (reader_.take(",") || reader_.take(";") || reader_.next_is("{") || reader_.next_is("<") ||
-           reader_.next_is("call:")) {
+           reader_.next_is("call:") || at_next_line()) {
       const bool trailing = trim_left(text_).empty();
       if (!trailing && !take_call()) break;
       rest = text_;
@@ -56,10 +63,16 @@ class CallReader {
     return true;
   }
 
+  // Of a call in Python's form, since a tool's name alone may begin any text.
+  bool at_next_line() const {
+    std::string_view rest = text_;
+    return syntax_.line_for_each && !LiteralReader(rest).take_name().empty() && rest.starts_with('(');
+  }
+
   bool take_call() {
-    reader_.take(deepseek_markers::kCallBegin);
+    if (!reader_.take(deepseek_markers::kCallBegin)) reader_.take(kimi_markers::kCallBegin);
     if (!(reader_.next_is("{") ? take_json_call() : take_named_call())) return false;
-    reader_.take(deepseek_markers::kCallEnd);
+    if (!reader_.take(deepseek_markers::kCallEnd)) reader_.take(kimi_markers::kCallEnd);
     return true;
   }
 
@@ -120,6 +133,7 @@ class CallReader {
     if (reader_.take(deepseek_markers::kSeparator) && name == "function" && !reader_.next_is("{")) {
       name = reader_.take_name();
     }
+    if (reader_.take(kimi_markers::kArguments)) return name_in_id(name);
     if (reader_.take("[CALL_ID]")) reader_.take_name();
     reader_.take("[ARGS]");
     return reader_.next_is("</arg_key>") ? without_first_key(name) : name;
@@ -137,16 +151,16 @@ class CallReader {
 
   // A name, and then arguments in brackets or between tags.
   bool take_named_call() {
-    const std::optional<std::string_view> tagged = take_named_tag(text_, "function");
+    const std::optional<std::string_view> tagged = take_named_tag(text_, syntax_.tags.function);
     const std::string_view name = offered_name(tools_, tagged ? *tagged : take_function_name());
     if (name.empty()) return false;
     const bool fenced = take_fence();
     const bool bracketed = reader_.next_is("{") || reader_.next_is("(");
     const std::optional<Json> arguments =
-        bracketed ? take_bracketed_arguments() : take_tagged_arguments(text_, tools_, name, lenient_);
+        bracketed ? take_bracketed_arguments() : take_tagged_arguments(text_, syntax_.tags, tools_, name, lenient_);
     if (!arguments) return false;
     if (fenced) reader_.take(kFence);
-    const bool closed = reader_.take("</function>");
+    const bool closed = reader_.take(syntax_.tags.function_close);
     if (!bracketed && !closed && arguments->empty() && !is_whole_without_arguments(name)) return false;
     return add(name, arguments);
   }
@@ -163,12 +177,13 @@ class CallReader {
   bool is_whole_without_arguments(std::string_view name) const {
     if (!has_tool(tools_, name)) return false;
     if (trim_left(text_).empty()) return lenient_ && !has_parameters(tools_, name);
-    return at_call_boundary(text_) || reader_.next_is(kBracedCalls.close) ||
-           reader_.next_is(deepseek_markers::kCallEnd);
+    return at_call_boundary(text_, syntax_.tags) || reader_.next_is(kBracedCalls.close) ||
+           reader_.next_is(deepseek_markers::kCallEnd) || reader_.next_is(kimi_markers::kCallEnd);
   }
 
   std::string_view& text_;
   LiteralReader reader_;
+  const CallSyntax& syntax_;
   const Json& tools_;
   bool lenient_;
   std::vector<ToolCall> calls_;
@@ -176,8 +191,8 @@ class CallReader {
 
 }  // namespace
 
-std::vector<ToolCall> read_calls(std::string_view& text, const Json& tools, bool lenient) {
-  return CallReader(text, tools, lenient).read();
+std::vector<ToolCall> read_calls(std::string_view& text, const CallSyntax& syntax, const Json& tools, bool lenient) {
+  return CallReader(text, syntax, tools, lenient).read();
 }
 
 }  // namespace nibble

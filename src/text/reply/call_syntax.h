@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 namespace nibble {
@@ -21,13 +22,34 @@ struct CallHead {
   CallProof proof = CallProof::closer;
 };
 
+// The tags of calls whose values stand unquoted. Markups that have none still read Qwen's.
+struct CallTags {
+  std::string_view open = "<tool_call>";
+  std::string_view close = "</tool_call>";
+  std::string_view function = "function";
+  std::string_view function_close = "</function>";
+  std::string_view parameter = "parameter";
+  std::string_view parameter_close = "</parameter>";
+  bool padded = true;  // a value stands on lines of its own
+};
+
+// The ids that a template needs back with earlier calls.
+enum class CallIds : uint8_t {
+  any,
+  nine_characters,
+  numbered,  // see numbered_call_id()
+};
+
 // The markers of one way of writing tool calls. Unused ones are empty.
 struct CallSyntax {
   std::array<std::string_view, 2> opens;
   std::string_view close;
   std::array<std::string_view, 4> inner_markers;
-  bool may_be_bare = false;  // a reply that begins with '{' or '[' may be calls
-  bool short_ids = false;    // the template takes only ids of nine letters and digits
+  bool may_be_bare = false;    // a reply that begins with '{' or '[' may be calls
+  bool named_first = false;    // or in place of those, one that begins with a tool's name and '{'
+  bool line_for_each = false;  // only a line end stands between calls
+  CallIds ids = CallIds::any;
+  CallTags tags;
   // What models also write, though their templates do not.
   std::array<std::string_view, 5> other_opens;
   std::array<std::string_view, 2> other_closes;
@@ -39,6 +61,15 @@ inline constexpr std::string_view kCallBegin = "<｜tool▁call▁begin｜>";
 inline constexpr std::string_view kSeparator = "<｜tool▁sep｜>";
 inline constexpr std::string_view kCallEnd = "<｜tool▁call▁end｜>";
 }  // namespace deepseek_markers
+
+namespace kimi_markers {
+inline constexpr std::string_view kCallBegin = "<|tool_call_begin|>";
+inline constexpr std::string_view kArguments = "<|tool_call_argument_begin|>";
+inline constexpr std::string_view kCallEnd = "<|tool_call_end|>";
+}  // namespace kimi_markers
+
+// functions.f:0, where `number` counts a conversation's earlier calls.
+std::string numbered_call_id(std::string_view name, size_t number);
 
 // <tool_call>{"name": "f", "arguments": {"k": 1}}</tool_call>
 extern const CallSyntax kHermesCalls;
@@ -57,5 +88,22 @@ extern const CallSyntax kPrefixedCalls;
 extern const CallSyntax kSeparatedCalls;
 // functools[{"name": "f", "arguments": {"k": 1}}], or that list after <|tool_call|>
 extern const CallSyntax kFunctoolsCalls;
+// <|tool_call|>[{"name": "f", "arguments": {"k": 1}}], or that list after <tool_call>
+extern const CallSyntax kListedCalls;
+// <TOOLCALL>[{"name": "f", "arguments": {"k": 1}}]</TOOLCALL>
+extern const CallSyntax kEnclosedListCalls;
+// <|tool_calls_section_begin|><|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{"k": 1}<|tool_call_end|>
+// <|tool_calls_section_end|>
+extern const CallSyntax kSectionCalls;
+// <seed:tool_call><function=f><parameter=k>1</parameter></function></seed:tool_call>
+extern const CallSyntax kSeedCalls;
+// <minimax:tool_call><invoke name="f"><parameter name="k">1</parameter></invoke></minimax:tool_call>
+extern const CallSyntax kInvokeCalls;
+// The same within <atem:function_calls>, with "atem:" in each tag.
+extern const CallSyntax kAtemCalls;
+// <function_calls>f(k=1)\ng()</function_calls>
+extern const CallSyntax kPythonLineCalls;
+// f\n{"k": 1}<|assistant|>g\n{}, where the prompt has written the first opener
+extern const CallSyntax kNamedTurnCalls;
 
 }  // namespace nibble

@@ -60,8 +60,8 @@ bool LiteralReader::take_close(std::string_view close) {
   const std::string_view rest = text_.substr(std::min(text_.find_first_not_of(" \t\r\n}])"), text_.size()));
   // A reply that ends in a number or a string may have been meant to go on.
   if (rest.empty()) return !trim(text_).empty() || after_bracket_;
-  constexpr std::array kEnds = {"</",  "<tool_call", "<|tool_call",  "<|python_end|>",
-                                "<|/", "<｜",        "[TOOL_CALLS]", "```"};
+  constexpr std::array kEnds = {"</",  "<tool_call",   "<|tool_call", "<|python_end|>", "<|assistant|>", "<|/",
+                                "<｜", "[TOOL_CALLS]", "```"};
   return std::ranges::any_of(kEnds, [&](const char* end) { return rest.starts_with(end); });
 }
 

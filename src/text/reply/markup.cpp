@@ -10,38 +10,65 @@
 namespace nibble {
 namespace {
 
-// A null syntax stands for Harmony.
+constexpr MessageSyntax kHarmonyMessages{.reasoning_header = "<|channel|>analysis<|message|>",
+                                         .answer_header = "<|channel|>final<|message|>",
+                                         .end = harmony_markers::kEnd,
+                                         .last_ends = {harmony_markers::kCall, harmony_markers::kReturn}};
+constexpr MessageSyntax kAddressedMessages{.reasoning_header = " to=self<|message|>",
+                                           .answer_header = " to=user<|message|>",
+                                           .end = muse_markers::kEnd,
+                                           .last_ends = {muse_markers::kEndOfTurn}};
+
+constexpr Markup kHarmony{.harmony = true};
+constexpr Markup kMuse{.calls = &kAtemCalls, .addressed = true};
+
 template <class Syntax>
 struct Known {
   const Syntax* syntax;
   std::vector<std::string_view> signs;  // any one, in a template or a vocabulary, shows that it is in use
   std::vector<std::string_view> parser_names;
+  const Markup* whole = nullptr;  // in place of the syntax, where calls and reasoning cannot be chosen apart
 };
 
 // The more particular signs come first.
 const std::vector<Known<CallSyntax>>& known_calls() {
   static const std::vector<Known<CallSyntax>> kKnown = {
-      {nullptr, {harmony_markers::kChannel}, {"openai"}},
+      {nullptr, {"<atem:invoke"}, {"muse", "muse_glimmer"}, &kMuse},
+      {nullptr, {harmony_markers::kChannel}, {"openai"}, &kHarmony},
       {&kBracedCalls, {"<|tool_call>"}, {"gemma4"}},
       {&kKeyValueCalls, {"<arg_key>"}, {"poolside_v1", "glm45", "glm47"}},
-      {&kParameterCalls, {"<parameter="}, {"qwen3_coder", "qwen3_xml"}},
-      {&kHermesCalls, {"<tool_call>"}, {"hermes"}},
+      {&kSeedCalls, {"<seed:tool_call>"}, {"seed_oss"}},
+      {&kInvokeCalls, {"<minimax:tool_call>"}, {"minimax_m2"}},
+      {&kParameterCalls, {"<parameter="}, {"qwen3_coder", "qwen3_xml", "granite_toolcall_parser"}},
+      {&kHermesCalls, {"<tool_call>"}, {"hermes", "qwen3_json", "granite4"}},
+      {&kSectionCalls, {"<|tool_calls_section_begin|>"}, {"kimi_k2"}},
+      {&kEnclosedListCalls, {"<TOOLCALL>"}, {"nemotron_json"}},
+      {&kListedCalls, {"<|tool_call|> followed by"}, {"granite"}},
+      {&kPythonLineCalls, {"<function_calls>"}, {"olmo3"}},
       {&kPrefixedCalls, {"[TOOL_CALLS]"}, {"mistral"}},
       {&kSeparatedCalls, {"<｜tool▁calls▁begin｜>"}, {"deepseek_v3", "deepseek_v31"}},
       {&kBareCalls,
        {"<|python_tag|>", "<|python_start|>", "ipython"},
        {"llama3_json", "llama4_json", "llama4_pythonic", "pythonic"}},
       {&kFunctoolsCalls, {"functools[", "<|tool_call|>"}, {"phi4_mini_json"}},
+      {&kNamedTurnCalls, {"<|observation|>"}, {"glm4"}},
   };
   return kKnown;
 }
 
 const std::vector<Known<ReasoningSyntax>>& known_reasoning() {
   static const std::vector<Known<ReasoningSyntax>> kKnown = {
-      {nullptr, {harmony_markers::kChannel}, {"openai_gptoss"}},
+      {nullptr, {"to=self<|message|>"}, {"muse", "muse_glimmer"}, &kMuse},
+      {nullptr, {harmony_markers::kChannel}, {"openai_gptoss"}, &kHarmony},
       {&kThoughtChannel, {"<channel|>"}, {"gemma4"}},
-      {&kThinkTags, {"</think>", "<think>"}, {"deepseek_v3", "poolside_v1"}},
-      {&kImpliedThinkTags, {}, {"qwen3", "deepseek_r1", "glm45", "glm47"}},
+      {&kSeedThinkTags, {kSeedThinkTags.open}, {"seed_oss"}},
+      {&kThoughtPhrases, {kThoughtPhrases.open}, {"granite"}},
+      {&kThinkThenResponse, {"<response></response>"}, {}},
+      {&kThinkTags,
+       {"</think>", "<think>"},
+       {"deepseek_v3", "poolside_v1", "kimi_k2", "nemotron_v3", "granite_thinking_parser"}},
+      {&kImpliedThinkTags, {}, {"qwen3", "deepseek_r1", "glm45", "glm47", "minimax_m2", "olmo3"}},
+      {&kKeptThinkTags, {}, {"minimax_m2_append_think"}},
       {&kThinkBrackets, {"[THINK]"}, {"mistral"}},
   };
   return kKnown;
@@ -91,10 +118,22 @@ bool continues_reasoning(const ReasoningSyntax& syntax, std::string_view prompt,
 
 }  // namespace
 
+const MessageSyntax* Markup::messages() const {
+  if (harmony) return &kHarmonyMessages;
+  return addressed ? &kAddressedMessages : nullptr;
+}
+
+std::string Markup::end_of_reasoning() const {
+  const MessageSyntax* syntax = messages();
+  if (syntax == nullptr) return std::string(reasoning->close);
+  return fmt::format("{}{}{}", syntax->end, MessageSyntax::kNext, syntax->answer_header);
+}
+
 std::vector<int32_t> Markup::marker_tokens(const Tokenizer& tokenizer, bool with_calls) const {
   using namespace harmony_markers;
   std::vector<std::string_view> markers;
   if (harmony) markers = {kStart, kChannel, kConstrain, kMessage, kEnd, kCall, kReturn};
+  if (addressed) markers = {kStart, kMessage, muse_markers::kEnd, muse_markers::kEndOfTurn};
   if (reasoning != nullptr) {
     markers.push_back(reasoning->open_token());
     markers.push_back(reasoning->close);
@@ -120,16 +159,17 @@ Markup choose_markup(std::string_view template_source, const Tokenizer* tokenize
   };
   const auto* calls = choose(known_calls(), tool_call_parser, "--tool-call-parser");
   const auto* reasoning = choose(known_reasoning(), reasoning_parser, "--reasoning-parser");
-  if ((calls != nullptr && calls->syntax == nullptr) || (reasoning != nullptr && reasoning->syntax == nullptr)) {
-    return {.harmony = true};
-  }
+  if (calls != nullptr && calls->whole != nullptr) return *calls->whole;
+  if (reasoning != nullptr && reasoning->whole != nullptr) return *reasoning->whole;
   return {.reasoning = reasoning != nullptr ? reasoning->syntax : nullptr,
           .calls = calls != nullptr ? calls->syntax : nullptr};
 }
 
 ReplyStart reply_start(const Markup& markup, std::string_view prompt, std::string_view begun) {
   prompt = trim_right(prompt);
-  if (markup.harmony) return prompt.ends_with("<|start|>assistant") ? ReplyStart::undecided : ReplyStart::content;
+  if (markup.messages() != nullptr) {
+    return prompt.ends_with(MessageSyntax::kNext) ? ReplyStart::undecided : ReplyStart::content;
+  }
   if (markup.reasoning == nullptr || prompt.ends_with(markup.reasoning->close)) return ReplyStart::content;
   if (!trim(begun).empty()) {
     return continues_reasoning(*markup.reasoning, prompt, trim(begun)) ? ReplyStart::reasoning : ReplyStart::content;

@@ -7,114 +7,20 @@
 #include <utility>
 
 #include "base/strings.h"
+#include "text/reply/addressed_parser.h"
 #include "text/reply/call_finder.h"
-#include "text/reply/call_reader.h"
+#include "text/reply/kept_reasoning.h"
 #include "text/reply/literal_reader.h"
+#include "text/reply/stepping_parser.h"
 #include "text/reply/tool_schema.h"
 #include "text/templates/python_text.h"
 
 namespace nibble {
 namespace {
 
-constexpr size_t kNowhere = std::string_view::npos;
 // A malformed call is read again at each later closer, and the text after it is searched again. These bound that work.
 constexpr int kMaxClosersInCall = 64;
 constexpr int kMaxMalformedCalls = 16;
-
-struct MarkerMatch {
-  size_t at = kNowhere;
-  std::string_view marker;
-  size_t partial = 0;  // how many bytes at the end could begin a marker
-};
-
-MarkerMatch find_marker(std::string_view text, const std::vector<std::string_view>& markers) {
-  MarkerMatch first;
-  for (const std::string_view marker : markers) {
-    if (marker.empty()) continue;
-    first.partial = std::max(first.partial, partial_marker_length(text, marker));
-    const std::string_view earlier = first.at == kNowhere ? text : text.substr(0, first.at + marker.size());
-    if (const size_t at = earlier.find(marker); at < first.at) {
-      first.at = at;
-      first.marker = marker;
-    }
-  }
-  return first;
-}
-
-// Holds the text that is not yet certain, and steps through it until no step can be taken.
-class SteppingParser : public ReplyParser {
- public:
-  explicit SteppingParser(ReplyRules rules) : rules_(std::move(rules)) {}
-
-  Reply push(std::string_view text) final {
-    pending_ += text;
-    while (step()) {
-    }
-    return std::exchange(out_, {});
-  }
-
-  Reply finish(bool cut_short) final {
-    ended_ = true;
-    cut_short_ = cut_short;
-    return push("");
-  }
-
- protected:
-  virtual bool step() = 0;
-
-  std::string take(size_t size) {
-    std::string front = pending_.substr(0, size);
-    pending_.erase(0, size);
-    return front;
-  }
-
-  // How much of the pending text is sure not to belong to a marker.
-  size_t certain_size(const MarkerMatch& match) const {
-    return match.at != kNowhere ? match.at : pending_.size() - (ended_ ? 0 : match.partial);
-  }
-
-  // Content in any form but ReplyForm::free runs to the end of the reply.
-  bool step_shaped() {
-    if (rules_.form == ReplyForm::verbatim) {
-      out_.add_content(take(kNowhere));
-    } else if (rules_.form == ReplyForm::call_list) {
-      return step_call_list();
-    } else if (ended_ && read_literal(pending_)) {
-      out_.add_calls({{rules_.function, std::string(trim(pending_))}});
-    } else if (ended_) {
-      out_.add_content(pending_);
-    }
-    return false;
-  }
-
-  ReplyRules rules_;
-  std::string pending_;
-  Reply out_;
-  bool ended_ = false;
-  bool cut_short_ = false;
-
- private:
-  // Each call leaves as it closes, so that a list which is cut short loses only its last.
-  bool step_call_list() {
-    while (scanned_ < pending_.size()) {
-      const char next = pending_[scanned_++];
-      if (!scanner_.is_outside_string(next) || next != '}' || scanner_.depth() > 1) continue;
-      std::string_view object = std::string_view(pending_).substr(0, scanned_);
-      object.remove_prefix(std::min(object.find('{'), object.size()));
-      const std::vector<ToolCall> calls = read_calls(object, Json(), false);
-      if (calls.empty()) continue;
-      out_.add_calls(calls);
-      take(std::exchange(scanned_, 0));
-      listed_ = true;
-    }
-    if (ended_) out_.add_content(pending_.substr(listed_ ? std::min(pending_.find('{'), pending_.size()) : 0));
-    return false;
-  }
-
-  JsonScanner scanner_;
-  size_t scanned_ = 0;
-  bool listed_ = false;
-};
 
 bool is_word_character(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
 
@@ -167,8 +73,13 @@ class SpanParser final : public SteppingParser {
   }
 
   bool close_reasoning(size_t size) {
-    return pass_markup(size, State::first_content, rules_.form == ReplyForm::free ? reasoning_->close : "");
+    answer_close_ = reasoning_->answer_close;
+    const std::string_view optional = answer_close_.empty() ? reasoning_->close : reasoning_->answer_open;
+    return pass_markup(size, State::first_content, if_free(optional));
   }
+
+  // A grammar knows only the usual markers.
+  std::string_view if_free(std::string_view marker) const { return rules_.form == ReplyForm::free ? marker : ""; }
 
   bool step_after_markup() {
     take(pending_.size() - trim_left(pending_).size());
@@ -187,8 +98,12 @@ class SpanParser final : public SteppingParser {
     if (text.starts_with(open)) {
       return pass_markup(skipped + open.size(), State::reasoning, reasoning_->open.substr(open.size()));
     }
+    const std::string_view other = if_free(reasoning_->other_open);
+    if (!other.empty() && text.starts_with(other)) return pass_markup(skipped + other.size(), State::reasoning);
     if (text.starts_with(reasoning_->close)) return close_reasoning(skipped + reasoning_->close.size());
-    if (!ended_ && (open.starts_with(text) || reasoning_->close.starts_with(text))) return false;
+    if (!ended_ && (open.starts_with(text) || other.starts_with(text) || reasoning_->close.starts_with(text))) {
+      return false;
+    }
     if (rules_.start != ReplyStart::undecided || rules_.form != ReplyForm::free) return enter(State::first_content);
     if (reasoning_->label().empty()) {
       const bool is_json = text.starts_with('{') || text.starts_with('[');
@@ -213,13 +128,14 @@ class SpanParser final : public SteppingParser {
     // An opener may be mere talk of a call, or a call by a model that forgot to close its reasoning. Only the rest of
     // the reply tells which, so it is held.
     std::vector<std::string_view> markers;
-    if (!contains(pending_, reasoning_->close)) markers = call_openers();
-    markers.push_back(reasoning_->close);
+    const std::string_view other = if_free(reasoning_->other_close);
+    if (find_marker(pending_, {reasoning_->close, other}).at == kNowhere) markers = call_openers();
+    markers.insert(markers.end(), {reasoning_->close, other});
     const MarkerMatch match = find_marker(pending_, markers);
     out_.add_reasoning(take(trim_right(std::string_view(pending_).substr(0, certain_size(match))).size()));
     if (match.at == kNowhere) return false;
     const size_t end = pending_.find(match.marker) + match.marker.size();
-    if (match.marker == reasoning_->close) return close_reasoning(end);
+    if (match.marker == reasoning_->close || match.marker == other) return close_reasoning(end);
     if (!ended_) return false;
     std::string_view rest = std::string_view(pending_).substr(end);
     if (calls_ && !calls_->take(rest, CallProof::none, text_end()).empty()) return enter(State::content);
@@ -262,6 +178,7 @@ class SpanParser final : public SteppingParser {
       for (const auto& [head, proof] : calls_->heads()) markers.emplace_back(head);
     }
     if (reasoning_ != nullptr && reasoning_->anywhere) markers.push_back(reasoning_->open_token());
+    markers.push_back(answer_close_);
     MarkerMatch match = find_marker(pending_, markers);
     // A longer marker may yet turn out to begin earlier.
     if (!ended_ && match.at >= pending_.size() - match.partial) match.at = kNowhere;
@@ -273,7 +190,14 @@ class SpanParser final : public SteppingParser {
     if (reasoning_ != nullptr && match.marker == reasoning_->open_token()) {
       return pass_markup(at + match.marker.size(), State::reasoning, reasoning_->label());
     }
-    return begin_call(at, match.marker);
+    return match.marker == answer_close_ ? end_answer(at + match.marker.size()) : begin_call(at, match.marker);
+  }
+
+  // The answer's closer is markup only at the end of the reply.
+  bool end_answer(size_t size) {
+    if (trim_left(std::string_view(pending_).substr(size)).empty()) return ended_ && pass_markup(size, State::content);
+    give_content(size);
+    return true;
   }
 
   bool begin_call(size_t at, std::string_view marker) {
@@ -317,13 +241,12 @@ class SpanParser final : public SteppingParser {
     return enter(State::content);
   }
 
-  TextEnd text_end() const { return cut_short_ ? TextEnd::cut_short : TextEnd::by_the_model; }
-
   const ReasoningSyntax* reasoning_;
   std::optional<CallFinder> calls_;
   State state_ = State::start;
   bool after_markup_ = false;
   std::string_view optional_markup_;
+  std::string_view answer_close_;
   char last_content_ = '\n';
   CallProof proof_ = CallProof::none;
   size_t call_start_ = 0;
@@ -400,7 +323,7 @@ class HarmonyParser final : public SteppingParser {
     } else {
       state_ = word_after(header, harmony_markers::kChannel) == "analysis" ? State::reasoning : State::content;
     }
-    first_of_message_ = true;
+    joiner_.begin_message();
     return true;
   }
 
@@ -425,9 +348,9 @@ class HarmonyParser final : public SteppingParser {
     if (const auto arguments = is_call ? read_arguments(body, match.at != kNowhere || !cut_short_) : std::nullopt) {
       out_.add_calls({{recipient_, python_dumps(*arguments)}});
     } else if (state_ == State::reasoning) {
-      add_text(ReplyEvent::Kind::reasoning, body, has_reasoning_);
+      joiner_.add(ReplyEvent::Kind::reasoning, body, out_);
     } else {
-      add_text(ReplyEvent::Kind::content, body, has_content_);
+      joiner_.add(ReplyEvent::Kind::content, body, out_);
     }
     if (match.at == kNowhere) return false;
     if (match.marker.ends_with('>')) take(match.marker.size());
@@ -435,26 +358,21 @@ class HarmonyParser final : public SteppingParser {
     return true;
   }
 
-  // Messages of one kind are joined by a line break.
-  void add_text(ReplyEvent::Kind kind, std::string_view text, bool& has_text) {
-    if (text.empty()) return;
-    if (std::exchange(first_of_message_, false) && has_text) out_.add(kind, "\n");
-    out_.add(kind, text);
-    has_text = true;
-  }
-
   State state_;
   std::string recipient_;
-  bool first_of_message_ = true;
-  bool has_reasoning_ = false;
-  bool has_content_ = false;
+  MessageJoiner joiner_;
 };
 
 }  // namespace
 
 std::unique_ptr<ReplyParser> make_reply_parser(const ReplyRules& rules) {
   if (rules.markup.harmony) return std::make_unique<HarmonyParser>(rules);
-  return std::make_unique<SpanParser>(rules);
+  if (rules.markup.addressed) return make_addressed_parser(rules);
+  auto parser = std::make_unique<SpanParser>(rules);
+  // Content that a grammar shapes can hold nothing else.
+  const bool keeps =
+      rules.markup.reasoning != nullptr && rules.markup.reasoning->stays_in_content && rules.form == ReplyForm::free;
+  return keeps ? keep_reasoning_in_content(std::move(parser), rules) : std::move(parser);
 }
 
 }  // namespace nibble

@@ -26,6 +26,7 @@ struct ReplyRules {
   ReplyForm form = ReplyForm::free;
   std::shared_ptr<const Json> tools;  // calls are looked for only if there are some
   std::string function;               // for ReplyForm::arguments
+  size_t earlier_calls = 0;           // in the conversation
 };
 
 // Sorts a reply into reasoning, content and calls as it comes. The sum of what it gives depends on the text alone, not

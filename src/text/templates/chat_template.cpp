@@ -5,9 +5,11 @@
 #include "base/log/log.h"
 #include "base/strings.h"
 #include "base/utf8.h"
+#include "text/templates/customs.h"
 #include "text/templates/jinja.h"
 #include "text/templates/omissions.h"
 #include "text/templates/repairs.h"
+#include "text/templates/typescript_tools.h"
 #include "text/templates/worker_process.h"
 
 namespace nibble {
@@ -106,9 +108,19 @@ void Conversation::add_assistant_turn(const Reply& reply) {
   }
 }
 
+size_t Conversation::count_calls() const {
+  size_t count = 0;
+  for (const Json& message : messages) count += message.contains("tool_calls") ? message["tool_calls"].size() : 0;
+  return count;
+}
+
 ChatTemplate::ChatTemplate(std::string_view source, std::string_view tool_source, Json variables, ContentFormat format,
-                           CallForm call_form)
-    : source_(source), tool_source_(tool_source), variables_(std::move(variables)), call_form_(call_form) {
+                           CallForm call_form, Customs customs)
+    : source_(source),
+      tool_source_(tool_source),
+      variables_(with_switch_renamed(std::move(variables))),
+      call_form_(call_form),
+      customs_(customs) {
   check_jinja_syntax(source);
   if (!tool_source.empty()) check_jinja_syntax(tool_source);
   for (const char* role : {"system", "user", "assistant", "tool"}) {
@@ -132,8 +144,11 @@ ChatTemplate::ChatTemplate(std::string_view source, std::string_view tool_source
   if (const std::optional<Omissions> lost = find_omissions(chat, probe_in_form)) {
     coverage_ = lost->messages.empty() ? Coverage::whole : Coverage::selective;
   }
-  chat.messages.insert(chat.messages.begin(), Json{{"role", "system"}, {"content", "x"}, {"tools", kProbe}});
-  reads_tools_of_system_message_ = contains(probe_in_form(chat).value_or(""), kProbe);
+  chat.messages.insert(chat.messages.begin(), Json());
+  for (const std::string_view field : {"functions", "tools"}) {
+    chat.messages[0] = {{"role", "system"}, {"content", "x"}, {field, kProbe}};
+    if (contains(source_, field) && contains(probe_in_form(chat).value_or(""), kProbe)) system_tools_field_ = field;
+  }
 }
 
 std::optional<std::string> ChatTemplate::probe(Conversation conversation) const {
@@ -191,9 +206,19 @@ void ChatTemplate::choose_content_form(Json& message) const {
   }
 }
 
+// Kimi's and DeepSeek's templates call "thinking" what the others, and so `reasoning_effort`, call "enable_thinking".
+Json ChatTemplate::with_switch_renamed(Json variables) const {
+  if (variables.contains("enable_thinking") && contains(source_, " thinking is defined") &&
+      !contains(source_, "enable_thinking")) {
+    variables.emplace("thinking", Json(variables["enable_thinking"]));
+  }
+  return variables;
+}
+
 Json ChatTemplate::variables_for(Conversation conversation) const {
   Json variables = variables_;
-  variables.update(conversation.variables);
+  variables.update(with_switch_renamed(std::move(conversation.variables)));
+  if (contains(source_, "tools_ts_str")) variables.emplace("tools_ts_str", typescript_tools(conversation.tools));
   variables["add_generation_prompt"] = conversation.add_generation_prompt;
   if (!conversation.documents.is_null() || !variables.contains("documents")) {
     variables["documents"] = std::move(conversation.documents);
@@ -243,6 +268,9 @@ std::string ChatTemplate::render(Conversation conversation, const std::function<
     fail("'messages' must be a list of at least one message");
   }
   for (Json& message : conversation.messages) normalize_message(message);
+  if (customs_.sorted_tools) sort_keys(conversation.tools);
+  if (customs_.numbered_call_ids) number_calls(conversation.messages);
+  if (customs_.calls_as_metadata) write_calls_as_metadata(conversation.messages);
   const auto attempt = [this](Conversation trial) { return try_run(std::move(trial)); };
   const Omissions lost =
       coverage_ == Coverage::whole ? find_omissions(conversation, attempt).value_or(Omissions()) : Omissions();
@@ -252,8 +280,8 @@ std::string ChatTemplate::render(Conversation conversation, const std::function<
     Conversation whole = conversation;
     restore_messages(whole, lost, call_form_, brief, attempt);
     if (lost.documents) write_documents_into_prompt(whole);
-    if (lost.tools && reads_tools_of_system_message_) attach_tools_to_system_message(whole);
-    if (lost.tools && !reads_tools_of_system_message_) write_tools_into_prompt(whole, call_form_, brief);
+    if (lost.tools && !system_tools_field_.empty()) attach_tools_to_system_message(whole, system_tools_field_);
+    if (lost.tools && system_tools_field_.empty()) write_tools_into_prompt(whole, call_form_, brief);
     return finish(std::move(whole));
   };
   std::string full = render_whole(false);

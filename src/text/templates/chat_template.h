@@ -30,6 +30,7 @@ struct Conversation {
   void add_user_turn(std::string_view text);
   // Its content and its reasoning.
   void add_assistant_turn(const Reply& reply);
+  size_t count_calls() const;
 };
 
 // How a message's content reaches the template. `automatic` leaves it as it came if the template can take it so.
@@ -42,13 +43,20 @@ struct CallForm {
   bool is_parsed = false;  // in replies, so that the model can be told to write it
 };
 
+// What a model's makers do in code of their own, before its template runs.
+struct Customs {
+  bool sorted_tools = false;       // by key, at every depth
+  bool numbered_call_ids = false;  // see number_calls()
+  bool calls_as_metadata = false;  // see write_calls_as_metadata()
+};
+
 // Renders the same bytes as transformers' apply_chat_template, unless the template would drop or refuse something that
 // can be said in another way.
 class ChatTemplate {
  public:
   // A checkpoint may have a second template, `tool_source`, for conversations with tools.
   ChatTemplate(std::string_view source, std::string_view tool_source, Json variables, ContentFormat format,
-               CallForm call_form = {});
+               CallForm call_form = {}, Customs customs = {});
 
   // Tools and calls that the template lacks are written into the messages: in short, if the prompt would not fit.
   std::string render(Conversation conversation, const std::function<bool(std::string_view)>& fits = {}) const;
@@ -62,6 +70,7 @@ class ChatTemplate {
   };
   enum class Coverage : uint8_t { unknown, selective, whole };
 
+  Json with_switch_renamed(Json variables) const;
   Json variables_for(Conversation conversation) const;
   std::optional<std::string> probe(Conversation conversation) const;
   bool shows_content(const std::string& role, const Json& content) const;
@@ -75,9 +84,10 @@ class ChatTemplate {
   std::string tool_source_;
   Json variables_;
   CallForm call_form_;
+  Customs customs_;
   std::map<std::string, ContentForms> forms_by_role_;
   Coverage coverage_ = Coverage::unknown;
-  bool reads_tools_of_system_message_ = false;
+  std::string_view system_tools_field_;  // of a system message, if the template reads tools there: Phi-4's, Olmo 3's
 };
 
 }  // namespace nibble

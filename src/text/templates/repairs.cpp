@@ -257,12 +257,12 @@ void write_documents_into_prompt(Conversation& conversation) {
   add_instruction(conversation.messages, text);
 }
 
-void attach_tools_to_system_message(Conversation& conversation) {
+void attach_tools_to_system_message(Conversation& conversation, std::string_view field) {
   Json& messages = conversation.messages;
   if (messages[0]["role"] != "system") messages.insert(messages.begin(), Json{{"role", "system"}, {"content", ""}});
   Json functions = Json::array();
   for (const Json& tool : conversation.tools) functions.push_back(function_of(tool));
-  messages[0]["tools"] = python_dumps(functions);
+  messages[0][field] = python_dumps(functions);
 }
 
 bool complete_tools(Json& tools) {

@@ -20,7 +20,7 @@ void restore_messages(Conversation& conversation, Omissions omissions, const Cal
 // These add to the first system message, or else to the first user message. `brief` gives only signatures.
 void write_tools_into_prompt(Conversation& conversation, const CallForm& form, bool brief);
 void write_documents_into_prompt(Conversation& conversation);
-void attach_tools_to_system_message(Conversation& conversation);
+void attach_tools_to_system_message(Conversation& conversation, std::string_view field);
 
 // Gives tools the fields that the API makes optional. False if they lacked none.
 bool complete_tools(Json& tools);
