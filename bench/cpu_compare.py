@@ -6,7 +6,7 @@
     bench/cpu_compare.py LLAMA_CPP/build/bin/llama-batched-bench
 
 Build llama.cpp on the machine that runs it, so that it uses all of its instructions. It is tried with and without flash
-attention, and the faster counts. The models take 10 GB of disk.
+attention, and the faster counts. The models take 13 GB of disk.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cpu_models import GROUP, LLAMA_INT4, LLAMA_INT8, MOE_INT4, Shape, make_models
+from cpu_models import GROUP, LLAMA_INT4, LLAMA_INT8, MOE_INT4, QWEN35_INT4, Shape, make_models
 
 BUILD = Path(__file__).resolve().parent.parent / "build"
 DECODE_TOKENS = 64
@@ -55,6 +55,8 @@ MEASURES = [
     Measure("int4 decode, sampled", LLAMA_INT4, temperature=1),
     Measure("MoE decode", MOE_INT4),
     Measure("MoE prefill, 512 tokens", MOE_INT4, prefill=True, prompt=512),
+    Measure("Qwen3.5 decode", QWEN35_INT4),
+    Measure("Qwen3.5 prefill, 512 tokens", QWEN35_INT4, prefill=True, prompt=512),
     Measure("int8 decode", LLAMA_INT8),
     Measure("int8 prefill, 512 tokens", LLAMA_INT8, prefill=True, prompt=512),
 ]

@@ -14,6 +14,11 @@ import numpy as np
 
 GROUP = 128
 WEIGHT_SIZE = 0.02
+# These are the same at every size of Qwen3.5.
+DELTA_HEAD_DIM = 128
+CONVOLUTION_TAPS = 4
+FULL_ATTENTION_INTERVAL = 4
+ROTARY_FRACTION = 0.25
 
 Tensor = tuple[str, str, tuple[int, ...]]
 
@@ -31,41 +36,89 @@ class Shape:
     top_k: int = 0
     hidden: int = 2048
     heads: int = 32
+    delta_heads: int = 0  # for keys and for values; any make the model a Qwen3.5
 
     @property
     def tied(self) -> bool:
         return not self.experts
 
+    @property
+    def delta_width(self) -> int:
+        return self.delta_heads * DELTA_HEAD_DIM
+
+    @property
+    def delta_layers(self) -> int:
+        return sum(map(self.is_delta, range(self.layers)))
+
+    def is_delta(self, layer: int) -> bool:
+        return self.delta_heads > 0 and (layer + 1) % FULL_ATTENTION_INTERVAL != 0
+
     def attention(self) -> dict[str, tuple[int, int]]:
         q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        return {"q": (q, self.hidden), "k": (kv, self.hidden), "v": (kv, self.hidden), "o": (self.hidden, q)}
+        gate = q if self.delta_heads else 0
+        return {"q": (q + gate, self.hidden), "k": (kv, self.hidden), "v": (kv, self.hidden), "o": (self.hidden, q)}
+
+    def delta_net(self) -> dict[str, tuple[int, int]]:
+        width, hidden = self.delta_width, self.hidden
+        return {"in_proj_qkv": (3 * width, hidden), "in_proj_z": (width, hidden), "out_proj": (hidden, width)}
 
     def mlp(self) -> dict[str, tuple[int, int]]:
         return {"gate": (self.width, self.hidden), "up": (self.width, self.hidden), "down": (self.hidden, self.width)}
 
     def layer_weights_per_step(self, streams: int) -> float:
         used = self.experts * (1 - (1 - self.top_k / self.experts) ** streams) if self.experts else 1
-        attention, mlp = (sum(map(math.prod, part.values())) for part in (self.attention(), self.mlp()))
-        return float(self.layers * (attention + used * mlp))
+        parts = self.attention(), self.delta_net(), self.mlp()
+        attention, delta_net, mlp = (sum(map(math.prod, part.values())) for part in parts)
+        mixers = (self.layers - self.delta_layers) * attention + self.delta_layers * delta_net
+        return float(mixers + self.layers * used * mlp)
 
     def cache_bytes(self, tokens: int) -> int:
-        return tokens * self.layers * self.kv_heads * self.head_dim * 2 * 2
+        """What a step moves for one stream. It reads the float32 recurrent state and writes it back."""
+        state = self.delta_layers * self.delta_width * DELTA_HEAD_DIM * 4
+        return tokens * (self.layers - self.delta_layers) * self.kv_heads * self.head_dim * 2 * 2 + 2 * state
 
 
-# Llama 3.2 1B, and Qwen3-30B-A3B with 8 of its 48 layers.
+# Llama 3.2 1B, Qwen3-30B-A3B with 8 of its 48 layers, and Qwen3.5-2B.
 LLAMA_INT4 = Shape("llama-1b-int4", bits=4, layers=16, kv_heads=8, head_dim=64, width=8192, vocab=128256)
 LLAMA_INT8 = Shape("llama-1b-int8", bits=8, layers=16, kv_heads=8, head_dim=64, width=8192, vocab=128256)
 MOE_INT4 = Shape("moe-int4", bits=4, layers=8, kv_heads=4, head_dim=128, width=768, vocab=151936, experts=128, top_k=8)
+QWEN35_INT4 = Shape(
+    "qwen35-2b-int4", bits=4, layers=24, kv_heads=2, head_dim=256, width=6144, vocab=248320, heads=8, delta_heads=16
+)
 
 
 def code_scale(bits: int) -> float:
     return WEIGHT_SIZE * math.sqrt(12) / (1 << bits)
 
 
+def log_decay_rates(heads: int) -> Any:
+    """From heads that remember a hundred tokens to heads that remember one."""
+    return np.linspace(-4, 0.5, heads, dtype=np.float32)
+
+
 def gptq_tensors(name: str, rows: int, cols: int, bits: int) -> Iterator[Tensor]:
     yield f"{name}.qweight", "I32", (cols * bits // 32, rows)
     yield f"{name}.qzeros", "I32", (cols // GROUP, rows * bits // 32)
     yield f"{name}.scales", "F16", (cols // GROUP, rows)
+
+
+def attention_tensors(at: str, shape: Shape) -> Iterator[Tensor]:
+    for name, size in shape.attention().items():
+        yield from gptq_tensors(f"{at}.{name}_proj", *size, shape.bits)
+    if shape.experts or shape.delta_heads:
+        for name in "qk":
+            yield f"{at}.{name}_norm.weight", "BF16", (shape.head_dim,)
+
+
+def delta_net_tensors(at: str, shape: Shape) -> Iterator[Tensor]:
+    for name, size in shape.delta_net().items():
+        yield from gptq_tensors(f"{at}.{name}", *size, shape.bits)
+    for name in "ab":
+        yield f"{at}.in_proj_{name}.weight", "BF16", (shape.delta_heads, shape.hidden)
+    for name in ("A_log", "dt_bias"):
+        yield f"{at}.{name}", "BF16", (shape.delta_heads,)
+    yield f"{at}.conv1d.weight", "BF16", (3 * shape.delta_width, 1, CONVOLUTION_TAPS)
+    yield f"{at}.norm.weight", "BF16", (DELTA_HEAD_DIM,)
 
 
 def checkpoint_tensors(shape: Shape) -> Iterator[Tensor]:
@@ -76,12 +129,12 @@ def checkpoint_tensors(shape: Shape) -> Iterator[Tensor]:
         at = f"model.layers.{layer}"
         for name in ("input", "post_attention"):
             yield f"{at}.{name}_layernorm.weight", "BF16", (shape.hidden,)
-        for name, size in shape.attention().items():
-            yield from gptq_tensors(f"{at}.self_attn.{name}_proj", *size, shape.bits)
+        if shape.is_delta(layer):
+            yield from delta_net_tensors(f"{at}.linear_attn", shape)
+        else:
+            yield from attention_tensors(f"{at}.self_attn", shape)
         if shape.experts:
             yield f"{at}.mlp.gate.weight", "BF16", (shape.experts, shape.hidden)
-            for name in "qk":
-                yield f"{at}.self_attn.{name}_norm.weight", "BF16", (shape.head_dim,)
         for mlp in [f"mlp.experts.{expert}" for expert in range(shape.experts)] or ["mlp"]:
             for name, size in shape.mlp().items():
                 yield from gptq_tensors(f"{at}.{mlp}.{name}_proj", *size, shape.bits)
@@ -91,15 +144,23 @@ def byte_count(tensor: Tensor) -> int:
     return math.prod(tensor[2]) * (4 if tensor[1] == "I32" else 2)
 
 
-def random_bytes(rng: np.random.Generator, tensor: Tensor, bits: int) -> bytes:
+def random_bytes(rng: np.random.Generator, tensor: Tensor, shape: Shape) -> bytes:
     name, dtype, size = tensor
+    bits = shape.bits
     if name.endswith("qweight"):
         return bytes(rng.bytes(byte_count(tensor)))
     if name.endswith("qzeros"):
         return (b"\x77" if bits == 4 else b"\x7f") * byte_count(tensor)
     if dtype == "F16":
         return bytes((rng.choice([-1, 1], size) * code_scale(bits)).astype(np.float16).tobytes())
-    values = rng.standard_normal(size, np.float32) * WEIGHT_SIZE if len(size) == 2 else np.ones(size, np.float32)
+    if len(size) > 1:
+        values = rng.standard_normal(size, np.float32) * WEIGHT_SIZE
+    elif name.endswith("A_log"):
+        values = log_decay_rates(*size)
+    elif shape.delta_heads and not name.endswith("linear_attn.norm.weight"):
+        values = np.zeros(size, np.float32)  # Qwen3.5 adds 1 to its other norms
+    else:
+        values = np.ones(size, np.float32)
     return bytes(values.view(np.uint16)[..., 1::2].tobytes())
 
 
@@ -119,6 +180,17 @@ def checkpoint_config(shape: Shape) -> dict[str, Any]:
         "tie_word_embeddings": shape.tied,
         "quantization_config": {"quant_method": "gptq", "bits": shape.bits, "group_size": GROUP, "sym": True},
     }
+    if shape.delta_heads:
+        return config | {
+            "model_type": "qwen3_5_text",
+            "full_attention_interval": FULL_ATTENTION_INTERVAL,
+            "partial_rotary_factor": ROTARY_FRACTION,
+            "linear_conv_kernel_dim": CONVOLUTION_TAPS,
+            "linear_num_key_heads": shape.delta_heads,
+            "linear_num_value_heads": shape.delta_heads,
+            "linear_key_head_dim": DELTA_HEAD_DIM,
+            "linear_value_head_dim": DELTA_HEAD_DIM,
+        }
     routing = {"num_experts": shape.experts, "num_experts_per_tok": shape.top_k, "norm_topk_prob": True}
     return config | routing | {"moe_intermediate_size": shape.width} if shape.experts else config
 
@@ -137,7 +209,7 @@ def write_checkpoint(shape: Shape, folder: Path) -> None:
     with (folder / "model.safetensors").open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         for tensor in tensors:
-            file.write(random_bytes(rng, tensor, shape.bits))
+            file.write(random_bytes(rng, tensor, shape))
 
 
 def add_gguf_sizes(writer: gguf.GGUFWriter, shape: Shape) -> None:
@@ -157,12 +229,21 @@ def add_gguf_sizes(writer: gguf.GGUFWriter, shape: Shape) -> None:
         writer.add_expert_count(shape.experts)
         writer.add_expert_used_count(shape.top_k)
         writer.add_expert_feed_forward_length(shape.width)
+    if shape.delta_heads:
+        writer.add_full_attention_interval(FULL_ATTENTION_INTERVAL)
+        writer.add_rope_dimension_count(int(shape.head_dim * ROTARY_FRACTION))
+        writer.add_rope_dimension_sections([11, 11, 10, 0])
+        writer.add_ssm_conv_kernel(CONVOLUTION_TAPS)
+        writer.add_ssm_inner_size(shape.delta_width)
+        writer.add_ssm_state_size(DELTA_HEAD_DIM)
+        writer.add_ssm_group_count(shape.delta_heads)
+        writer.add_ssm_time_step_rank(shape.delta_heads)
 
 
 def write_gguf(shape: Shape, path: Path) -> None:
     """Pure Q4_0 or Q8_0, head included, which is llama.cpp's fastest case."""
     rng = np.random.default_rng(0)
-    writer = gguf.GGUFWriter(path, "qwen3moe" if shape.experts else "llama")
+    writer = gguf.GGUFWriter(path, "qwen35" if shape.delta_heads else "qwen3moe" if shape.experts else "llama")
     add_gguf_sizes(writer, shape)
     kind = gguf.GGMLQuantizationType.Q4_0 if shape.bits == 4 else gguf.GGMLQuantizationType.Q8_0
 
@@ -175,15 +256,35 @@ def write_gguf(shape: Shape, path: Path) -> None:
     def add_norm(name: str, size: int) -> None:
         writer.add_tensor(f"{name}.weight", np.ones(size, np.float32))
 
+    def add_attention(at: str) -> None:
+        for name, size in shape.attention().items():
+            add_matrix(f"{at}.attn_{'output' if name == 'o' else name}", *size)
+        if shape.experts or shape.delta_heads:
+            for name in "qk":
+                add_norm(f"{at}.attn_{name}_norm", shape.head_dim)
+
+    def add_delta_net(at: str) -> None:
+        """The input projections are merged, as llama.cpp's converter writes them."""
+        add_matrix(f"{at}.attn_qkv_gate", 4 * shape.delta_width, shape.hidden)
+        add_matrix(f"{at}.ssm_beta_alpha", 2 * shape.delta_heads, shape.hidden)
+        add_matrix(f"{at}.ssm_out", shape.hidden, shape.delta_width)
+        add_norm(f"{at}.ssm_norm", DELTA_HEAD_DIM)
+        taps = rng.standard_normal((3 * shape.delta_width, CONVOLUTION_TAPS), np.float32) * WEIGHT_SIZE
+        writer.add_tensor(f"{at}.ssm_conv1d.weight", taps)
+        writer.add_tensor(f"{at}.ssm_a", -np.exp(log_decay_rates(shape.delta_heads)))
+        writer.add_tensor(f"{at}.ssm_dt.bias", np.zeros(shape.delta_heads, np.float32))
+
     for name in ["token_embd"] if shape.tied else ["token_embd", "output"]:
         add_matrix(name, shape.vocab, shape.hidden)
     add_norm("output_norm", shape.hidden)
     for layer in range(shape.layers):
         at = f"blk.{layer}"
         add_norm(f"{at}.attn_norm", shape.hidden)
-        add_norm(f"{at}.ffn_norm", shape.hidden)
-        for name, size in shape.attention().items():
-            add_matrix(f"{at}.attn_{'output' if name == 'o' else name}", *size)
+        add_norm(f"{at}.{'post_attention' if shape.delta_heads else 'ffn'}_norm", shape.hidden)
+        if shape.is_delta(layer):
+            add_delta_net(at)
+        else:
+            add_attention(at)
         for name, size in shape.mlp().items():
             if shape.experts:
                 add_matrix(f"{at}.ffn_{name}_exps", shape.experts, *size)
@@ -192,8 +293,6 @@ def write_gguf(shape: Shape, path: Path) -> None:
         if shape.experts:
             router = rng.standard_normal((shape.experts, shape.hidden), np.float32) * WEIGHT_SIZE
             writer.add_tensor(f"{at}.ffn_gate_inp.weight", router)
-            for name in "qk":
-                add_norm(f"{at}.attn_{name}_norm", shape.head_dim)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
