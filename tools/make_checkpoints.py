@@ -3,12 +3,14 @@
 
 Each family is paired with each scheme, in FOLDER/SCHEME-FAMILY. These made the ones in tests/data:
 
-    tools/make_checkpoints.py tests/data/checkpoints --width 64 --families glm4-moe mistral --schemes plain
+    tools/make_checkpoints.py tests/data/checkpoints --width 64 --schemes plain --families glm4-moe mistral \\
+        gemma2 olmo2 deepseek-v3 granite-hybrid-moe nemotron-h-latent qwen3_5-moe-text
     tools/make_checkpoints.py tests/data/checkpoints --width 64 --families llama4 \\
         --schemes quark-mxfp4 quark-int8 quark-fp8
 
-and, at the default width, autoround-gptq-gemma4-moe, ct-mxfp8-gemma3, modelopt-fp8-gpt-oss, modelopt-nvfp4-llama4,
-modelopt-nvfp4-phi3 and quark-nvfp4-laguna.
+and, at the default width, autoround-gptq-gemma4-moe, autoround-gptq-seed-oss, awq-glm4, ct-fp8-granite,
+ct-int4-smollm3, ct-mxfp8-gemma3, ct-nvfp4-olmo3, modelopt-fp8-gpt-oss, modelopt-nvfp4-llama4, modelopt-nvfp4-phi3 and
+quark-nvfp4-laguna.
 """
 
 import argparse

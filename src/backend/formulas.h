@@ -26,20 +26,81 @@ NIBBLE_ANY_DEVICE float capped(float logit, float cap) { return cap == 0 ? logit
 // Past 20 the two are the same float, and the exponential would soon overflow.
 NIBBLE_ANY_DEVICE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
+NIBBLE_ANY_DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
 NIBBLE_ANY_DEVICE float query_temperature(const AttentionMath& math, int position) {
-  const int periods = math.temperature_period == 0 ? 0 : (position + 1) / math.temperature_period;
+  const int periods = math.temperature_period == 0 ? 0 : (position + math.temperature_offset) / math.temperature_period;
   return 1 + math.temperature_gain * log1pf(static_cast<float>(periods));
 }
 
 // Where in a projected row the gate of a head's output is.
 NIBBLE_ANY_DEVICE int gate_column(const AttentionMath& math, int head, int dim) {
+  if (math.gate == OutputGate::after_query) return head * math.q_stride() + math.head_dim + dim;
   const int index = math.gate == OutputGate::per_head ? head : head * math.head_dim + dim;
   return math.q_width() + math.k_width() + math.v_width() + index;
 }
 
+NIBBLE_ANY_DEVICE float gate_factor(const AttentionMath& math, float gate) {
+  return math.sigmoid_gate ? sigmoid(gate) : softplus(gate);
+}
+
+// Where a head's q, k or v is in a projected row, and among the convolution's channels.
+struct HeadColumns {
+  int column = 0;
+  int channel = 0;
+};
+
+NIBBLE_ANY_DEVICE int key_head_start(const RecurrentMath& math, int key_head) {
+  return 2 * key_head * (math.key_dim + math.ratio() * math.value_dim);
+}
+
+NIBBLE_ANY_DEVICE HeadColumns q_columns(const RecurrentMath& math, int key_head) {
+  const int channel = key_head * math.key_dim;
+  return {math.by_key_head ? key_head_start(math, key_head) : channel, channel};
+}
+
+NIBBLE_ANY_DEVICE HeadColumns k_columns(const RecurrentMath& math, int key_head) {
+  const int channel = math.key_width() + key_head * math.key_dim;
+  return {math.by_key_head ? key_head_start(math, key_head) + math.key_dim : channel, channel};
+}
+
+NIBBLE_ANY_DEVICE HeadColumns v_columns(const RecurrentMath& math, int head) {
+  const int channel = 2 * math.key_width() + head * math.value_dim;
+  if (!math.by_key_head) return {channel, channel};
+  return {key_head_start(math, head / math.ratio()) + 2 * math.key_dim + head % math.ratio() * math.value_dim, channel};
+}
+
+NIBBLE_ANY_DEVICE int z_column(const RecurrentMath& math, int head) {
+  return v_columns(math, head).column + (math.by_key_head ? math.ratio() * math.value_dim : math.value_width());
+}
+
+// What a token does to a head's state: the logarithm of its decay, and the factor of u.
+struct StateUpdate {
+  float log_decay = 0;
+  float strength = 0;
+};
+
+NIBBLE_ANY_DEVICE StateUpdate state_update(const RecurrentMath& math, const float* gates, int head, float log_rate,
+                                           float step_bias) {
+  const int run = math.by_key_head ? math.ratio() : math.value_heads;
+  const int first = head / run * run + head;
+  const float step =
+      fminf(fmaxf(softplus(gates[math.delta() ? first + run : head] + step_bias), math.min_step), math.max_step);
+  return {-expf(log_rate) * step, math.delta() ? sigmoid(gates[first]) : step};
+}
+
+// What a delta net's q or k is multiplied by, given the sum of its squares.
+NIBBLE_ANY_DEVICE float unit_factor(const RecurrentMath& math, float squares, bool query) {
+  if (!math.delta()) return 1;
+  return 1 / sqrtf((squares + 1e-6F) * (query ? static_cast<float>(math.key_dim) : 1));
+}
+
+// The last position before `end` that a row of the convolution's history holds. It may be negative.
+NIBBLE_ANY_DEVICE int history_position(int taps, int row, int end) { return end - 1 - (end - 1 + taps - row) % taps; }
+
 // A softmax is still to be divided by the sum over all the experts.
 NIBBLE_ANY_DEVICE float raw_expert_score(const RouterMath& router, float logit, float largest_logit) {
-  return router.score == RouterScore::softmax ? expf(logit - largest_logit) : 1 / (1 + expf(-logit));
+  return router.score == RouterScore::softmax ? expf(logit - largest_logit) : sigmoid(logit);
 }
 
 // `factors` may be null.

@@ -222,6 +222,12 @@ Batch Scheduler::launch() {
   for (Sequence* sequence : prompts) {
     sequence->rows = cache_.extend(sequence->pages, sequence->computed + sequence->rows, copies_) - sequence->computed;
   }
+  for (const std::shared_ptr<Sequence>& sequence : line_) {
+    if (sequence->rows == 0) continue;
+    const int end =
+        cache_.plan_snapshot(sequence->pages, sequence->computed + sequence->rows, sequence->prompt_length());
+    sequence->rows = end - sequence->computed;
+  }
 
   Batch batch{.step = {.copies = std::exchange(copies_, {})}};
   Step& step = batch.step;
@@ -232,7 +238,7 @@ Batch Scheduler::launch() {
     const auto known = std::span(sequence.tokens).first(std::min<size_t>(end, sequence.tokens.size()));
     step.add_sequence(known.subspan(sequence.computed), sequence.computed);
     if (end > std::ssize(known)) step.add_fed_row(sequence.output_row);
-    sequence.pages.add_to(step);
+    cache_.add_to(sequence.pages, step);
 
     const bool yields_token = end == sequence.length();
     const int outputs = scored_rows(sequence, end) + (yields_token ? 1 : 0);
@@ -255,7 +261,7 @@ Batch Scheduler::launch() {
 
 // Each has only the prompt's last token left to compute, for logits of its own.
 void Scheduler::fork_choices(size_t place) {
-  const Sequence& first = *line_[place];
+  Sequence& first = *line_[place];
   for (size_t next = place + 1; next < line_.size() && line_[next]->shared == first.shared; ++next) {
     line_[next]->computed = first.prompt_length() - 1;
     cache_.fork(first.pages, line_[next]->computed, line_[next]->pages);

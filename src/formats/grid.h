@@ -33,6 +33,7 @@ struct Grid {
   Plane numbers() const;
   // Likewise, for a list of `count` F16, BF16 or F32 numbers.
   Plane float_list(int64_t count) const;
+  Grid flattened() const { return {tensor, data, 1, size(), size() * col_stride, col_stride}; }
 
   // "<name> in <file> is <type and shape>, but <reason>"
   [[noreturn]] void refuse(std::string_view reason) const;

@@ -33,6 +33,7 @@ struct MatrixSpec {
   std::vector<Place> places;  // the first that exists is taken
   int copies = 1;             // one for each expert
   bool needs_bias = false;    // a stored bias is used in any case
+  bool refuses_bias = false;  // the way that it is applied has no place for one
 };
 
 // Loaded as (stored + offset) * factor.
@@ -41,6 +42,7 @@ struct VectorSpec {
   int64_t size = 0;
   float offset = 0;
   float factor = 1;
+  bool filters = false;  // stored as [channels, 1, taps]
 };
 
 // An RMSNorm.
@@ -72,12 +74,51 @@ struct AttentionSpec {
   std::optional<NormSpec> q_norm;
   std::optional<NormSpec> k_norm;
   std::optional<NormSpec> v_norm;
+  bool norms_span_heads = false;  // those of q and k each take all the heads at once
   VectorId sinks = kAbsent;
   int cache_layer = 0;  // itself, unless it reads an earlier layer's keys and values
 };
 
+struct LatentAttentionSpec {
+  std::string module;  // a KV scale is stored under it
+  int layer = 0;
+  LatentMath math;
+  RopeTable rope;
+  MatrixId q_down = kAbsent;  // without it, q reads the block's input
+  std::optional<NormSpec> q_norm;
+  MatrixId q = kAbsent;
+  MatrixId kv_down = kAbsent;  // gives c and r
+  NormSpec kv_norm;
+  MatrixId kv_up = kAbsent;  // Wk and then Wv, for each head in turn
+  MatrixId output = kAbsent;
+};
+
+// Some of the rows of a matrix.
+struct RowsSpec {
+  MatrixId matrix = kAbsent;
+  int64_t first = 0;
+};
+
+struct RecurrentSpec {
+  RecurrentMath math;
+  // If the math is by key head, q stands for all four, and b for both.
+  RowsSpec q;
+  RowsSpec k;
+  RowsSpec v;
+  RowsSpec z;
+  RowsSpec b;
+  RowsSpec a;
+  VectorId filters = kAbsent;  // [channels, taps]; a delta net's channels are q, k, v, and Mamba's v, k, q
+  VectorId filter_bias = kAbsent;
+  VectorId log_rates = kAbsent;  // A_log
+  VectorId step_bias = kAbsent;
+  VectorId skips = kAbsent;  // D
+  NormSpec norm;             // of a delta net's head; or of Mamba's output, over each key head's part
+  MatrixId output = kAbsent;
+};
+
 struct MlpSpec {
-  MatrixId gate = kAbsent;
+  MatrixId gate = kAbsent;  // without one, `up` serves as both
   MatrixId up = kAbsent;
   MatrixId down = kAbsent;
   Activation activation = Activation::silu;
@@ -91,6 +132,10 @@ struct MoeSpec {
   VectorId expert_factors = kAbsent;
   MlpSpec experts;
   std::optional<MlpSpec> shared;
+  MatrixId shared_gate = kAbsent;  // of one row, whose sigmoid multiplies the shared expert
+  // If the routed experts work in a narrower space, the ways there and back.
+  MatrixId to_latent = kAbsent;
+  MatrixId from_latent = kAbsent;
   // In place of the block's norm.
   std::optional<NormSpec> router_norm;
   std::optional<NormSpec> experts_norm;
@@ -105,9 +150,9 @@ struct LayerInputSpec {
   Activation activation = Activation::silu;
 };
 
-using Body = std::variant<AttentionSpec, MlpSpec, MoeSpec, LayerInputSpec>;
+using Body = std::variant<AttentionSpec, LatentAttentionSpec, RecurrentSpec, MlpSpec, MoeSpec, LayerInputSpec>;
 
-// A residual block: x = (x + output_norm(body(norm(x)))) * scalar
+// A residual block: x = (x + output_norm(body(norm(x))) * the stack's branch_scale) * scalar
 struct BlockSpec {
   std::optional<NormSpec> norm;
   Body body;
@@ -130,6 +175,8 @@ struct StackSpec {
   int hidden = 0;
   MatrixId embedding = kAbsent;
   float embedding_scale = 1;
+  std::optional<NormSpec> embedding_norm;
+  float branch_scale = 1;
   std::optional<LayerInputsSpec> layer_inputs;
   std::vector<LayerSpec> layers;
   NormSpec final_norm;

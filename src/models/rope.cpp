@@ -123,6 +123,7 @@ class RopeReader {
     const double own = parameters_["mscale"].number_or(0);
     const double all = parameters_["mscale_all_dim"].number_or(0);
     set_amplitude(own != 0 && all != 0 ? gain(own) / gain(all) : gain(1));
+    rope_.latent_gain = static_cast<float>(gain(all) * gain(all));
     extend(trained * factor);
   }
 

@@ -10,7 +10,8 @@ namespace nibble {
 struct Rope {
   Rotary rotary;
   RopeTable table;
-  int64_t reach = 0;  // the context that its scaling extends the model to, if it says
+  float latent_gain = 1;  // what YaRN multiplies the scores of latent attention by
+  int64_t reach = 0;      // the context that its scaling extends the model to, if it says
 };
 
 // The parameters for one type of layer, under their old or new spellings.

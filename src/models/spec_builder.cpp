@@ -9,11 +9,6 @@
 namespace nibble {
 namespace {
 
-int size_up_to(const Config& value, int limit) {
-  if (value.size() > limit) value.refuse(fmt::format("nibble's limit is {}", limit));
-  return value.size();
-}
-
 Activation read_activation(const Config& value) {
   const std::string name = value.text_or("silu");
   if (name == "silu" || name == "swish") return Activation::silu;
@@ -40,6 +35,11 @@ int most_experts(const Config& counts, int limit) {
 }
 
 }  // namespace
+
+int size_up_to(const Config& value, int limit) {
+  if (value.size() > limit) value.refuse(fmt::format("nibble's limit is {}", limit));
+  return value.size();
+}
 
 SpecBuilder::SpecBuilder(Config config, float norm_offset)
     : config_(std::move(config)),
@@ -99,6 +99,14 @@ std::string SpecBuilder::layer_type(bool slides_by_default) const {
   return type;
 }
 
+bool SpecBuilder::layer_is_recurrent(bool by_default) const {
+  const Config entry = layer_entry(config_.any_of({"layer_types", "layers_block_type"}));
+  if (!entry) return by_default;
+  if (entry.text() == "linear_attention" || entry.text() == "mamba") return true;
+  if (entry.text() == kFullAttention || entry.text() == "attention") return false;
+  entry.refuse("this family has only linear_attention and full_attention");
+}
+
 std::string SpecBuilder::name_of(std::string_view name) const {
   return layer_ == kAbsent ? std::string(name) : fmt::format("layers.{}.{}", layer_, name);
 }
@@ -133,6 +141,10 @@ NormSpec SpecBuilder::norm(std::string_view module, int size) {
   return {weight, epsilon_};
 }
 
+NormSpec SpecBuilder::plain_norm(std::string_view module, int size) {
+  return {vector({fmt::format("{}.weight", module)}, size), epsilon_};
+}
+
 Mask SpecBuilder::mask_of(const std::string& layer_type) const {
   if (layer_type == kSlidingAttention) return {MaskKind::sliding, config_["sliding_window"].size()};
   if (layer_type == kChunkedAttention) return {MaskKind::chunked, config_["attention_chunk_size"].size()};
@@ -160,26 +172,34 @@ AttentionMath SpecBuilder::attention_math(const AttentionOptions& options) const
   return math;
 }
 
-AttentionSpec SpecBuilder::attention(const AttentionOptions& options) {
-  AttentionSpec attention{.module = name_of("self_attn"), .math = attention_math(options), .cache_layer = layer_};
-  AttentionMath& math = attention.math;
-  Rope rope = read_rope(options.rope.value_or(rope_parameters(config_, options.layer_type)), config_, math.head_dim);
-  math.rotary = rope.rotary;
+Rope SpecBuilder::rope(const Config& parameters, int dims) {
+  Rope rope = read_rope(parameters, config_, dims);
   spec_.max_context = std::max(spec_.max_context, rope.reach);
   // Long-context frequencies change every answer, so they are used only when asked for.
   if (rope.table.long_after != 0) short_context_ = std::min(short_context_, rope.table.long_after);
   spec_.default_context = std::min(short_context_, spec_.max_context);
-  attention.rope = std::move(rope.table);
+  return rope;
+}
 
+AttentionSpec SpecBuilder::attention(const AttentionOptions& options) {
+  AttentionSpec attention{.module = name_of(options.module), .math = attention_math(options), .cache_layer = layer_};
+  AttentionMath& math = attention.math;
+  if (options.rotates) {
+    Rope own = rope(options.rope.value_or(rope_parameters(config_, options.layer_type)), math.head_dim);
+    math.rotary = own.rotary;
+    attention.rope = std::move(own.table);
+  }
+
+  const std::string at = options.module + ".";
   const int64_t hidden = spec_.decoder.hidden;
   int64_t fused_row = 0;
   int fused_part = 0;
   const auto projection = [&](const std::string& name, int64_t rows, bool bias) {
     if (rows == 0) return kAbsent;
-    std::vector<Place> places = {{"self_attn." + name, {rows, hidden}}};
+    std::vector<Place> places = {{at + name, {rows, hidden}}};
     if (math.kv_source == KvSource::projected && math.gate == OutputGate::none) {
       const ModuleShape shape{.rows = math.projected_width(), .cols = hidden, .parts = 3, .part = fused_part++};
-      places.insert(options.fused ? places.begin() : places.end(), {"self_attn.qkv_proj", shape, fused_row});
+      places.insert(options.fused ? places.begin() : places.end(), {at + "qkv_proj", shape, fused_row});
     }
     fused_row += rows;
     return add_matrix(name, rows, hidden, std::move(places), bias);
@@ -187,35 +207,44 @@ AttentionSpec SpecBuilder::attention(const AttentionOptions& options) {
   attention.q = projection("q_proj", math.q_width(), options.qkv_bias);
   attention.k = projection("k_proj", math.k_width(), options.qkv_bias);
   attention.v = projection("v_proj", math.v_width(), options.qkv_bias);
-  attention.gate = projection("g_proj", math.gate_width(), false);
-  attention.output = add_matrix("o_proj", hidden, math.q_width(), {{"self_attn.o_proj", {hidden, math.q_width()}}},
+  attention.gate = projection(options.gate_name, math.gate_width(), false);
+  attention.output = add_matrix("o_proj", hidden, math.output_width(), {{at + "o_proj", {hidden, math.output_width()}}},
                                 options.output_bias);
   if (options.head_norms) {
-    attention.q_norm = norm("self_attn.q_norm", math.head_dim);
-    if (attention.k != kAbsent) attention.k_norm = norm("self_attn.k_norm", math.head_dim);
+    attention.q_norm = norm(at + "q_norm", math.head_dim);
+    if (attention.k != kAbsent) attention.k_norm = norm(at + "k_norm", math.head_dim);
   }
   return attention;
 }
 
+void SpecBuilder::norm_across_heads(AttentionSpec& attention) {
+  attention.q_norm = norm("self_attn.q_norm", attention.math.q_width());
+  attention.k_norm = norm("self_attn.k_norm", attention.math.k_width());
+  attention.norms_span_heads = true;
+}
+
 MlpSpec SpecBuilder::mlp(const std::vector<std::string_view>& modules, int64_t width, bool bias) {
   const int64_t hidden = spec_.decoder.hidden;
+  const MlpNames& names = mlp_names_;
   std::vector<Place> gate;
   std::vector<Place> up;
   std::vector<Place> down;
   for (const std::string_view module : modules) {
-    const std::string at(module);
-    gate.insert(gate.end(), {{at + ".gate_proj", {width, hidden}}, {at + ".gate_up_proj", half_of(width, hidden, 0)}});
-    up.insert(up.end(), {{at + ".up_proj", {width, hidden}}, {at + ".gate_up_proj", half_of(width, hidden, 1), width}});
-    down.push_back({at + ".down_proj", {hidden, width}});
+    const std::string at = fmt::format("{}.", module);
+    const std::string fused = at + names.gate_and_up;
+    gate.insert(gate.end(), {{at + names.gate, {width, hidden}}, {fused, half_of(width, hidden, 0)}});
+    up.insert(up.end(), {{at + names.up, {width, hidden}}, {fused, half_of(width, hidden, 1), width}});
+    down.push_back({at + names.down, {hidden, width}});
   }
   const std::string role = modules.front().find("shared") != std::string_view::npos ? "shared_expert." : "mlp.";
-  return {add_matrix(role + "gate_proj", width, hidden, std::move(gate), bias),
+  return {names.gate.empty() ? kAbsent : add_matrix(role + "gate_proj", width, hidden, std::move(gate), bias),
           add_matrix(role + "up_proj", width, hidden, std::move(up), bias),
           add_matrix(role + "down_proj", hidden, width, std::move(down), bias), activation_};
 }
 
 MlpSpec SpecBuilder::experts(int count, const ExpertOptions& options) {
-  const int64_t hidden = spec_.decoder.hidden;
+  const MlpNames& names = mlp_names_;
+  const int64_t hidden = options.inputs != 0 ? options.inputs : spec_.decoder.hidden;
   const int64_t width = options.width;
   // `fused` is where it lies in a module that holds both gate and up, or is alone.
   const auto projection = [&](const std::string& name, const std::string& numbered, const ModuleShape& shape,
@@ -239,10 +268,11 @@ MlpSpec SpecBuilder::experts(int count, const ExpertOptions& options) {
     return id;
   };
   const int64_t step = options.interleaved ? 2 : 1;
-  return {projection("gate_proj", "w1", {width, hidden}, {"gate_up_proj", half_of(width, hidden, 0), 0, step}),
-          projection("up_proj", "w3", {width, hidden},
-                     {"gate_up_proj", half_of(width, hidden, 1), options.interleaved ? 1 : width, step}),
-          projection("down_proj", "w2", {hidden, width}, {"down_proj", {hidden, width}}), activation_};
+  const Place fused_gate{names.gate_and_up, half_of(width, hidden, 0), 0, step};
+  const Place fused_up{names.gate_and_up, half_of(width, hidden, 1), options.interleaved ? 1 : width, step};
+  return {names.gate.empty() ? kAbsent : projection(names.gate, "w1", {width, hidden}, fused_gate),
+          projection(names.up, "w3", {width, hidden}, fused_up),
+          projection(names.down, "w2", {hidden, width}, {names.down, {hidden, width}}), activation_};
 }
 
 MoeSpec SpecBuilder::moe(const std::vector<std::string_view>& routers, ModuleClass router_class,
@@ -261,6 +291,26 @@ MoeSpec SpecBuilder::moe(const std::vector<std::string_view>& routers, ModuleCla
   moe.router = add_matrix("router", moe.math.experts, spec_.decoder.hidden, std::move(places), options.bias);
   moe.experts = experts(moe.math.experts, options);
   return moe;
+}
+
+void SpecBuilder::route_by_sigmoid(MoeSpec& moe, const std::vector<std::string_view>& biases) {
+  RouterMath& math = moe.math;
+  if (config_["scoring_func"].text_or("sigmoid") != "sigmoid") {
+    config_["scoring_func"].refuse("nibble implements only sigmoid for this family");
+  }
+  moe.selection_bias = vector(biases, math.experts);
+  math.score = RouterScore::sigmoid;
+  math.renormalize = config_["norm_topk_prob"].flag_or(true);
+  math.scale = static_cast<float>(config_["routed_scaling_factor"].number_or(1));
+  const Config groups = config_["n_group"];
+  if (config_["topk_group"].size_or(1) >= groups.size_or(1)) return;
+  math.groups = size_up_to(groups, kMaxExpertGroups);
+  math.top_groups = config_["topk_group"].size_or(1);
+  if (!math.groups_are_sound()) {
+    groups.refuse(
+        fmt::format("the {} experts must make equal groups of two or more, and topk_group groups must hold {}",
+                    math.experts, math.top_k));
+  }
 }
 
 void SpecBuilder::set_aside(std::string_view prefix, std::string reason) {

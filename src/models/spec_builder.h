@@ -31,6 +31,9 @@ struct AttentionOptions {
   KvSource kv_source = KvSource::projected;
   OutputGate gate = OutputGate::none;
   std::optional<Config> rope;  // in place of the layer type's parameters
+  bool rotates = true;
+  std::string module = "self_attn";
+  std::string gate_name = "g_proj";
 };
 
 struct ExpertOptions {
@@ -40,7 +43,19 @@ struct ExpertOptions {
   bool inputs_first = false;
   bool interleaved = false;  // gate and up rows alternate
   bool bias = false;
+  int inputs = 0;  // if other than the hidden size
 };
+
+// The names of the matrices of MLPs and experts. Ungated ones have no gate.
+struct MlpNames {
+  std::string gate = "gate_proj";
+  std::string up = "up_proj";
+  std::string gate_and_up = "gate_up_proj";
+  std::string down = "down_proj";
+};
+
+// Refuses a size above one of nibble's limits.
+int size_up_to(const Config& value, int limit);
 
 // The parts that families share. It starts a spec with the baseline's embedding, final norm and head.
 class SpecBuilder {
@@ -52,6 +67,8 @@ class SpecBuilder {
   ModelSpec finish() { return std::move(spec_); }
   int layers() const { return layers_; }
   Activation activation() const { return activation_; }
+  void name_mlps(MlpNames names) { mlp_names_ = std::move(names); }
+  void scale_logits(float factor) { spec_.vectors[spec_.decoder.final_norm.weight].factor *= factor; }
 
   // From here on, names are relative to the next layer.
   void add_layer();
@@ -62,22 +79,30 @@ class SpecBuilder {
   Config layer_entry(const Config& list) const;
   // From layer_types, or else sliding if `slides_by_default`.
   std::string layer_type(bool slides_by_default) const;
+  // Likewise, in a model whose other layers have full attention.
+  bool layer_is_recurrent(bool by_default) const;
 
   MatrixId matrix(std::string_view name, int64_t rows, int64_t cols, ModuleClass kind = ModuleClass::linear);
   VectorId vector(const std::vector<std::string_view>& names, int64_t size, float factor = 1);
   NormSpec norm(std::string_view module, int size = 0);
+  NormSpec plain_norm(std::string_view module, int size);  // whatever the family's offset
   NormSpec weightless_norm() const { return {kAbsent, epsilon_}; }
 
   AttentionSpec attention(const AttentionOptions& options);
+  void norm_across_heads(AttentionSpec& attention);
+  // RoPE for `dims` dimensions. It may extend the model's context.
+  Rope rope(const Config& parameters, int dims);
   // gate_up_proj may hold both gate and up.
   MlpSpec mlp(const std::vector<std::string_view>& modules, int64_t width, bool bias = false);
   // Takes the number of experts, and of those chosen, from the config.
   MoeSpec moe(const std::vector<std::string_view>& routers, ModuleClass router_class, const ExpertOptions& options);
+  // As in DeepSeek V3: sigmoid scores, ranked with a bias that has one of these names, and perhaps by group.
+  void route_by_sigmoid(MoeSpec& moe, const std::vector<std::string_view>& biases);
 
   void set_aside(std::string_view prefix, std::string reason);
+  std::string name_of(std::string_view name) const;
 
  private:
-  std::string name_of(std::string_view name) const;
   MatrixId add_matrix(std::string role, int64_t rows, int64_t cols, std::vector<Place> places, bool bias);
   AttentionMath attention_math(const AttentionOptions& options) const;
   Mask mask_of(const std::string& layer_type) const;
@@ -90,6 +115,7 @@ class SpecBuilder {
   int layer_ = kAbsent;
   int64_t short_context_ = Config::kMaxSize;  // the longest for which no layer changes its frequencies
   Activation activation_;
+  MlpNames mlp_names_;
   float epsilon_;
   float norm_offset_;
 };

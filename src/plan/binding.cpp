@@ -116,6 +116,8 @@ class Binder {
     try {
       const QuantMatrix matrix = format_.read(module, findings_.notes);
       if (wanted.needs_bias && !matrix.bias) refuse_missing(module.name() + ".bias");
+      if (wanted.refuses_bias && matrix.bias)
+        fail("{} has a bias, which nibble does not implement there", module.name());
       if (format_.halves_fused_experts() && place.row_step == 1 &&
           std::ranges::count(wanted.places, 2, &Place::row_step) != 0) {
         fail(
@@ -135,7 +137,9 @@ class Binder {
 
   Plane read_vector(const VectorSpec& vector) {
     for (const std::string& name : vector.names) {
-      if (const Tensor* tensor = ledger_.take(prefix_ + name)) return Grid::of(*tensor).float_list(vector.size);
+      if (const Tensor* tensor = ledger_.take(prefix_ + name)) {
+        return (vector.filters ? Grid::of(*tensor).flattened() : Grid::of(*tensor)).float_list(vector.size);
+      }
     }
     refuse_missing(prefix_ + vector.names.front());
   }
@@ -164,10 +168,17 @@ class Binder {
       KvScaleTensors& scales = binding_.kv_scales[layer];
       scales = {take_kv_scale(attention->module, 'k'), take_kv_scale(attention->module, 'v')};
       if (!format_.kv_scales_apply()) scales.key = nullptr;
-      if (scales.key == nullptr || scales.value == nullptr) {
-        findings_.notes.add(fmt::format("layer {} lacks a usable KV scale, so its FP8 cache runs at scale 1", layer));
-      }
+      if (scales.key == nullptr || scales.value == nullptr) note_no_kv_scale(layer);
     }
+    for (const LatentAttentionSpec* attention : spec_.decoder.bodies<LatentAttentionSpec>()) {
+      const Tensor* scale = format_.kv_scales_apply() ? take_kv_scale(attention->module, 'k') : nullptr;
+      binding_.kv_scales[attention->layer] = {scale, scale};
+      if (scale == nullptr) note_no_kv_scale(attention->layer);
+    }
+  }
+
+  void note_no_kv_scale(int layer) {
+    findings_.notes.add(fmt::format("layer {} lacks a usable KV scale, so its FP8 cache runs at scale 1", layer));
   }
 
   // The tensors of a module that was refused are no further news.

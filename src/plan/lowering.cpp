@@ -19,7 +19,10 @@ enum class Role : uint8_t {
   router,        // logits
   layer_inputs,  // for all layers, side by side
   layer_work,
-  projected,  // q, k, v and gate
+  gates,         // of a recurrent layer
+  mean_squares,  // of norms that span ranks
+  latents,       // what attention or experts narrow their input to
+  projected,     // q, k, v and gate
   attended,
   hidden,  // inside an MLP
 };
@@ -35,7 +38,10 @@ class Lowering {
     program_.matrices.reserve(matrices);  // with experts, they can be hundreds of thousands
     const bool rounds = plan_.spec->trained_in_bf16 && options_.fast;
     const float scale = rounds ? bf16_to_float(float_to_bf16(stack_.embedding_scale)) : stack_.embedding_scale;
-    const MatrixRef table = embed(stack_.embedding, scale, residual_);
+    const MatrixRef table = embed(stack_.embedding, scale, stack_.embedding_norm ? branch_ : residual_);
+    if (stack_.embedding_norm) {
+      add(AddOp{branch_, stack_.hidden, norm(stack_.embedding_norm), stack_.hidden, residual_, false});
+    }
     if (stack_.layer_inputs) prepare_layer_inputs(*stack_.layer_inputs);
     for (layer_ = 0; layer_ < std::ssize(stack_.layers); ++layer_) {
       for (const BlockSpec& block : stack_.layers[layer_]) {
@@ -53,7 +59,8 @@ class Lowering {
 
  private:
   void lower(const BlockSpec& block, const AttentionSpec& attention) {
-    const HeadShard heads = split_heads(attention.math, plan_.options.ranks, options_.rank);
+    const HeadShard heads =
+        split_heads(attention.math.q_heads, attention.math.kv_heads, plan_.options.ranks, options_.rank);
     AttentionMath math = attention.math;
     math.q_heads = static_cast<int>(heads.q.count);
     math.kv_heads = static_cast<int>(heads.kv.count);
@@ -63,16 +70,86 @@ class Lowering {
     }
     const AttentionOp op{.projected = buffer(Role::projected, math.projected_width()),
                          .math = math,
-                         .q_norm = norm(attention.q_norm),
-                         .k_norm = norm(attention.k_norm),
+                         .q_norm = norm(attention.norms_span_heads ? std::nullopt : attention.q_norm),
+                         .k_norm = norm(attention.norms_span_heads ? std::nullopt : attention.k_norm),
                          .v_norm = norm(attention.v_norm),
                          .frequencies = constant(attention.rope.frequencies_for(options_.context)),
-                         .sinks = vector(attention.sinks, heads.q),
+                         .sinks = vector(attention.sinks, {heads.q}),
                          .cache = cache_of_layer_.at(attention.cache_layer),
-                         .output = buffer(Role::attended, math.q_width())};
+                         .output = buffer(Role::attended, math.output_width())};
     project(residual_, block.norm, {attention.q, attention.k, attention.v, attention.gate}, op.projected);
+    if (attention.norms_span_heads) {
+      const auto span = [&](const NormSpec& spec, int first, Range own, int all, int holders, int column) {
+        const Range part = own.times(math.head_dim);
+        return NormSpan{first,  static_cast<int>(part.count),         1, {vector(spec.weight, {part}), spec.epsilon},
+                        column, 1 / static_cast<float>(all * holders)};
+      };
+      normalize(op.projected,
+                {span(*attention.q_norm, 0, heads.q, attention.math.q_width(), 1, 0),
+                 span(*attention.k_norm, math.q_width(), heads.kv, attention.math.k_width(), heads.kv_holders, 1)},
+                plan_.options.ranks > 1 ? 2 : 0);
+    }
     add(op);
     close(block, op.output, attention.output);
+  }
+
+  void lower(const BlockSpec& block, const LatentAttentionSpec& attention) {
+    LatentMath math = attention.math;
+    math.heads = static_cast<int>(shard_[attention.output].cols.count / math.value_dim);
+    const int q_rank = attention.q_down == kAbsent ? 0 : static_cast<int>(shard_[attention.q_down].rows.count);
+    LatentAttentionOp op{.queries = buffer(Role::projected, int64_t{math.heads} * math.query_dim()),
+                         .latents = buffer(Role::latents, q_rank + math.cached_dim()),
+                         .first_latent = q_rank,
+                         .math = math,
+                         .norm = *norm(attention.kv_norm),
+                         .frequencies = constant(attention.rope.frequencies_for(options_.context)),
+                         .cache = static_cast<CacheRef>(program_.caches.size()),
+                         .output = buffer(Role::attended, int64_t{math.heads} * math.value_dim)};
+    program_.caches.push_back({.kv_heads = 1,
+                               .head_dim = math.cached_dim(),
+                               .fp8 = plan_.options.fp8_cache,
+                               .layer = layer_,
+                               .latent_rank = math.rank});
+    const Range rows = shard_[attention.kv_up].rows;
+    for (int64_t first = rows.first; first < rows.end(); first += math.free_dim + math.value_dim) {
+      op.key_ups.push_back(decoded(attention.kv_up, {first, math.free_dim}, MatrixForm::transposed));
+      op.value_ups.push_back(decoded(attention.kv_up, {first + math.free_dim, math.value_dim}, MatrixForm::decoded));
+    }
+    project(residual_, block.norm, {attention.q_down, attention.kv_down}, op.latents);
+    project(q_rank == 0 ? residual_ : op.latents, q_rank == 0 ? block.norm : attention.q_norm, {attention.q},
+            op.queries);
+    add(op);
+    close(block, op.output, attention.output);
+  }
+
+  void lower(const BlockSpec& block, const RecurrentSpec& spec) {
+    const RecurrentShard shard = split_recurrent(spec, plan_.options.ranks, options_.rank);
+    const RecurrentMath& math = shard.math;
+    const RecurrentOp op{.projected = buffer(Role::projected, math.projected_width()),
+                         .gates = buffer(Role::gates, math.gates_width()),
+                         .math = math,
+                         .filters = vector(spec.filters, shard.channels, math.taps),
+                         .filter_bias = vector(spec.filter_bias, shard.channels),
+                         .log_rates = vector(spec.log_rates, {shard.heads.q}),
+                         .step_bias = vector(spec.step_bias, {shard.heads.q}),
+                         .skips = vector(spec.skips, {shard.heads.q}),
+                         .norm = math.delta() ? norm(spec.norm) : std::nullopt,
+                         .first_block = program_.state.blocks,
+                         .output = buffer(Role::attended, math.value_width())};
+    const StateLayout layout(math);
+    program_.state = {op.first_block + layout.blocks(), layout.block_floats() * int{sizeof(float)}};
+    project_runs(block.norm, shard.projected, op.projected);
+    project_runs(block.norm, shard.gates, op.gates);
+    add(op);
+    if (!math.delta()) {
+      const NormSpan span{.run = math.ratio() * math.value_dim,
+                          .runs = math.key_heads,
+                          .norm = {vector(spec.norm.weight, {shard_[spec.output].cols}), spec.norm.epsilon},
+                          .mean_column = static_cast<int>(shard.heads.kv.first),
+                          .share = 1 / static_cast<float>(spec.math.ratio() * math.value_dim)};
+      normalize(op.output, {span}, plan_.options.ranks > spec.math.key_heads ? spec.math.key_heads : 0);
+    }
+    close(block, op.output, spec.output);
   }
 
   void lower(const BlockSpec& block, const MlpSpec& mlp) { close(block, open_mlp(block, mlp), mlp.down); }
@@ -81,10 +158,11 @@ class Lowering {
   void lower(const BlockSpec& block, const MoeSpec& moe) {
     const bool normed_apart = moe.experts_output_norm || moe.shared_output_norm;
     const BufferRef output = !normed_apart && adds_in_place(block) ? residual_ : branch_;
-    const BufferRef shared = moe.shared ? open_mlp(block, *moe.shared) : kAbsent;
-    route(block, moe, output);
+    const BufferRef shared = moe.shared && !shared_is_alike(moe) ? open_mlp(block, *moe.shared) : kAbsent;
+    route(block, moe, shared, output);
     if (!normed_apart) {
-      if (moe.shared) project(shared, std::nullopt, {moe.shared->down}, output, true);
+      if (shared != kAbsent && moe.shared_gate == kAbsent)
+        project(shared, std::nullopt, {moe.shared->down}, output, true);
       if (output == residual_) return;
       all_reduce(branch_);
       return join(block, branch_);
@@ -132,9 +210,27 @@ class Lowering {
     return hidden;
   }
 
-  void route(const BlockSpec& block, const MoeSpec& moe, BufferRef output) {
-    const BufferRef logits = buffer(Role::router, moe.math.experts);
-    project(residual_, moe.router_norm ? moe.router_norm : block.norm, {moe.router}, logits);
+  // Whether the shared expert can run as one more of the routed ones, which saves its own products.
+  bool shared_is_alike(const MoeSpec& moe) const {
+    const auto alike = [&](MatrixId shared, MatrixId routed) {
+      if (shared == kAbsent || routed == kAbsent) return shared == routed;
+      const auto encoding = [&](MatrixId id) {
+        return planned_encoding(cut_matrix(plan_.binding->matrices[id][0], shard_[id].rows, shard_[id].cols),
+                                column_multiple_);
+      };
+      return encoding(shared) == encoding(routed);
+    };
+    const bool apart = moe.experts_norm || moe.experts_output_norm || moe.shared_output_norm ||
+                       moe.shared_gate != kAbsent || moe.to_latent != kAbsent || moe.math.weighs_input;
+    return !apart && moe.math.top_k < kMaxTopK && moe.math.experts < kMaxExperts &&
+           moe.shared->activation == moe.experts.activation && alike(moe.shared->gate, moe.experts.gate) &&
+           alike(moe.shared->up, moe.experts.up) && alike(moe.shared->down, moe.experts.down);
+  }
+
+  // It also finishes a shared expert that has a gate, or that has not been opened.
+  void route(const BlockSpec& block, const MoeSpec& moe, BufferRef shared, BufferRef output) {
+    const BufferRef logits = buffer(Role::router, moe.math.experts + (moe.shared_gate == kAbsent ? 0 : 1));
+    project(residual_, moe.router_norm ? moe.router_norm : block.norm, {moe.router, moe.shared_gate}, logits);
     MoeOp op{.input = residual_,
              .width = stack_.hidden,
              .norm = norm(moe.experts_norm ? moe.experts_norm : block.norm),
@@ -150,12 +246,37 @@ class Lowering {
     for (auto n = static_cast<int>(own.first); n < own.end(); ++n) {
       op.experts[n] = {matrix(moe.experts.gate, n), matrix(moe.experts.up, n), matrix(moe.experts.down, n)};
     }
-    add(std::move(op));
+    if (moe.shared && shared == kAbsent) {
+      op.experts.emplace_back(Expert{matrix(moe.shared->gate), matrix(moe.shared->up), matrix(moe.shared->down)});
+    }
+    if (moe.shared_gate != kAbsent) {
+      op.shared = buffer(Role::merged, stack_.hidden);
+      project(shared, std::nullopt, {moe.shared->down}, op.shared);
+    }
+    if (moe.to_latent == kAbsent) return add(std::move(op));
+
+    op.width = static_cast<int>(shard_[moe.to_latent].rows.count);
+    op.input = buffer(Role::latents, op.width);
+    op.norm = std::nullopt;
+    op.output = buffer(Role::merged, op.width);
+    op.accumulate = false;
+    project(residual_, block.norm, {moe.to_latent}, op.input);
+    add(op);
+    project(op.output, std::nullopt, {moe.from_latent}, output, output == residual_);
+  }
+
+  // With any `shared_means`, the ranks first sum so many mean squares.
+  void normalize(BufferRef values, const std::vector<NormSpan>& spans, int shared_means) {
+    if (shared_means == 0) return add(NormOp{values, spans});
+    const BufferRef means = buffer(Role::mean_squares, shared_means);
+    add(MeanSquareOp{values, spans, means});
+    all_reduce(means);
+    add(NormOp{values, spans, means});
   }
 
   // Whether a block's last product can add straight to the residual stream.
   bool adds_in_place(const BlockSpec& block) const {
-    return plan_.options.ranks == 1 && !block.output_norm && block.scalar == kAbsent;
+    return plan_.options.ranks == 1 && !block.output_norm && block.scalar == kAbsent && stack_.branch_scale == 1;
   }
 
   // Ends a block with a product of which each rank has some columns.
@@ -167,7 +288,8 @@ class Lowering {
   }
 
   void join(const BlockSpec& block, BufferRef output) {
-    add(AddOp{output, stack_.hidden, norm(block.output_norm), stack_.hidden, residual_, true, vector(block.scalar)});
+    add(AddOp{output, stack_.hidden, norm(block.output_norm), stack_.hidden, residual_, true, vector(block.scalar),
+              stack_.branch_scale});
   }
 
   void project(BufferRef input, const std::optional<NormSpec>& input_norm, std::initializer_list<MatrixId> ids,
@@ -176,6 +298,12 @@ class Lowering {
     for (const MatrixId id : ids) {
       if (id != kAbsent) op.matrices.push_back(matrix(id));
     }
+    add(std::move(op));
+  }
+
+  void project_runs(const std::optional<NormSpec>& input_norm, const std::vector<RowsShard>& runs, BufferRef output) {
+    ProjectOp op{.input = residual_, .norm = norm(input_norm), .output = output};
+    for (const RowsShard& run : runs) op.matrices.push_back(packed(run.matrix, 0, run.rows));
     add(std::move(op));
   }
 
@@ -197,16 +325,34 @@ class Lowering {
   }
 
   MatrixRef matrix(MatrixId id, int expert = 0) {
-    const QuantMatrix part = shard_[id].cut(plan_.binding->matrices[id][expert]);
-    program_.matrices.push_back({planned_encoding(part, options_.column_multiple), part.has_transforms(), id, expert});
+    return id == kAbsent ? kAbsent : packed(id, expert, shard_[id].rows);
+  }
+
+  MatrixRef packed(MatrixId id, int expert, Range rows) {
+    const QuantMatrix part = cut_matrix(plan_.binding->matrices[id][expert], rows, shard_[id].cols);
+    program_.matrices.push_back(
+        {planned_encoding(part, column_multiple_), part.has_transforms(), id, expert, rows, shard_[id].cols});
+    return static_cast<MatrixRef>(program_.matrices.size()) - 1;
+  }
+
+  MatrixRef decoded(MatrixId id, Range rows, MatrixForm form) {
+    const Range cols = shard_[id].cols;
+    Encoding encoding{.codes = options_.costs == nullptr ? CodeKind::f32 : options_.costs->decoded_codes(),
+                      .rows = rows.count,
+                      .inputs = cols.count};
+    if (form == MatrixForm::transposed) std::swap(encoding.rows, encoding.inputs);
+    encoding.cols = round_up(encoding.inputs, column_multiple_);
+    program_.matrices.push_back({encoding, false, id, 0, rows, cols, form});
     return static_cast<MatrixRef>(program_.matrices.size()) - 1;
   }
 
   // Ops that share a vector get the same reference, by which a backend sees that their inputs agree.
-  VectorRef vector(VectorId id, std::optional<Range> part = std::nullopt) {
+  VectorRef vector(VectorId id, std::vector<Range> parts = {}, int taps = 1) {
     if (id == kAbsent) return kAbsent;
+    if (parts.empty()) parts = {{0, plan_.spec->vectors[id].size}};
+    for (Range& part : parts) part = part.times(taps);
     const auto [entry, fresh] = vectors_.try_emplace(id, static_cast<VectorRef>(program_.vectors.size()));
-    if (fresh) program_.vectors.push_back({{}, id, part.value_or(Range{0, plan_.spec->vectors[id].size})});
+    if (fresh) program_.vectors.push_back({{}, id, std::move(parts), taps});
     return entry->second;
   }
 
@@ -223,6 +369,7 @@ class Lowering {
   const LoadPlan& plan_;
   const StackSpec& stack_;
   LoweringOptions options_;
+  int column_multiple_ = options_.costs == nullptr ? 2 : options_.costs->column_multiple();
   const RankShard& shard_;
   Program program_;
   std::map<Role, BufferRef> buffers_;

@@ -1,13 +1,13 @@
 #pragma once
 
 #include "plan/load_plan.h"
-#include "plan/program/program.h"
+#include "plan/program/device_costs.h"
 
 namespace nibble {
 
 struct LoweringOptions {
   int rank = 0;
-  int column_multiple = 2;  // the device's; 2 pads next to nothing
+  const DeviceCosts* costs = nullptr;  // without a device, next to nothing is padded
   // These change only constants, and no size.
   int64_t context = 0;
   bool fast = false;

@@ -64,13 +64,15 @@ class MemoryPlanner {
   };
 
   Rank measure_rank(int index) {
-    Program program = lower(plan_, {.rank = index, .column_multiple = costs_.column_multiple()});
+    Program program = lower(plan_, {.rank = index, .costs = &costs_});
     if (index == 0) result_.layout = lay_out_caches(program.caches, costs_);
-    Rank rank{.work = work_shape(program),
-              .buffers = program.buffers,
-              .page_bytes = result_.layout.place(program.caches, costs_, 1).bytes()};
+    const PoolShape page = result_.layout.place(program.caches, costs_, 1, program.state);
+    result_.layout.state_pages = std::max(result_.layout.state_pages, page.pages_for(program.state));
+    Rank rank{.work = work_shape(program), .buffers = program.buffers, .page_bytes = page.bytes()};
     for (const ProgramMatrix& matrix : program.matrices) rank.weights += costs_.matrix_bytes(matrix.encoding);
-    for (const ProgramVector& vector : program.vectors) rank.weights += vector.part.count * 4;
+    for (const ProgramVector& vector : program.vectors) {
+      for (const Range part : vector.parts) rank.weights += part.count * 4;
+    }
     return rank;
   }
 
@@ -91,15 +93,17 @@ class MemoryPlanner {
             .sequences = std::min(sequences, tokens),
             .output_rows = std::min(std::max(sequences, kMinOutputRows), tokens),
             .context = static_cast<int>(context),
-            .cache_groups = static_cast<int>(result_.layout.groups.size()),
-            .table_entries = pages_for(sequences, context, tokens)};
+            .cache_groups = result_.layout.tables(),
+            .table_entries = pages_for(sequences, context, tokens) +
+                             int64_t{kStateTables - 1} * sequences * result_.layout.state_pages};
   }
 
-  // Enough for one longest sequence, and no more than a full batch can use. One sequence more than that lets a finished
-  // prompt stay cached meanwhile.
+  // Enough for one longest sequence and a state that it starts from, and no more than a full batch can use. One
+  // sequence more than that lets a finished prompt stay cached meanwhile.
   int64_t pool_pages(const StepLimits& limits, int64_t wanted) const {
-    return std::max(result_.layout.pages_held(limits.context, limits.tokens),
-                    std::min(wanted, pages_for(limits.sequences + 1, limits.context, limits.tokens)));
+    return std::max(result_.layout.pages_held(limits.context, limits.tokens) + result_.layout.state_pages,
+                    std::min(wanted, pages_for(limits.sequences + 1, limits.context, limits.tokens) +
+                                         int64_t{limits.sequences} * result_.layout.state_pages));
   }
 
   RankMemory memory_at(const Rank& rank, const StepLimits& limits, int64_t wanted) const {
@@ -133,9 +137,10 @@ class MemoryPlanner {
   void report_shortage(int64_t context, Findings& findings) const {
     const RankMemory fullest = std::ranges::max(result_.ranks, {}, &RankMemory::total);
     const std::string needs = fmt::format(
-        "{} needs {} for weights, {} of workspace and {} of KV cache, and has {}{}",
+        "{} needs {} for weights, {} of workspace and {} of KV cache{}, and has {}{}",
         ranks_.size() == 1 ? "it" : "a rank", format_bytes(fullest.weights), format_bytes(fullest.workspace),
-        format_bytes(fullest.cache), format_bytes(result_.budget.bytes),
+        format_bytes(fullest.cache), result_.layout.state_pages == 0 ? "" : " and recurrent state",
+        format_bytes(result_.budget.bytes),
         options_.cache_bytes != 0 ? fmt::format(", of which the cache may take {}", format_bytes(options_.cache_bytes))
                                   : "");
     if (result_.longest_context == 0 && options_.cache_bytes != 0 && fullest.total() <= result_.budget.bytes) {

@@ -28,6 +28,7 @@ void keep_experts(ModelSpec& spec, MoeSpec& moe, int count) {
     if (id != kAbsent) spec.vectors[id].size = count;
   }
   for (const MatrixId id : {moe.experts.gate, moe.experts.up, moe.experts.down}) {
+    if (id == kAbsent) continue;
     spec.matrices[id].copies = count;
     for (Place& place : spec.matrices[id].places) place.shape.experts = std::min(place.shape.experts, count);
   }
@@ -44,7 +45,9 @@ void fit_pruned_experts(ModelSpec& spec, const TensorStore& store, FindingList& 
       if (moe == nullptr) continue;
       const MatrixSpec& router = spec.matrices[moe->router];
       const int64_t count = stored_outputs(router, prefix, store);
-      if (count < 1 || count >= moe->math.experts) continue;
+      RouterMath pruned = moe->math;
+      pruned.experts = static_cast<int>(std::min<int64_t>(count, pruned.experts));
+      if (count < 1 || count >= moe->math.experts || !pruned.groups_are_sound()) continue;
       notes.add(fmt::format("layer {} was pruned: its router has {} of the config's {} experts", router.layer, count,
                             moe->math.experts));
       keep_experts(spec, *moe, static_cast<int>(count));

@@ -52,12 +52,25 @@ class Splitter {
 
   void split(const AttentionSpec& attention) {
     const AttentionMath& math = attention.math;
-    const HeadShard heads = split_heads(math, ranks_, rank_);
-    take_rows(attention.q, heads.q.times(math.head_dim));
+    const HeadShard heads = split_heads(math.q_heads, math.kv_heads, ranks_, rank_);
+    take_rows(attention.q, heads.q.times(math.q_stride()));
     take_rows(attention.k, heads.kv.times(math.head_dim));
     take_rows(attention.v, heads.kv.times(math.head_dim));
     take_rows(attention.gate, heads.q.times(math.gate == OutputGate::per_head ? 1 : math.head_dim));
     shard_[attention.output].cols = heads.q.times(math.head_dim);
+  }
+
+  // Every rank computes the latents, and caches them whole.
+  void split(const LatentAttentionSpec& attention) {
+    const LatentMath& math = attention.math;
+    const Range heads = even_part(math.heads, ranks_, rank_);
+    take_rows(attention.q, heads.times(math.query_dim()));
+    take_rows(attention.kv_up, heads.times(math.free_dim + math.value_dim));
+    shard_[attention.output].cols = heads.times(math.value_dim);
+  }
+
+  void split(const RecurrentSpec& spec) {
+    shard_[spec.output].cols = split_recurrent(spec, ranks_, rank_).heads.q.times(spec.math.value_dim);
   }
 
   void split(const MlpSpec& mlp) {
@@ -71,7 +84,7 @@ class Splitter {
     if (moe.shared) split(*moe.shared);
     if (!expert_parallel_) return split(moe.experts);
     for (const MatrixId id : {moe.experts.gate, moe.experts.up, moe.experts.down}) {
-      shard_[id].copies = even_part(moe.math.experts, ranks_, part_);
+      if (id != kAbsent) shard_[id].copies = even_part(moe.math.experts, ranks_, part_);
     }
   }
 
@@ -86,22 +99,70 @@ class Splitter {
   RankShard shard_;
 };
 
+void append(std::vector<RowsShard>& runs, MatrixId matrix, int64_t first, Range rows) {
+  rows.first += first;
+  if (!runs.empty() && runs.back().matrix == matrix && runs.back().rows.end() == rows.first) {
+    runs.back().rows.count += rows.count;
+  } else {
+    runs.push_back({matrix, rows});
+  }
+}
+
+void split_by_key_head(const RecurrentSpec& spec, RecurrentShard& shard) {
+  const RecurrentMath& math = spec.math;
+  const int64_t ratio = math.ratio();
+  const int64_t key_rows = int64_t{2} * math.key_dim;
+  const int64_t value_rows = ratio * math.value_dim;
+  for (int64_t head = shard.heads.kv.first; head < shard.heads.kv.end(); ++head) {
+    const Range own{shard.heads.q.first % ratio, shard.math.ratio()};
+    const int64_t first = head * (key_rows + 2 * value_rows);
+    append(shard.projected, spec.q.matrix, first, {0, key_rows});
+    for (const int64_t half : {0, 1}) {
+      append(shard.projected, spec.q.matrix, first + key_rows + half * value_rows, own.times(math.value_dim));
+      append(shard.gates, spec.b.matrix, (2 * head + half) * ratio, own);
+    }
+  }
+}
+
 }  // namespace
 
-HeadShard split_heads(const AttentionMath& math, int ranks, int rank) {
-  const int per_kv = math.q_heads / math.kv_heads;
-  if (ranks <= math.kv_heads) {
-    const Range kv = even_part(math.kv_heads, ranks, rank);
+RecurrentShard split_recurrent(const RecurrentSpec& spec, int ranks, int rank) {
+  const RecurrentMath& math = spec.math;
+  RecurrentShard shard{split_heads(math.value_heads, math.key_heads, ranks, rank), math};
+  shard.math.key_heads = static_cast<int>(shard.heads.kv.count);
+  shard.math.value_heads = static_cast<int>(shard.heads.q.count);
+  const Range keys = shard.heads.kv.times(math.key_dim);
+  const Range values = shard.heads.q.times(math.value_dim);
+  const int64_t k_first = math.delta() ? math.key_width() : math.value_width();
+  const int64_t last_first = k_first + math.key_width();
+  shard.channels = {{keys.first + (math.delta() ? 0 : last_first), keys.count},
+                    {keys.first + k_first, keys.count},
+                    {values.first + (math.delta() ? last_first : 0), values.count}};
+  if (math.by_key_head) {
+    split_by_key_head(spec, shard);
+    return shard;
+  }
+  for (const RowsSpec& part : {spec.q, spec.k}) append(shard.projected, part.matrix, part.first, keys);
+  for (const RowsSpec& part : {spec.v, spec.z}) append(shard.projected, part.matrix, part.first, values);
+  if (math.delta()) append(shard.gates, spec.b.matrix, spec.b.first, shard.heads.q);
+  append(shard.gates, spec.a.matrix, spec.a.first, shard.heads.q);
+  return shard;
+}
+
+HeadShard split_heads(int q_heads, int kv_heads, int ranks, int rank) {
+  const int per_kv = q_heads / kv_heads;
+  if (ranks <= kv_heads) {
+    const Range kv = even_part(kv_heads, ranks, rank);
     return {kv.times(per_kv), kv};
   }
   int kv_head = 0;
-  while (!even_part(ranks, math.kv_heads, kv_head).holds(rank)) ++kv_head;
-  const Range team = even_part(ranks, math.kv_heads, kv_head);
+  while (!even_part(ranks, kv_heads, kv_head).holds(rank)) ++kv_head;
+  const Range team = even_part(ranks, kv_heads, kv_head);
   const Range q = even_part(per_kv, team.count, rank - team.first);
-  return {{int64_t{kv_head} * per_kv + q.first, q.count}, {kv_head, 1}};
+  return {{int64_t{kv_head} * per_kv + q.first, q.count}, {kv_head, 1}, static_cast<int>(team.count)};
 }
 
-QuantMatrix MatrixShard::cut(const QuantMatrix& whole) const {
+QuantMatrix cut_matrix(const QuantMatrix& whole, Range rows, Range cols) {
   QuantMatrix part = whole.slice_rows(rows).slice_cols(cols);
   if (cols.first != 0) part.bias = {};
   return part;
@@ -112,6 +173,12 @@ std::vector<RankShard> split_model(const ModelSpec& spec, int ranks, bool expert
   const auto narrow_to = [&](const MlpSpec& mlp) { most = std::min(most, spec.matrices[mlp.down].cols); };
   for (const AttentionSpec* attention : spec.decoder.bodies<AttentionSpec>()) {
     most = std::min<int64_t>(most, attention->math.q_heads);
+  }
+  for (const LatentAttentionSpec* attention : spec.decoder.bodies<LatentAttentionSpec>()) {
+    most = std::min<int64_t>(most, attention->math.heads);
+  }
+  for (const RecurrentSpec* layer : spec.decoder.bodies<RecurrentSpec>()) {
+    most = std::min<int64_t>(most, layer->math.value_heads);
   }
   for (const MlpSpec* mlp : spec.decoder.bodies<MlpSpec>()) narrow_to(*mlp);
   for (const MoeSpec* moe : spec.decoder.bodies<MoeSpec>()) {

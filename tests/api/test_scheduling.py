@@ -9,8 +9,8 @@ from rounding import assert_median, assert_tail
 from serving import CHECKPOINTS, DEVICES, DEVICES_FOR_TWO_RANKS, TINY, Server, eventually
 from soak import SMALL_CACHE, soak
 
-# Between them: full, sliding and chunked attention, shared KV, and experts.
-MODELS = ["plain-llama", "seed-laguna-int4-int8-experts", "plain-gemma4-e2b", "plain-llama4"]
+# Between them: full, sliding, chunked and latent attention, shared KV, and experts.
+MODELS = ["plain-llama", "seed-laguna-int4-int8-experts", "plain-gemma4-e2b", "plain-llama4", "plain-deepseek-v3"]
 # A CPU rounds activations only for quantized matrices.
 QUANTIZED_MODELS = ["gptq-3bit", "seed-laguna-int4-int8-experts", "seed-llama4-quark-mxfp4"]
 NEW_TOKENS = 40
@@ -126,7 +126,7 @@ def test_a_seed_gives_the_same_alone_and_among_others_on_two_ranks(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("model", ["plain-llama", "seed-gemma4-autoround"])
+@pytest.mark.parametrize("model", ["plain-llama", "seed-gemma4-autoround", "seed-qwen3_5-autoround"])
 def test_choices_share_one_prefill_and_are_what_their_seeds_give_alone(model, device):
     prompt, sampled = list(range(5, 75)), {"temperature": 1, "max_tokens": 20}
     with Server(CHECKPOINTS / model, "--device", device, "--no-enable-prefix-caching") as server:

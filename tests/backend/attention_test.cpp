@@ -4,45 +4,11 @@
 #include <cmath>
 
 #include "backend/rig.h"
+#include "backend/schedules.h"
 #include "base/numbers.h"
 
 namespace nibble::testing {
 namespace {
-
-struct Chunk {
-  int sequence = 0;
-  int rows = 0;
-};
-
-// The chunks of each step.
-using Schedule = std::vector<std::vector<Chunk>>;
-
-// Prompts of awkward lengths, alone and among decoding sequences, and decode steps that recur at new positions.
-Schedule mixed_schedule() {
-  Schedule steps = {
-      {{0, 1}}, {{0, 1}}, {{1, 17}}, {{0, 1}, {1, 1}}, {{1, 1}, {2, 130}, {0, 1}, {3, 7}}, {{2, 64}, {3, 33}, {4, 16}},
-      {{2, 1}}};
-  steps.insert(steps.end(), 3, {{4, 1}, {3, 1}, {2, 1}, {1, 1}, {0, 1}});
-  steps.push_back({{0, 2}, {2, 3}, {5, 1}});
-  steps.push_back({{3, 1}});
-  return steps;
-}
-
-Schedule long_schedule(int length) {
-  Schedule steps = {{{1, 5}}};
-  for (int left = length; left > 0; left -= 600) steps.push_back({{0, std::min(left, 600)}});
-  steps.insert(steps.end(), {{{0, 1}}, {{0, 1}}, {{1, 1}, {0, 1}}, {{0, 3}, {1, 20}}, {{1, 1}}, {{0, 1}}});
-  return steps;
-}
-
-Schedule crowded_schedule(int sequences) {
-  Schedule steps(4);
-  for (int sequence = 0; sequence < sequences; ++sequence) {
-    steps[0].push_back({sequence, 1 + sequence * 7 % 19});
-    for (int step = 1; step < 4; ++step) steps[step].push_back({(sequence + step) % sequences, 1});
-  }
-  return steps;
-}
 
 // Rotary positions over the whole head, and scores that are spread enough to tell one position from another.
 PlainAttention layer_of(int q_heads, int kv_heads, int head_dim) {
@@ -81,7 +47,7 @@ class AttentionRun {
       feeds_.push_back(rig_.narrow_feed(plain.math.projected_width()));
       ops_.push_back({feeds_.back().buffer, plain.math, rig_.load(plain.q_norm), rig_.load(plain.k_norm),
                       rig_.load(plain.v_norm), rig_.load(plain.frequencies), rig_.load(plain.sinks), cache,
-                      rig_.buffer(plain.math.q_width(), false)});
+                      rig_.buffer(plain.math.output_width(), false)});
       rig_.add(ops_.back());
     }
     poison_pages();
@@ -107,7 +73,7 @@ class AttentionRun {
       const int64_t cost = std::ssize(rows) * layer.math.q_width() * sequences_[chunks[0].sequence].length;
       const uint64_t sparseness = 1 + cost / 2'000'000;
       const auto result =
-          matches(rig_.read(ops_[index].output, layer.math.q_width()), rounding.storage, [&](size_t row) {
+          matches(rig_.read(ops_[index].output, layer.math.output_width()), rounding.storage, [&](size_t row) {
             if (row + 1 < rows.size() && mix_bits(row) % sparseness != 0) return Row();
             return layer.attend(projected[row], rows[row].second, rounding, rows[row].first->history);
           });
@@ -125,15 +91,8 @@ class AttentionRun {
 
   // In no order. Gives the most rows of any step.
   int deal_pages(const Schedule& schedule) {
-    std::map<int, int> lengths;
-    for (const std::vector<Chunk>& chunks : schedule) {
-      int rows = 0;
-      for (const Chunk& chunk : chunks) {
-        rows += chunk.rows;
-        lengths[chunk.sequence] += chunk.rows;
-      }
-      most_rows_ = std::max(most_rows_, rows);
-    }
+    const std::map<int, int> lengths = lengths_of(schedule);
+    most_rows_ = std::max(most_rows_, most_rows(schedule));
     for (const auto& [sequence, length] : lengths) pages_ += static_cast<int>(ceil_div(length, kPageTokens));
     const std::vector<int32_t> order = shuffled(pages_, 1);
     auto next = order.begin();
@@ -272,12 +231,19 @@ TEST_P(Ops, AttentionOptions) {
   });
   check_with("gate per head", [](PlainAttention& layer) { layer.math.gate = OutputGate::per_head; });
   check_with("gate per element", [](PlainAttention& layer) { layer.math.gate = OutputGate::per_element; }, true);
+  check_with("sigmoid gate after each query", [](PlainAttention& layer) {
+    add_norms(layer);
+    layer.math.gate = OutputGate::after_query;
+    layer.math.sigmoid_gate = true;
+  });
+  check_with("capped scores", [](PlainAttention& layer) { layer.math.score_cap = 1.5F; });
   check_with("shared cache", add_norms, true);
   check_with("sinks", [](PlainAttention& layer) { layer.sinks = {-2, 0.5F, 4, 9}; });
   check_with("large scores", [](PlainAttention& layer) { layer.math.score_scale = 4; });
   check_with("temperature", [](PlainAttention& layer) {
     layer.math.temperature_period = 18;
     layer.math.temperature_gain = 0.4F;
+    layer.math.temperature_offset = 1;
   });
 }
 
@@ -344,6 +310,14 @@ TEST_P(Ops, AttentionOfGemma4) {
     full.fp8 = kv_heads == 2;
     check_real(target(), full.fp8 ? "full, in fp8" : "full", full);
   }
+}
+
+TEST_P(Ops, AttentionOfQwen35) {
+  PlainAttention layer = changed(layer_of(24, 4, 256), add_norms);
+  layer.math.rotary = {32, false, 32};
+  layer.math.gate = OutputGate::after_query;
+  layer.math.sigmoid_gate = true;
+  check_real(target(), "27B", layer);
 }
 
 TEST_P(Ops, AttentionOfScout) {

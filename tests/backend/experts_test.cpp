@@ -27,6 +27,9 @@ struct ExpertsCase {
   int present_one_in = 1;  // 0 for none
   float logit_size = 2;
   bool tied_logits = false;
+  bool gated = true;
+  bool shared = false;
+  bool one_always_chosen = false;
   int tokens = Rig::kTokens;
   std::vector<int> batches = kBatches;
 
@@ -39,13 +42,18 @@ Row plain_mixture(const ExpertsCase& test, const std::vector<LoadedMatrix>& matr
   const auto apply = [&](size_t kind, double factor) {
     Row scaled = input;
     for (Value& value : scaled) value = value * Value{factor};
-    const Row activated = activate(test.activation, matrices[3 * kind].plain.multiply(scaled, rounding),
-                                   matrices[3 * kind + 1].plain.multiply(scaled, rounding));
+    Row activated =
+        activate(test.activation, matrices[3 * kind + (test.gated ? 0 : 1)].plain.multiply(scaled, rounding),
+                 matrices[3 * kind + 1].plain.multiply(scaled, rounding));
+    // A square's two factors have the same error.
+    for (Value& value : activated) value.variance *= test.gated ? 1 : 2;
     return matrices[3 * kind + 2].plain.multiply(activated, rounding);
   };
   // Experts with the same matrices make the same errors, so their weights are added first.
   std::map<std::pair<size_t, double>, double> weights;
-  for (const auto& [expert, weight] : test.router.choose(logits)) {
+  std::vector<PlainRouter::Choice> choices = test.router.choose(logits);
+  if (test.one_always_chosen) choices.push_back({test.router.math.experts, 1});
+  for (const auto& [expert, weight] : choices) {
     if (!test.present(expert)) continue;
     const bool on_input = test.router.math.weighs_input;
     weights[{expert % test.distinct.size(), on_input ? weight : 1}] += on_input ? 1 : weight;
@@ -69,22 +77,25 @@ void check_steps(const Target& target, const ExpertsCase& test) {
     std::ranges::move(rig.load({{expert.down}}), std::back_inserter(matrices));
   }
   const RouterMath& router = test.router.math;
-  std::vector<std::optional<Expert>> experts(router.experts);
-  for (int expert = 0; expert < router.experts; ++expert) {
+  std::vector<std::optional<Expert>> experts(router.experts + (test.one_always_chosen ? 1 : 0));
+  for (int expert = 0; expert < std::ssize(experts); ++expert) {
     const LoadedMatrix* own = &matrices[expert % test.distinct.size() * 3];
-    if (test.present(expert)) experts[expert] = {own[0].matrix, own[1].matrix, own[2].matrix};
+    if (test.present(expert)) experts[expert] = {test.gated ? own[0].matrix : kAbsent, own[1].matrix, own[2].matrix};
   }
 
-  std::vector<float> logit_table = random_floats(int64_t{Rig::kTokens} * router.experts, 1, test.logit_size);
+  const int logit_width = router.experts + (test.shared ? 1 : 0);
+  std::vector<float> logit_table = random_floats(int64_t{Rig::kTokens} * logit_width, 1, test.logit_size);
   if (test.tied_logits) std::ranges::transform(logit_table, logit_table.begin(), [](float x) { return std::round(x); });
   const std::vector<float> earlier = random_floats(int64_t{Rig::kTokens} * hidden, 2, 0.1F);
   const auto norm = test.norm ? std::optional(random_norm(hidden, 3)) : std::nullopt;
-  const Feed logits = rig.feed(logit_table, router.experts);
+  const Feed logits = rig.feed(logit_table, logit_width);
+  const std::vector<float> shared = random_floats(int64_t{Rig::kTokens} * hidden, 4);
+  const BufferRef shared_buffer = test.shared ? rig.feed(shared, hidden).buffer : kAbsent;
   const Feed output = rig.feed(earlier, hidden);
   const Feed input = test.in_place ? rig.feed(earlier, hidden) : rig.random_feed(hidden, 3);
   rig.add(MoeOp{test.in_place ? output.buffer : input.buffer, hidden, rig.load(norm), logits.buffer, router,
                 rig.load(test.router.selection_bias), rig.load(test.router.expert_factors), experts, test.activation,
-                output.buffer, test.accumulate});
+                output.buffer, test.accumulate, shared_buffer});
 
   const Rounding rounding = target.rounding();
   std::map<int32_t, Row> known;
@@ -98,7 +109,12 @@ void check_steps(const Target& target, const ExpertsCase& test) {
       const int32_t token = step.tokens[row];
       Row& sums = known[token];
       if (!sums.empty()) return sums;
-      sums = plain_mixture(test, matrices, normalize(exact(given[row]), norm), given_logits[row], rounding);
+      sums = plain_mixture(test, matrices, normalize(exact(given[row]), norm), given_logits[row].first(router.experts),
+                           rounding);
+      for (int col = 0; test.shared && col < hidden; ++col) {
+        sums[col] = sums[col] + rounded({shared[token * hidden + col] / (1 + std::exp(-given_logits[row].back()))},
+                                        rounding.arithmetic);
+      }
       for (int col = 0; test.accumulate && col < hidden; ++col) {
         sums[col] = sums[col] + rounded({earlier[token * hidden + col]}, rounding.arithmetic);
       }
@@ -132,6 +148,12 @@ TEST_P(Ops, ExpertsRouters) {
   check_with("tied logits", {{70, 5}}, 1, true);
   check_with("weights on the input", {{.experts = 6, .top_k = 1, .score = kSigmoid, .weighs_input = true}});
   check_with("two weights on the input", {{.experts = 6, .top_k = 2, .weighs_input = true}});
+  check_with("groups", {{.experts = 12, .top_k = 3, .score = kSigmoid, .groups = 4, .top_groups = 2},
+                        random_floats(12, 4, 0.3F)});
+  check_with("DeepSeek's groups", {{256, 8, kSigmoid, 0, true, 2.5F, false, 8, 4}, random_floats(256, 5, 0.1F)});
+  check_with(
+      "groups that straddle lanes",
+      {{.experts = 150, .top_k = 5, .score = kSigmoid, .groups = 3, .top_groups = 1}, random_floats(150, 6, 0.1F)});
   check_with("all are chosen", {{3, 3}});
   check_with("the most experts", {{.experts = kMaxExperts, .top_k = kMaxTopK, .renormalize = true}});
 }
@@ -159,6 +181,27 @@ TEST_P(Ops, ExpertsAddToTheirOwnInput) {
          .distinct = distinct,
          .in_place = true,
          .present_one_in = 2});
+}
+
+TEST_P(Ops, ExpertsWithoutGates) {
+  check(target(), "ReLU squared",
+        {.router = {{6, 2}},
+         .distinct = {expert_of(kNvfp4, 128, 80), expert_of(kNvfp4, 128, 48)},
+         .activation = Activation::relu,
+         .gated = false});
+}
+
+TEST_P(Ops, ExpertsBesideASharedOne) {
+  const PlainRouter router = {.math = {32, 4, RouterScore::sigmoid, 0, true, 1.8F},
+                              .expert_factors = random_floats(32, 1, 0.3F, 1)};
+  for (const int one_in : {1, 2}) {
+    check(target(), "always chosen",
+          {.router = router,
+           .distinct = std::vector(3, expert_of(kGptq, 128, 64)),
+           .present_one_in = one_in,
+           .one_always_chosen = true});
+  }
+  check(target(), "gated", {.router = {{8, 2}}, .distinct = std::vector(3, expert_of(kGptq, 132, 64)), .shared = true});
 }
 
 TEST_P(Ops, ExpertsThatDiffer) {

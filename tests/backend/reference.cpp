@@ -12,6 +12,8 @@
 namespace nibble::testing {
 namespace {
 
+constexpr double kNoSink = -std::numeric_limits<double>::infinity();
+
 double square(double x) { return x * x; }
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
@@ -67,15 +69,18 @@ Value through_fp8(Value value, double scale, const Rounding& rounding) {
 }
 
 // The softmax of a query over the positions from `first`. Each weight's variance is relative.
-Row softmax_weights(const Row& query, const Row& keys, int first, int position, std::optional<double> sink) {
+Row softmax_weights(const Row& query, const Row& keys, int first, int position, double sink = kNoSink, double cap = 0) {
   Row weights(position - first + 1);
-  double largest = sink.value_or(-std::numeric_limits<double>::infinity());
+  double largest = sink;
   for (size_t index = 0; index < weights.size(); ++index) {
     const Value* key = &keys[(first + index) * query.size()];
     for (size_t dim = 0; dim < query.size(); ++dim) weights[index] = weights[index] + query[dim] * key[dim];
+    if (cap != 0)
+      weights[index] = {cap * std::tanh(weights[index].mean / cap),
+                        weights[index].variance + uniform_variance(cap * 0x1p-20)};
     largest = std::max(largest, weights[index].mean);
   }
-  double total = sink ? std::exp(*sink - largest) : 0;
+  double total = std::exp(sink - largest);
   for (Value& weight : weights) total += weight.mean = std::exp(weight.mean - largest);
   for (Value& weight : weights) weight.mean /= total;
   return weights;
@@ -149,6 +154,7 @@ Row normalize(Row row, const std::optional<PlainNorm>& norm) {
 Value activate(Activation activation, Value gate, Value up) {
   const auto curve = [&](double g) {
     if (activation == Activation::silu) return g * sigmoid(g);
+    if (activation == Activation::relu) return std::max(g, 0.0);
     if (activation == Activation::gelu_tanh) {
       return g * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (g + 0.044715 * g * g * g))) / 2;
     }
@@ -234,6 +240,18 @@ std::vector<PlainRouter::Choice> PlainRouter::choose(std::span<const float> logi
   for (size_t expert = 0; expert < selection_bias.size(); ++expert) {
     ranks[expert] = scores[expert] + selection_bias[expert];
   }
+  std::vector<std::pair<double, int>> groups;  // the best first
+  for (int group = 0; group < math.groups && math.groups > 1; ++group) {
+    std::vector own(&ranks[size_t{1} * group * math.group_size()],
+                    &ranks[size_t{1} * group * math.group_size()] + math.group_size());
+    std::ranges::sort(own, std::greater());
+    groups.emplace_back(-own[0] - own[1], group);
+  }
+  std::ranges::sort(groups);
+  for (int place = math.top_groups; place < std::ssize(groups); ++place) {
+    std::fill_n(&ranks[size_t{1} * groups[place].second * math.group_size()], math.group_size(),
+                -std::numeric_limits<double>::infinity());
+  }
   std::vector<Choice> choices;
   double chosen = 0;
   while (std::ssize(choices) < math.top_k) {
@@ -269,23 +287,55 @@ Row PlainAttention::attend(std::span<const float> projected, int position, const
                            const History& history) const {
   const size_t dims = math.head_dim;
   const int first = math.mask.first_visible(position);
-  const int periods = math.temperature_period == 0 ? 0 : (position + 1) / math.temperature_period;
+  const int periods = math.temperature_period == 0 ? 0 : (position + math.temperature_offset) / math.temperature_period;
   const double factor = math.score_scale * (1 + math.temperature_gain * std::log(1 + periods));
   const std::span<const float> gates = projected.last(math.gate_width());
   Row results;
   for (int head = 0; head < math.q_heads; ++head) {
     const int kv_head = head / (math.q_heads / math.kv_heads);
-    Row query = place_head(*this, projected.subspan(head * dims, dims), q_norm, position, rounding);
+    Row query =
+        place_head(*this, projected.subspan(size_t{1} * head * math.q_stride(), dims), q_norm, position, rounding);
     for (Value& value : query) value = rounded(value * Value{factor}, rounding.attention);
-    const auto sink = sinks.empty() ? std::nullopt : std::optional<double>(sinks[head]);
-    const Row weights = softmax_weights(query, history.keys[kv_head], first, position, sink);
+    const double sink = sinks.empty() ? kNoSink : sinks[head];
+    const Row weights = softmax_weights(query, history.keys[kv_head], first, position, sink, math.score_cap);
     for (Value value : weigh_values(weights, &history.values[kv_head][first * dims], dims, rounding)) {
       if (math.gate != OutputGate::none) {
-        const double gate = gates[math.gate == OutputGate::per_head ? head : results.size()];
-        value = value * Value{std::log1p(std::exp(gate))};
+        const double gate = math.gate == OutputGate::after_query
+                                ? projected[results.size() + (head + 1) * dims]
+                                : gates[math.gate == OutputGate::per_head ? head : results.size()];
+        value = value * Value{math.sigmoid_gate ? sigmoid(gate) : std::log1p(std::exp(gate))};
       }
       results.push_back(rounded(value, rounding.attention));
     }
+  }
+  return results;
+}
+
+void PlainLatent::remember(std::span<const float> latent, int position, const Rounding& rounding,
+                           History& history) const {
+  Row key = normalize(exact(latent.first(math.rank)), norm);
+  const PlainAttention rope{.math = {.rotary = math.rotary}, .frequencies = frequencies};
+  std::ranges::copy(place_head(rope, latent.last(math.rope_dim), std::nullopt, position, rounding),
+                    std::back_inserter(key));
+  for (Value& value : key)
+    value = rounded(fp8_scale == 0 ? value : through_fp8(value, fp8_scale, rounding), rounding.attention);
+  history.keys.insert(history.keys.end(), key.begin(), key.end());
+  history.latents.insert(history.latents.end(), key.begin(), key.begin() + math.rank);
+}
+
+Row PlainLatent::attend(std::span<const float> queries, int position, const Rounding& rounding,
+                        const History& history) const {
+  const PlainAttention rope{.math = {.rotary = math.rotary}, .frequencies = frequencies};
+  Row results;
+  for (size_t head = 0; head < key_ups.size(); ++head) {
+    const std::span<const float> own = queries.subspan(head * math.query_dim(), math.query_dim());
+    Row query = key_ups[head]->multiply(exact(own.first(math.free_dim)), rounding);
+    std::ranges::copy(place_head(rope, own.last(math.rope_dim), std::nullopt, position, rounding),
+                      std::back_inserter(query));
+    for (Value& value : query) value = rounded(value * Value{math.score_scale}, rounding.attention);
+    const Row weights = softmax_weights(query, history.keys, 0, position);
+    const Row mean = weigh_values(weights, history.latents.data(), math.rank, rounding);
+    std::ranges::copy(value_ups[head]->multiply(mean, rounding), std::back_inserter(results));
   }
   return results;
 }

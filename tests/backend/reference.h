@@ -91,4 +91,21 @@ struct PlainAttention {
   Row attend(std::span<const float> projected, int position, const Rounding& rounding, const History& history) const;
 };
 
+struct PlainLatent {
+  LatentMath math;
+  PlainNorm norm;
+  std::vector<float> frequencies;
+  std::vector<const PlainMatrix*> key_ups;
+  std::vector<const PlainMatrix*> value_ups;
+  float fp8_scale = 0;  // or the cache is not FP8
+
+  struct History {
+    Row keys;
+    Row latents;
+  };
+
+  void remember(std::span<const float> latent, int position, const Rounding& rounding, History& history) const;
+  Row attend(std::span<const float> queries, int position, const Rounding& rounding, const History& history) const;
+};
+
 }  // namespace nibble::testing

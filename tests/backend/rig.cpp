@@ -225,6 +225,15 @@ CacheRef Rig::cache(KvCache cache, int pages) {
   return 0;
 }
 
+int Rig::states(const StateLayout& layout, int first_block, int count) {
+  program_.state = {first_block + layout.blocks(), layout.block_floats() * 4};
+  PoolShape pool{0, 2, int64_t{3} * program_.state.block_bytes + 256};
+  const int pages = pool.pages_for(program_.state);
+  pool.pages = pages * count;
+  backend_->allocate_pool(pool);
+  return pages;
+}
+
 Feed Rig::feed(std::vector<float> table, int width) {
   table.resize(size_t{kTokens + 1} * width, std::numeric_limits<float>::quiet_NaN());
   const EmbedOp op = {.table = load_table(table, width), .output = buffer(width, true)};

@@ -134,6 +134,8 @@ class Rig {
   BufferRef buffer(int width, bool float32);
   // The only one, but it lies as if there were others around it in the pool.
   CacheRef cache(KvCache cache, int pages);
+  // Of one layer, after some blocks of another. Gives the pages that one of them takes.
+  int states(const StateLayout& layout, int first_block, int count);
   void add(Op op) { program_.ops.push_back(std::move(op)); }
 
   // These add ops. A float32 buffer that takes each token's row of `table`:

@@ -65,7 +65,7 @@ void check_add(const Target& target, AddOp op, const std::optional<PlainNorm>& n
       for (int first = 0; first < op.width; first += op.norm_width) {
         for (const Value value : normalize(exact(given[row].subspan(first, op.norm_width)), norm)) {
           const double before = op.accumulate ? earlier[size_t{1} * step.tokens[row] * op.width + sums.size()] : 0;
-          sums.push_back((rounded(value, error) + rounded({before}, error)) * Value{scale});
+          sums.push_back((rounded(value * Value{op.factor}, error) + rounded({before}, error)) * Value{scale});
         }
       }
       return sums;
@@ -80,7 +80,51 @@ TEST_P(Ops, Add) {
   run_case("norm with no weight, replacing", [] {
     check_add(target(), {.width = 130, .norm_width = 130, .accumulate = false}, PlainNorm{.epsilon = 1e-6F});
   });
+  run_case("factor", [] { check_add(target(), {.width = 75, .norm_width = 75, .factor = 0.22F}, std::nullopt); });
   run_case("norm in runs", [] { check_add(target(), {.width = 120, .norm_width = 24}, random_norm(24, 2)); });
+}
+
+// With `given_means`, the squares count twice, as if another rank had the same.
+void check_norm(const Target& target, std::vector<NormSpan> spans, bool given_means) {
+  constexpr int kWidth = 1400;
+  Rig rig(target, 130);
+  const std::vector<float> table = random_floats(int64_t{Rig::kTokens} * kWidth, 1, 3);
+  const Feed values = rig.feed(table, kWidth);
+  const PlainNorm norm = random_norm(kWidth, 2);
+  for (NormSpan& span : spans) span.norm = *rig.load(std::optional(norm));
+  const BufferRef means = given_means ? rig.random_feed(3).buffer : kAbsent;
+  if (given_means) rig.add(MeanSquareOp{values.buffer, spans, means});
+  rig.add(NormOp{values.buffer, spans, means});
+  for (const int rows : kFewBatches) {
+    const Step step = rig.random_step(rows);
+    rig->forward(step);
+    ASSERT_TRUE(matches(rig.read(values), target.rounding().arithmetic, [&](size_t row) {
+      Row all = exact(std::span(table).subspan(size_t{kWidth} * step.tokens[row], kWidth));
+      for (const NormSpan& span : spans) {
+        for (int first = 0; first < span.runs * span.run; first += span.run) {
+          const std::span<Value> run(&all[span.first + first], span.run);
+          double squares = 0;
+          for (const Value value : run) squares += value.mean * value.mean * (given_means ? 2 : 1);
+          for (int at = first; Value & value : run)
+            value.mean *= norm.weight[at++] / std::sqrt(squares / span.run + norm.epsilon);
+        }
+      }
+      return all;
+    }));
+    if (given_means) {
+      EXPECT_EQ(rig.read(means, 3)[rows - 1][1], 0);
+    }
+  }
+}
+
+TEST_P(Ops, Norm) {
+  run_case("runs",
+           [] { check_norm(target(), {{.first = 3, .run = 70, .runs = 5}, {.first = 400, .run = 999}}, false); });
+  run_case("given means", [] {
+    check_norm(target(),
+               {{.run = 1024, .mean_column = 2, .share = 2.0F / 1024}, {.first = 1024, .run = 32, .share = 2.0F / 32}},
+               true);
+  });
 }
 
 void check_modulate(const Target& target, Activation activation) {
@@ -105,6 +149,7 @@ void check_modulate(const Target& target, Activation activation) {
 TEST_P(Ops, Modulate) {
   run_case("silu", [] { check_modulate(target(), Activation::silu); });
   run_case("gelu", [] { check_modulate(target(), Activation::gelu_tanh); });
+  run_case("relu", [] { check_modulate(target(), Activation::relu); });
 }
 
 struct HeadCase {

@@ -56,6 +56,13 @@ def test_prompts_in_small_chunks_while_windows_give_up_pages(name, device):
     assert_right(CHECKPOINTS / name, "--max-num-batched-tokens", "7", "--max-num-seqs", "1", "--device", device)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["seed-qwen3_next-ct-int4", "plain-nemotron-h-latent", "seed-glm4_moe_lite-ct-int4"])
+def test_prompts_in_chunks_that_fit_neither_pages_nor_the_recurrent_kernels(name, device):
+    for exact in (True, False):
+        assert_right(CHECKPOINTS / name, "--device", device, "--max-num-batched-tokens", "7", exact=exact)
+
+
 def test_longrope_turns_to_its_long_factors_only_when_asked():
     folder = CHECKPOINTS / "plain-phi3"
     with Server(folder) as server:

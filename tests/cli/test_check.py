@@ -88,6 +88,13 @@ def test_it_says_how_many_of_the_longest_sequences_fit():
         assert server.metric("num_preemptions_total") == 0
 
 
+def test_it_names_a_recurrent_state():
+    report = nibble("check", CHECKPOINTS / "seed-qwen3_5_moe-gptq", "--device", "cpu").stdout
+    assert "each sequence's recurrent state takes" in report
+    assert " mlp:" not in report
+    assert "recurrent" not in nibble("check", LAGUNA, "--device", "cpu").stdout
+
+
 def test_a_context_beyond_the_config_needs_leave():
     assert "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in messages(check(LAGUNA, "--max-model-len", "4K")["problems"])
     environment = os.environ | {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}

@@ -32,6 +32,14 @@ def test_a_skip_list_entry_that_is_also_a_substring(copy):
     assert_right(checkpoint.save())
 
 
+def test_ministral_with_its_rope_in_the_older_keys(copy):
+    checkpoint = copy("seed-mistral3-fp8-static")
+    text = checkpoint.config["text_config"]
+    text["rope_scaling"] = text.pop("rope_parameters")
+    text["rope_theta"] = text["rope_scaling"].pop("rope_theta")
+    assert_right(checkpoint.save())
+
+
 def test_a_draft_layer_is_set_aside(copy):
     checkpoint = copy("modelopt-nvfp4")
     checkpoint.tensors["model.layers.2.eh_proj.weight"] = Tensor.of("BF16", [2, 2], [1] * 4)

@@ -85,10 +85,30 @@ class PagedModel final : public ModelRunner {
     // Groups store different values, so that one cannot pass for another.
     const auto entry_at = [&](size_t g, int position) { return slot(g, position) - g; };
     const std::vector<Mask>& groups = memory_.layout.groups;
+    const auto state = [&](StateTable which) {
+      const PageTable& table = step.tables.at(sequence.first_table + groups.size() + static_cast<int>(which));
+      EXPECT_EQ(table.count, memory_.layout.state_pages);
+      return std::span(step.pages).subspan(table.start, table.count);
+    };
+    const auto save = [&](StateTable which, uint64_t entry) {
+      for (const int32_t page : state(which)) pages_.at(page).fill(entry++);
+    };
+    // A recurrent model's state is its last entry.
+    const bool recurrent = memory_.layout.state_pages != 0;
+    uint64_t entry = 0;
+    if (recurrent && sequence.absorbed != 0) {
+      entry = pages_.at(state(StateTable::before)[0])[0];
+      for (uint64_t wanted = entry; const int32_t page : state(StateTable::before))
+        EXPECT_EQ(pages_.at(page).back(), wanted++);
+    } else if (sequence.first_position != 0) {
+      entry = entry_at(0, sequence.first_position - 1);
+    }
     for (int i = 0; i < sequence.rows; ++i) {
       const int position = sequence.first_position + i;
       const int32_t token = step.tokens[sequence.first_row + i];
-      const uint64_t entry = entry_for(position == 0 ? 0 : entry_at(0, position - 1), token);
+      if (position >= sequence.absorbed) entry = entry_for(entry, token);
+      if (position + 1 == sequence.snapshot_end) save(StateTable::snapshot, entry);
+      if (recurrent && i + 1 == sequence.rows) save(StateTable::after, entry);
       for (size_t g = 0; g < groups.size(); ++g) slot(g, position) = entry + g;
       if (std::ranges::count(step.output_rows, sequence.first_row + i) == 0) continue;
       best_.push_back(token == kPoison ? kNonFiniteLogits : next_token(groups, position, entry_at));
@@ -129,8 +149,8 @@ class Rig {
  public:
   // With no spare pages, the cache holds just one sequence of the longest length.
   explicit Rig(const std::vector<Mask>& masks, int spare_pages = 200, bool asynchronous = true,
-               bool prefix_caching = true, double step_timeout = 0)
-      : memory_(plan_for(masks, spare_pages)),
+               bool prefix_caching = true, double step_timeout = 0, int state_pages = 0)
+      : memory_(plan_for(masks, spare_pages, state_pages)),
         model_(memory_, asynchronous),
         engine_(model_, memory_, {kVocab, prefix_caching, true, 0, step_timeout}) {}
 
@@ -182,9 +202,10 @@ class Rig {
   }
 
  private:
-  static MemoryPlan plan_for(const std::vector<Mask>& masks, int spare_pages) {
+  static MemoryPlan plan_for(const std::vector<Mask>& masks, int spare_pages, int state_pages) {
     MemoryPlan memory{.limits = {.tokens = 40, .sequences = 6, .output_rows = 8, .context = 300}, .layout = {masks}};
-    memory.pages = static_cast<int>(memory.layout.pages_held(300, 40)) + spare_pages;
+    memory.layout.state_pages = state_pages;
+    memory.pages = static_cast<int>(memory.layout.pages_held(300, 40)) + state_pages + spare_pages;
     return memory;
   }
 
@@ -210,9 +231,10 @@ TEST(Engine, AnswersDoNotDependOnBatchingCachingForkingOrPreemption) {
                                                  {kSliding, kChunked, kCausal},
                                                  {kCausal, {MaskKind::sliding, 1}}};
   EngineStats totals;
-  for (uint32_t seed = 0; seed < 120; ++seed) {
+  for (uint32_t seed = 0; seed < 240; ++seed) {
     std::mt19937 random(seed);
-    Rig rig(models[seed % 5], std::array{0, 5, 200}[seed % 3], seed / 15 % 2 == 0, seed / 30 != 3);
+    Rig rig(models[seed % 5], std::array{0, 5, 200}[seed % 3], seed / 15 % 2 == 0, seed / 30 % 4 != 3, 0,
+            seed < 120 ? 0 : 3);
     std::vector<std::pair<Request, std::future<std::vector<Outcome>>>> running;
     for (int i = 0; i < 30; ++i) {
       const int length = 1 + static_cast<int>(random() % (i % 10 == 0 ? 299 : 200));

@@ -29,15 +29,19 @@ class CutModel {
  public:
   CutModel(const LoadPlan& plan, DeviceKind device, Precision precision)
       : backend_(open_backend(device, {.precision = precision, .pool = &pool_})),
-        program_(lower(plan, {.column_multiple = backend_->costs().column_multiple()})),
+        program_(lower(plan, {.costs = &backend_->costs()})),
         weights_(plan, 0, program_, *backend_, pool_),
         layout_(lay_out_caches(program_.caches, backend_->costs())) {
-    backend_->allocate_pool(layout_.place(program_.caches, backend_->costs(), kPages * groups()));
+    layout_.state_pages =
+        layout_.place(program_.caches, backend_->costs(), 1, program_.state).pages_for(program_.state);
+    const int pages = kPages * groups() + layout_.state_pages;
+    backend_->allocate_pool(layout_.place(program_.caches, backend_->costs(), pages, program_.state));
     for (const Op& op : program_.ops) {
       Program one = program_;
       one.ops = {op};
       ops_.push_back(backend_->compile(
-          one, weights_.matrices(), {kPrompt, 1, kPrompt, kPages * kPageTokens, groups(), int64_t{kPages} * groups()}));
+          one, weights_.matrices(),
+          {kPrompt, 1, kPrompt, kPages * kPageTokens, layout_.tables(), int64_t{kStateTables} * pages}));
     }
   }
 
@@ -51,6 +55,9 @@ class CutModel {
     for (int group = 0; group < groups(); ++group) {
       step.add_table(0, std::array{group, groups() + group, 2 * groups() + group});
     }
+    std::vector<int32_t> state(layout_.state_pages);
+    std::iota(state.begin(), state.end(), kPages * groups());
+    for (int table = groups(); table < layout_.tables(); ++table) step.add_table(0, state);
     step.output_rows.resize(tokens.size());
     std::iota(step.output_rows.begin(), step.output_rows.end(), 0);
 

@@ -90,7 +90,7 @@ void plan_and_read(const std::filesystem::path& folder, size_t variant) {
       }
     }
   }
-  for (int rank = 0; rank < plan.options.ranks; ++rank) work_shape(lower(plan, {rank, 32}));
+  for (int rank = 0; rank < plan.options.ranks; ++rank) work_shape(lower(plan, {rank}));
   ThreadPool pool(1);
   if (variant % 8 == 0) check_values(*plan.spec, *plan.binding, pool, plan.findings);
 }

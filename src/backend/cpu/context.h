@@ -30,7 +30,7 @@ struct Context {
   Precision precision;
   const Storage* storage = nullptr;
 
-  const CpuMatrix* matrix(MatrixRef ref) const { return storage->matrices[ref]; }
+  const CpuMatrix* matrix(MatrixRef ref) const { return ref == kAbsent ? nullptr : storage->matrices[ref]; }
   const float* values(VectorRef ref) const {
     return ref == kAbsent ? nullptr : storage->program.vectors[ref].values.data();
   }
@@ -47,6 +47,15 @@ struct Context {
     const int64_t grain = ceil_div(kFloatsPerTask, std::max<int64_t>(floats, 1));
     pool.for_each(ceil_div(count, grain), [&](int64_t task, int thread) {
       for (int64_t index = task * grain; index < std::min(count, (task + 1) * grain); ++index) body(index, thread);
+    });
+  }
+
+  // Likewise body(sequence, token) for each row of a step, whose sequences are in the order of their rows.
+  template <class Body>
+  void for_each_row(const Step& step, int64_t floats, const Body& body) const {
+    for_each(std::ssize(step.tokens), floats, [&](int64_t row, int) {
+      const StepSequence& sequence = *(std::ranges::upper_bound(step.sequences, row, {}, &StepSequence::first_row) - 1);
+      body(sequence, static_cast<int>(row) - sequence.first_row);
     });
   }
 

@@ -6,9 +6,10 @@
 #include <chrono>
 
 #include "backend/cpu/executable.h"
-#include "backend/cpu/ops/attention.h"
+#include "backend/cpu/ops/latent_attention.h"
 #include "backend/cpu/ops/lm_head.h"
 #include "backend/cpu/ops/moe.h"
+#include "backend/cpu/ops/recurrent.h"
 #include "backend/cpu/ops/sketch.h"
 #include "base/error.h"
 #include "base/os/limits.h"
@@ -22,6 +23,7 @@ class CpuCosts final : public DeviceCosts {
   explicit CpuCosts(Precision precision) : precision_(precision) {}
 
   int column_multiple() const override { return kColumnMultiple; }
+  CodeKind decoded_codes() const override { return precision_ == Precision::fast ? CodeKind::bf16 : CodeKind::f32; }
   int64_t matrix_bytes(const Encoding& encoding) const override { return stored_bytes(encoding); }
   int64_t page_bytes(const KvCache& cache) const override { return CpuCache::page_bytes(cache, precision_); }
 
@@ -31,6 +33,7 @@ class CpuCosts final : public DeviceCosts {
 
   int64_t scratch_bytes(const WorkShape& work, const StepLimits& limits) const override {
     return Matmul::scratch_bytes(work, limits) + Attention::scratch_bytes(work) + Moe::scratch_bytes(work, limits) +
+           LatentAttention::scratch_bytes(work, limits) + Recurrent::scratch_bytes(work, limits) +
            LmHead::scratch_bytes(work, limits) +
            (precision_ == Precision::fast ? sketch_bytes(work.vocab, work.hidden) : 0);
   }

@@ -1,9 +1,10 @@
 #include "backend/cpu/executable.h"
 
 #include "backend/bind_ops.h"
-#include "backend/cpu/ops/attention.h"
+#include "backend/cpu/ops/latent_attention.h"
 #include "backend/cpu/ops/lm_head.h"
 #include "backend/cpu/ops/moe.h"
+#include "backend/cpu/ops/recurrent.h"
 
 namespace nibble::cpu {
 namespace {
@@ -15,6 +16,7 @@ class CpuExecutable final : public Executable {
         context_{device.kernels, device.pool, device.precision, &storage_},
         comm_(comm),
         max_rows_(limits.tokens),
+        recurrent_(context_, limits.cache_groups),
         row_scratch_(device.pool.size()),
         ops_(bind_ops(storage_.program.ops, *this, "a CPU")) {
     for (const BufferShape& shape : storage_.program.buffers) {
@@ -81,18 +83,44 @@ class CpuExecutable final : public Executable {
 
   void run(const GatedOp& op) {
     for (int first = 0; first < rows_; first += kMaxRows) {
-      const Product product = {.input = rows_from(op.input, op.norm, first),
-                               .matrix = context_.matrix(op.gate),
-                               .up = context_.matrix(op.up),
-                               .activation = op.activation,
-                               .output = context_.row(op.output, first),
-                               .stride = context_.stride(op.output)};
+      const Product product =
+          Product::gated(rows_from(op.input, op.norm, first), context_.matrix(op.gate), context_.matrix(op.up),
+                         op.activation, context_.row(op.output, first), context_.stride(op.output));
       matmul_.run({&product, 1});
     }
   }
 
   void run(const AttentionOp& op) { attention_.run(op, *step_); }
+  void run(const LatentAttentionOp& op) { latent_attention_.run(op, *step_); }
+  void run(const RecurrentOp& op) { recurrent_.run(op, *step_); }
   void run(const MoeOp& op) { moe_.run(op, rows_); }
+
+  void run(const MeanSquareOp& op) {
+    context_.for_each(rows_, context_.stride(op.values), [&](int64_t row, int) {
+      float* means = context_.row(op.means, row);
+      std::fill_n(means, context_.stride(op.means), 0.0F);
+      for (const NormSpan& span : op.spans) {
+        means[span.mean_column] =
+            context_.kernels.sum_squares(context_.row(op.values, row) + span.first, span.run) * span.share;
+      }
+    });
+  }
+
+  void run(const NormOp& op) {
+    context_.for_each(rows_, context_.stride(op.values), [&](int64_t row, int) {
+      for (const NormSpan& span : op.spans) {
+        for (int first = 0; first < span.runs * span.run; first += span.run) {
+          float* values = context_.row(op.values, row) + span.first + first;
+          const float* weights = context_.values(span.norm.weight) + first;
+          const float mean = op.means == kAbsent
+                                 ? context_.kernels.sum_squares(values, span.run) / static_cast<float>(span.run)
+                                 : context_.row(op.means, row)[span.mean_column];
+          const float factor = 1 / std::sqrt(mean + span.norm.epsilon);
+          for (int col = 0; col < span.run; ++col) values[col] *= factor * weights[col];
+        }
+      }
+    });
+  }
 
   void run(const AddOp& op) {
     const int run = op.norm ? op.norm_width : op.width;
@@ -100,7 +128,7 @@ class CpuExecutable final : public Executable {
     context_.for_each(rows_, op.width, [&](int64_t row, int thread) {
       auto* added = row_scratch_[thread].fit<float>(op.width);
       for (int col = 0; col < op.width; col += run) {
-        context_.normalize(op.norm, context_.row(op.input, row) + col, run, 1, added + col);
+        context_.normalize(op.norm, context_.row(op.input, row) + col, run, op.factor, added + col);
       }
       float* output = context_.row(op.output, row);
       if (!op.accumulate) std::fill_n(output, op.width, 0.0F);
@@ -141,6 +169,8 @@ class CpuExecutable final : public Executable {
   int max_rows_;
   Matmul matmul_{context_};
   Attention attention_{context_};
+  LatentAttention latent_attention_{context_, matmul_, attention_};
+  Recurrent recurrent_;
   Moe moe_{context_, matmul_};
   LmHead head_{context_, matmul_, comm_};
   std::vector<Product> products_;

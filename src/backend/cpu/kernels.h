@@ -97,6 +97,8 @@ struct HeadPages {
   CacheType type = CacheType::f32;
   int dim = 0;
   int padded_dim = 0;
+  int latent_dim = 0;  // if not 0, there are no values but so many leading dimensions of the keys; it is padded too
+  float score_cap = 0;
 };
 
 inline constexpr int kHeadDimMultiple = 16;
@@ -108,6 +110,20 @@ struct QueryState {
   int last;
   float largest;  // score
   float total;    // of exp(score - largest)
+};
+
+inline constexpr int kChunkTokens = kPageTokens;
+
+// Some tokens' work on one head of a recurrent state, whose tiles are [key_stride, kTileColumns]. All padding is zero.
+struct StateChunk {
+  bool delta = false;
+  int key_stride = 0;
+  int tiles = 0;
+  float* state[kMaxStateValueDim / kTileColumns] = {};
+  float log_decays[kChunkTokens] = {};
+  float strengths[kChunkTokens] = {};
+  alignas(64) float keys[2 * kChunkTokens][kMaxStateKeyDim];  // and then the queries
+  alignas(64) float values[kChunkTokens][kMaxStateValueDim];  // v, which becomes y
 };
 
 struct Kernels {
@@ -129,6 +145,14 @@ struct Kernels {
   // Adds each query's [dim] weighted values to its `sums` [padded_dim]. Queries are in order of position, and do not
   // depend on one another.
   void (*attend)(const HeadPages& head, const float* queries, int count, QueryState* states, float* sums);
+
+  // results = silu(bias + the sum over taps of filter * input). `bias` may be null.
+  void (*convolve)(const float* const* inputs, int taps, const float* filters, int64_t filter_stride, const float* bias,
+                   float* results, int count);
+  // For one token of the chunk, by the definition.
+  void (*recur)(StateChunk& chunk, int token);
+  // For all of them, by matrix products.
+  void (*recur_chunk)(StateChunk& chunk);
 
   float (*sum_squares)(const float* values, int64_t count);
   void (*activate)(Activation activation, const float* gates, const float* ups, float* results, int64_t count);

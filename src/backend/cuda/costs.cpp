@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "backend/cuda/layout.h"
+#include "backend/cuda/kernels/recurrent/chunk_layout.h"
+#include "backend/cuda/kernels/step_view.h"
 #include "base/numbers.h"
 
 namespace nibble::cuda {
@@ -15,7 +16,8 @@ constexpr int64_t kPartialSumBytes = int64_t{32} << 20;
 constexpr int64_t kUsualEditBytes = 16 << 10;
 
 int64_t step_bytes(const StepLimits& limits) {
-  const int64_t sequence_words = int64_t{limits.sequences} * (4 + limits.cache_groups);
+  const int64_t sequence_words =
+      int64_t{limits.sequences} * (int64_t{sizeof(SequenceView)} / kWordBytes + limits.cache_groups);
   return (1 + 4 * int64_t{limits.tokens} + sequence_words + limits.table_entries) * kWordBytes;
 }
 
@@ -29,7 +31,7 @@ int64_t Costs::matrix_bytes(const Encoding& encoding) const {
 }
 
 int64_t Costs::page_bytes(const KvCache& cache) const {
-  return page_elements(cache.kv_heads, cache.head_dim) * (cache.fp8 ? 1 : activation_bytes());
+  return page_elements(cache) * (cache.fp8 ? 1 : activation_bytes());
 }
 
 int64_t Costs::buffer_bytes(const BufferShape& shape, int tokens) const {
@@ -43,11 +45,15 @@ ScratchSizes Costs::scratch_sizes(const WorkShape& work, const StepLimits& limit
   const int64_t expert_rows = choices * std::max(hidden, work.expert_width);
   const int64_t inputs = std::max(tokens * work.product_cols, expert_rows);
   const int64_t outputs = tokens * round_up(work.product_rows, 8);
+  const int queries = work.q_width + (work.head_dim % 16 == 0 ? 0 : 16 * work.q_heads);
+  const int absorbed = work.latent.heads * head_stride(work.latent.cached_dim());
+  const int chunks = ChunkLayout::chunks_for(limits.tokens, std::min(limits.sequences, limits.tokens / 2));
   return {.step = step_bytes(limits),
           .staged = inputs * activation_bytes(),
           .partial_sums = precision_ == Precision::fast ? kPartialSumBytes : 0,
           .rotation = work.transforms ? std::max(inputs, outputs) * kWordBytes : 0,
-          .queries = tokens * (work.q_width + (work.head_dim % 16 == 0 ? 0 : 16 * work.q_heads)) * activation_bytes(),
+          .mixer = std::max(tokens * std::max(queries, absorbed) * activation_bytes(),
+                            precision_ == Precision::fast ? chunks * ChunkLayout(work.recurrent).bytes : 0),
           .routing = (6 * choices + 4) * kWordBytes,
           .expert_hidden = choices * work.expert_width * activation_bytes(),
           .expert_outputs = choices * hidden * activation_bytes(),
@@ -59,7 +65,7 @@ ScratchSizes Costs::scratch_sizes(const WorkShape& work, const StepLimits& limit
 
 int64_t Costs::scratch_bytes(const WorkShape& work, const StepLimits& limits) const {
   const ScratchSizes sizes = scratch_sizes(work, limits);
-  return sizes.step + sizes.staged + sizes.partial_sums + sizes.rotation + sizes.queries + sizes.routing +
+  return sizes.step + sizes.staged + sizes.partial_sums + sizes.rotation + sizes.mixer + sizes.routing +
          sizes.expert_hidden + sizes.expert_outputs + sizes.logits + sizes.sampling + sizes.joined_logits;
 }
 

@@ -7,6 +7,7 @@
 #include "backend/bind_ops.h"
 #include "backend/cuda/graphs.h"
 #include "backend/cuda/kernels/rows.h"
+#include "backend/cuda/ops/mixers.h"
 #include "backend/cuda/ops/moe.h"
 #include "backend/cuda/ops/sampler.h"
 #include "base/numbers.h"
@@ -15,23 +16,25 @@ namespace nibble::cuda {
 namespace {
 
 Storage allocate_storage(const Device& device, const Program& program, std::span<const Matrix* const> matrices,
-                         int tokens) {
+                         const StepLimits& limits) {
   const bool plain = device.precision == Precision::float32;
-  Storage storage;
+  Storage storage{
+      .pool = device.pool, .pool_shape = device.pool_shape, .first_state_table = limits.cache_groups - kStateTables};
   for (const Matrix* matrix : matrices) storage.matrices.push_back(static_cast<const GpuMatrix*>(matrix));
   for (const ProgramVector& vector : program.vectors) {
     storage.vectors.push_back(device.gpu.upload<float>(vector.values));
   }
   for (const BufferShape& shape : program.buffers) {
-    storage.buffers.push_back({device.gpu.allocate_zeros(device.costs.buffer_bytes(shape, tokens)),
+    storage.buffers.push_back({device.gpu.allocate_zeros(device.costs.buffer_bytes(shape, limits.tokens)),
                                row_stride(shape.width), shape.float32 || plain});
   }
   for (const KvCache& cache : program.caches) {
     const CacheType type = cache.fp8 ? CacheType::fp8 : plain ? CacheType::float32 : CacheType::bf16;
-    const int64_t element_bytes = device.costs.page_bytes(cache) / page_elements(cache.kv_heads, cache.head_dim);
+    const int64_t element_bytes = device.costs.page_bytes(cache) / page_elements(cache);
+    const bool latent = cache.latent_rank != 0;
     storage.caches.push_back({device.pool + device.pool_shape.offset_of(cache), type, cache.group, cache.part_heads(),
                               static_cast<int>(device.pool_shape.slot_bytes / element_bytes), cache.key_scale,
-                              cache.value_scale});
+                              latent ? cache.key_scale : cache.value_scale, latent});
   }
   return storage;
 }
@@ -45,7 +48,7 @@ class CudaExecutable final : public Executable {
         program_(std::move(program)),
         limits_(limits),
         sizes_(device.costs.scratch_sizes(work_shape(program_), limits)),
-        storage_(allocate_storage(device, program_, matrices, limits.tokens)),
+        storage_(allocate_storage(device, program_, matrices, limits)),
         ops_(bind_ops(program_.ops, *this, "CUDA")) {
     for (const Op& op : program_.ops) {
       if (const auto* moe = std::get_if<MoeOp>(&op)) expert_sets_.try_emplace(moe, gpu_, storage_, *moe);
@@ -127,40 +130,32 @@ class CudaExecutable final : public Executable {
 
   void run(const GatedOp& op) {
     const ProductOutput output{.rows = storage_.buffers[op.output], .gating = gating_of(op.activation)};
-    const Operand& gate = *storage_.matrices[op.gate];
+    const Operand* gate = op.gate == kAbsent ? nullptr : storage_.matrices[op.gate];
     const Operand& up = *storage_.matrices[op.up];
-    matmul_.gated({{storage_.buffers[op.input], storage_.norm(op.norm)}, output, rows()}, gate, up, can_pair(gate, up));
+    matmul_.gated({{storage_.buffers[op.input], storage_.norm(op.norm)}, output, rows()}, gate, up,
+                  gate != nullptr && can_pair(*gate, up));
   }
 
-  void run(const AttentionOp& op) {
-    const Attention attention{
-        .math = op.math,
-        .step = step_.view,
-        .cache = storage_.caches[op.cache],
-        .projected = storage_.buffers[op.projected],
-        .q_norm = storage_.norm(op.q_norm),
-        .k_norm = storage_.norm(op.k_norm),
-        .v_norm = storage_.norm(op.v_norm),
-        .frequencies = storage_.values(op.frequencies),
-        .sinks = storage_.values(op.sinks),
-        .queries = matmul_.activations(queries_, rows(), op.math.q_heads * head_stride(op.math.head_dim)),
-        .output = storage_.buffers[op.output]};
-    Launcher& launcher = gpu_.launcher();
-    if (plain() || step_.view.prompts != 0) prepare_heads(launcher, attention, plain());
-    if (plain()) return attend_plain(launcher, attention);
-    if (step_.view.decoding != 0) {
-      attend_decode(launcher, attention, matmul_.partial_sums(), attention_counters_);
-    }
-    if (step_.view.prompts != 0) attend_prefill(launcher, attention);
-  }
-
+  void run(const AttentionOp& op) { mixers_.run(op, step_.view); }
+  void run(const LatentAttentionOp& op) { mixers_.run(op, step_.view); }
+  void run(const RecurrentOp& op) { mixers_.run(op, step_.view); }
   void run(const MoeOp& op) { moe_.run(op, expert_sets_.at(&op), storage_, step_); }
+
+  void run(const MeanSquareOp& op) {
+    const Rows& means = storage_.buffers[op.means];
+    check(cudaMemsetAsync(means.data, 0, means.at(rows(), 0) - means.data, gpu_.stream()), "clearing sums");
+    for (const NormSpan& span : op.spans) sum_squares(gpu_.launcher(), span_norm(span, op.values, op.means), rows());
+  }
+
+  void run(const NormOp& op) {
+    for (const NormSpan& span : op.spans) normalize_rows(gpu_.launcher(), span_norm(span, op.values, op.means), rows());
+  }
 
   void run(const AddOp& op) {
     const int run_width = op.norm ? op.norm_width : op.width;
     add_rows(gpu_.launcher(),
              {storage_.buffers[op.input], storage_.norm(op.norm), op.width, run_width, storage_.buffers[op.output],
-              op.accumulate, storage_.values(op.scale)},
+              op.accumulate, storage_.values(op.scale), op.factor},
              rows());
   }
 
@@ -187,6 +182,15 @@ class CudaExecutable final : public Executable {
   bool plain() const { return device_.precision == Precision::float32; }
   int rows() const { return step_.view.rows; }
 
+  SpanNorm span_norm(const NormSpan& span, BufferRef values, BufferRef means) const {
+    return {storage_.buffers[values].from_column(span.first),
+            span.run,
+            span.runs,
+            storage_.norm(span.norm),
+            means == kAbsent ? Rows{} : storage_.buffers[means].from_column(span.mean_column),
+            span.share};
+  }
+
   void copy_rows(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t bytes, size_t count) {
     check(cudaMemcpy2DAsync(to, to_pitch, from, from_pitch, bytes, count, cudaMemcpyDefault, gpu_.stream()),
           "copying rows");
@@ -211,9 +215,7 @@ class CudaExecutable final : public Executable {
   Matmul matmul_{gpu_, device_.precision, sizes_};
   Moe moe_{gpu_, device_.precision, matmul_, sizes_};
   Sampler sampler_{gpu_, device_.all_reduce, limits_.output_rows, sizes_};
-  ScratchArea queries_{gpu_, sizes_.queries};
-  uint32_t* attention_counters_ =
-      reinterpret_cast<uint32_t*>(gpu_.allocate_zeros(kAttentionCounters * sizeof(uint32_t)));
+  Mixers mixers_{gpu_, device_.precision, program_, storage_, matmul_, sizes_};
   std::vector<std::function<void()>> ops_;
   Graphs graphs_;
   UploadedStep step_;

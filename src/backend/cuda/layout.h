@@ -122,10 +122,11 @@ constexpr uint32_t extract_code(CodeKind codes, const FragmentPlace& place, uint
 // Elements from one row of a buffer to the next: rows start on a chunk.
 constexpr int row_stride(int width) { return align_up(width, 8); }
 
-// A page is [kv head][key, value][slot][head_stride] elements. The padding of a written slot is zero.
+// A page is [kv head][key, value][slot][head_stride] elements, and a latent one has only keys. The padding of a written
+// slot is zero.
 constexpr int head_stride(int head_dim) { return align_up(head_dim, 16); }
-constexpr int64_t page_elements(int kv_heads, int head_dim) {
-  return int64_t{kv_heads} * 2 * kPageTokens * head_stride(head_dim);
+constexpr int64_t page_elements(const KvCache& cache) {
+  return int64_t{cache.rows_for_a_token()} * kPageTokens * head_stride(cache.head_dim);
 }
 
 }  // namespace nibble::cuda

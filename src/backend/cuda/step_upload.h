@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "backend/cuda/gpu.h"
-#include "backend/cuda/kernels/attention/attention.h"
+#include "backend/cuda/kernels/step_view.h"
 #include "backend/step.h"
 
 namespace nibble::cuda {

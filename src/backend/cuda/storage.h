@@ -28,6 +28,9 @@ struct Storage {
   std::vector<const float*> vectors;
   std::vector<Rows> buffers;
   std::vector<CacheView> caches;
+  std::byte* pool = nullptr;
+  PoolShape pool_shape;
+  int first_state_table = 0;
 
   const float* values(VectorRef ref) const { return ref == kAbsent ? nullptr : vectors[ref]; }
 

@@ -102,6 +102,11 @@ class TextWriter {
     for (size_t rank = 0; rank < memory.ranks.size() && memory.ranks.size() <= kMaxRanksListed; ++rank) {
       write_rank(memory.ranks.size() == 1 ? "" : fmt::format("rank {}: ", rank), memory.ranks[rank]);
     }
+    if (memory.layout.state_pages != 0) {
+      text_ +=
+          fmt::format("  of the cache, each sequence's recurrent state takes {}, and so does each snapshot for reuse\n",
+                      format_bytes(memory.ranks.front().cache / memory.pages * memory.layout.state_pages));
+    }
     if (memory.longest_context == 0) return;
     text_ += fmt::format("  longest context that fits: {} tokens{}\n", memory.longest_context,
                          memory.longest_context >= plan_.spec->max_context ? ", all that the model allows" : "");

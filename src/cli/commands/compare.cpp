@@ -34,7 +34,7 @@ class LogitReader {
     cache_.trim(pages_, first_position);
     cache_.extend(pages_, first_position + rows, step.copies);
     step.add_sequence(tokens, first_position);
-    pages_.add_to(step);
+    cache_.add_to(pages_, step);
     for (int row = 0; row < rows; ++row) step.output_rows.push_back(row);
     model_.forward(step);
     model_.sample({.rows = std::vector<SamplingRow>(rows, {.wants_logits = true})});

@@ -72,7 +72,8 @@ std::string part_of(const MatrixSpec& matrix) {
   const size_t dot = matrix.role.find('.');
   if (dot != std::string::npos) return matrix.role.substr(0, dot);
   if (matrix.layer == kAbsent) return "ends";
-  return matrix.role.size() == 6 && matrix.role.ends_with("_proj") ? "attention" : matrix.role;
+  return (matrix.role.size() == 6 && matrix.role.ends_with("_proj")) || matrix.role == "gate_proj" ? "attention"
+                                                                                                   : matrix.role;
 }
 
 void add_absences(const ModelSpec& spec, std::vector<PrecisionLine>& lines) {

@@ -59,12 +59,12 @@ inline constexpr auto kIgnoredFlags = std::to_array<VllmSettings>({
      "offload-backend= cpu-offload-params=... offload-params=... offload-num-in-group= offload-prefetch-step= "
      "max-num-inflight-kv-loads= max-async-kv-loads-per-step= sleep-mode-backend= sleep-mode-offload-cudagraph "
      "sleep-preserve-parameter-names=... enable-nccl-comm-suspend"},
-    {"nibble runs no recurrent layers",
+    {"nibble has its own recurrent kernels, and keeps their state in float32",
      "mamba-backend= mamba-prefill-backend= mamba-ssu-algorithm= mamba-cache-dtype= mamba-ssm-cache-dtype= "
      "mamba-cache-mode= mamba-block-size= mamba-cache-philox-rounds= enable-mamba-cache-stochastic-rounding "
      "enable-mamba-shared-prefix-checkpoint use-replayssm replayssm-buffer-len= gdn-prefill-backend= "
      "kda-prefill-backend= kda-decode-backend="},
-    {"nibble always reads safetensors, config.json and tokenizer.json",
+    {"nibble always reads safetensors, config.json and the checkpoint's tokenizer",
      "config-format= tokenizer-mode= ignore-patterns=... max-parallel-loading-workers= safetensors-load-strategy= "
      "safetensors-prefetch-num-threads= safetensors-prefetch-block-size= shuffle-safetensors-files "
      "model-loader-extra-config= use-tqdm-on-load release-weight-page-cache pt-load-map-location= "

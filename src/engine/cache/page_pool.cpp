@@ -40,6 +40,14 @@ void PagePool::publish(int32_t page, const PageKey& key) {
   if (published_.try_emplace(key, page).second) pages_[page].key = key;
 }
 
+void PagePool::forget(const PageKey& key) {
+  const std::optional<int32_t> page = find(key);
+  if (!page || pages_[*page].holders != 0) return;
+  idle_.erase(pages_[*page].place_in_idle);
+  published_.erase(key);
+  blank_.push_back(*page);
+}
+
 std::optional<int32_t> PagePool::find(const PageKey& key) const {
   const auto found = published_.find(key);
   return found == published_.end() ? std::nullopt : std::optional(found->second);

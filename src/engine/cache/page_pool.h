@@ -34,6 +34,8 @@ class PagePool {
   void release(int32_t page);
 
   void publish(int32_t page, const PageKey& key);
+  // Unless it is held, or already gone.
+  void forget(const PageKey& key);
   std::optional<int32_t> find(const PageKey& key) const;
 
  private:

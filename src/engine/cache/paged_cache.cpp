@@ -7,13 +7,9 @@
 namespace nibble {
 
 int64_t PageTables::held() const {
-  int64_t pages = 0;
+  int64_t pages = std::ssize(state.own);
   for (const Table& table : tables) pages += std::ssize(table.pages);
   return pages;
-}
-
-void PageTables::add_to(Step& step) const {
-  for (const Table& table : tables) step.add_table(table.first, table.pages);
 }
 
 PagedCache::PagedCache(CacheLayout layout, int pages, bool prefix_caching) : layout_(std::move(layout)), pool_(pages) {
@@ -34,26 +30,34 @@ void PagedCache::hash_pages(PageTables& own, std::span<const int32_t> tokens) {
 }
 
 // A prefix serves if each group has every page that the next position can see.
-int PagedCache::find_prefix(PageTables& own, std::span<const int32_t> tokens) {
-  if (!hasher_) return 0;
-  hash_pages(own, tokens);
-  int pages = static_cast<int>(tokens.size() / kPageTokens);
+int PagedCache::reusable_pages(const PageTables& own, int pages, bool with_state) const {
   for (int page = pages - 1; page >= 0; --page) {
+    if (with_state && page + 1 == pages && !states_.has_snapshot(own.keys[pages])) pages = page;
     for (size_t group = 0; group < own.tables.size() && page < pages; ++group) {
       if (page >= first_page(group, pages * kPageTokens) && !pool_.find({own.keys[page + 1], group})) pages = page;
     }
   }
-  return pages * kPageTokens;
+  return pages;
+}
+
+int PagedCache::find_prefix(PageTables& own, std::span<const int32_t> tokens) {
+  if (!hasher_) return 0;
+  hash_pages(own, tokens);
+  return reusable_pages(own, static_cast<int>(tokens.size() / kPageTokens), true) * kPageTokens;
 }
 
 int PagedCache::reuse_prefix(PageTables& own, std::span<const int32_t> tokens) {
   const int length = find_prefix(own, tokens);
   share(own, length, [&](size_t group, int page) { return *pool_.find({own.keys[page + 1], group}); });
+  if (!hasher_ || !states_.exists()) return length;
+  const int seen = own.tables.empty() ? 0 : reusable_pages(own, static_cast<int>(tokens.size() / kPageTokens), false);
+  states_.resume(own.state, own.keys, length, seen * kPageTokens);
   return length;
 }
 
-void PagedCache::fork(const PageTables& parent, int length, PageTables& own) {
+void PagedCache::fork(PageTables& parent, int length, PageTables& own) {
   own.keys = parent.keys;
+  if (length != 0) states_.fork(parent.state, own.state);
   share(own, length,
         [&](size_t group, int page) { return parent.tables[group].pages[page - parent.tables[group].first]; });
 }
@@ -81,6 +85,7 @@ void PagedCache::trim(PageTables& own, int position) {
 
 int PagedCache::extend(PageTables& own, int end, std::vector<PageCopy>& copies) {
   const auto has_room = [&] { return pool_.available() >= std::ssize(own.tables); };
+  if (!states_.allocate(own.state)) return 0;
   if (own.borrows_last) {
     if (!has_room()) return 0;
     for (PageTables::Table& table : own.tables) {
@@ -96,9 +101,15 @@ int PagedCache::extend(PageTables& own, int end, std::vector<PageCopy>& copies) 
   return std::min(end, own.end * kPageTokens);
 }
 
+void PagedCache::add_to(PageTables& own, Step& step) {
+  for (const PageTables::Table& table : own.tables) step.add_table(table.first, table.pages);
+  states_.add_to(own.state, step);
+}
+
 void PagedCache::publish(PageTables& own, std::span<const int32_t> computed) {
   if (!hasher_) return;
   hash_pages(own, computed);
+  states_.publish(own.state, own.keys);
   for (; own.published < std::ssize(computed) / kPageTokens; ++own.published) {
     for (size_t group = 0; group < own.tables.size(); ++group) {
       const PageTables::Table& table = own.tables[group];
@@ -111,6 +122,7 @@ void PagedCache::publish(PageTables& own, std::span<const int32_t> computed) {
 
 // Last first, so that a prefix is forgotten from its end.
 void PagedCache::release(PageTables& own) {
+  states_.release(own.state, own.keys);
   for (int page = own.end - 1; page >= 0; --page) {
     for (const PageTables::Table& table : own.tables) {
       if (page >= table.first) pool_.release(table.pages[page - table.first]);
@@ -127,11 +139,13 @@ int64_t PagedCache::pages_missing(const PageTables& own, int length) const {
 int64_t PagedCache::pages_held_only_by(std::span<const PageTables* const> holders) const {
   std::unordered_map<int32_t, int> shared;
   int64_t pages = 0;
+  const auto count = [&](const std::vector<int32_t>& held) {
+    pages += std::ranges::count_if(
+        held, [&](int32_t page) { return pool_.holders(page) == 1 || ++shared[page] == pool_.holders(page); });
+  };
   for (const PageTables* holder : holders) {
-    for (const PageTables::Table& table : holder->tables) {
-      pages += std::ranges::count_if(
-          table.pages, [&](int32_t page) { return pool_.holders(page) == 1 || ++shared[page] == pool_.holders(page); });
-    }
+    for (const PageTables::Table& table : holder->tables) count(table.pages);
+    for (const auto* held : {&holder->state.own, &holder->state.borrowed, &holder->state.unpublished}) count(*held);
   }
   return pages;
 }

@@ -8,7 +8,7 @@
 
 #include "backend/step.h"
 #include "base/function_ref.h"
-#include "engine/cache/page_pool.h"
+#include "engine/cache/state_cache.h"
 #include "plan/program/cache_layout.h"
 
 namespace nibble {
@@ -25,16 +25,17 @@ struct PageTables {
   bool borrows_last = false;    // that page is another sequence's too, and must be copied before it is written
   std::vector<PrefixKey> keys;  // the salt's, then one for each full page that has been hashed
   int published = 0;
+  StatePages state;
 
   int64_t held() const;
-  // For the step's last sequence.
-  void add_to(Step& step) const;
 };
 
 // Decides which pages hold which positions. A layer with a window keeps only the pages that it can still see.
 class PagedCache {
  public:
   PagedCache(CacheLayout layout, int pages, bool prefix_caching);
+  PagedCache(const PagedCache&) = delete;
+  PagedCache& operator=(const PagedCache&) = delete;
 
   PageTables new_tables(std::string_view salt);
 
@@ -43,12 +44,18 @@ class PagedCache {
   // Gives empty tables those pages, and returns the same.
   int reuse_prefix(PageTables& own, std::span<const int32_t> tokens);
   // Gives empty tables the first `length` positions of another sequence, which may end within a page.
-  void fork(const PageTables& parent, int length, PageTables& own);
+  void fork(PageTables& parent, int length, PageTables& own);
 
   // Gives up what this position and those after it cannot see.
   void trim(PageTables& own, int position);
   // Takes pages for the positions before `end`, as far as there are any, and returns how far that is.
   int extend(PageTables& own, int end, std::vector<PageCopy>& copies);
+  // Once every sequence of a step has been extended. Gives the end that this one may have.
+  int plan_snapshot(PageTables& own, int end, int prompt_length) {
+    return states_.plan_snapshot(own.state, own.keys, end, prompt_length);
+  }
+  // For the step's last sequence, once the step has taken all its pages.
+  void add_to(PageTables& own, Step& step);
   // Offers the full pages of these tokens to other sequences, from the next step on.
   void publish(PageTables& own, std::span<const int32_t> computed);
   void release(PageTables& own);
@@ -64,12 +71,15 @@ class PagedCache {
   int first_page(size_t group, int position) const {
     return layout_.groups[group].first_visible(position) / kPageTokens;
   }
+  // Of the first so many pages, how many can be reused.
+  int reusable_pages(const PageTables& own, int pages, bool with_state) const;
   void hash_pages(PageTables& own, std::span<const int32_t> tokens);
   // Fills empty tables with what position `length` can see.
   void share(PageTables& own, int length, FunctionRef<int32_t(size_t group, int page)> page_at);
 
   CacheLayout layout_;
   PagePool pool_;
+  StateCache states_{pool_, layout_.state_pages, layout_.groups.size()};
   std::optional<PrefixHasher> hasher_;  // none without prefix caching
 };
 

@@ -52,10 +52,9 @@ Rank::Terms Rank::agree(const Placement& placement, const MemoryOptions& options
 
 void Rank::load(Precision precision) {
   const DeviceCosts& costs = backend_->costs();
-  Program program =
-      lower(plan_, {index(), costs.column_multiple(), memory_.limits.context, precision == Precision::fast});
+  Program program = lower(plan_, {index(), &costs, memory_.limits.context, precision == Precision::fast});
   weights_.emplace(plan_, index(), program, *backend_, pool_);
-  backend_->allocate_pool(memory_.layout.place(program.caches, costs, memory_.pages));
+  backend_->allocate_pool(memory_.layout.place(program.caches, costs, memory_.pages, program.state));
   executable_ = backend_->compile(std::move(program), weights_->matrices(), memory_.limits);
 }
 

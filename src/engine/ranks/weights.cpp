@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "quant/encoding_choice.h"
+#include "quant/dense_source.h"
 #include "quant/random_source.h"
 #include "quant/repacker.h"
 
@@ -88,12 +88,14 @@ bool Weights::head_repeats_embedding() const {
 
 void Weights::prepare(Job& job, int column_multiple) const {
   const MatrixId id = job.matrix->source;
-  const QuantMatrix matrix = shard_[id].cut(plan_.binding->matrices[id][job.matrix->expert]);
+  const ProgramMatrix& part = *job.matrix;
+  const QuantMatrix matrix = cut_matrix(plan_.binding->matrices[id][part.expert], part.rows, part.cols);
   Transforms transforms;
   if (plan_.options.random_weights) {
-    const auto seed = static_cast<uint64_t>(int64_t{id} * kMaxExperts + job.matrix->expert);
-    job.source = std::make_unique<RandomSource>(planned_encoding(matrix, column_multiple), seed);
-    transforms = {.input = stand_in(matrix.cols), .output = stand_in(matrix.rows)};
+    job.source = std::make_unique<RandomSource>(part.encoding, int64_t{id} * kMaxExperts + part.expert);
+    if (part.has_transforms) transforms = {.input = stand_in(matrix.cols), .output = stand_in(matrix.rows)};
+  } else if (part.form != MatrixForm::packed) {
+    job.source = std::make_unique<DenseSource>(matrix, part.encoding, part.form == MatrixForm::transposed);
   } else {
     auto repacker = std::make_unique<Repacker>(matrix, column_multiple);
     job.bias = repacker->values().bias();
@@ -123,10 +125,17 @@ void Weights::load(std::vector<Job>& jobs, Backend& backend, ThreadPool& pool) {
 
 std::vector<float> Weights::read_vector(const ProgramVector& vector) const {
   const VectorSpec& spec = plan_.spec->vectors[vector.source];
-  std::vector<float> values = plan_.options.random_weights
-                                  ? std::vector<float>(vector.part.count, 1 - spec.offset)
-                                  : read_finite(plan_.binding->vectors[vector.source], vector.part);
-  for (float& value : values) value = (value + spec.offset) * spec.factor;
+  std::vector<float> values;
+  for (int tap = 0; tap < vector.taps; ++tap) {
+    for (const Range part : vector.parts) {
+      const Range own{part.first + tap, part.count / vector.taps};
+      for (const float value : plan_.options.random_weights
+                                   ? std::vector<float>(own.count, 1 - spec.offset)
+                                   : read_finite(plan_.binding->vectors[vector.source], own, vector.taps)) {
+        values.push_back((value + spec.offset) * spec.factor);
+      }
+    }
+  }
   return values;
 }
 

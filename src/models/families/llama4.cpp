@@ -12,7 +12,8 @@ AttentionSpec attention(SpecBuilder& builder, const Config& config, int n) {
   const bool rotates =
       builder.layer_entry(config["no_rope_layers"]).flag_or((n + 1) % config["no_rope_layer_interval"].size_or(4) != 0);
   const bool bias = config["attention_bias"].flag_or(false);
-  AttentionOptions options{.layer_type = builder.layer_type(false), .qkv_bias = bias, .output_bias = bias};
+  AttentionOptions options{
+      .layer_type = builder.layer_type(false), .qkv_bias = bias, .output_bias = bias, .rotates = rotates};
   if (!config["layer_types"] && rotates && config["attention_chunk_size"]) options.layer_type = kChunkedAttention;
   AttentionSpec spec = builder.attention(options);
   if (rotates) {
@@ -21,10 +22,9 @@ AttentionSpec attention(SpecBuilder& builder, const Config& config, int n) {
     if (config["use_qk_norm"].flag_or(true)) spec.q_norm = spec.k_norm = builder.weightless_norm();
     return spec;
   }
-  spec.math.rotary = {};
-  spec.rope = {};
   if (config["attn_temperature_tuning"].flag_or(true)) {
     spec.math.temperature_period = config["floor_scale"].size_or(8192);
+    spec.math.temperature_offset = 1;
     spec.math.temperature_gain = static_cast<float>(config["attn_scale"].number_or(0.1));
   }
   return spec;

@@ -10,6 +10,7 @@ namespace nibble {
 namespace {
 
 constexpr double kMinFill = 0.94;
+constexpr int kBlocksInBarePage = 32;  // of a model without attention
 
 // Layers that agree in mask and size.
 struct Kind {
@@ -48,6 +49,7 @@ int64_t choose_page_bytes(const std::vector<Kind>& kinds) {
 }  // namespace
 
 CacheLayout lay_out_caches(std::span<const KvCache> caches, const DeviceCosts& costs) {
+  if (caches.empty()) return {};
   std::vector<Kind> kinds;
   for (CacheRef index = 0; index < std::ssize(caches); ++index) {
     const Kind own{caches[index].mask, costs.page_bytes(caches[index])};
@@ -79,8 +81,9 @@ CacheLayout lay_out_caches(std::span<const KvCache> caches, const DeviceCosts& c
   return layout;
 }
 
-PoolShape CacheLayout::place(std::span<KvCache> caches, const DeviceCosts& costs, int pages) const {
-  PoolShape pool{pages, planes};
+PoolShape CacheLayout::place(std::span<KvCache> caches, const DeviceCosts& costs, int pages,
+                             const StateShape& state) const {
+  PoolShape pool{pages, planes, int64_t{state.block_bytes} * (caches.empty() ? kBlocksInBarePage : 1)};
   std::map<std::pair<int, int>, int64_t> slot_ends;
   for (size_t index = 0; index < caches.size(); ++index) {
     KvCache& cache = caches[index];
@@ -97,7 +100,7 @@ PoolShape CacheLayout::place(std::span<KvCache> caches, const DeviceCosts& costs
 
 int64_t CacheLayout::pages_held(int64_t length, int64_t step_tokens) const {
   const int64_t all = ceil_div(length, kPageTokens);
-  int64_t pages = 0;
+  int64_t pages = state_pages;
   for (const Mask& mask : groups) {
     // A window need not start on a page's border.
     const int64_t window = ceil_div(mask.span - 1 + step_tokens, kPageTokens) + 1;

@@ -12,6 +12,7 @@ namespace nibble {
 //
 // Layers with the same mask keep the same positions. They are dealt into groups that each fill about a page, and a
 // sequence has a page table for each group. So any page can serve a sliding window now, and full attention later.
+// A recurrent state is a fixed number of the same pages.
 struct CacheLayout {
   struct Place {
     int group = 0;
@@ -22,9 +23,13 @@ struct CacheLayout {
   std::vector<Mask> groups;
   std::vector<Place> places;  // by CacheRef
   int planes = 1;
+  int state_pages = 0;
+
+  // That a step has for each sequence.
+  int tables() const { return static_cast<int>(groups.size()) + (state_pages == 0 ? 0 : kStateTables); }
 
   // Tells one rank's caches where they lie.
-  PoolShape place(std::span<KvCache> caches, const DeviceCosts& costs, int pages) const;
+  PoolShape place(std::span<KvCache> caches, const DeviceCosts& costs, int pages, const StateShape& state = {}) const;
 
   // The most pages that a sequence holds when it has `length` tokens and advances by at most `step_tokens`.
   int64_t pages_held(int64_t length, int64_t step_tokens = 1) const;

@@ -14,6 +14,8 @@ class DeviceCosts {
 
   // Encoding::cols must be a multiple of this.
   virtual int column_multiple() const = 0;
+  // What a matrix that cannot stay packed is decoded to.
+  virtual CodeKind decoded_codes() const = 0;
   virtual int64_t matrix_bytes(const Encoding& encoding) const = 0;
   // For kPageTokens positions of one layer.
   virtual int64_t page_bytes(const KvCache& cache) const = 0;

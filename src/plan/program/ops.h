@@ -44,6 +44,7 @@ struct ProjectOp {
 };
 
 // output = activation(gate x) * (up x), with x = norm(input). The two may differ in encoding and column order.
+// Without a gate, `up` serves as both, which makes relu ReLU squared.
 struct GatedOp {
   static constexpr std::string_view kName = "gated projection";
   BufferRef input = kAbsent;
@@ -69,7 +70,70 @@ struct AttentionOp {
   BufferRef output = kAbsent;
 };
 
+// Latent attention in the absorbed form. It normalizes c, rotates r and the queries, and caches (c, r).
+struct LatentAttentionOp {
+  static constexpr std::string_view kName = "latent attention";
+  BufferRef queries = kAbsent;
+  BufferRef latents = kAbsent;
+  int first_latent = 0;  // the column at which c and r start
+  LatentMath math;
+  Norm norm;
+  VectorRef frequencies = kAbsent;
+  // For each head, dense and with no bias or transforms: Wk transposed, and Wv.
+  std::vector<MatrixRef> key_ups;
+  std::vector<MatrixRef> value_ups;
+  CacheRef cache = kAbsent;
+  BufferRef output = kAbsent;
+};
+
+// Advances each sequence's state by its rows. state_layout.h says what that holds.
+struct RecurrentOp {
+  static constexpr std::string_view kName = "recurrent layer";
+  BufferRef projected = kAbsent;
+  BufferRef gates = kAbsent;  // float32
+  RecurrentMath math;
+  VectorRef filters = kAbsent;      // [taps, channels], the channels being q, k, v
+  VectorRef filter_bias = kAbsent;  // or none
+  VectorRef log_rates = kAbsent;
+  VectorRef step_bias = kAbsent;
+  VectorRef skips = kAbsent;  // Mamba's
+  std::optional<Norm> norm;   // a delta net's, over one head
+  int first_block = 0;
+  BufferRef output = kAbsent;
+};
+
+// Consecutive runs of columns, each with an RMSNorm of its own. The weight covers them all.
+struct NormSpan {
+  int first = 0;
+  int run = 0;
+  int runs = 1;
+  Norm norm;
+  // For a single run, of which other ranks hold parts or copies: where its mean square is summed, and what the squares
+  // of this part count for.
+  int mean_column = 0;
+  float share = 0;
+};
+
+inline constexpr int kMaxNormSpans = 2;
+
+// Fills a float32 buffer with this rank's shares of the spans' mean squares, and zeros.
+struct MeanSquareOp {
+  static constexpr std::string_view kName = "mean square";
+  BufferRef values = kAbsent;
+  std::vector<NormSpan> spans;
+  BufferRef means = kAbsent;
+};
+
+// Normalizes the spans in place, by their own mean squares unless those are given.
+struct NormOp {
+  static constexpr std::string_view kName = "norm";
+  BufferRef values = kAbsent;
+  std::vector<NormSpan> spans;
+  BufferRef means = kAbsent;
+};
+
 // Experts of one layer may differ from one another in width, and any two matrices in encoding and column order.
+// All of them have a gate, or none.
 struct Expert {
   MatrixRef gate = kAbsent;
   MatrixRef up = kAbsent;
@@ -87,15 +151,17 @@ struct MoeOp {
   RouterMath router;
   VectorRef selection_bias = kAbsent;
   VectorRef expert_factors = kAbsent;
-  // One that lives on other ranks is empty: it can be chosen, and adds nothing here.
+  // One on other ranks is empty, and adds nothing here. One beyond the router's is always chosen, with weight 1.
   std::vector<std::optional<Expert>> experts;
   Activation activation = Activation::silu;
   BufferRef output = kAbsent;
   bool accumulate = false;
+  // Or a float32 buffer that is added too, times the sigmoid of the logit after the experts'.
+  BufferRef shared = kAbsent;
 };
 
-// output = ((accumulate ? output : 0) + norm(input)) * scale, between float32 buffers. The norm treats each run of
-// `norm_width` columns alone, with the same weight.
+// output = ((accumulate ? output : 0) + norm(input) * factor) * scale, between float32 buffers. The norm treats each
+// run of `norm_width` columns alone, with the same weight.
 struct AddOp {
   static constexpr std::string_view kName = "residual add";
   BufferRef input = kAbsent;
@@ -105,6 +171,7 @@ struct AddOp {
   BufferRef output = kAbsent;
   bool accumulate = true;
   VectorRef scale = kAbsent;  // of one value
+  float factor = 1;
 };
 
 // values = activation(values) * factors[first_factor...], between float32 buffers
@@ -135,6 +202,7 @@ struct LogitsOp {
   int vocab = 0;        // of all the ranks together
 };
 
-using Op = std::variant<EmbedOp, ProjectOp, GatedOp, AttentionOp, MoeOp, AddOp, ModulateOp, AllReduceOp, LogitsOp>;
+using Op = std::variant<EmbedOp, ProjectOp, GatedOp, AttentionOp, LatentAttentionOp, RecurrentOp, MoeOp, MeanSquareOp,
+                        NormOp, AddOp, ModulateOp, AllReduceOp, LogitsOp>;
 
 }  // namespace nibble

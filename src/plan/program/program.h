@@ -3,8 +3,10 @@
 #include <cstdint>
 #include <vector>
 
+#include "base/numbers.h"
 #include "base/range.h"
 #include "plan/program/ops.h"
+#include "plan/program/state_layout.h"
 #include "quant/encoding.h"
 
 // What one rank computes in a step, as plain data. It comes from headers alone; loading fills in the values that are
@@ -20,18 +22,28 @@ struct BufferShape {
   bool float32 = false;
 };
 
-// This rank's part of one of a spec's matrices.
+enum class MatrixForm : uint8_t {
+  packed,
+  decoded,     // dense, with its transforms folded in
+  transposed,  // likewise
+};
+
+// A part of one of a spec's matrices.
 struct ProgramMatrix {
   Encoding encoding;  // as planned, and once loaded, as it turned out
   bool has_transforms = false;
   int source = kAbsent;
   int expert = 0;
+  Range rows;
+  Range cols;
+  MatrixForm form = MatrixForm::packed;
 };
 
 struct ProgramVector {
   std::vector<float> values;  // loaded, if it has a source
   int source = kAbsent;       // one of a spec's vectors
-  Range part;
+  std::vector<Range> parts;   // of it, joined
+  int taps = 1;               // stored [channels, taps], it is loaded as [taps, channels]
 };
 
 // One layer's keys and values.
@@ -48,8 +60,10 @@ struct KvCache {
   int group = 0;  // which of a sequence's page tables it follows
   int parts = 1;  // a wide layer's heads are dealt into so many consecutive groups
   int plane = 0;
-  int64_t offset = 0;  // within a slot
+  int64_t offset = 0;   // within a slot
+  int latent_rank = 0;  // if not 0, so many leading values of a key are its value, which is not stored again
 
+  constexpr int rows_for_a_token() const { return latent_rank == 0 ? 2 * kv_heads : kv_heads; }
   constexpr int part_heads() const { return (kv_heads + parts - 1) / parts; }
 };
 
@@ -58,6 +72,7 @@ struct Program {
   std::vector<ProgramMatrix> matrices;
   std::vector<ProgramVector> vectors;
   std::vector<KvCache> caches;
+  StateShape state;
   std::vector<Op> ops;
 };
 
@@ -67,10 +82,21 @@ struct PoolShape {
   int planes = 1;
   int64_t slot_bytes = 0;
 
-  int64_t plane_bytes() const { return pages * slot_bytes; }
+  constexpr int64_t plane_bytes() const { return pages * slot_bytes; }
   int64_t bytes() const { return planes * plane_bytes(); }
   // Of its part of page 0. That of each further page comes slot_bytes later.
   int64_t offset_of(const KvCache& cache) const { return cache.plane * plane_bytes() + cache.offset; }
+
+  // Of a block of the recurrent state that has these pages.
+  constexpr int64_t offset_of(const int32_t* state_pages, int block, int block_bytes) const {
+    const int per_slot = static_cast<int>(slot_bytes) / block_bytes;
+    const int slot = block / per_slot;
+    return slot % planes * plane_bytes() + state_pages[slot / planes] * slot_bytes +
+           int64_t{block % per_slot} * block_bytes;
+  }
+  int pages_for(const StateShape& state) const {
+    return state.blocks == 0 ? 0 : static_cast<int>(ceil_div(state.blocks, slot_bytes / state.block_bytes * planes));
+  }
 };
 
 // The most that any step holds.
@@ -79,7 +105,7 @@ struct StepLimits {
   int sequences = 0;
   int output_rows = 0;
   int context = 0;
-  int cache_groups = 0;
+  int cache_groups = 0;       // the tables that each sequence has
   int64_t table_entries = 0;  // in all its page tables
 };
 

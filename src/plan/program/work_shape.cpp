@@ -20,7 +20,9 @@ WorkShape work_shape(const Program& program) {
     raise(work.product_cols, matrix.encoding.cols);
     work.transforms = work.transforms || matrix.has_transforms;
   }
-  const auto encoding = [&](MatrixRef matrix) { return program.matrices[matrix].encoding; };
+  const auto encoding = [&](MatrixRef matrix) {
+    return matrix == kAbsent ? Encoding{} : program.matrices[matrix].encoding;
+  };
   const Overloaded measure{
       [&](const ProjectOp& op) {
         int64_t rows = 0;
@@ -30,13 +32,15 @@ WorkShape work_shape(const Program& program) {
       [&](const GatedOp& op) { raise(work.product_rows, encoding(op.gate).rows + encoding(op.up).rows); },
       [&](const AttentionOp& op) {
         raise(work.q_heads, op.math.q_heads);
-        raise(work.q_width, op.math.q_width());
+        raise(work.q_width, op.math.output_width());
         raise(work.head_dim, op.math.head_dim);
       },
+      [&](const LatentAttentionOp& op) { work.latent = op.math; },
+      [&](const RecurrentOp& op) { work.recurrent = op.math; },
       [&](const MoeOp& op) {
         raise(work.hidden, op.width);
         raise(work.experts, op.router.experts);
-        raise(work.top_k, op.router.top_k);
+        raise(work.top_k, op.router.top_k + std::ssize(op.experts) - op.router.experts);
         for (const std::optional<Expert>& expert : op.experts) {
           if (!expert) continue;
           // A rotation of their output can make the first two wider than the down projection's input.

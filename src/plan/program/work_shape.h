@@ -17,6 +17,8 @@ struct WorkShape {
   int q_heads = 0;
   int q_width = 0;
   int head_dim = 0;
+  LatentMath latent;        // of no heads, if there is no such op
+  RecurrentMath recurrent;  // likewise
   // These are 0 in a dense model.
   int experts = 0;
   int top_k = 0;

@@ -41,6 +41,7 @@ NIBBLE_INLINE Floats combine(Activation activation, Floats gate, Floats up) {
   switch (activation) {
     case Activation::silu: return times_sigmoid(gate, gate) * up;
     case Activation::gelu_tanh: return times_sigmoid(gate, kGeluSlope * gate * (1.0F + kGeluCubic * gate * gate)) * up;
+    case Activation::relu: return larger(Floats{}, gate) * up;
     case Activation::clamped_swish: break;
   }
   gate = smaller(splat(kSwishLimit), gate);

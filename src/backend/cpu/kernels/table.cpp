@@ -2,6 +2,7 @@
 #include "backend/cpu/kernels/attention.h"
 #include "backend/cpu/kernels/dense_product.h"
 #include "backend/cpu/kernels/float_product.h"
+#include "backend/cpu/kernels/recurrent.h"
 #include "backend/cpu/kernels/rows.h"
 
 #ifdef NIBBLE_INTEGER_DOTS
@@ -92,6 +93,9 @@ extern constinit const Kernels kKernels = {
 #endif
     .widen_row = widen_row,
     .attend = attend,
+    .convolve = convolve,
+    .recur = recur,
+    .recur_chunk = recur_chunk,
     .sum_squares = sum_squares,
     .activate = activate,
     .exponentiate = exponentiate,

@@ -2,31 +2,17 @@
 
 #include <vector>
 
-#include "backend/cpu/context.h"
+#include "backend/cpu/ops/kv_cache.h"
 
 namespace nibble::cpu {
-
-// A KvCache in the pool.
-struct CpuCache {
-  CpuCache(const Context& context, CacheRef cache);
-
-  static int64_t page_bytes(const KvCache& cache, Precision precision);
-
-  HeadPages head(const Step& step, const StepSequence& sequence, int kv_head) const;
-
-  const KvCache& spec;
-  CacheType type;
-  int padded_dim;
-  int64_t head_bytes;  // within a page
-  int64_t page_stride;
-  std::byte* data;
-};
 
 class Attention {
  public:
   explicit Attention(const Context& context);
 
   void run(const AttentionOp& op, const Step& step);
+  // Once the cache is written: replaces rows of scaled and rotated queries with their results.
+  void attend_in_place(const AttentionOp& op, const Step& step, float* rows, int64_t stride);
 
   static int64_t scratch_bytes(const WorkShape& work);
 
@@ -54,7 +40,8 @@ class Attention {
 
   const Context& context_;
   const Step* step_ = nullptr;
-  std::vector<const StepSequence*> row_sequences_;
+  float* rows_ = nullptr;
+  int64_t stride_ = 0;
   std::vector<Task> tasks_;
   std::vector<Partial> partials_;
   Memory partial_memory_;

@@ -190,9 +190,11 @@ void Matmul::run_task(const Job& job, int64_t task) const {
   for (int first = start; first < end; first += kBatchRows) {
     const int count = std::min(kBatchRows, end - first);
     multiply(matrix, operands_[job.operand], slabs, first, count, values.data());
-    if (product.up != nullptr) multiply(*product.up, operands_[job.up_operand], slabs, first, count, ups.data());
+    const bool paired = product.up != nullptr && product.up != &matrix;
+    if (paired) multiply(*product.up, operands_[job.up_operand], slabs, first, count, ups.data());
     for_each_result(matrix, slabs, count, [&](int64_t at, int64_t row, int64_t col, int64_t width) {
-      emit(product, &values[at], &ups[at], width, product.output + (first + row) * product.stride + col);
+      emit(product, &values[at], paired ? &ups[at] : &values[at], width,
+           product.output + (first + row) * product.stride + col);
     });
   }
 }

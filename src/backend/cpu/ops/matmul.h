@@ -21,7 +21,7 @@ struct InputRows {
   const float* factors = nullptr;  // or none
 };
 
-// output (+)= matrix x, or activation(matrix x) * (up x)
+// output (+)= matrix x, or activation(matrix x) * (up x). The two may be one matrix.
 struct Product {
   InputRows input;
   const CpuMatrix* matrix = nullptr;
@@ -30,6 +30,11 @@ struct Product {
   float* output = nullptr;
   int64_t stride = 0;
   bool accumulate = false;
+
+  static Product gated(const InputRows& input, const CpuMatrix* gate, const CpuMatrix* up, Activation activation,
+                       float* output, int64_t stride) {
+    return {input, gate == nullptr ? up : gate, up, activation, output, stride};
+  }
 };
 
 // Runs a batch of independent products as two parallel jobs: one prepares the inputs and one multiplies.

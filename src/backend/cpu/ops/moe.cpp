@@ -33,6 +33,23 @@ std::array<int32_t, kMaxTopK + 1> highest(const PerExpert& ranks, int count, int
   return chosen;
 }
 
+int choices_of(const MoeOp& op) { return op.router.top_k + static_cast<int>(op.experts.size()) - op.router.experts; }
+
+void keep_best_groups(const RouterMath& router, PerExpert& ranks) {
+  const int size = router.group_size();
+  PerExpert sorted = ranks;
+  PerExpert merits;
+  for (int group = 0; group < router.groups; ++group) {
+    float* own = &sorted[size_t{1} * group * size];
+    std::partial_sort(own, own + 2, own + size, std::greater());
+    merits[group] = own[0] + own[1];
+  }
+  const auto order = highest(merits, router.groups, router.groups);
+  for (int place = router.top_groups; place < router.groups; ++place) {
+    std::fill_n(&ranks[size_t{1} * order[place] * size], size, -std::numeric_limits<float>::infinity());
+  }
+}
+
 }  // namespace
 
 int64_t Moe::scratch_bytes(const WorkShape& work, const StepLimits& limits) {
@@ -43,8 +60,8 @@ int64_t Moe::scratch_bytes(const WorkShape& work, const StepLimits& limits) {
 }
 
 void Moe::run(const MoeOp& op, int rows) {
-  const int top_k = op.router.top_k;
-  choices_.resize(static_cast<size_t>(rows) * top_k);
+  const int top_k = choices_of(op);
+  choices_.assign(static_cast<size_t>(rows) * top_k, {op.router.experts, 1});
   context_.for_each(rows, int64_t{16} * op.router.experts, [&](int64_t row, int) {
     route(op, context_.row(op.router_logits, row), &choices_[row * top_k]);
     if (!op.accumulate) std::fill_n(context_.row(op.output, row), op.width, 0.0F);
@@ -62,6 +79,13 @@ void Moe::run(const MoeOp& op, int rows) {
   for (int first = 0; first < count; first += kMaxRows) {
     run_wave(op, inputs, first, std::min(kMaxRows, count - first));
   }
+  if (op.shared == kAbsent) return;
+  context_.for_each(rows, op.width, [&](int64_t row, int) {
+    const float weight = sigmoid(context_.row(op.router_logits, row)[op.router.experts]);
+    const float* shared = context_.row(op.shared, row);
+    float* output = context_.row(op.output, row);
+    for (int col = 0; col < op.width; ++col) output[col] += weight * shared[col];
+  });
 }
 
 void Moe::route(const MoeOp& op, const float* logits, Choice* choices) const {
@@ -73,6 +97,7 @@ void Moe::route(const MoeOp& op, const float* logits, Choice* choices) const {
   if (const float* bias = context_.values(op.selection_bias)) {
     for (int expert = 0; expert < router.experts; ++expert) ranks[expert] = scores[expert] + bias[expert];
   }
+  if (router.groups > 1) keep_best_groups(router, ranks);
   const auto chosen = highest(ranks, router.experts, router.top_k);
   float total = 0;
   for (int place = 0; place < router.top_k; ++place) total += scores[chosen[place]];
@@ -96,7 +121,7 @@ void Moe::sort_by_expert(const MoeOp& op) {
     if (!present(choice)) continue;
     const int32_t place = starts_[choice.expert]++;
     experts_[place] = choice.expert;
-    rows_[place] = static_cast<int32_t>(index / op.router.top_k);
+    rows_[place] = static_cast<int32_t>(index / choices_of(op));
     weights_[place] = choice.weight;
   }
 }
@@ -105,7 +130,7 @@ void Moe::run_wave(const MoeOp& op, const float* inputs, int first, int count) {
   const int64_t width = op.width;
   int64_t widest = 0;
   for (const int32_t expert : std::span(experts_).subspan(first, count)) {
-    widest = std::max(widest, context_.matrix(op.experts[expert]->gate)->output_width());
+    widest = std::max(widest, context_.matrix(op.experts[expert]->up)->output_width());
   }
   auto* activated = activated_.fit<float>(count * widest);
   auto* results = results_.fit<float>(count * width);
@@ -121,7 +146,8 @@ void Moe::run_wave(const MoeOp& op, const float* inputs, int first, int count) {
                              .picks = &rows_[first + start],
                              .factors = op.router.weighs_input ? &weights_[first + start] : nullptr};
     float* middle = activated + start * widest;
-    gated_.push_back({input, context_.matrix(expert.gate), context_.matrix(expert.up), op.activation, middle, widest});
+    gated_.push_back(
+        Product::gated(input, context_.matrix(expert.gate), context_.matrix(expert.up), op.activation, middle, widest));
     downs_.push_back({.input = {middle, widest, end - start},
                       .matrix = context_.matrix(expert.down),
                       .output = results + start * width,

@@ -121,6 +121,12 @@ __device__ __forceinline__ float warp_sum(float value) {
   return value;
 }
 
+// Over the four lanes that share a row of the tensor cores' sums.
+__device__ __forceinline__ float quad_sum(float value) {
+  value += __shfl_xor_sync(kAllLanes, value, 1);
+  return value + __shfl_xor_sync(kAllLanes, value, 2);
+}
+
 __device__ __forceinline__ float warp_max(float value) {
 #pragma unroll
   for (int distance = kWarpLanes / 2; distance > 0; distance /= 2) {

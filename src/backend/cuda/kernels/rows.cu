@@ -51,13 +51,41 @@ __global__ void __launch_bounds__(kMaxAddThreads, 2) add_kernel(const __grid_con
     weighted[i] *= value;
   }
   for (int col = column(kHeld); col < width; col += block_threads()) squares += input[col] * input[col];
-  const float factor = args.norm.enabled ? norm_factor(args.norm, block_sum(squares), width) : 1;
+  const float factor = (args.norm.enabled ? norm_factor(args.norm, block_sum(squares), width) : 1) * args.factor;
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
     if (column(i) < width) output[column(i)] = (old[i] + weighted[i] * factor) * scale;
   }
   for (int col = column(kHeld); col < width; col += block_threads()) {
     output[col] = ((args.accumulate ? output[col] : 0) + input[col] * norm_weight(args.norm, col) * factor) * scale;
+  }
+}
+
+// The block's run of the block's row.
+__device__ __forceinline__ float run_squares(const SpanNorm& span) {
+  float squares = 0;
+#pragma unroll 4
+  for (int col = thread_index(); col < span.run; col += kThreads) {
+    const float value = load(span.values, static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.y) * span.run + col);
+    squares += value * value;
+  }
+  return block_sum(squares);
+}
+
+__global__ void __launch_bounds__(kThreads) sum_squares_kernel(const __grid_constant__ SpanNorm span) {
+  begin_kernel();
+  const float squares = run_squares(span);
+  if (thread_index() == 0) store(span.means, static_cast<int>(blockIdx.x), 0, squares * span.share);
+}
+
+__global__ void __launch_bounds__(kThreads) normalize_kernel(const __grid_constant__ SpanNorm span) {
+  begin_kernel();
+  const int row = static_cast<int>(blockIdx.x);
+  const int first = static_cast<int>(blockIdx.y) * span.run;
+  const float factor = span.means.data == nullptr ? norm_factor(span.norm, run_squares(span), span.run)
+                                                  : norm_factor(span.norm, load(span.means, row, 0), 1);
+  for (int col = first + thread_index(); col < first + span.run; col += kThreads) {
+    store(span.values, row, col, load(span.values, row, col) * factor * norm_weight(span.norm, col));
   }
 }
 
@@ -86,6 +114,14 @@ void embed_rows(Launcher& launcher, const Embedding& embedding, int rows) {
 void add_rows(Launcher& launcher, const Addition& addition, int rows) {
   const int threads = std::min(align_up(divide_up(addition.run_width, 4), kWarpLanes), int{kMaxAddThreads});
   launcher.launch(add_kernel, {dim3(rows, divide_up(addition.width, addition.run_width)), threads}, addition);
+}
+
+void sum_squares(Launcher& launcher, const SpanNorm& span, int rows) {
+  launcher.launch(sum_squares_kernel, {dim3(rows), kThreads}, span);
+}
+
+void normalize_rows(Launcher& launcher, const SpanNorm& span, int rows) {
+  launcher.launch(normalize_kernel, {dim3(rows, span.runs), kThreads}, span);
 }
 
 void modulate_rows(Launcher& launcher, const Modulation& modulation, int rows) {

@@ -24,6 +24,17 @@ struct Addition {
   Rows output;
   bool accumulate = false;
   const float* scale = nullptr;  // or none
+  float factor = 1;
+};
+
+// One NormSpan.
+struct SpanNorm {
+  Rows values;  // from its first column
+  int run = 0;
+  int runs = 0;
+  NormView norm;
+  Rows means;  // from its own column, or none
+  float share = 0;
 };
 
 struct Modulation {
@@ -43,6 +54,8 @@ struct PlaneCopy {
 
 void embed_rows(Launcher& launcher, const Embedding& embedding, int rows);
 void add_rows(Launcher& launcher, const Addition& addition, int rows);
+void sum_squares(Launcher& launcher, const SpanNorm& span, int rows);
+void normalize_rows(Launcher& launcher, const SpanNorm& span, int rows);
 void modulate_rows(Launcher& launcher, const Modulation& modulation, int rows);
 void copy_planes(Launcher& launcher, const PlaneCopy& copy, int planes);
 

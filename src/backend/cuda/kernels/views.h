@@ -73,6 +73,7 @@ constexpr Gating gating_of(Activation activation) {
   switch (activation) {
     case Activation::gelu_tanh: return {.linear = kGeluSlope, .cubic = kGeluSlope * kGeluCubic};
     case Activation::clamped_swish: return {.linear = kSwishSlope, .offset = 1, .limit = kSwishLimit};
+    case Activation::relu: return {.linear = 1e30F};
     case Activation::silu: break;
   }
   return {};

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "backend/cuda/kernels/rows.h"
+
 namespace nibble::cuda {
 namespace {
 
@@ -48,9 +50,14 @@ void Matmul::side_by_side(const Task& task, std::span<const Operand* const> oper
   }
 }
 
-void Matmul::gated(Task task, const Operand& gate, const Operand& up, bool paired) {
-  if (paired) return launch(task, std::array{&gate, &up}, 0, true);
-  launch(task, std::array{&gate}, 0, false);
+void Matmul::gated(Task task, const Operand* gate, const Operand& up, bool paired) {
+  if (gate == nullptr) {
+    launch(task, std::array{&up}, 0, false);
+    return modulate_rows(gpu_.launcher(), {task.output.rows, task.output.rows, up.output_width, task.output.gating},
+                         task.rows);
+  }
+  if (paired) return launch(task, std::array{gate, &up}, 0, true);
+  launch(task, std::array{gate}, 0, false);
   task.output.mode = OutputMode::gate;
   launch(task, std::array{&up}, 0, false);
 }

@@ -31,7 +31,8 @@ class Matmul {
   const PartialSums& partial_sums() const { return partial_sums_; }
 
   void side_by_side(const Task& task, std::span<const Operand* const> operands);
-  void gated(Task task, const Operand& gate, const Operand& up, bool paired);
+  // Without a gate, `up` serves as both.
+  void gated(Task task, const Operand* gate, const Operand& up, bool paired);
 
   // Says that the routing is being written anew.
   void unsettle_routing() { routing_settled_ = false; }

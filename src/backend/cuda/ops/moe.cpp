@@ -31,7 +31,8 @@ ExpertSet::ExpertSet(Gpu& gpu, const Storage& storage, const MoeOp& op) {
     const std::optional<Expert>& expert = op.experts[index];
     some_absent |= !expert;
     if (!expert) continue;
-    const std::array own = {storage.matrices[expert->gate], storage.matrices[expert->up],
+    gated = expert->gate != kAbsent;
+    const std::array own = {storage.matrices[gated ? expert->gate : expert->up], storage.matrices[expert->up],
                             storage.matrices[expert->down]};
     pairs &= can_pair(*own[0], *own[1]);
     for (size_t role = 0; role < operands.size(); ++role) {
@@ -69,7 +70,9 @@ int Moe::choose_tile_rows(const ExpertSet& set, const RouterMath& router, int to
 void Moe::run(const MoeOp& op, const ExpertSet& set, const Storage& storage, const UploadedStep& step) {
   const int token_count = step.view.rows;
   const RouterMath& router = op.router;
-  const int rows = token_count * router.top_k;
+  const auto experts = static_cast<int>(op.experts.size());
+  const int choices = router.top_k + experts - router.experts;
+  const int rows = token_count * choices;
   const int64_t count = rows;
   auto* words = reinterpret_cast<int32_t*>(routing_.take((6 * count + 1) * 4));
   auto* weights = reinterpret_cast<float*>(words + count);
@@ -83,6 +86,7 @@ void Moe::run(const MoeOp& op, const ExpertSet& set, const Storage& storage, con
                                    .some_absent = set.some_absent,
                                    .live_rows = step.live_rows,
                                    .token_count = token_count,
+                                   .choices = choices,
                                    .expert_of_row = routing.expert_of_row,
                                    .weight_of_row = weights});
 
@@ -93,15 +97,15 @@ void Moe::run(const MoeOp& op, const ExpertSet& set, const Storage& storage, con
       routing.sorted_rows = words + 2 * count;
       routing.tiles = reinterpret_cast<RowTile*>(words + 3 * count);
       routing.tile_count = words + 6 * count;
-      routing.most_tiles = std::min(rows, rows / routing.tile_rows + router.experts);
-      group_rows(gpu_.launcher(), routing, rows, router.experts);
+      routing.most_tiles = std::min(rows, rows / routing.tile_rows + experts);
+      group_rows(gpu_.launcher(), routing, rows, experts);
     }
     const Rows hidden = matmul_.activations(hidden_, rows, set.gate.output_width);
-    const ProductInput input{.rows = storage.buffers[op.input], .norm = storage.norm(op.norm), .repeats = router.top_k};
+    const ProductInput input{.rows = storage.buffers[op.input], .norm = storage.norm(op.norm), .repeats = choices};
     const ProductOutput gated{
         .rows = hidden, .gating = gating_of(op.activation), .row_factors = router.weighs_input ? weights : nullptr};
-    matmul_.gated({input, gated, rows, routing}, set.gate, set.up, set.pairs);
-    if (router.top_k == 1 && router.weighs_input && op.accumulate) {
+    matmul_.gated({input, gated, rows, routing}, set.gated ? &set.gate : nullptr, set.up, set.pairs);
+    if (choices == 1 && router.weighs_input && op.accumulate && op.shared == kAbsent) {
       // A token's only row needs no weight and no sum.
       const ProductOutput output{storage.buffers[op.output], OutputMode::accumulate};
       return matmul_.side_by_side({{hidden}, output, rows, routing}, std::array{&set.down});
@@ -112,10 +116,12 @@ void Moe::run(const MoeOp& op, const ExpertSet& set, const Storage& storage, con
               {.expert_outputs = outputs,
                .expert_of_row = routing.expert_of_row,
                .weight_of_row = router.weighs_input ? nullptr : weights,
-               .top_k = router.top_k,
+               .top_k = choices,
                .width = op.width,
                .output = storage.buffers[op.output],
-               .accumulate = op.accumulate},
+               .accumulate = op.accumulate,
+               .shared = op.shared == kAbsent ? Rows{} : storage.buffers[op.shared],
+               .shared_logits = storage.buffers[op.router_logits].from_column(router.experts)},
               token_count);
 }
 

@@ -13,6 +13,7 @@ struct ExpertSet {
   Operand gate;
   Operand up;
   Operand down;
+  bool gated = true;
   bool pairs = true;  // every gate can share a launch with its up
   bool some_absent = false;
 };

@@ -4,29 +4,10 @@
 
 #include "backend/cuda/kernels/gemm/products.h"
 #include "backend/cuda/kernels/launcher.h"
+#include "backend/cuda/kernels/step_view.h"
 #include "backend/cuda/kernels/views.h"
 
 namespace nibble::cuda {
-
-struct SequenceView {
-  int32_t first_row = 0;
-  int32_t rows = 0;  // 0 if it only pads the step
-  int32_t first_position = 0;
-  int32_t prompt_rows_before = 0;
-};
-
-// A step's sequences: first those that decode one token, and then the prompts.
-struct StepView {
-  const SequenceView* sequences = nullptr;
-  const int32_t* sequence_of_row = nullptr;
-  // The page for position p is pages[table_starts[group * (decoding + prompts) + sequence] + p / kPageTokens].
-  const int32_t* table_starts = nullptr;
-  const int32_t* pages = nullptr;
-  int rows = 0;
-  int decoding = 0;
-  int prompts = 0;
-  int least_splits = 1;  // of a decoding sequence's keys; more if one is much longer than the rest
-};
 
 enum class CacheType : uint8_t { bf16, float32, fp8 };
 
@@ -39,6 +20,7 @@ struct CacheView {
   // These are 1 unless the type is fp8.
   float key_scale = 1;
   float value_scale = 1;
+  bool latent = false;  // a key's leading elements are its value
 };
 
 struct Attention {

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backend/cuda/kernels/attention/head_preparer.cuh"
+#include "backend/cuda/kernels/attention/partial.cuh"
 #include "backend/cuda/kernels/attention/tiles.cuh"
 
 // Split-KV attention (flash-decoding) for one new token of each sequence, from the projection to the output in one
@@ -113,8 +114,12 @@ __device__ __forceinline__ void prepare(const Attention& attention, const Task& 
 }
 
 __device__ __forceinline__ void warm_gates(const Attention& attention, const Task& task) {
-  if (attention.math.gate != OutputGate::per_head || thread_index() >= task.heads) return;
-  warm_line(attention.projected.at(task.row, gate_column(attention.math, task.first_head + thread_index(), 0)));
+  constexpr int kLineGates = kLineBytes / 2;
+  const AttentionMath& math = attention.math;
+  const int dim = thread_index() / kWarpQueries * kLineGates;
+  const int head = thread_index() % kWarpQueries;
+  if (math.gate == OutputGate::none || head >= task.heads || dim >= math.head_dim) return;
+  warm_line(attention.projected.at(task.row, gate_column(math, task.first_head + head, dim)));
 }
 
 template <class Tiling>
@@ -146,45 +151,6 @@ __device__ __forceinline__ void publish(const WarpAttention<Tiling>& state, int 
     if (lane_index() % 4 == 0) Shared::weights(warp_index())[head] = {state.most[half], state.total[half]};
   }
 }
-
-// Four neighbouring dimensions of one head, over some of the keys.
-struct Partial {
-  float4 sums{};
-  float most = kLowestScore;
-  float total = 0;
-
-  __device__ __forceinline__ void merge(float4 other, float2 most_and_total) {
-    const float highest = fmaxf(most, most_and_total.x);
-    const float mine = fast_exp2(most - highest);
-    const float theirs = fast_exp2(most_and_total.x - highest);
-    sums = {sums.x * mine + other.x * theirs, sums.y * mine + other.y * theirs, sums.z * mine + other.z * theirs,
-            sums.w * mine + other.w * theirs};
-    total = total * mine + most_and_total.y * theirs;
-    most = highest;
-  }
-
-  // This comes before the splits are merged, as the gates are then still in the multiprocessor's cache.
-  __device__ __forceinline__ void apply_gates(const Attention& attention, int row, int head, int first_dim) {
-    if (attention.math.gate == OutputGate::none) return;
-    const auto gate = [&](int i) {
-      return output_gate(attention, row, head, min(first_dim + i, attention.math.head_dim - 1));
-    };
-    const float first = gate(0);
-    const float4 gates = attention.math.gate == OutputGate::per_head ? float4{first, first, first, first}
-                                                                     : float4{first, gate(1), gate(2), gate(3)};
-    sums = {sums.x * gates.x, sums.y * gates.y, sums.z * gates.z, sums.w * gates.w};
-  }
-
-  __device__ __forceinline__ void write(const Attention& attention, int row, int head, int first_dim) const {
-    const int dims = attention.math.head_dim;
-    const float factor = output_factor(attention, head, most, total);
-    const float values[] = {sums.x, sums.y, sums.z, sums.w};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (first_dim + i < dims) store(attention.output, row, head * dims + first_dim + i, values[i] * factor);
-    }
-  }
-};
 
 template <class Tiling>
 __device__ __forceinline__ void merge_and_write(const DecodeArgs& args, const Task& task) {
@@ -218,22 +184,7 @@ __device__ __forceinline__ void merge_and_write(const DecodeArgs& args, const Ta
   for (int index = thread_index(); index < task.heads * kQuads; index += block_threads()) {
     const int head = index / kQuads;
     Partial partial;
-    // Loading a batch before merging any of it overlaps the waits.
-    constexpr int kBatch = 8;
-    for (int first = 0; first < task.splits; first += kBatch) {
-      float4 sums[kBatch];
-      float2 weights[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const float4* from = stored(min(first + i, task.splits - 1), head);
-        sums[i] = __ldcg(from + index % kQuads);
-        weights[i] = __ldcg(reinterpret_cast<const float2*>(from + kQuads));
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i < task.splits) partial.merge(sums[i], weights[i]);
-      }
-    }
+    partial.merge_stored(0, 1, task.splits, index % kQuads, kQuads, [&](int split) { return stored(split, head); });
     partial.write(attention, task.row, task.first_head + head, first_dim(index));
   }
 }
@@ -277,8 +228,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpLanes, Tiling::kDims <= 128 ? 
     __syncwarp();
     if (page == new_page) insert_new_rows<Tiling>(task, buffer);
     const PositionRange visible{old.first - page * kPageTokens, task.position - page * kPageTokens};
-    state.template attend<1>(shared_address(dynamic_shared()), shared_address(buffer), {visible, visible},
-                             score_factor(attention));
+    state.template attend<1>(shared_address(dynamic_shared()), shared_address(buffer), {visible, visible}, attention);
     __syncwarp();
     fetch(page + block_warps());
   }

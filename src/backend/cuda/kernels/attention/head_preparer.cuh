@@ -27,7 +27,7 @@ class HeadPreparer {
       const int inside = min(at, math.head_dim - 1);
       const float weights[] = {norm_weight(attention.k_norm, inside), norm_weight(attention.v_norm, inside),
                                norm_weight(attention.q_norm, inside)};
-      turns_[at] = turn_of(attention, at, position);
+      turns_[at] = rope_turn(math.rotary, attention.frequencies, at, position);
 #pragma unroll
       for (int kind = 0; kind < kKinds; ++kind) weights_[kind][at] = weights[kind];
     }
@@ -39,12 +39,9 @@ class HeadPreparer {
                                           float (&values)[kLaneDims]) const {
     const AttentionMath& math = attention.math;
     const bool rotates = kind != HeadKind::value;
-    const int first =
-        head * math.head_dim + (kind == HeadKind::query ? 0 : math.q_width()) + (rotates ? 0 : math.v_width());
-    const auto partner_of = [&](int at) {
-      const int offset = math.rotary.partner_offset;
-      return math.rotary.adjacent ? at ^ 1 : at + (at < offset ? offset : -offset);
-    };
+    const int first = kind == HeadKind::query ? head * math.q_stride()
+                                              : head * math.head_dim + math.q_width() + (rotates ? 0 : math.v_width());
+    const auto partner_of = [&](int at) { return rope_partner(math.rotary, at); };
     const int last = math.head_dim - 1;
     float partners[kLaneDims];
     const auto load_all = [&](const auto& read) {
@@ -111,21 +108,6 @@ class HeadPreparer {
 
  private:
   static constexpr int kKinds = 3;
-
-  // What a dimension's own value and its partner's are multiplied by.
-  __device__ __forceinline__ static float2 turn_of(const Attention& attention, int at, int position) {
-    constexpr double kTurnsPerRadian = 0.15915494309189535;
-    const Rotary& rotary = attention.math.rotary;
-    const bool second = rotary.adjacent ? at % 2 != 0 : at >= rotary.partner_offset;
-    const int pair = rotary.adjacent ? at / 2 : at - (second ? rotary.partner_offset : 0);
-    if (pair >= rotary.pairs) return {1, 0};
-    // Whole turns come off in double precision, which is far quicker than sincosf's way with a large angle.
-    const double turns = static_cast<float>(position) * attention.frequencies[pair] * kTurnsPerRadian;
-    float sine = 0;
-    float cosine = 0;
-    sincospif(2 * static_cast<float>(turns - rint(turns)), &sine, &cosine);
-    return {cosine * rotary.amplitude, (second ? sine : -sine) * rotary.amplitude};
-  }
 
   alignas(kChunkBytes) float2 turns_[kDims];
   float weights_[kKinds][kDims];  // of the norms, by HeadKind

@@ -14,9 +14,8 @@ struct HeadPages {
   int offset;            // within a page
 
   __device__ __forceinline__ HeadPages(const Attention& attention, int sequence, int kv_head) {
-    const StepView& step = attention.step;
     const int part = kv_head < attention.cache.part_heads ? 0 : kv_head / attention.cache.part_heads;
-    table = step.pages + step.table_starts[(attention.cache.group + part) * (step.decoding + step.prompts) + sequence];
+    table = attention.step.table(attention.cache.group + part, sequence);
     offset = (kv_head - part * attention.cache.part_heads) * 2 * kPageTokens * head_stride(attention.math.head_dim);
   }
 
@@ -33,12 +32,32 @@ __device__ __forceinline__ float read_cache(const CacheView& cache, int64_t inde
   return as<float>(cache.data + 4 * index);
 }
 
+// What RoPE multiplies a dimension's own value and its partner's by.
+__device__ __forceinline__ float2 rope_turn(const Rotary& rotary, const float* frequencies, int at, int position) {
+  constexpr double kTurnsPerRadian = 0.15915494309189535;
+  const bool second = rotary.adjacent ? at % 2 != 0 : at >= rotary.partner_offset;
+  const int pair = rotary.adjacent ? at / 2 : at - (second ? rotary.partner_offset : 0);
+  if (pair >= rotary.pairs) return {1, 0};
+  // Whole turns come off in double precision, which is far quicker than sincosf's way with a large angle.
+  const double turns = static_cast<float>(position) * frequencies[pair] * kTurnsPerRadian;
+  float sine = 0;
+  float cosine = 0;
+  sincospif(2 * static_cast<float>(turns - rint(turns)), &sine, &cosine);
+  return {cosine * rotary.amplitude, (second ? sine : -sine) * rotary.amplitude};
+}
+
+__device__ __forceinline__ int rope_partner(const Rotary& rotary, int at) {
+  return rotary.adjacent ? at ^ 1 : at + (at < rotary.partner_offset ? rotary.partner_offset : -rotary.partner_offset);
+}
+
 // Scores are kept in powers of two. The running maximum starts finite, so that a masked score weighs exactly nothing.
 inline constexpr float kLowestScore = -1e30F;
 
 __device__ __forceinline__ float score_factor(const Attention& attention) {
   return attention.math.score_scale * attention.cache.key_scale * kLog2E;
 }
+
+__device__ __forceinline__ float score_cap(const Attention& attention) { return attention.math.score_cap * kLog2E; }
 
 // What turns a head's weighted sum of cached values into its output. `total` is the sum of 2^(score - most).
 __device__ __forceinline__ float output_factor(const Attention& attention, int head, float most, float total) {
@@ -48,7 +67,7 @@ __device__ __forceinline__ float output_factor(const Attention& attention, int h
 
 __device__ __forceinline__ float output_gate(const Attention& attention, int row, int head, int dim) {
   if (attention.math.gate == OutputGate::none) return 1;
-  return softplus(load(attention.projected, row, gate_column(attention.math, head, dim)));
+  return gate_factor(attention.math, load(attention.projected, row, gate_column(attention.math, head, dim)));
 }
 
 __device__ __forceinline__ void write_output(const Attention& attention, int row, int head, int dim, float value) {

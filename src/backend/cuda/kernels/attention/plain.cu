@@ -25,14 +25,15 @@ __global__ void __launch_bounds__(kWarps* kWarpLanes) attend_plain_kernel(const 
   double sums[kLaneDims] = {};
   for (int seen = math.mask.first_visible(position); seen <= position; ++seen) {
     const int64_t key = pages.slot_index(attention, pages.table[seen / kPageTokens], HeadKind::key, seen % kPageTokens);
-    const int64_t value =
-        pages.slot_index(attention, pages.table[seen / kPageTokens], HeadKind::value, seen % kPageTokens);
+    const int64_t value = attention.cache.latent ? key
+                                                 : pages.slot_index(attention, pages.table[seen / kPageTokens],
+                                                                    HeadKind::value, seen % kPageTokens);
     float score = 0;
     for (int dim = lane_index(); dim < math.head_dim; dim += kWarpLanes) {
       score += load(attention.queries, row, head * head_stride(math.head_dim) + dim) *
                read_cache(attention.cache, key + dim);
     }
-    score = warp_sum(score) * score_factor(attention);
+    score = capped(warp_sum(score) * score_factor(attention), score_cap(attention));
     const float decay = exp2f(most - fmaxf(most, score));
     most = fmaxf(most, score);
     const float weight = exp2f(score - most);

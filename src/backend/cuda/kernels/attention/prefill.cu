@@ -1,7 +1,6 @@
-#include "backend/cuda/kernels/attention/tiles.cuh"
+#include "backend/cuda/kernels/attention/query_tile.cuh"
 
-// FlashAttention for prefill. A sequence's queries for one kv head are numbered token by token and then head by head,
-// so any GQA ratio of heads fills the tiles. A block takes 16 for each warp, and its warps share two stages of pages.
+// FlashAttention for prefill. A block takes 16 queries for each warp, and its warps share two stages of pages.
 namespace nibble::cuda {
 namespace {
 
@@ -10,53 +9,6 @@ constexpr int kMaxWarps = 4;
 template <class Tiling>
 constexpr int kStagePages = Tiling::kDims <= 128 ? 4 : 512 / Tiling::kDims;
 
-// Prompt p's tiles are numbered from here, which leaves room for its last, partial one.
-__device__ __forceinline__ int first_tile(const StepView& step, int prompt, int ratio, int tile_queries) {
-  return step.sequences[step.decoding + prompt].prompt_rows_before * ratio / tile_queries + prompt;
-}
-
-struct QueryTile {
-  int sequence;
-  SequenceView view;
-  int ratio;
-  int kv_head;
-  int first;
-  int end;
-
-  __device__ __forceinline__ int row(int query) const { return view.first_row + query / ratio; }
-  __device__ __forceinline__ int head(int query) const { return kv_head * ratio + query % ratio; }
-  __device__ __forceinline__ int position(int query) const { return view.first_position + min(query, end - 1) / ratio; }
-};
-
-__device__ __forceinline__ QueryTile find_tile(const Attention& attention, int tile, int kv_head) {
-  const int ratio = attention.math.q_heads / attention.math.kv_heads;
-  const int tile_queries = block_warps() * kWarpQueries;
-  int low = 0;
-  for (int high = attention.step.prompts; high - low > 1;) {
-    const int middle = (low + high) / 2;
-    (first_tile(attention.step, middle, ratio, tile_queries) <= tile ? low : high) = middle;
-  }
-  const int sequence = attention.step.decoding + low;
-  const SequenceView view = attention.step.sequences[sequence];
-  const int first = (tile - first_tile(attention.step, low, ratio, tile_queries)) * tile_queries;
-  return {sequence, view, ratio, kv_head, first, min(first + tile_queries, view.rows * ratio)};
-}
-
-template <class Tiling>
-__device__ __forceinline__ void load_queries(const Attention& attention, const QueryTile& tile, std::byte* to) {
-  constexpr int kChunks = Tiling::kDims / 8;
-  const int stride = head_stride(attention.math.head_dim);
-  for (int index = lane_index(); index < kWarpQueries * kChunks; index += kWarpLanes) {
-    const int query = tile.first + warp_index() * kWarpQueries + index / kChunks;
-    const int dim = index % kChunks * 8;
-    const bool present = query < tile.end && dim < stride;
-    copy_chunk(
-        shared_address(to) + chunk_offset<Tiling::kDims>(index / kChunks, index % kChunks),
-        present ? attention.queries.at(tile.row(query), tile.head(query) * stride + dim) : attention.queries.data,
-        present ? kChunkBytes : 0);
-  }
-}
-
 // The results pass through shared memory, so that one rolled loop can gate them and write whole rows.
 template <class Tiling>
 __device__ __forceinline__ void write_tile(const Attention& attention, const QueryTile& tile, int part,
@@ -64,12 +16,14 @@ __device__ __forceinline__ void write_tile(const Attention& attention, const Que
   constexpr int kStride = Tiling::kValueDims + 8;
   const int lane = lane_index();
   const int first = tile.first + warp_index() * kWarpQueries;
-  const bool by_element = attention.math.gate == OutputGate::per_element || attention.math.head_dim % 8 != 0;
+  const bool by_element = attention.math.head_dim % 8 != 0;
+  const OutputGate gate = attention.math.gate;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int query = min(first + lane / 4 + 8 * half, tile.end - 1);
     float factor = output_factor(attention, tile.head(query), state.most[half], state.total[half]);
-    if (!by_element) factor *= output_gate(attention, tile.row(query), tile.head(query), 0);
+    if (!by_element && gate == OutputGate::per_head)
+      factor *= output_gate(attention, tile.row(query), tile.head(query), 0);
 #pragma unroll
     for (int i = 0; i < Tiling::kValueDims / 8; ++i) {
       *reinterpret_cast<float2*>(results + (lane / 4 + 8 * half) * kStride + 8 * i + lane % 4 * 2) = {
@@ -85,10 +39,16 @@ __device__ __forceinline__ void write_tile(const Attention& attention, const Que
     const float* result = results + index / Tiling::kValueDims * kStride + index % Tiling::kValueDims;
     if (by_element) {
       write_output(attention, tile.row(query), tile.head(query), dim, *result);
-    } else {
-      Octet::from_floats(result).store(attention.output, tile.row(query),
-                                       tile.head(query) * attention.math.head_dim + dim);
+      continue;
     }
+    Octet octet = Octet::from_floats(result);
+    if (gate == OutputGate::per_element || gate == OutputGate::after_query) {
+      const Octet gates =
+          Octet::load(attention.projected, tile.row(query), gate_column(attention.math, tile.head(query), dim));
+#pragma unroll
+      for (int i = 0; i < 8; ++i) octet.values[i] *= gate_factor(attention.math, gates.values[i]);
+    }
+    octet.store(attention.output, tile.row(query), tile.head(query) * attention.math.head_dim + dim);
   }
 }
 
@@ -101,13 +61,14 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpLanes) prefill_kernel(const __
   const int columns = attention.math.kv_heads * Tiling::kParts;
   const int block = static_cast<int>(gridDim.x - 1 - blockIdx.x);
   const int part = block % Tiling::kParts;
-  const QueryTile tile = find_tile(attention, block / columns, block % columns / Tiling::kParts);
+  const QueryTile tile =
+      find_prompt_tile(attention, block / columns, block_warps() * kWarpQueries, block % columns / Tiling::kParts);
   if (tile.first >= tile.end) return;
 
   const Mask& mask = attention.math.mask;
   const PositionRange range{mask.first_visible(tile.position(tile.first)), tile.position(tile.end - 1)};
   const PageLoader<Tiling> loader{attention, {attention, tile.sequence, tile.kv_head}, part};
-  std::byte* queries = dynamic_shared() + 2 * kStageBytes + warp_index() * Tiling::kKeyBytes;
+  std::byte* queries = dynamic_shared() + 2 * kStageBytes;
   const auto load_stage = [&](int stage, int first_page) {
 #pragma unroll 1
     for (int page = warp_index(); page < kPages && kPages >= kMaxWarps; page += block_warps()) {
@@ -121,7 +82,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpLanes) prefill_kernel(const __
     }
     commit_copies();
   };
-  load_queries<Tiling>(attention, tile, queries);
+  load_queries<Tiling::kDims, kWarpQueries>(attention, tile, warp_index() * kWarpQueries, queries);
   load_stage(0, range.first / kPageTokens);
 
   PositionRange visible[2];
@@ -138,9 +99,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpLanes) prefill_kernel(const __
     if (page + kPages <= range.last / kPageTokens) load_stage(stage ^ 1, page + kPages);
     const int start = page * kPageTokens;
     state.template attend<kPages>(
-        shared_address(queries), shared_address(dynamic_shared()) + stage * kStageBytes,
+        shared_address(queries) + warp_index() * Tiling::kKeyBytes,
+        shared_address(dynamic_shared()) + stage * kStageBytes,
         {{visible[0].first - start, visible[0].last - start}, {visible[1].first - start, visible[1].last - start}},
-        score_factor(attention));
+        attention);
   }
   state.finish();
   __syncthreads();
@@ -156,9 +118,7 @@ void attend_prefill(Launcher& launcher, const Attention& attention) {
       return 2 * kStagePages<Tiling> * Tiling::kPageBytes + warps * Tiling::kKeyBytes;
     };
     const int warps = shared_bytes(kMaxWarps) <= launcher.limits().block_shared_bytes ? kMaxWarps : kMaxWarps / 2;
-    const StepView& step = attention.step;
-    const int queries = (step.rows - step.decoding) * (attention.math.q_heads / attention.math.kv_heads);
-    const int tiles = queries / (warps * kWarpQueries) + step.prompts;
+    const int tiles = prompt_tiles(attention, warps * kWarpQueries);
     launcher.launch(prefill_kernel<Tiling>,
                     {dim3(tiles * attention.math.kv_heads * Tiling::kParts), warps * kWarpLanes, shared_bytes(warps)},
                     attention);

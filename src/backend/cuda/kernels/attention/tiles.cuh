@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/attention/heads.cuh"
+#include "backend/cuda/kernels/swizzle.cuh"
 
 // Attention on the tensor cores, for one warp: 16 queries that share a kv head, against pages in shared memory.
 namespace nibble::cuda {
@@ -24,17 +25,6 @@ void with_head_tiling(int head_dim, const Body& body) {
   if (head_dim <= 128) return body(HeadTiling<128>{});
   if (head_dim <= 256) return body(HeadTiling<256>{});
   return body(HeadTiling<512>{});
-}
-
-// Where a chunk of a row of bf16 values lies. Swizzling puts the same chunk of eight rows in different banks.
-template <int kRowDims>
-constexpr int chunk_offset(int row, int chunk) {
-  return row * kRowDims * 2 + (chunk ^ row % 8) * kChunkBytes;
-}
-
-template <int kRowDims>
-constexpr int element_offset(int row, int dim) {
-  return chunk_offset<kRowDims>(row, dim / 8) + dim % 8 * 2;
 }
 
 // Positions `first` to `last`, both included.
@@ -106,9 +96,19 @@ struct WarpAttention {
   // `queries` and `pages` are shared addresses. `visible` is for the lane's two queries, counted from the first page.
   template <int kPages>
   __device__ __forceinline__ void attend(uint32_t queries, uint32_t pages, const PositionRange (&visible)[2],
-                                         float factor) {
+                                         const Attention& attention) {
     float scores[2 * kPages][4] = {};
     score<kPages>(scores, queries, pages);
+    float factor = score_factor(attention);
+    if (const float cap = score_cap(attention); cap != 0) {
+      const float slope = 2 * kLog2E * factor / cap;
+#pragma unroll
+      for (int i = 0; i < 8 * kPages; ++i) {
+        float& score = scores[i / 4][i % 4];
+        score = 1 - __fdividef(2, 1 + fast_exp2(slope * score));  // tanh
+      }
+      factor = cap;
+    }
 #pragma unroll
     for (int query = 0; query < 2; ++query) weigh<kPages>(scores, query, visible[query], factor);
     add_values<kPages>(scores, pages);
@@ -116,28 +116,21 @@ struct WarpAttention {
 
   __device__ __forceinline__ void finish() {
 #pragma unroll
-    for (float& sum : total) {
-      sum += __shfl_xor_sync(kAllLanes, sum, 1);
-      sum += __shfl_xor_sync(kAllLanes, sum, 2);
-    }
+    for (float& sum : total) sum = quad_sum(sum);
   }
 
  private:
   template <int kPages>
   __device__ __forceinline__ static void score(float (&scores)[2 * kPages][4], uint32_t queries, uint32_t pages) {
-    const int lane = lane_index();
 #pragma unroll
-    for (int chunk = 0; chunk < Tiling::kDims / 8; chunk += 2) {
+    for (int step = 0; step < Tiling::kDims / kStepCols; ++step) {
       uint32_t a[4];
-      load_matrices(a,
-                    queries + chunk_offset<Tiling::kDims>(lane % 16, chunk % 8 + lane / 16) + chunk / 8 * kLineBytes);
-      const uint32_t keys = pages + chunk_offset<Tiling::kDims>(lane / 16 * 8 + lane % 8, chunk % 8 + lane / 8 % 2);
+      load_left<Tiling::kDims>(a, queries, step);
 #pragma unroll
       for (int page = 0; page < kPages; ++page) {
         uint32_t b[4];
-        load_matrices(b, keys + page * Tiling::kPageBytes + chunk / 8 * kLineBytes);
-        mma(scores[2 * page], a, b[0], b[1]);
-        mma(scores[2 * page + 1], a, b[2], b[3]);
+        load_right<Tiling::kDims>(b, pages + page * Tiling::kPageBytes, step);
+        mma_square(scores[2 * page], scores[2 * page + 1], a, b);
       }
     }
   }
@@ -174,21 +167,15 @@ struct WarpAttention {
 
   template <int kPages>
   __device__ __forceinline__ void add_values(const float (&weights)[2 * kPages][4], uint32_t pages) {
-    const int lane = lane_index();
 #pragma unroll
     for (int page = 0; page < kPages; ++page) {
-      const float(&low)[4] = weights[2 * page];
-      const float(&high)[4] = weights[2 * page + 1];
-      const uint32_t a[4] = {pack_bf16(low[0], low[1]), pack_bf16(low[2], low[3]), pack_bf16(high[0], high[1]),
-                             pack_bf16(high[2], high[3])};
-      const uint32_t values = pages + page * Tiling::kPageBytes + Tiling::kKeyBytes;
+      uint32_t a[4];
+      pack_left(a, weights[2 * page], weights[2 * page + 1]);
 #pragma unroll
-      for (int chunk = 0; chunk < Tiling::kValueDims / 8; chunk += 2) {
+      for (int step = 0; step < Tiling::kValueDims / kStepCols; ++step) {
         uint32_t b[4];
-        load_matrices_transposed(
-            b, values + chunk_offset<Tiling::kValueDims>(lane % 16, chunk % 8 + lane / 16) + chunk / 8 * kLineBytes);
-        mma(sums[chunk], a, b[0], b[1]);
-        mma(sums[chunk + 1], a, b[2], b[3]);
+        load_right_transposed<Tiling::kValueDims>(b, pages + page * Tiling::kPageBytes + Tiling::kKeyBytes, step);
+        mma_square(sums[2 * step], sums[2 * step + 1], a, b);
       }
     }
   }

@@ -8,6 +8,7 @@ namespace {
 constexpr int kMaxBlockTiles = 32;
 constexpr int kMinWarps = 4;
 constexpr int kMinSlots = 2;
+constexpr int64_t kMaxSmallBytes = 10'000'000;
 
 int pass_rows(const Product& product) { return product.matrices.routed() ? 1 : product.rows; }
 
@@ -47,7 +48,8 @@ GemvPlan plan_gemv(const GpuLimits& limits, const Product& product) {
   args.bulk = limits.hopper;
   // Deeper rings measured slower on Hopper, where the input then waits behind them.
   const int unit_bytes = matrix.layout.bytes;
-  args.small = limits.hopper && 4 * blocks <= limits.multiprocessors;
+  const int64_t bytes = int64_t{tiles} * args.passes * matrix.units_per_tile() * unit_bytes;
+  args.small = limits.hopper && (4 * blocks <= limits.multiprocessors || bytes <= kMaxSmallBytes);
   // A third of the memory is for what runs alongside: attention, or a small product.
   const int share_bytes = limits.block_shared_bytes * (args.small ? 1 : 2) / 3 - 1024;
   const int wanted_slots = (share_bytes - args.rings_at) / kMaxGemvWarps / unit_bytes;

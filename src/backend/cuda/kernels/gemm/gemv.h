@@ -28,7 +28,7 @@ struct GemvArgs {
   int rings_at = 0;
   int ring_bytes = 0;
   bool bulk = false;
-  bool small = false;  // it leaves most of the GPU, and of the bandwidth, to the next kernel
+  bool small = false;  // it needs little of the bandwidth, and leaves room for the next kernel beside it
 };
 
 // The number of warps is even.

@@ -43,6 +43,39 @@ struct Candidates {
       scores[i] *= normalizer;
       const float rank = choice.selection_bias == nullptr ? logits[i] : scores[i] + biases[i];
       ranks[i] = i * kWarpLanes + lane_index() < router.experts ? max(sort_key(rank), 1U) : 0;
+      biases[i] += scores[i];
+    }
+    if (router.groups > 1) keep_best_groups(router, biases);
+  }
+
+  __device__ __forceinline__ void keep_best_groups(const RouterMath& router, const float (&merits)[kLaneExperts]) {
+    const int size = router.group_size();
+    float own_merit = -kInfinity;  // lane g keeps group g's
+#pragma unroll 1
+    for (int group = 0; group < router.groups; ++group) {
+      float best = -kInfinity;
+      float second = -kInfinity;
+#pragma unroll
+      for (int i = 0; i < kLaneExperts; ++i) {
+        const int within = i * kWarpLanes + lane_index() - group * size;
+        const float merit = within >= 0 && within < size ? merits[i] : -kInfinity;
+        second = fmaxf(second, fminf(best, merit));
+        best = fmaxf(best, merit);
+      }
+      const float highest = warp_max(best);
+      const uint32_t holder =
+          __reduce_min_sync(kAllLanes, static_cast<uint32_t>(best == highest ? lane_index() : kWarpLanes));
+      const float sum = highest + warp_max(lane_index() == static_cast<int>(holder) ? second : best);
+      if (lane_index() == group) own_merit = sum;
+    }
+    int better = 0;
+    for (int group = 0; group < router.groups; ++group) {
+      const float merit = __shfl_sync(kAllLanes, own_merit, group);
+      better += merit > own_merit || (merit == own_merit && group < lane_index()) ? 1 : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kLaneExperts; ++i) {
+      if (__shfl_sync(kAllLanes, better, (i * kWarpLanes + lane_index()) / size) >= router.top_groups) ranks[i] = 0;
     }
   }
 
@@ -76,7 +109,8 @@ __global__ void __launch_bounds__(kChoiceWarps* kWarpLanes)
   const int token = static_cast<int>(blockIdx.x) * kChoiceWarps + warp_index();
   const bool padding = token >= *choice.live_rows;
   if (blockIdx.x == 0) {
-    prefetch_array(choice.matrices, 3 * router.experts * static_cast<int>(sizeof(MatrixView)));
+    prefetch_array(choice.matrices,
+                   3 * (router.experts + choice.choices - router.top_k) * static_cast<int>(sizeof(MatrixView)));
     prefetch_array(choice.selection_bias, router.experts * 4);
     prefetch_array(choice.expert_factors, router.experts * 4);
   }
@@ -85,7 +119,7 @@ __global__ void __launch_bounds__(kChoiceWarps* kWarpLanes)
 
   Candidates<kLaneExperts> candidates(choice, token);
   // Lane k keeps the kth choice.
-  int expert = 0;
+  int expert = router.experts;
   float own_score = 0;
   for (int k = 0; k < router.top_k; ++k) {
     float score = 0;
@@ -95,11 +129,12 @@ __global__ void __launch_bounds__(kChoiceWarps* kWarpLanes)
     own_score = score;
   }
   const float sum_of_chosen = warp_sum(own_score);
-  if (lane_index() >= router.top_k) return;
-  const int row = token * router.top_k + lane_index();
+  if (lane_index() >= choice.choices) return;
+  const int row = token * choice.choices + lane_index();
   const bool absent = padding || (choice.some_absent && choice.matrices[expert].rows == 0);
   choice.expert_of_row[row] = absent ? -1 : expert;
-  choice.weight_of_row[row] = expert_weight(router, own_score, sum_of_chosen, choice.expert_factors, expert);
+  choice.weight_of_row[row] =
+      expert == router.experts ? 1 : expert_weight(router, own_score, sum_of_chosen, choice.expert_factors, expert);
 }
 
 struct GroupArgs {
@@ -155,6 +190,9 @@ __global__ void __launch_bounds__(kSumThreads) sum_experts_kernel(const __grid_c
   const int col = 8 * (static_cast<int>(blockIdx.y) * kSumThreads + thread_index());
   if (col >= sum.width) return;
   Octet total = sum.accumulate ? Octet::load(sum.output, token, col) : Octet{};
+  const bool has_shared = sum.shared.data != nullptr;
+  const Octet shared = has_shared ? Octet::from_floats(sum.shared.at(token, col)) : Octet{};
+  const float shared_logit = has_shared ? as<float>(sum.shared_logits.at(token, 0)) : 0;
 #pragma unroll 4
   for (int row = token * sum.top_k; row < (token + 1) * sum.top_k; ++row) {
     // Loading even a row that was not written keeps the loads independent.
@@ -164,6 +202,9 @@ __global__ void __launch_bounds__(kSumThreads) sum_experts_kernel(const __grid_c
 #pragma unroll
     for (int i = 0; i < 8; ++i) total.values[i] += present ? weight * part.values[i] : 0;
   }
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    total.values[i] += __fdividef(1, 1 + fast_exp2(-kLog2E * shared_logit)) * shared.values[i];
   if (col + 8 <= sum.width) return total.store(sum.output, token, col);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -176,6 +217,7 @@ __global__ void __launch_bounds__(kSumThreads) sum_experts_kernel(const __grid_c
 void choose_experts(Launcher& launcher, const ExpertChoice& choice) {
   const int lane_experts = divide_up(choice.router.experts, kWarpLanes);
   const auto kernel = lane_experts == 1   ? choose_experts_kernel<1>
+                      : lane_experts == 2 ? choose_experts_kernel<2>
                       : lane_experts <= 8 ? choose_experts_kernel<8>
                                           : choose_experts_kernel<kMaxExperts / kWarpLanes>;
   launcher.launch(kernel, {dim3(divide_up(choice.token_count, kChoiceWarps)), kChoiceWarps * kWarpLanes}, choice);

@@ -2,7 +2,7 @@
 
 #include "backend/cuda/kernels/gemm/products.h"
 
-// Mixture of experts, around its products. Token t's kth choice is row t * top_k + k.
+// Mixture of experts, around its products. Token t's kth choice is row t * choices + k.
 namespace nibble::cuda {
 
 struct ExpertChoice {
@@ -14,6 +14,7 @@ struct ExpertChoice {
   bool some_absent = false;
   const int32_t* live_rows = nullptr;  // the tokens past so many only pad the step, and choose nothing
   int token_count = 0;
+  int choices = 0;  // the router's, and any one that every token takes
   int32_t* expert_of_row = nullptr;
   float* weight_of_row = nullptr;
 };
@@ -31,6 +32,8 @@ struct ExpertSum {
   int width = 0;
   Rows output;
   bool accumulate = false;
+  Rows shared;  // or none
+  Rows shared_logits;
 };
 
 void sum_experts(Launcher& launcher, const ExpertSum& sum, int tokens);

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "backend/cpu/context.h"
+
+namespace nibble::cpu {
+
+// Delta nets and Mamba-2, as two parallel jobs: the convolution by runs of channels, and the recurrence by heads.
+class Recurrent {
+ public:
+  Recurrent(const Context& context, int tables) : context_(context), tables_(tables) {}
+
+  void run(const RecurrentOp& op, const Step& step);
+
+  static int64_t scratch_bytes(const WorkShape& work, const StepLimits& limits);
+
+ private:
+  const Context& context_;
+  int tables_;
+  Memory convolved_;
+};
+
+}  // namespace nibble::cpu

@@ -1,0 +1,68 @@
+#pragma once
+
+#include "backend/cuda/kernels/attention/heads.cuh"
+
+namespace nibble::cuda {
+
+// Four neighbouring dimensions of one head, over some of the keys.
+struct Partial {
+  static constexpr int kBatch = 8;  // so many splits are loaded before any is merged, which overlaps the waits
+
+  float4 sums{};
+  float most = kLowestScore;
+  float total = 0;
+
+  __device__ __forceinline__ void merge(float4 other, float2 most_and_total) {
+    const float highest = fmaxf(most, most_and_total.x);
+    const float mine = fast_exp2(most - highest);
+    const float theirs = fast_exp2(most_and_total.x - highest);
+    sums = {sums.x * mine + other.x * theirs, sums.y * mine + other.y * theirs, sums.z * mine + other.z * theirs,
+            sums.w * mine + other.w * theirs};
+    total = total * mine + most_and_total.y * theirs;
+    most = highest;
+  }
+
+  // Every `leap`th split from `first`. stored(split) gives its sums, and after `quads` of them its most and total.
+  template <class Stored>
+  __device__ __forceinline__ void merge_stored(int first, int leap, int splits, int quad, int quads,
+                                               const Stored& stored) {
+    for (; first < splits; first += kBatch * leap) {
+      float4 others[kBatch];
+      float2 weights[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const float4* from = stored(min(first + i * leap, splits - 1));
+        others[i] = __ldcg(from + quad);
+        weights[i] = __ldcg(reinterpret_cast<const float2*>(from + quads));
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i * leap < splits) merge(others[i], weights[i]);
+      }
+    }
+  }
+
+  // This comes before the splits are merged, as the gates are then still in the multiprocessor's cache.
+  __device__ __forceinline__ void apply_gates(const Attention& attention, int row, int head, int first_dim) {
+    if (attention.math.gate == OutputGate::none) return;
+    const auto gate = [&](int i) {
+      return output_gate(attention, row, head, min(first_dim + i, attention.math.head_dim - 1));
+    };
+    const float first = gate(0);
+    const float4 gates = attention.math.gate == OutputGate::per_head ? float4{first, first, first, first}
+                                                                     : float4{first, gate(1), gate(2), gate(3)};
+    sums = {sums.x * gates.x, sums.y * gates.y, sums.z * gates.z, sums.w * gates.w};
+  }
+
+  __device__ __forceinline__ void write(const Attention& attention, int row, int head, int first_dim) const {
+    const int dims = attention.math.head_dim;
+    const float factor = output_factor(attention, head, most, total);
+    const float values[] = {sums.x, sums.y, sums.z, sums.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (first_dim + i < dims) store(attention.output, row, head * dims + first_dim + i, values[i] * factor);
+    }
+  }
+};
+
+}  // namespace nibble::cuda

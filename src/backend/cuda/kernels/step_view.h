@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+
+namespace nibble::cuda {
+
+// A StepSequence, as kernels see it.
+struct SequenceView {
+  int32_t first_row = 0;
+  int32_t rows = 0;  // 0 if it only pads the step
+  int32_t first_position = 0;
+  int32_t prompt_rows_before = 0;
+  int32_t absorbed = 0;
+  int32_t snapshot_end = 0;
+
+  constexpr int end() const { return first_position + rows; }
+  constexpr int row_of(int position) const { return first_row + position - first_position; }
+};
+
+// A step's sequences: first those that decode one token, and then the prompts.
+struct StepView {
+  const SequenceView* sequences = nullptr;
+  const int32_t* sequence_of_row = nullptr;
+  const int32_t* table_starts = nullptr;
+  const int32_t* pages = nullptr;
+  int rows = 0;
+  int decoding = 0;
+  int prompts = 0;
+  int least_splits = 1;  // of a decoding sequence's keys; more if one is much longer than the rest
+
+  // A cache group's is indexed by position / kPageTokens.
+  constexpr const int32_t* table(int group, int sequence) const {
+    return pages + table_starts[group * (decoding + prompts) + sequence];
+  }
+
+  // Work is numbered across the prompts. Gives the one that has `item`, where first_item(prompt) never falls.
+  template <class FirstItem>
+  constexpr int find_prompt(int item, const FirstItem& first_item) const {
+    int low = 0;
+    for (int high = prompts; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (first_item(middle) <= item ? low : high) = middle;
+    }
+    return low;
+  }
+};
+
+}  // namespace nibble::cuda
