@@ -116,8 +116,9 @@ class Binder {
     try {
       const QuantMatrix matrix = format_.read(module, findings_.notes);
       if (wanted.needs_bias && !matrix.bias) refuse_missing(module.name() + ".bias");
-      if (wanted.refuses_bias && matrix.bias)
+      if (wanted.refuses_bias && matrix.bias) {
         fail("{} has a bias, which nibble does not implement there", module.name());
+      }
       if (format_.halves_fused_experts() && place.row_step == 1 &&
           std::ranges::count(wanted.places, 2, &Place::row_step) != 0) {
         fail(

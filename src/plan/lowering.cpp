@@ -161,8 +161,9 @@ class Lowering {
     const BufferRef shared = moe.shared && !shared_is_alike(moe) ? open_mlp(block, *moe.shared) : kAbsent;
     route(block, moe, shared, output);
     if (!normed_apart) {
-      if (shared != kAbsent && moe.shared_gate == kAbsent)
+      if (shared != kAbsent && moe.shared_gate == kAbsent) {
         project(shared, std::nullopt, {moe.shared->down}, output, true);
+      }
       if (output == residual_) return;
       all_reduce(branch_);
       return join(block, branch_);

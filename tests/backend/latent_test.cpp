@@ -14,14 +14,16 @@ class LatentRun {
   LatentRun(const Target& target, const LatentMath& math, const Schedule& schedule, float fp8_scale)
       : rounding_(target.rounding()), rig_(target, std::max(most_rows(schedule), kPageTokens)) {
     int pages = 0;
-    for (const auto& [sequence, length] : lengths_of(schedule))
+    for (const auto& [sequence, length] : lengths_of(schedule)) {
       pages += static_cast<int>(ceil_div(length, kPageTokens));
+    }
     free_pages_ = shuffled(pages, 1);
     rig_.limits().cache_groups = 1;
     rig_.limits().table_entries = pages;
     layer_ = {.math = math, .norm = random_norm(math.rank, 1), .fp8_scale = fp8_scale};
-    for (int pair = 0; pair < math.rotary.pairs; ++pair)
+    for (int pair = 0; pair < math.rotary.pairs; ++pair) {
       layer_.frequencies.push_back(std::pow(1e4F, -1.0F * pair / math.rotary.pairs));
+    }
     queries_ = rig_.narrow_feed(math.heads * math.query_dim());
     latents_ = rig_.random_feed(kFirstLatent + math.cached_dim());
     const Format format{rig_.backend().costs().decoded_codes()};

@@ -45,8 +45,9 @@ struct PlainRecurrent {
     std::vector<double> mixed(math.channels());
     for (int channel = 0; channel < math.channels(); ++channel) {
       double sum = filter_bias.empty() ? 0 : filter_bias[channel];
-      for (int tap = math.taps; const auto& input : state.inputs)
+      for (int tap = math.taps; const auto& input : state.inputs) {
         sum += filters[--tap * math.channels() + channel] * input[channel];
+      }
       mixed[channel] = sum * sigmoid(sum);
     }
     for (int head = 0; head < 2 * math.key_heads && math.delta(); ++head) {
@@ -207,8 +208,9 @@ class RecurrentRun {
   void place(Step& step, std::span<const int32_t> tokens, int position, std::array<int, kStateTables> states) const {
     step.add_sequence(tokens, position);
     step.add_table(0, {});
-    for (const int state : states)
+    for (const int state : states) {
       step.add_table(0, std::span(pages_).subspan(size_t{1} * state * state_pages_, state_pages_));
+    }
   }
 
   // Calls visit(sequence, advance) for each row.
@@ -248,8 +250,9 @@ void check(const Target& target, const char* name, const RecurrentMath& math,
       fmt::format("{}, {}/{} heads of {}x{}", name, math.value_heads, math.key_heads, math.key_dim, math.value_dim),
       [&] {
         RecurrentRun run(target, math, schedule);
-        for (size_t step = 0; step < schedule.size(); ++step)
+        for (size_t step = 0; step < schedule.size(); ++step) {
           ASSERT_NO_FATAL_FAILURE(run.check(schedule[step])) << "at step " << step;
+        }
       });
 }
 

@@ -75,9 +75,10 @@ Row softmax_weights(const Row& query, const Row& keys, int first, int position, 
   for (size_t index = 0; index < weights.size(); ++index) {
     const Value* key = &keys[(first + index) * query.size()];
     for (size_t dim = 0; dim < query.size(); ++dim) weights[index] = weights[index] + query[dim] * key[dim];
-    if (cap != 0)
+    if (cap != 0) {
       weights[index] = {cap * std::tanh(weights[index].mean / cap),
                         weights[index].variance + uniform_variance(cap * 0x1p-20)};
+    }
     largest = std::max(largest, weights[index].mean);
   }
   double total = std::exp(sink - largest);
@@ -317,8 +318,9 @@ void PlainLatent::remember(std::span<const float> latent, int position, const Ro
   const PlainAttention rope{.math = {.rotary = math.rotary}, .frequencies = frequencies};
   std::ranges::copy(place_head(rope, latent.last(math.rope_dim), std::nullopt, position, rounding),
                     std::back_inserter(key));
-  for (Value& value : key)
+  for (Value& value : key) {
     value = rounded(fp8_scale == 0 ? value : through_fp8(value, fp8_scale, rounding), rounding.attention);
+  }
   history.keys.insert(history.keys.end(), key.begin(), key.end());
   history.latents.insert(history.latents.end(), key.begin(), key.begin() + math.rank);
 }

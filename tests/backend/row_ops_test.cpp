@@ -105,8 +105,9 @@ void check_norm(const Target& target, std::vector<NormSpan> spans, bool given_me
           const std::span<Value> run(&all[span.first + first], span.run);
           double squares = 0;
           for (const Value value : run) squares += value.mean * value.mean * (given_means ? 2 : 1);
-          for (int at = first; Value & value : run)
+          for (int at = first; Value & value : run) {
             value.mean *= norm.weight[at++] / std::sqrt(squares / span.run + norm.epsilon);
+          }
         }
       }
       return all;

@@ -98,8 +98,9 @@ class PagedModel final : public ModelRunner {
     uint64_t entry = 0;
     if (recurrent && sequence.absorbed != 0) {
       entry = pages_.at(state(StateTable::before)[0])[0];
-      for (uint64_t wanted = entry; const int32_t page : state(StateTable::before))
+      for (uint64_t wanted = entry; const int32_t page : state(StateTable::before)) {
         EXPECT_EQ(pages_.at(page).back(), wanted++);
+      }
     } else if (sequence.first_position != 0) {
       entry = entry_at(0, sequence.first_position - 1);
     }

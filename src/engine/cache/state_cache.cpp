@@ -113,8 +113,9 @@ void StateCache::renew_snapshots(std::span<const PrefixKey> keys, int lasting) {
   size_t last_band = 0;
   for (size_t page = 1; page < keys.size(); ++page) {
     const size_t band = std::bit_width(keys.size() - page);
-    if ((band == last_band && page != static_cast<size_t>(lasting / kPageTokens)) || !has_snapshot(keys[page]))
+    if ((band == last_band && page != static_cast<size_t>(lasting / kPageTokens)) || !has_snapshot(keys[page])) {
       continue;
+    }
     std::vector<int32_t> renewed = hold_snapshot(keys[page]);
     give_up(renewed);
     last_band = band;

@@ -111,8 +111,9 @@ class Declaration {
     write_description(schema, depth);
     std::string bounds;
     for (const char* key : shown_bounds(schema)) {
-      if (schema.contains(key))
+      if (schema.contains(key)) {
         bounds.append(bounds.empty() ? "" : ", ").append(key).append(": ") += plain(schema[key]);
+      }
     }
     if (!bounds.empty()) add_at(depth, "// " + bounds + "\n");
   }

@@ -80,14 +80,16 @@ __device__ __forceinline__ float* partial_of(const LatentArgs& args, int tile, i
 __device__ __forceinline__ void load_page(const PageLoader<HeadTiling<kDims>>& loader, std::byte* to, int64_t keys,
                                           PositionRange slots, int thread, int threads) {
   const Attention& attention = loader.attention;
-  if (attention.cache.type != CacheType::bf16 || attention.math.head_dim != kDims)
+  if (attention.cache.type != CacheType::bf16 || attention.math.head_dim != kDims) {
     return loader.load_rows<kDims>(to, keys, 0, slots, thread, threads);
+  }
   for (int row = thread / 8; row < kPageTokens; row += threads / 8) {
     const bool present = slots.has(row);
     const std::byte* from = attention.cache.data + 2 * (keys + (present ? row : 0) * kDims) + thread % 8 * kChunkBytes;
 #pragma unroll
-    for (int at = 0; at < kDims * 2; at += kLineBytes)
+    for (int at = 0; at < kDims * 2; at += kLineBytes) {
       copy_chunk(shared_address(to) + chunk_offset<kDims>(row, thread % 8) + at, from + at, present ? kChunkBytes : 0);
+    }
   }
 }
 
@@ -188,15 +190,17 @@ struct Summer {
     for (int page = 0; page < S::kPages; ++page) {
       uint32_t a[S::kGroups][4];
 #pragma unroll
-      for (int group = 0; group < S::kGroups; ++group)
+      for (int group = 0; group < S::kGroups; ++group) {
         load_left<kWeightDims>(a[group], weights + group * kWarpQueries * kWeightDims * 2, page);
+      }
 #pragma unroll
       for (int step = 0; step < kWarpDims / kStepCols; ++step) {
         uint32_t b[4];
         load_right_transposed<kDims>(b, stage + page * kPageBytes + warp_index() * kWarpDims * 2, step);
 #pragma unroll
-        for (int group = 0; group < S::kGroups; ++group)
+        for (int group = 0; group < S::kGroups; ++group) {
           mma_square(sums[group][2 * step], sums[group][2 * step + 1], a[group], b);
+        }
       }
     }
   }
@@ -224,8 +228,9 @@ struct Summer {
       std::byte* output = attention.output.at(tile.row(query), tile.head(query) * attention.math.head_dim + first_dim);
 #pragma unroll
       for (int i = 0; i < kWarpDims / 8; ++i) {
-        if (first_dim + 8 * i < attention.math.head_dim)
+        if (first_dim + 8 * i < attention.math.head_dim) {
           as<uint32_t>(output + i * kChunkBytes) = pack_bf16(pair(i).x * factor, pair(i).y * factor);
+        }
       }
     }
   }
@@ -234,7 +239,6 @@ struct Summer {
 template <class S>
 __global__ void __launch_bounds__(kWarps* kWarpLanes) latent_kernel(const __grid_constant__ LatentArgs args) {
   allow_next_kernel();
-  warm_arguments(args);
   const Attention& attention = args.attention;
   // Later tokens see more keys, so they go first.
   const int index = static_cast<int>(gridDim.x - 1 - blockIdx.x);
@@ -288,9 +292,10 @@ __global__ void __launch_bounds__(kWarps* kWarpLanes) latent_kernel(const __grid
     next_keys = find_keys(page + 2 * S::kPages);
     commit_copies();
     const uint32_t keys = shared_address(dynamic_shared()) + stage * S::kPages * kPageBytes;
-    if (scorer.active())
+    if (scorer.active()) {
       scorer.score(keys, score_factor(attention),
                    {positions[0] - page * kPageTokens, positions[1] - page * kPageTokens});
+    }
     __syncthreads();
     if (scorer.active()) scorer.weigh();
     __syncthreads();
@@ -307,7 +312,6 @@ __global__ void __launch_bounds__(kWarps* kWarpLanes) merge_splits_kernel(const 
   __shared__ float4 sums[kWarps][kWarpLanes];
   __shared__ float2 weights[kWarps];
   allow_next_kernel();
-  warm_arguments(args);
   const Attention& attention = args.attention;
   const int index = static_cast<int>(blockIdx.x);
   const int own = static_cast<int>(blockIdx.y);
@@ -315,20 +319,17 @@ __global__ void __launch_bounds__(kWarps* kWarpLanes) merge_splits_kernel(const 
   const Work work(args, index);
   const int query = work.tile.first + own;
   const int splits = divide_up(work.pages, work.split_pages);
-  const int warps = min(divide_up(splits, Partial::kBatch), block_warps());
-  const int row = work.tile.row(query);
-  const int head = work.tile.head(query);
   await_earlier_kernels();
   if (query >= work.tile.end) return;
   Partial partial;
-  partial.merge_stored(warp_index(), warps, warp_index() < warps ? splits : 0, dim / 4, kMaxLatentRank / 4,
+  partial.merge_stored(warp_index(), block_warps(), splits, dim / 4, kMaxLatentRank / 4,
                        [&](int split) { return reinterpret_cast<const float4*>(partial_of(args, index, split, own)); });
   sums[warp_index()][lane_index()] = partial.sums;
   if (lane_index() == 0) weights[warp_index()] = {partial.most, partial.total};
   __syncthreads();
   if (warp_index() != 0) return;
-  for (int warp = 1; warp < warps; ++warp) partial.merge(sums[warp][lane_index()], weights[warp]);
-  partial.write(attention, row, head, dim);
+  for (int warp = 1; warp < block_warps(); ++warp) partial.merge(sums[warp][lane_index()], weights[warp]);
+  partial.write(attention, work.tile.row(query), work.tile.head(query), dim);
 }
 
 template <class S>
@@ -344,8 +345,7 @@ bool launch_if_it_fits(Launcher& launcher, const Attention& attention, const Par
   launcher.launch(latent_kernel<S>, {dim3(tiles, splits), kWarps * kWarpLanes, S::kBytes}, args);
   if (splits == 1) return true;
   const dim3 blocks(tiles, decoding ? std::min(heads, S::kQueries) : S::kQueries, kMaxLatentRank / (4 * kWarpLanes));
-  launcher.launch(merge_splits_kernel,
-                  {blocks, std::min(divide_up(splits, int{Partial::kBatch}), int{kWarps}) * kWarpLanes}, args);
+  launcher.launch(merge_splits_kernel, {blocks, std::min(divide_up(splits, 8), int{kWarps}) * kWarpLanes}, args);
   return true;
 }
 

@@ -76,9 +76,10 @@ __device__ __forceinline__ void prepare_row(const LatentAttention& latent, int r
   const int own = min(at, math.rope_dim - 1);
   const int partner = min(rope_partner(math.rotary, own), math.rope_dim - 1);
   const float2 turn = at < math.rope_dim ? turns[at] : float2{};
-  if (thread_index() == at)
+  if (thread_index() == at) {
     write_cache(core.cache, slot + math.rank + at,
                 latents[math.rank + own] * turn.x + latents[math.rank + partner] * turn.y);
+  }
 #pragma unroll 2
   for (int head = thread_index() / tail_lanes; head < math.heads; head += block_threads() / tail_lanes) {
     const int first = head * math.query_dim() + math.free_dim;
@@ -102,8 +103,9 @@ struct HeadTask {
 
 __global__ void __launch_bounds__(kMaxWarps* kWarpLanes) plain_heads_kernel(const __grid_constant__ HeadArgs args) {
   allow_next_kernel();
-  if (static_cast<int>(blockIdx.x) < args.preparing_blocks)
+  if (static_cast<int>(blockIdx.x) < args.preparing_blocks) {
     return prepare_row(args.latent, static_cast<int>(blockIdx.x));
+  }
   await_earlier_kernels();
   const HeadTask task(args);
   const MatrixView matrix = args.matrices[task.head];
@@ -127,9 +129,9 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpLanes, kDims < kMaxHeadDim ? 2
   constexpr int kUnitSteps = unit_cols(CodeKind::bf16) / kStepCols;
   constexpr int kStageBytes = kStageRows * kDims * 2;
   allow_next_kernel();
-  warm_arguments(args);
-  if (static_cast<int>(blockIdx.x) < args.preparing_blocks)
+  if (static_cast<int>(blockIdx.x) < args.preparing_blocks) {
     return prepare_row(args.latent, static_cast<int>(blockIdx.x));
+  }
   const HeadTask task(args);
   const MatrixView matrix = args.matrices[task.head];
   const std::byte* units = matrix.unit(min(task.tile, matrix.tiles() - 1), 0) + word_offset(lane_index(), 0);

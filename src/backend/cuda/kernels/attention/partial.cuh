@@ -6,8 +6,6 @@ namespace nibble::cuda {
 
 // Four neighbouring dimensions of one head, over some of the keys.
 struct Partial {
-  static constexpr int kBatch = 8;  // so many splits are loaded before any is merged, which overlaps the waits
-
   float4 sums{};
   float most = kLowestScore;
   float total = 0;
@@ -26,6 +24,8 @@ struct Partial {
   template <class Stored>
   __device__ __forceinline__ void merge_stored(int first, int leap, int splits, int quad, int quads,
                                                const Stored& stored) {
+    // Loading a batch before merging any of it overlaps the waits.
+    constexpr int kBatch = 8;
     for (; first < splits; first += kBatch * leap) {
       float4 others[kBatch];
       float2 weights[kBatch];

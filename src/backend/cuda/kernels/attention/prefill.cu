@@ -22,8 +22,9 @@ __device__ __forceinline__ void write_tile(const Attention& attention, const Que
   for (int half = 0; half < 2; ++half) {
     const int query = min(first + lane / 4 + 8 * half, tile.end - 1);
     float factor = output_factor(attention, tile.head(query), state.most[half], state.total[half]);
-    if (!by_element && gate == OutputGate::per_head)
+    if (!by_element && gate == OutputGate::per_head) {
       factor *= output_gate(attention, tile.row(query), tile.head(query), 0);
+    }
 #pragma unroll
     for (int i = 0; i < Tiling::kValueDims / 8; ++i) {
       *reinterpret_cast<float2*>(results + (lane / 4 + 8 * half) * kStride + 8 * i + lane % 4 * 2) = {

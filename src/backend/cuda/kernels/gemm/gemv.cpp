@@ -8,7 +8,7 @@ namespace {
 constexpr int kMaxBlockTiles = 32;
 constexpr int kMinWarps = 4;
 constexpr int kMinSlots = 2;
-constexpr int64_t kMaxSmallBytes = 10'000'000;
+constexpr int64_t kMaxSmallBytes = 8 << 20;
 
 int pass_rows(const Product& product) { return product.matrices.routed() ? 1 : product.rows; }
 

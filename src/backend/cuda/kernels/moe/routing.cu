@@ -203,8 +203,9 @@ __global__ void __launch_bounds__(kSumThreads) sum_experts_kernel(const __grid_c
     for (int i = 0; i < 8; ++i) total.values[i] += present ? weight * part.values[i] : 0;
   }
 #pragma unroll
-  for (int i = 0; i < 8; ++i)
+  for (int i = 0; i < 8; ++i) {
     total.values[i] += __fdividef(1, 1 + fast_exp2(-kLog2E * shared_logit)) * shared.values[i];
+  }
   if (col + 8 <= sum.width) return total.store(sum.output, token, col);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {

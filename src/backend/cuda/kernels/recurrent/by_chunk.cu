@@ -39,8 +39,9 @@ __device__ __forceinline__ void convolve_chunk(const StateSequence& sequence, He
   float inputs[kBefore + kChunkTokens];
   if (at_edge) {
 #pragma unroll
-    for (int i = 0; i < kBefore + kChunkTokens; ++i)
+    for (int i = 0; i < kBefore + kChunkTokens; ++i) {
       inputs[i] = channel.input(sequence, min(start - kBefore + i, view.end() - 1));
+    }
   } else {
     const uint16_t* from = &as<uint16_t>(sequence.layer.projected.at(view.row_of(start - kBefore), channel.at.column));
 #pragma unroll
@@ -139,8 +140,9 @@ __global__ void __launch_bounds__(kPrepareWarps* kWarpLanes, 3)
 #pragma unroll
     for (const float value : octet.values) squares += value * value;
 #pragma unroll
-    for (int distance = kRowLanes / 2; distance > 0; distance /= 2)
+    for (int distance = kRowLanes / 2; distance > 0; distance /= 2) {
       squares += __shfl_xor_sync(kAllLanes, squares, distance);
+    }
     const float factor = unit_factor(math, squares, row >= kChunkTokens);
 #pragma unroll
     for (float& value : octet.values) value *= factor;
@@ -160,9 +162,10 @@ __global__ void __launch_bounds__(kPrepareWarps* kWarpLanes, 3)
       mma_square(sums[0], sums[1], a, b);
     }
 #pragma unroll
-    for (int i = 0; i < 8; ++i)
+    for (int i = 0; i < 8; ++i) {
       pairs[warp_index()][lane_index() / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane_index() % 4 * 2 + i % 2] =
           sums[i / 4][i % 4];
+    }
   }
   __syncthreads();
   for (int first = 2 * warp_index(); first < ratio; first += 2 * kPrepareWarps) {
@@ -255,8 +258,9 @@ __global__ void __launch_bounds__(kScanWarps* kWarpLanes, 1) scan_kernel(const _
       for (int at = 0; at < kKeyBytes; at += kLeap) copy_chunk(to + at, keys + at);
 #pragma unroll
       for (int at = 0; at < kHeadBytes; at += kLeap) {
-        if (at + kLeap <= kHeadBytes || at + thread_index() * kChunkBytes < kHeadBytes)
+        if (at + kLeap <= kHeadBytes || at + thread_index() * kChunkBytes < kHeadBytes) {
           copy_chunk(to + kKeyBytes + at, heads + at);
+        }
       }
     }
     commit_copies();

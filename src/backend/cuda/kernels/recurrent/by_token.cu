@@ -59,8 +59,9 @@ __device__ __forceinline__ float2 advance(StateTile<kKeyDims>& tile, const Token
   const float2 y = down_columns([&](int i) {
     const float2 key = token.key(i);
 #pragma unroll
-    for (int at = 0; at < 4; ++at)
+    for (int at = 0; at < 4; ++at) {
       tile.values[i][at] = fmaf(at % 2 == 0 ? key.x : key.y, gains[at / 2], decay * tile.values[i][at]);
+    }
     return token.query(i);
   });
   return {y.x * query_factor, y.y * query_factor};
@@ -94,8 +95,9 @@ __global__ void __launch_bounds__(kThreads, kKeyDims < kMaxStateKeyDim ? 2 : 1)
     const StateSequence later{layer, sequence.index + args.ahead};
     const auto* block = reinterpret_cast<const std::byte*>(later.block(StateTable::before, tile_index));
     for (int at = lane_index() * kLineBytes; at < layer.layout.block_floats() * 4 && later.view.rows != 0;
-         at += kWarpLanes * kLineBytes)
+         at += kWarpLanes * kLineBytes) {
       prefetch_line(block + at);
+    }
   }
   const int key_head = head / math.ratio();
 #pragma unroll 1
@@ -111,8 +113,9 @@ __global__ void __launch_bounds__(kThreads, kKeyDims < kMaxStateKeyDim ? 2 : 1)
                                : v_columns(math, head),
                    dim);
       // One token replaces only an input that no other block needs any more.
-      if (view.rows == 1 && (part == 2 || head == key_head * math.ratio()))
+      if (view.rows == 1 && (part == 2 || head == key_head * math.ratio())) {
         history = &sequence.history(StateTable::after, channel.at.channel);
+      }
     }
     channels[index] = channel;
     new_histories[index] = history;
@@ -153,8 +156,9 @@ __global__ void __launch_bounds__(kThreads, kKeyDims < kMaxStateKeyDim ? 2 : 1)
       const int col = warp_index() * kTileColumns + lane_index() / 4 * 2;
       const float2 value = token.pair(2 * kKeyDims + col);
       const float2 y = advance(tile, token, value, math, update.x, update.y);
-      if (lane_index() % 4 < 2)
+      if (lane_index() % 4 < 2) {
         ys[col + lane_index() % 4] = lane_index() % 4 == 0 ? y.x + skip * value.x : y.y + skip * value.y;
+      }
       if (position + 1 == view.snapshot_end) tile.save(layer, sequence.block(StateTable::snapshot, tile_index));
     }
     __syncthreads();
@@ -184,8 +188,9 @@ __global__ void __launch_bounds__(kThreads) save_histories_kernel(const __grid_c
     return float4{input(0), input(1), input(2), input(3)};
   };
   const SequenceView& view = sequence.view;
-  if (view.snapshot_end != 0)
+  if (view.snapshot_end != 0) {
     sequence.history(StateTable::snapshot, channel.at.channel) = history_at(view.snapshot_end);
+  }
   sequence.history(StateTable::after, channel.at.channel) = history_at(view.end());
 }
 

@@ -53,8 +53,9 @@ struct StateTile {
   __device__ __forceinline__ void save(const Recurrent& layer, float4* block) const {
 #pragma unroll
     for (int i = 0; i < kKeyDims / 8; ++i) {
-      if (8 * i < layer.layout.key_stride)
+      if (8 * i < layer.layout.key_stride) {
         block[i * kWarpLanes + lane_index()] = {values[i][0], values[i][1], values[i][2], values[i][3]};
+      }
     }
   }
 };
