@@ -48,6 +48,12 @@ struct JobRunner::Active {
     }
   }
 
+  void send(const std::string& events) {
+    if (events.empty()) return;
+    exchange->send(events);
+    last_sent = Clock::now();
+  }
+
   Job job;
   Clock::time_point arrival;
   std::shared_ptr<Exchange> exchange;
@@ -58,6 +64,7 @@ struct JobRunner::Active {
   std::vector<Choice> choices;
   size_t finished = 0;
   Clock::time_point submitted = Clock::now();
+  Clock::time_point last_sent = submitted;
 };
 
 JobRunner::JobRunner(Generator& generator, Workers& workers, std::function<void(Task)> post, Metrics& metrics)
@@ -83,7 +90,19 @@ void JobRunner::start(Job job, Clock::time_point arrival, std::shared_ptr<Exchan
     drop(key, nullptr);
     throw;
   }
-  if (active->job.stream) active->exchange->begin_stream();
+  if (!active->job.stream) return;
+  active->exchange->begin_stream();
+  disconnect_on_failure(*active->exchange->gone(), [&] { active->send(active->job.writer->first_events()); });
+}
+
+void JobRunner::keep_alive(double seconds) {
+  std::vector<std::shared_ptr<Active>> silent;
+  for (const auto& [key, active] : active_) {
+    if (active->job.stream && seconds_between(active->last_sent, Clock::now()) >= seconds) silent.push_back(active);
+  }
+  for (const std::shared_ptr<Active>& active : silent) {
+    disconnect_on_failure(*active->exchange->gone(), [&] { active->send(active->job.writer->keep_alive_events()); });
+  }
 }
 
 void JobRunner::submit(uint64_t key, Active& active, Request request) {
@@ -121,7 +140,7 @@ void JobRunner::advance(uint64_t key, size_t index, Progress progress) {
     record(active, choice, progress);
     choice.processor.add(std::move(progress));
     if (active.job.stream) {
-      active.exchange->send(active.job.writer->events(index, choice.processor.take(), choice.processor.usage()));
+      active.send(active.job.writer->events(index, choice.processor.take(), choice.processor.usage()));
     }
     const std::optional<FinishReason> reason = choice.processor.finish_reason();
     if (!reason) return;

@@ -18,6 +18,8 @@ class JobRunner {
 
   // Throws, with nothing sent, if the engine refuses the job.
   void start(Job job, Clock::time_point arrival, std::shared_ptr<Exchange> exchange);
+  // Shows life on each stream that has been silent for so long.
+  void keep_alive(double seconds);
   void fail_all(const HttpError& error);
 
   size_t jobs() const { return active_.size(); }

@@ -57,7 +57,7 @@ class Router final : public HttpHandler {
     }
     // A report may need no key, so a body that comes with it is never kept.
     if (const auto* report = std::get_if<Report*>(&route->handler)) {
-      return (*report)({api_, metrics_, runner_.jobs() + preparing_.size(), started_});
+      return (*report)({api_, metrics_, runner_.jobs() + preparing_.size(), started_, request.path});
     }
     // A web page may send other types to any server without asking first.
     if (!lower_case(request.header("content-type")).starts_with("application/json")) {
@@ -101,6 +101,7 @@ class Router final : public HttpHandler {
       metrics_.log_activity(seconds);
       stats_logged_ = now;
     }
+    if (options_.stream_silence_seconds > 0) runner_.keep_alive(options_.stream_silence_seconds);
     return generator_.healthy();
   }
 
@@ -127,7 +128,8 @@ class Router final : public HttpHandler {
     if (path.ends_with('/')) path.remove_suffix(1);
     const Route* found = nullptr;
     for (const Route& route : routes()) {
-      const bool matches = route.path == path || route.path == request.path;
+      const bool matches = route.path == path || route.path == request.path ||
+                           (route.path.ends_with('/') && path.starts_with(route.path));
       if (matches && (found == nullptr || route.method == method_of(request))) found = &route;
     }
     return found;

@@ -38,6 +38,7 @@ struct ServerOptions {
   int max_queued_requests = 4096;      // sequences accepted and not yet finished; more are told 429
   double keep_alive_seconds = 75;      // VLLM_HTTP_TIMEOUT_KEEP_ALIVE
   double client_timeout_seconds = 30;  // for a client that stalls while it sends or receives
+  double stream_silence_seconds = 10;  // --sse-keep-alive-interval: the longest silence on a stream, or 0
   double shutdown_seconds = 25;        // --shutdown-timeout: how long requests may run on after a signal
 };
 

@@ -34,8 +34,8 @@ struct GenerationRequest {
   // The choices, sampling, stop tokens and the rest that pass straight on. Its prompt, its bounds on length and
   // its filters are unset.
   Request engine;
-  std::optional<int> max_tokens;                             // refused if the context lacks the room
-  int default_max_tokens = std::numeric_limits<int>::max();  // lowered to the room
+  std::optional<int> max_tokens;  // like the default, it is lowered to the room left
+  int default_max_tokens = std::numeric_limits<int>::max();
   std::optional<int> min_tokens;
   bool ignore_eos = false;
 

@@ -174,7 +174,8 @@ std::string InputProcessor::render(GenerationRequest& request, bool for_context)
   Conversation conversation = std::exchange(*request.conversation, {.tools = request.conversation->tools});
   const auto fits = [&](std::string_view text) {
     const int context = generator_.max_context();
-    const int reply = request.max_tokens.value_or(std::min(context / 2, kUsualReplyTokens));
+    const int asked = request.max_tokens.value_or(context);
+    const int reply = asked < context ? asked : std::min(context / 2, kUsualReplyTokens);
     return !for_context || std::ssize(encode(request, text)) + reply <= context;
   };
   if (!request.chat_template) return text_.chat_template().render(std::move(conversation), fits);
@@ -192,10 +193,10 @@ std::vector<int32_t> InputProcessor::encode(const GenerationRequest& request, st
 std::vector<int32_t> InputProcessor::encode_for_context(const GenerationRequest& request, std::string_view text) const {
   const int context = generator_.max_context();
   if (!request.truncate_to && text.size() > context * text_.tokenizer().longest_token_bytes()) {
-    refuse(
-        request.prompt_field,
-        "This model's maximum context length is {} tokens. However, the prompt has {} bytes, which is more than that.",
-        context, text.size());
+    throw ContextOverflow(fmt::format("This model's maximum context length is {} tokens. However, the prompt has {} "
+                                      "bytes, which is more than that.",
+                                      context, text.size()),
+                          request.prompt_field);
   }
   return encode(request, text);
 }
@@ -215,14 +216,13 @@ int InputProcessor::fit_to_context(const GenerationRequest& request, Prompt& pro
   }
   if (prompt.tokens.empty()) refuse(request.prompt_field, "the prompt is empty");
   const int64_t room = context - std::ssize(prompt.tokens);
-  if (room < least) {
-    refuse(room > 0 ? request.max_tokens_field : request.prompt_field,
-           "This model's maximum context length is {} tokens. However, you requested {} tokens ({} in the {}, {} in "
-           "the completion). Shorten the prompt or lower '{}'.",
-           context, prompt.tokens.size() + least, prompt.tokens.size(), request.prompt_field, least,
-           request.max_tokens_field);
+  if (room < std::min(least, 1)) {
+    throw ContextOverflow(fmt::format("This model's maximum context length is {} tokens. However, you requested {} "
+                                      "tokens in the {}, which leaves no room for a reply. Shorten the prompt.",
+                                      context, prompt.tokens.size(), request.prompt_field),
+                          request.prompt_field);
   }
-  return request.max_tokens ? least : std::min({static_cast<int>(room), request.default_max_tokens, cap});
+  return std::min({static_cast<int>(room), request.max_tokens.value_or(request.default_max_tokens), cap});
 }
 
 void InputProcessor::add_filters(const GenerationRequest& request, PreparedRequest& prepared) const {

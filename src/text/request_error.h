@@ -18,6 +18,12 @@ class RequestError : public Error {
   std::string field_;
 };
 
+// The prompt leaves no room for a reply. Agents shorten their history when they are told so.
+class ContextOverflow : public RequestError {
+ public:
+  using RequestError::RequestError;
+};
+
 template <class... Args>
 [[noreturn]] void refuse(std::string field, fmt::format_string<Args...> format, Args&&... args) {
   throw RequestError(fmt::format(format, std::forward<Args>(args)...), std::move(field));

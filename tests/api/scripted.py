@@ -46,7 +46,7 @@ def write_safetensors(path: Path, tensors: dict[str, tuple[list[int], array]]) -
     path.write_bytes(struct.pack("<Q", len(text)) + text + data)
 
 
-def write_scripted_model(folder: Path, reply: str, template: str, special: list[str]) -> Path:
+def write_scripted_model(folder: Path, reply: str, template: str, special: list[str], context: int = 2048) -> Path:
     """Its layer adds nothing, so the head maps each token straight to the next. `special` become special tokens."""
     tokenizer = json.loads((TINY / "tokenizer.json").read_text(encoding="utf-8"))
     script = add_script(tokenizer, reply, special)
@@ -72,8 +72,28 @@ def write_scripted_model(folder: Path, reply: str, template: str, special: list[
 
     config = json.loads((TINY / "config.json").read_text())
     config |= {"vocab_size": rows, "hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": 1}
-    config |= {"num_key_value_heads": 4, "tie_word_embeddings": False, "max_position_embeddings": 2048}
+    config |= {"num_key_value_heads": 4, "tie_word_embeddings": False, "max_position_embeddings": context}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+    return folder
+
+
+# A prompt that ends in a tool's result ends in <|resume|>, which is a later place in the script.
+AGENT_TEMPLATE = (
+    "{# <tool_call> </think> #}{{ tools | tojson if tools else '' }}{% for m in messages %}"
+    "{{ raise_exception('A system message must come first.') if m.role == 'system' and not loop.first else '' }}"
+    "[{{ m.role }}]{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}{% endfor %}"
+    "{{ '<|resume|>' if messages[-1].role == 'tool' else '[assistant]' }}"
+)
+
+
+def write_agent_model(folder: Path, tool: str, arguments: dict, answer: str = "All done.") -> Path:
+    """It thinks and calls the tool. Given a result, it answers."""
+    call = json.dumps({"name": tool, "arguments": arguments}, ensure_ascii=False)
+    reply = f"<think>Let me see.</think><tool_call>\n{call}\n</tool_call><|pause|><|resume|>{answer}"
+    special = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|pause|>", "<|resume|>"]
+    write_scripted_model(folder, reply, AGENT_TEMPLATE, special, context=131072)
+    pause = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]["<|pause|>"]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [END, pause], "do_sample": False}))
     return folder

@@ -240,7 +240,6 @@ def test_metrics_count_the_work(server):
 @pytest.mark.parametrize(
     ("fields", "param", "words"),
     [
-        ({"max_tokens": 300}, "max_tokens", "maximum context length is 256 tokens"),
         ({"prompt": "7" * 300}, "prompt", "maximum context length is 256 tokens"),
         ({"prompt": "7" * 100_000}, "prompt", "maximum context length is 256 tokens"),
         ({"prompt": ""}, "prompt", "empty"),
@@ -261,7 +260,7 @@ def test_metrics_count_the_work(server):
         ({"logprob_token_ids": [5]}, "logprob_token_ids", "not supported"),
         ({"repetition_detection": {"max_pattern_size": 4}}, "repetition_detection", "not supported"),
         ({"watermarking": True}, "watermarking", "not supported"),
-        ({"max_completion_tokens": 300}, "max_completion_tokens", "maximum context length"),
+        ({"max_completion_tokens": 0}, "max_completion_tokens", "from 1"),
     ],
 )
 def test_a_bad_field_is_named(server, fields, param, words):

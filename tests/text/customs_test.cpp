@@ -47,6 +47,17 @@ TEST(Customs, Olmo3HasToolsInTheSystemMessagesFunctions) {
             R"([|[{"name": "f"}]][q|none])");
 }
 
+TEST(Customs, AnEffortThatTheTemplateRefusesBecomesTheNearest) {
+  const std::string source =
+      "{% if reasoning_effort | default('low') not in ['low', 'xhigh'] %}{{ raise_exception('no') }}{% endif %}{{ "
+      "messages[0].content }}{{ reasoning_effort }}";
+  Conversation conversation = chat(kQuestion);
+  for (const auto& [asked, given] : {std::pair("high", "qxhigh"), {"medium", "qlow"}, {"max", "qxhigh"}}) {
+    conversation.variables["reasoning_effort"] = asked;
+    EXPECT_EQ(render(source, conversation), given);
+  }
+}
+
 TEST(Customs, Glm4HasCallsAsMetadata) {
   EXPECT_EQ(
       render("{# <|observation|> #}{% for m in messages %}[{{ m.role }} {{ m.metadata }}:{{ m.content }}]{% endfor %}",

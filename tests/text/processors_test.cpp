@@ -73,13 +73,14 @@ TEST_F(Processors, TheEndSaysWhatStoppedTheReply) {
   EXPECT_EQ(reply_to(request, "12"), (Reply{{{Kind::content, "1"}}, ReplyEnd{FinishReason::stop, 21}}));
 }
 
-TEST_F(Processors, ADefaultLimitIsLoweredWhereAGivenOneIsRefused) {
+TEST_F(Processors, ALimitIsLoweredToTheRoomLeft) {
   GenerationRequest request{.prompts = {{.tokens = std::vector<int32_t>(generator.max_context() - 3, 5)}},
-                            .default_max_tokens = 4,
-                            .max_tokens_field = "limit"};
+                            .default_max_tokens = 4};
   EXPECT_EQ(inputs.prepare(request).requests.at(0).max_tokens, 3);
   request.max_tokens = 4;
-  EXPECT_TRUE(fails_with([&] { inputs.prepare(request); }, {"maximum context length", "'limit'"}));
+  EXPECT_EQ(inputs.prepare(request).requests.at(0).max_tokens, 3);
+  request.prompts[0].tokens.resize(generator.max_context());
+  EXPECT_TRUE(fails_with([&] { inputs.prepare(request); }, {"maximum context length"}));
 }
 
 }  // namespace

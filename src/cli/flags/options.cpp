@@ -135,6 +135,8 @@ void add_server_flags(Flags& flags, ServerOptions& server) {
   flags.number("--client-timeout", "Seconds that a client may stall (30)", server.client_timeout_seconds, 0.01, 1e6);
   flags.number("--shutdown-timeout", "Seconds that requests may run on after SIGTERM (25)", server.shutdown_seconds,
                0.0, 1e6);
+  flags.number("--sse-keep-alive-interval", "Seconds of silence before a stream shows life, or 0 for never (10)",
+               server.stream_silence_seconds, 0.0, 1e6);
   flags.enables("--trust-request-chat-template", "Let requests bring a template", server.trust_request_chat_template);
   flags.enables("--return-tokens-as-token-ids", "Write log-probabilities' tokens as token_id:N",
                 server.return_tokens_as_token_ids);

@@ -80,7 +80,7 @@ inline constexpr auto kIgnoredFlags = std::to_array<VllmSettings>({
      "mm-ipc-gpu-memory-gb= mm-device-do-normalize ec-events-config= ec-manager-config="},
     {"nibble's server has no such setting",
      "api-server-count= renderer-num-workers= tokenizer-pool-size= disable-frontend-multiprocessing stream-interval= "
-     "sse-keep-alive-interval= allowed-methods= allowed-headers= enable-request-id-headers "
+     "allowed-methods= allowed-headers= enable-request-id-headers "
      "enable-server-load-tracking fingerprint-mode= fingerprint-value= endpoint-plugin-stop-timeout= "
      "fail-on-environ-validation"},
     {"nibble's limits on requests are fixed",

@@ -1,26 +1,26 @@
 #include "server/api/api.h"
 
+#include <openssl/rand.h>
+
 #include <algorithm>
-#include <random>
 
 #include "base/utf8.h"
 
 namespace nibble {
-namespace {
 
 std::string random_id(size_t length) {
   constexpr std::string_view kAlphabet = "0123456789abcdefghijklmnopqrstuvwxyz";
-  thread_local std::mt19937_64 random = [] {
-    std::random_device device;
-    std::seed_seq seed{device(), device(), device(), device()};
-    return std::mt19937_64(seed);
-  }();
   std::string id(length, ' ');
-  for (char& c : id) c = kAlphabet[random() % kAlphabet.size()];
+  if (RAND_bytes(reinterpret_cast<unsigned char*>(id.data()), static_cast<int>(length)) != 1) {
+    throw HttpError(500, "the system gives no random numbers");
+  }
+  for (char& c : id) c = kAlphabet[static_cast<unsigned char>(c) % kAlphabet.size()];
   return id;
 }
 
-}  // namespace
+std::string typed_event(const Json& object) {
+  return fmt::format("event: {}\ndata: {}\n\n", object.at("type").get_ref<const std::string&>(), to_json_text(object));
+}
 
 void ApiContext::check_model_name(const Fields& fields) const {
   const std::string name = fields.text("model").value_or("");

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "server/api/fields.h"
+#include "server/api/response_store.h"
 #include "server/http/http.h"
 #include "server/server.h"
 #include "text/input_processor.h"
@@ -18,6 +19,7 @@ struct ApiContext {
   const ServerOptions& options;
   const ServedModel& model;
   InputProcessor inputs{model.text, model.generator, model.defaults, model.max_new_tokens_cap};
+  mutable ResponseStore stored{};
 
   // A 404 if `model` names another.
   void check_model_name(const Fields& fields) const;
@@ -30,6 +32,9 @@ class ResponseWriter {
 
   virtual std::string whole(std::span<const ChoiceOutput> choices, const Usage& usage) = 0;
 
+  // A stream's start, and what it repeats while it has nothing to say.
+  virtual std::string first_events() { return ""; }
+  virtual std::string keep_alive_events() { return ": keep-alive\n\n"; }
   // For each step of each choice, even one that added no text. `usage` is that choice's so far.
   virtual std::string events(size_t choice, const ChoiceOutput& output, const Usage& usage) = 0;
   // One of these two ends the stream.
@@ -45,6 +50,11 @@ struct Job {
   std::unique_ptr<ResponseWriter> writer;
   MemoryLease memory;
 };
+
+// Letters and digits that nobody can guess.
+std::string random_id(size_t length);
+// A server-sent event that is named after its object's "type".
+std::string typed_event(const Json& object);
 
 // The prefix and then the X-Request-Id header, or else the body's request_id, or else letters and digits at random.
 std::string response_id(std::string_view prefix, const HttpRequest& http, const Fields& fields);

@@ -1,35 +1,12 @@
 #include <utility>
 
 #include "server/api/openai_request.h"
-#include "server/api/output_grammar.h"
 #include "server/api/routes.h"
 
 namespace nibble {
 namespace {
 
 using Kind = ReplyEvent::Kind;
-
-void read_tool_choice(const Fields& fields, GenerationRequest& request) {
-  const bool older = fields.has("function_call") && !fields.has("tool_choice");
-  const Json& choice = fields.get(older ? "function_call" : "tool_choice");
-  std::optional<std::string> name;
-  if (choice.is_object()) {
-    name = (older ? fields.inner("function_call") : fields.inner("tool_choice").inner("function")).text("name");
-  }
-  if (name) {
-    request.tool_choice = ToolChoice::named;
-    request.tool_name = *name;
-  } else if (choice == "required") {
-    request.tool_choice = ToolChoice::required;
-  } else if (choice == "auto" || choice.is_null()) {
-    request.tool_choice = ToolChoice::automatic;
-  } else if (choice != "none") {
-    if (older) refuse("function_call", R"('function_call' must be "none", "auto" or {{"name": ...}})");
-    refuse(
-        "tool_choice",
-        R"('tool_choice' must be "none", "auto", "required" or {{"type": "function", "function": {{"name": ...}}}})");
-  }
-}
 
 // The assistant's words that the reply continues.
 std::string read_echo(const Fields& fields) {
@@ -188,7 +165,7 @@ class ChatWriter final : public OpenAiWriter {
 }  // namespace
 
 Job chat_completions(const ApiContext& api, const HttpRequest& http, const Fields& fields) {
-  GenerationRequest request = read_generation(api, fields);
+  GenerationRequest request = read_chat(api, fields);
   OpenAiFormat format = read_format(api, fields);
   const int top = read_logprob_count(api, fields, "top_logprobs").value_or(0);
   if (fields.flag("logprobs", false)) format.logprobs = top;
@@ -198,15 +175,7 @@ Job chat_completions(const ApiContext& api, const HttpRequest& http, const Field
   request.output.keep_tokens = format.logprobs || format.token_ids;
   request.output.include_reasoning = fields.flag("include_reasoning", true);
   format.function_call = uses_functions(fields);
-  request.output.parallel_calls = fields.flag("parallel_tool_calls", true) && !format.function_call;
-
-  read_conversation(api, fields, request);
-  read_tool_choice(fields, request);
-  if (request.tool_choice != ToolChoice::required && request.tool_choice != ToolChoice::named) {
-    request.grammar = read_output_grammar(fields);
-  }
   request.max_tokens = fields.integer(request.max_tokens_field, format.prompt_logprobs ? 0 : 1);
-  request.default_max_tokens = api.model.defaults.max_new_tokens.value_or(request.default_max_tokens);
 
   Job job{response_id("chatcmpl-", http, fields), format.stream, api.inputs.prepare(std::move(request))};
   job.writer = std::make_unique<ChatWriter>(job, format, format.echo ? read_echo(fields) : "");

@@ -4,6 +4,9 @@
 #include <charconv>
 #include <limits>
 
+#include "server/api/chat_body.h"
+#include "server/api/output_grammar.h"
+
 namespace nibble {
 namespace {
 
@@ -106,6 +109,38 @@ void restate_function_messages(Json& messages) {
   }
 }
 
+void read_tool_choice(const Fields& fields, GenerationRequest& request) {
+  const bool older = fields.has("function_call") && !fields.has("tool_choice");
+  const Json& choice = fields.get(older ? "function_call" : "tool_choice");
+  std::optional<std::string> name;
+  if (choice.is_object()) {
+    name = (older ? fields.inner("function_call") : fields.inner("tool_choice").inner("function")).text("name");
+  }
+  if (name) {
+    request.tool_choice = ToolChoice::named;
+    request.tool_name = *name;
+  } else if (choice == "required") {
+    request.tool_choice = ToolChoice::required;
+  } else if (choice == "auto" || choice.is_null()) {
+    request.tool_choice = ToolChoice::automatic;
+  } else if (choice != "none") {
+    if (older) refuse("function_call", R"('function_call' must be "none", "auto" or {{"name": ...}})");
+    refuse(
+        "tool_choice",
+        R"('tool_choice' must be "none", "auto", "required" or {{"type": "function", "function": {{"name": ...}}}})");
+  }
+}
+
+void replace_media_in_results(Json& messages) {
+  for (Json& message : messages) {
+    const Fields fields(message, "messages[].");
+    if (fields.get("role") != "tool" || !fields.get("content").is_array()) continue;
+    for (Json& part : message["content"]) {
+      if (part.is_object() && !part.contains("text")) part = {{"type", "text"}, {"text", kUnseenMedia}};
+    }
+  }
+}
+
 Request read_engine_fields(const ServedModel& model, const Fields& fields) {
   const int vocab_size = model.generator.vocab_size();
   Request request{.choices = fields.integer("n", 1, kMaxChoicesPerPrompt).value_or(1),
@@ -196,6 +231,7 @@ void read_conversation(const ApiContext& api, const Fields& fields, GenerationRe
   Conversation& conversation = request.conversation.emplace();
   conversation.messages = fields.list("messages");
   restate_function_messages(conversation.messages);
+  replace_media_in_results(conversation.messages);
   conversation.tools = read_tools(fields);
   conversation.documents = fields.list("documents");
   conversation.continue_final_message = fields.flag("continue_final_message", false);
@@ -214,6 +250,18 @@ void read_conversation(const ApiContext& api, const Fields& fields, GenerationRe
     refuse("chat_template",
            "a request's own 'chat_template' needs a server started with --trust-request-chat-template");
   }
+}
+
+GenerationRequest read_chat(const ApiContext& api, const Fields& fields) {
+  GenerationRequest request = read_generation(api, fields);
+  request.output.parallel_calls = fields.flag("parallel_tool_calls", true) && !uses_functions(fields);
+  read_conversation(api, fields, request);
+  read_tool_choice(fields, request);
+  if (request.tool_choice != ToolChoice::required && request.tool_choice != ToolChoice::named) {
+    request.grammar = read_output_grammar(fields);
+  }
+  request.default_max_tokens = api.model.defaults.max_new_tokens.value_or(request.default_max_tokens);
+  return request;
 }
 
 }  // namespace nibble

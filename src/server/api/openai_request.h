@@ -23,4 +23,7 @@ std::optional<int> read_logprob_count(const ApiContext& api, const Fields& field
 // The messages, the tools, and all else that the template sees.
 void read_conversation(const ApiContext& api, const Fields& fields, GenerationRequest& request);
 
+// Both of those, with the choice of a tool and the grammar.
+GenerationRequest read_chat(const ApiContext& api, const Fields& fields);
+
 }  // namespace nibble

@@ -24,11 +24,14 @@ bool ApiKeys::admit(const HttpRequest& request) const {
   if (digests_.empty()) return true;
   constexpr std::string_view kScheme = "bearer ";
   const std::string_view authorization = request.header("authorization");
-  if (!lower_case(authorization).starts_with(kScheme)) return false;
-  // Digests have one length, so neither does a key's length show.
-  const Digest given = digest(trim(authorization.substr(kScheme.size())));
+  const std::string_view bearer =
+      lower_case(authorization).starts_with(kScheme) ? authorization.substr(kScheme.size()) : "";
   bool matched = false;
-  for (const Digest& known : digests_) matched |= CRYPTO_memcmp(given.data(), known.data(), known.size()) == 0;
+  for (const std::string_view key : {bearer, request.header("x-api-key")}) {
+    // Digests have one length, so neither does a key's length show.
+    const Digest given = digest(trim(key));
+    for (const Digest& known : digests_) matched |= CRYPTO_memcmp(given.data(), known.data(), known.size()) == 0;
+  }
   return matched;
 }
 

@@ -21,6 +21,7 @@ HttpError refuse_for_memory(size_t needed) {
 
 HttpError to_http_error(const std::exception& error, size_t leased_bytes) {
   if (const auto* known = dynamic_cast<const HttpError*>(&error)) return *known;
+  if (const auto* overflow = dynamic_cast<const ContextOverflow*>(&error)) return HttpError(*overflow);
   if (const auto* refusal = dynamic_cast<const RequestError*>(&error)) return {400, error.what(), refusal->field()};
   if (dynamic_cast<const Error*>(&error) != nullptr) return {400, error.what()};
   if (const auto* shortage = dynamic_cast<const MemoryShortage*>(&error)) {

@@ -21,12 +21,16 @@ class HttpError : public RequestError {
     return error;
   }
 
+  explicit HttpError(const ContextOverflow& overflow) : RequestError(overflow), status_(400), context_overflow_(true) {}
+
   int status() const { return status_; }
   bool is_unreadable_body() const { return unreadable_body_; }
+  bool is_context_overflow() const { return context_overflow_; }
 
  private:
   int status_;
   bool unreadable_body_ = false;
+  bool context_overflow_ = false;
 };
 
 // Any other Error is the request's fault, and anything else is ours. If the memory budget ran out, what the request had

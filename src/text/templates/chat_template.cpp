@@ -239,6 +239,12 @@ std::string ChatTemplate::run(Conversation conversation) const {
   } catch (const WorkerDied&) {
     throw;
   } catch (const Error&) {
+    const Json effort = contains(source, "reasoning_effort") ? variables.value("reasoning_effort", Json()) : Json();
+    for (const std::string_view other : other_efforts(effort)) {
+      variables["reasoning_effort"] = other;
+      if (auto text = unless_refused(render)) return *std::move(text);
+      variables["reasoning_effort"] = effort;
+    }
     const Json messages = variables["messages"];
     for (const bool completed : {false, true}) {
       if (completed && !complete_tools(variables["tools"])) break;

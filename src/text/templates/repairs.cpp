@@ -281,6 +281,17 @@ bool complete_tools(Json& tools) {
   return changed;
 }
 
+std::vector<std::string_view> other_efforts(const Json& effort) {
+  constexpr std::array kLevels = {"minimal", "low", "medium", "high", "xhigh", "max"};
+  const auto own = std::ranges::find_if(kLevels, [&](const char* level) { return effort == level; }) - kLevels.begin();
+  std::vector<std::string_view> others;
+  for (int distance = 1; distance < std::ssize(kLevels) && own < std::ssize(kLevels); ++distance) {
+    if (own + distance < std::ssize(kLevels)) others.emplace_back(kLevels[own + distance]);
+    if (own >= distance) others.emplace_back(kLevels[own - distance]);
+  }
+  return others;
+}
+
 std::span<const MessageRewrite> message_rewrites() {
   static constexpr std::array<MessageRewrite, 4> kRewrites = {gather_instructions, separate_calls, shorten_call_ids,
                                                               spell_out_arguments};

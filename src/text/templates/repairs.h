@@ -2,6 +2,7 @@
 
 #include <span>
 #include <string>
+#include <vector>
 
 #include "text/templates/chat_template.h"
 #include "text/templates/omissions.h"
@@ -24,6 +25,8 @@ void attach_tools_to_system_message(Conversation& conversation, std::string_view
 
 // Gives tools the fields that the API makes optional. False if they lacked none.
 bool complete_tools(Json& tools);
+// The other levels of reasoning effort, the nearest first. Templates each know their own few.
+std::vector<std::string_view> other_efforts(const Json& effort);
 // Each changes the messages to suit some templates that would refuse them, and is false if it changed nothing.
 using MessageRewrite = bool (*)(Json& messages);
 std::span<const MessageRewrite> message_rewrites();

@@ -1,0 +1,83 @@
+#include "server/api/chat_body.h"
+
+namespace nibble {
+namespace {
+
+void append(Json& field, std::string_view text) {
+  if (field.is_null()) field = "";
+  auto& all = field.get_ref<std::string&>();
+  if (!all.empty() && !text.empty()) all += "\n\n";
+  all += text;
+}
+
+}  // namespace
+
+std::string joined_text(const Json& content, const char* field, bool in_result) {
+  if (content.is_string()) return content;
+  if (!content.is_array() && !content.is_null()) refuse(field, "'{}' must be a string or a list of parts", field);
+  Json all = "";
+  for (const Json& part : content) {
+    const Fields fields(part, fmt::format("{}[].", field));
+    const std::optional<std::string> text = fields.text(fields.has("refusal") ? "refusal" : "text");
+    if (!text && !in_result) {
+      refuse(field, "'{}' has a part of type {}, but this server takes text only", field,
+             printable(to_json_text(fields.get("type")), 60));
+    }
+    append(all, text ? *text : kUnseenMedia);
+  }
+  return all;
+}
+
+ChatBody::ChatBody(const Fields& fields) : body_{{"messages", Json::array()}} {
+  for (const char* name :
+       {"model", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty",
+        "repetition_penalty", "stop", "ignore_eos", "cache_salt", "priority", "chat_template_kwargs"}) {
+    if (fields.has(name)) body_[name] = fields.get(name);
+  }
+}
+
+Json& ChatBody::turn_of(const char* role) {
+  Json& messages = body_["messages"];
+  if (messages.empty() || messages.back()["role"] != role) messages.push_back({{"role", role}, {"content", ""}});
+  return messages.back();
+}
+
+void ChatBody::add_instruction(std::string_view text) {
+  if (text.empty()) return;
+  Json& messages = body_["messages"];
+  if (!messages.empty() && messages.back()["role"] == "assistant") return add_user_text(text);
+  append((messages.empty() ? turn_of("system") : messages.back())["content"], text);
+}
+
+void ChatBody::add_user_text(std::string_view text) { append(turn_of("user")["content"], text); }
+void ChatBody::add_reasoning(std::string_view text) {
+  if (!text.empty()) append(turn_of("assistant")["reasoning"], text);
+}
+void ChatBody::add_answer(std::string_view text) { append(turn_of("assistant")["content"], text); }
+
+void ChatBody::add_call(std::string_view id, std::string_view name, const Json& arguments) {
+  turn_of("assistant")["tool_calls"].push_back(
+      {{"id", id}, {"type", "function"}, {"function", {{"name", name}, {"arguments", arguments}}}});
+}
+
+void ChatBody::add_result(std::string_view id, std::string_view text) {
+  body_["messages"].push_back({{"role", "tool"}, {"tool_call_id", id}, {"content", text}});
+}
+
+void ChatBody::add_tool(std::string_view name, const Json& description, const Json& parameters, bool strict) {
+  Json function = {{"name", name}};
+  if (!description.is_null()) function["description"] = description;
+  if (!parameters.is_null()) function["parameters"] = parameters;
+  if (strict) function["strict"] = true;
+  body_["tools"].push_back({{"type", "function"}, {"function", std::move(function)}});
+}
+
+void ChatBody::choose_tool(std::string_view name) {
+  body_["tool_choice"] = {{"type", "function"}, {"function", {{"name", name}}}};
+}
+
+void ChatBody::require_schema(const Json& schema) {
+  body_["response_format"] = {{"type", "json_schema"}, {"json_schema", {{"schema", schema}}}};
+}
+
+}  // namespace nibble

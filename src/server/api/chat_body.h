@@ -1,0 +1,46 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+
+#include "server/api/fields.h"
+
+namespace nibble {
+
+// In place of an image or a file in a tool's result, which would otherwise fail every later turn.
+inline constexpr std::string_view kUnseenMedia = "[An image or file, which this model cannot see]";
+
+// Of a string or a list of parts, which give the same text. Outside a tool's result, what is not text is refused.
+std::string joined_text(const Json& content, const char* field, bool in_result = false);
+
+// A request of another API, restated as a chat's body so that it is read in the same way.
+class ChatBody {
+ public:
+  // Takes the model, the sampling fields and vLLM's extensions as they are.
+  explicit ChatBody(const Fields& fields);
+
+  Json& operator[](const char* name) { return body_[name]; }
+  Fields fields() const { return Fields(body_); }
+
+  // After the start, it joins the message before it. Templates forbid it there or move it, which spoils the prefix
+  // cache.
+  void add_instruction(std::string_view text);
+  void add_user_text(std::string_view text);
+  // These three fill one message of the assistant, until another role speaks.
+  void add_reasoning(std::string_view text);
+  void add_answer(std::string_view text);
+  void add_call(std::string_view id, std::string_view name, const Json& arguments);
+  void add_result(std::string_view id, std::string_view text);
+
+  void add_tool(std::string_view name, const Json& description, const Json& parameters, bool strict);
+  void choose_tool(std::string_view name);
+  void require_schema(const Json& schema);
+
+ private:
+  Json& turn_of(const char* role);
+
+  Json body_;
+};
+
+}  // namespace nibble
