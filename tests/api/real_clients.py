@@ -79,9 +79,8 @@ def run(client, programs):
         # Of two prompts, the first is at least as long as what the second found cached.
         share = hits / max(queried - hits, 1)
         passed = (home / "made").exists() and "All done." in result.stdout and requests == 2 and share >= 0.9
-        print(
-            f"{'ok' if passed else 'FAIL'} {client.__name__}: {requests:.0f} requests, at least {share:.1%} of the second cached"
-        )
+        verdict = "ok" if passed else "FAIL"
+        print(f"{verdict} {client.__name__}: {requests:.0f} requests, at least {share:.1%} of the second cached")
         if not passed:
             print(result.stdout[-1500:], result.stderr[-1500:])
     return passed
