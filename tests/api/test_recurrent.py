@@ -7,7 +7,8 @@ from serving import CHECKPOINTS, DEVICES, Server
 
 # Their decays range from a token or two to the whole prompt.
 MODELS = ["plain-qwen3_5-moe-text", "plain-nemotron-h-latent"]
-SAMPLED = {"temperature": 1, "seed": 5, "max_tokens": 40}
+# Every sequence fills the context, so those that a small cache admits together must outgrow it.
+SAMPLED = {"temperature": 1, "seed": 5, "max_tokens": 256}
 
 
 def branching_prompts(seed):
