@@ -48,9 +48,7 @@ struct GenerationRequest {
 
   OutputOptions output;
 
-  // What the client calls these two, for its errors.
-  const char* prompt_field = "prompt";
-  const char* max_tokens_field = "max_tokens";
+  const char* prompt_field = "prompt";  // what the client calls it, for its errors
 };
 
 // A request that has been checked and is ready to run. Its choices are numbered prompt by prompt.

@@ -82,7 +82,7 @@ Reply generate(Generator& generator, PreparedRequest prepared) {
 }
 
 GenerationRequest read_options(const Options& options, const GenerationDefaults& defaults) {
-  GenerationRequest request{.engine = {.sampling = default_sampling(defaults)}, .max_tokens_field = "--max-tokens"};
+  GenerationRequest request{.engine = {.sampling = default_sampling(defaults)}};
   if (options.run.temperature) request.engine.sampling.temperature = *options.run.temperature;
   const int limit =
       options.run.max_tokens > 0 ? options.run.max_tokens : max_new_tokens_cap(defaults, options.text).value_or(0);

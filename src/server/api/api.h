@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -50,6 +51,11 @@ struct Job {
   std::unique_ptr<ResponseWriter> writer;
   MemoryLease memory;
 };
+
+// Whether an event begins another block or item of a reply, after one of the kind `open`.
+inline bool begins_part(const ReplyEvent& event, std::optional<ReplyEvent::Kind> open) {
+  return event.kind == ReplyEvent::Kind::call || (event.kind != ReplyEvent::Kind::arguments && event.kind != open);
+}
 
 // Letters and digits that nobody can guess.
 std::string random_id(size_t length);

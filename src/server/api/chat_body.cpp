@@ -28,6 +28,14 @@ std::string joined_text(const Json& content, const char* field, bool in_result) 
   return all;
 }
 
+Json function_tool(std::string_view name, const Json& description, const Json& parameters, bool strict) {
+  Json function = {{"name", name}};
+  if (!description.is_null()) function["description"] = description;
+  if (!parameters.is_null()) function["parameters"] = parameters;
+  if (strict) function["strict"] = true;
+  return {{"type", "function"}, {"function", std::move(function)}};
+}
+
 ChatBody::ChatBody(const Fields& fields) : body_{{"messages", Json::array()}} {
   for (const char* name :
        {"model", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty",
@@ -62,14 +70,6 @@ void ChatBody::add_call(std::string_view id, std::string_view name, const Json& 
 
 void ChatBody::add_result(std::string_view id, std::string_view text) {
   body_["messages"].push_back({{"role", "tool"}, {"tool_call_id", id}, {"content", text}});
-}
-
-void ChatBody::add_tool(std::string_view name, const Json& description, const Json& parameters, bool strict) {
-  Json function = {{"name", name}};
-  if (!description.is_null()) function["description"] = description;
-  if (!parameters.is_null()) function["parameters"] = parameters;
-  if (strict) function["strict"] = true;
-  body_["tools"].push_back({{"type", "function"}, {"function", std::move(function)}});
 }
 
 void ChatBody::choose_tool(std::string_view name) {

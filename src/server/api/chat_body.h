@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "server/api/fields.h"
 
@@ -13,6 +14,9 @@ inline constexpr std::string_view kUnseenMedia = "[An image or file, which this 
 
 // Of a string or a list of parts, which give the same text. Outside a tool's result, what is not text is refused.
 std::string joined_text(const Json& content, const char* field, bool in_result = false);
+
+// An entry of a chat's tools.
+Json function_tool(std::string_view name, const Json& description, const Json& parameters, bool strict);
 
 // A request of another API, restated as a chat's body so that it is read in the same way.
 class ChatBody {
@@ -33,7 +37,7 @@ class ChatBody {
   void add_call(std::string_view id, std::string_view name, const Json& arguments);
   void add_result(std::string_view id, std::string_view text);
 
-  void add_tool(std::string_view name, const Json& description, const Json& parameters, bool strict);
+  void add_tool(Json tool) { body_["tools"].push_back(std::move(tool)); }
   void choose_tool(std::string_view name);
   void require_schema(const Json& schema);
 

@@ -175,7 +175,7 @@ Job chat_completions(const ApiContext& api, const HttpRequest& http, const Field
   request.output.keep_tokens = format.logprobs || format.token_ids;
   request.output.include_reasoning = fields.flag("include_reasoning", true);
   format.function_call = uses_functions(fields);
-  request.max_tokens = fields.integer(request.max_tokens_field, format.prompt_logprobs ? 0 : 1);
+  request.max_tokens = read_max_tokens(fields, format.prompt_logprobs ? 0 : 1);
 
   Job job{response_id("chatcmpl-", http, fields), format.stream, api.inputs.prepare(std::move(request))};
   job.writer = std::make_unique<ChatWriter>(job, format, format.echo ? read_echo(fields) : "");

@@ -153,7 +153,7 @@ Job completions(const ApiContext& api, const HttpRequest& http, const Fields& fi
 
   request.prompts = read_prompts(fields, request.engine.choices, api.model.generator.vocab_size());
   request.grammar = read_output_grammar(fields);
-  request.max_tokens = fields.integer(request.max_tokens_field, format.echo || format.prompt_logprobs ? 0 : 1);
+  request.max_tokens = read_max_tokens(fields, format.echo || format.prompt_logprobs ? 0 : 1);
   request.default_max_tokens = kDefaultMaxTokens;
 
   Job job{response_id("cmpl-", http, fields), format.stream, api.inputs.prepare(std::move(request))};

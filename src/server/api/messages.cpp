@@ -72,7 +72,7 @@ Json read_tools(const Fields& fields, ChatBody& chat) {
     choice.refuse_value("type", "auto, any, tool or none");
   }
   chat["parallel_tool_calls"] = !choice.flag("disable_parallel_tool_use", false);
-  ChatBody deferred(choice);
+  Json deferred;
   for (const Json& entry : fields.list("tools")) {
     const Fields tool(entry, "tools[].");
     if (const std::string kind = tool.text("type").value_or("custom"); kind != "custom") {
@@ -80,11 +80,15 @@ Json read_tools(const Fields& fields, ChatBody& chat) {
     }
     const std::string name = tool.text("name").value_or("");
     if (name.empty()) tool.refuse_value("name", "the tool's name");
-    const bool waits = type == "auto" && tool.flag("defer_loading", false) && !tool.flag("strict", false);
-    (waits ? deferred : chat)
-        .add_tool(name, tool.get("description"), tool.object("input_schema"), tool.flag("strict", false));
+    const bool strict = tool.flag("strict", false);
+    Json function = function_tool(name, tool.get("description"), tool.object("input_schema"), strict);
+    if (type == "auto" && tool.flag("defer_loading", false) && !strict) {
+      deferred.push_back(std::move(function));
+    } else {
+      chat.add_tool(std::move(function));
+    }
   }
-  return deferred["tools"];
+  return deferred;
 }
 
 struct MessagesRequest {
@@ -101,9 +105,9 @@ MessagesRequest read_request(const ApiContext& api, const Fields& fields) {
     read_message(Fields(message, "messages[]."), fields.list("tools"), chat);
   }
   if (!chat["messages"].empty()) {
-    const Json last = chat["messages"].back();
-    chat["continue_final_message"] =
-        last["role"] == "assistant" && is_given(Fields(last), "content") && !last.contains("tool_calls");
+    const Fields last(chat["messages"].back());
+    const bool continues = last.get("role") == "assistant" && is_given(last, "content") && !last.has("tool_calls");
+    chat["continue_final_message"] = continues;
   }
   if (fields.has("stop_sequences")) chat["stop"] = fields.get("stop_sequences");
   const Fields output = fields.inner("output_config");
@@ -152,7 +156,7 @@ class MessageWriter final : public ResponseWriter {
   std::string events(size_t /*choice*/, const ChoiceOutput& output, const Usage& /*usage*/) override {
     std::string text;
     for (const ReplyEvent& event : output.reply.events) {
-      if (event.kind == Kind::call || (event.kind != Kind::arguments && event.kind != open_)) {
+      if (begins_part(event, open_)) {
         text += stop_block();
         open_ = event.kind;
         text += block_event("content_block_start", {{"content_block", start_block(event, "")}});

@@ -180,7 +180,6 @@ GenerationRequest read_generation(const ApiContext& api, const Fields& fields) {
   }
   request.min_tokens = fields.integer("min_tokens", 0);
   if (const auto budget = fields.integer("thinking_token_budget", -1); budget >= 0) request.reasoning_budget = budget;
-  if (fields.has("max_completion_tokens")) request.max_tokens_field = "max_completion_tokens";
   request.ignore_eos = fields.flag("ignore_eos", false);
   request.allowed_tokens = fields.tokens("allowed_token_ids", api.model.generator.vocab_size());
   if (fields.has("allowed_token_ids") && request.allowed_tokens.empty()) {
@@ -192,6 +191,10 @@ GenerationRequest read_generation(const ApiContext& api, const Fields& fields) {
   std::erase(request.output.stop_strings, "");
   request.output.include_stop = fields.flag("include_stop_str_in_output", false);
   return request;
+}
+
+std::optional<int> read_max_tokens(const Fields& fields, int least) {
+  return fields.integer(fields.has("max_completion_tokens") ? "max_completion_tokens" : "max_tokens", least);
 }
 
 OpenAiFormat read_format(const ApiContext& api, const Fields& fields) {

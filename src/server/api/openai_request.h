@@ -16,6 +16,7 @@ bool uses_functions(const Fields& fields);
 
 // All that shapes the output, but for max_tokens, its grammar and its log-probabilities.
 GenerationRequest read_generation(const ApiContext& api, const Fields& fields);
+std::optional<int> read_max_tokens(const Fields& fields, int least);
 OpenAiFormat read_format(const ApiContext& api, const Fields& fields);
 
 std::optional<int> read_logprob_count(const ApiContext& api, const Fields& fields, const char* name);

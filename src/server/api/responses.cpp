@@ -46,7 +46,7 @@ void read_tools(const Json& tools, const std::string& space, ChatBody& chat, Too
     const Json parameters = !name.custom
                                 ? tool.object("parameters")
                                 : Json{{"type", "object"}, {"properties", {{"input", input}}}, {"required", {"input"}}};
-    chat.add_tool(name.shown(), tool.get("description"), parameters, tool.flag("strict", false));
+    chat.add_tool(function_tool(name.shown(), tool.get("description"), parameters, tool.flag("strict", false)));
   }
 }
 
@@ -169,7 +169,7 @@ class ItemWriter final : public ResponseWriter {
 
   std::string events(size_t /*choice*/, const ChoiceOutput& output, const Usage& /*usage*/) override {
     for (const ReplyEvent& event : output.reply.events) {
-      if (event.kind == Kind::call || (event.kind != Kind::arguments && event.kind != open_)) open_item(event);
+      if (begins_part(event, open_)) open_item(event);
       if (event.kind == Kind::call) continue;
       text_ += event.text;
       if (!custom()) emit_text("delta", "delta", event.text);
