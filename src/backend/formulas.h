@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "backend/sampling.h"
-#include "models/blocks.h"
+#include "plan/program/ops.h"
 
 #ifdef __CUDACC__
 #define NIBBLE_ANY_DEVICE __host__ __device__ __forceinline__
@@ -108,6 +108,23 @@ NIBBLE_ANY_DEVICE float expert_weight(const RouterMath& router, float score, flo
                                       int expert) {
   if (router.renormalize) score /= sum_of_chosen + std::numeric_limits<float>::min();  // sigmoids can all round to 0
   return score * router.scale * (factors == nullptr ? 1 : factors[expert]);
+}
+
+NIBBLE_ANY_DEVICE int embed_key(EmbedKey kind, int token, int position, int second_segment) {
+  if (kind == EmbedKey::segment) return second_segment != 0 && position >= second_segment ? 1 : 0;
+  return kind == EmbedKey::position ? position : token;
+}
+
+// One column of the rows from `first` to `last`. NaN passes through to where it is reported.
+template <class ValueAt>
+NIBBLE_ANY_DEVICE float pooled_value(Pooling kind, int first, int last, const ValueAt& value_at) {
+  float result = value_at(kind == Pooling::last ? last : first);
+  if (kind == Pooling::first || kind == Pooling::last) return result;
+  for (int row = first + 1; row <= last; ++row) {
+    const float value = value_at(row);
+    result = kind == Pooling::mean ? result + value : fmaxf(result, value) + 0 * (result + value);
+  }
+  return kind == Pooling::mean ? result / static_cast<float>(last - first + 1) : result;
 }
 
 // The result stays finite, so that a token with an extreme penalty can still be the only one allowed.

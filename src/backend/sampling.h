@@ -74,6 +74,7 @@ struct StepOutput {
   std::span<const SampledToken> tokens;      // one for each output row
   std::span<const TopLogprob> top_logprobs;  // each row's, likeliest first
   std::span<const float> logits;             // [the rows that want them, vocab]
+  std::span<const float> pooled;             // [output rows, width], in place of all else
 };
 
 }  // namespace nibble

@@ -28,6 +28,11 @@ class TensorStore {
   // Why a tensor is not there, if the index promised it; else empty.
   std::string explain_absence(std::string_view name) const;
 
+  // Takes the files out of this process's resident memory. They stay readable.
+  void evict() const {
+    for (const Shard& shard : shards_) MappedFile::evict(shard.content.bytes());
+  }
+
  private:
   struct Shard {
     Shard(const std::filesystem::path& folder, std::string file) : name(std::move(file)), content(folder / name) {}

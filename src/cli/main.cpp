@@ -21,7 +21,9 @@ int dispatch(std::vector<std::string> arguments) {
   std::optional<Options> options = parse_options(std::move(arguments));
   if (!options) return 0;
   if (options->command == Command::serve) prepare_to_serve();
-  settle_placement(options->model, options->command);
+  if (!options->models.empty() && find_mpi_launch()) fail_usage("several models cannot be served under mpirun");
+  if (options->models.empty()) settle_placement(options->model, options->command);
+  for (Options& listed : options->models) settle_placement(listed.model, listed.command);
   if (options->command == Command::bench) size_for_bench(*options);
   const std::optional<MpiLaunch> launch = find_mpi_launch();
   if (launch && launch->rank != 0) return options->command == Command::check ? 0 : follow(*options, *launch);

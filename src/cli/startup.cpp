@@ -55,8 +55,26 @@ ModelHeaders find_model(const Options& options) {
           })};
 }
 
-LoadPlan plan_or_refuse(const std::filesystem::path& folder, const ModelOptions& options) {
-  LoadPlan plan = plan_load(folder, options.plan);
+PlanOptions plan_options(const std::filesystem::path& folder, const Options& options) {
+  PlanOptions plan = options.model.plan;
+  plan.task.find_tokens = [folder, &options](const std::vector<std::string>& words) {
+    const ChatModel text(tokenizer_folder(folder, options));
+    std::vector<int> tokens;
+    for (const std::string& word : words) {
+      int& token = tokens.emplace_back();
+      while (token < text.tokenizer().size() && text.tokenizer().spelling(token) != word) ++token;
+      if (token == text.tokenizer().size()) {
+        fail("the vocabulary has no token '{}' to score by. Name two with --hf-overrides.classifier_from_token",
+             printable(word));
+      }
+    }
+    return tokens;
+  };
+  return plan;
+}
+
+LoadPlan plan_or_refuse(const std::filesystem::path& folder, const Options& options) {
+  LoadPlan plan = plan_load(folder, plan_options(folder, options));
   plan.findings.throw_problems();
   for (const Finding& note : plan.findings.notes.items()) log_info("{}", note.text());
   return plan;
@@ -113,7 +131,7 @@ int follow(const Options& options, const MpiLaunch& launch) {
   const ModelOptions& model = options.model;
   LoadPlan plan;
   try {
-    plan = plan_or_refuse(find_model(options).folder, model);
+    plan = plan_or_refuse(find_model(options).folder, options);
   } catch (const Error& error) {
     fail("rank {}: {}", launch.rank, error.what());
   }

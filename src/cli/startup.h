@@ -17,8 +17,10 @@ void settle_placement(ModelOptions& options, Command command);
 // if they are to be random.
 ModelHeaders find_model(const Options& options);
 
+// With the means to look up the words that a reranker answers with. The options must outlive it.
+PlanOptions plan_options(const std::filesystem::path& folder, const Options& options);
 // Throws the plan's problems, and logs its notes.
-LoadPlan plan_or_refuse(const std::filesystem::path& folder, const ModelOptions& options);
+LoadPlan plan_or_refuse(const std::filesystem::path& folder, const Options& options);
 
 std::filesystem::path tokenizer_folder(const std::filesystem::path& model_folder, const Options& options);
 

@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/error.h"
 #include "base/log/log.h"
@@ -11,6 +12,7 @@ namespace {
 
 // How long a step waits for masks. A GPU is busy for about as long in any case.
 constexpr std::chrono::milliseconds kMaxMaskWait(2);
+constexpr std::string_view kDeepCheckAdvice = "`nibble check --deep` finds the weights at fault";
 
 ScoredToken scored_token(const StepOutput& output, const SamplingRow& row, size_t index) {
   const SampledToken& sampled = output.tokens[index];
@@ -31,6 +33,22 @@ std::vector<std::shared_ptr<Sequence>> sequences_that(const Scheduler& scheduler
 }
 
 }  // namespace
+
+void check_request(const Request& request, const Generator& generator) {
+  const int64_t length = std::ssize(request.prompt);
+  if (length == 0) fail("the prompt is empty");
+  if (request.choices < 1) fail("n is {}, but must be at least 1", request.choices);
+  if (request.max_tokens < 0) fail("max_tokens is {}, but must not be negative", request.max_tokens);
+  if (length + request.max_tokens > generator.max_context()) {
+    fail("this model's maximum context length is {} tokens, but the prompt has {} and {} more were asked for",
+         generator.max_context(), length, request.max_tokens);
+  }
+  const auto check_token = [vocab = generator.vocab_size()](int32_t token, std::string_view place) {
+    if (token < 0 || token >= vocab) fail("token {} in {} is outside the vocabulary of {}", token, place, vocab);
+  };
+  for (const int32_t token : request.prompt) check_token(token, "the prompt");
+  for (const auto& [token, bias] : request.sampling.logit_bias) check_token(token, "logit_bias");
+}
 
 Engine::Engine(ModelRunner& model, const MemoryPlan& memory, const EngineOptions& options)
     : model_(model),
@@ -57,26 +75,8 @@ EngineStats Engine::stats() const {
   return stats;
 }
 
-void Engine::check(const Request& request) const {
-  const int64_t length = std::ssize(request.prompt);
-  if (length == 0) fail("the prompt is empty");
-  if (request.choices < 1) fail("n is {}, but must be at least 1", request.choices);
-  if (request.max_tokens < 0) fail("max_tokens is {}, but must not be negative", request.max_tokens);
-  if (length + request.max_tokens > context_) {
-    fail("this model's maximum context length is {} tokens, but the prompt has {} and {} more were asked for", context_,
-         length, request.max_tokens);
-  }
-  const auto check_token = [&](int32_t token, std::string_view place) {
-    if (token < 0 || token >= options_.vocab) {
-      fail("token {} in {} is outside the vocabulary of {}", token, place, options_.vocab);
-    }
-  };
-  for (const int32_t token : request.prompt) check_token(token, "the prompt");
-  for (const auto& [token, bias] : request.sampling.logit_bias) check_token(token, "logit_bias");
-}
-
 RequestId Engine::submit(Request request, Listener listener) {
-  check(request);
+  check_request(request, *this);
   const auto shared = std::make_shared<RequestState>();
   shared->prompt_length = static_cast<int>(request.prompt.size());
   std::vector<std::shared_ptr<Sequence>> choices;
@@ -239,6 +239,30 @@ void Engine::add_next_token(Chunk& chunk, std::chrono::steady_clock::time_point 
 void Engine::commit(Batch& batch) {
   if (batch.empty()) return;
   const StepOutput output = model_.output();
+  if (output.pooled.empty()) {
+    commit_tokens(batch, output);
+  } else {
+    commit_pooled(batch, output.pooled);
+  }
+  batch = {};
+  deliver();
+}
+
+void Engine::commit_pooled(const Batch& batch, std::span<const float> rows) {
+  const size_t width = rows.size() / batch.step.output_rows.size();
+  for (const Chunk& chunk : batch.chunks) {
+    if (!chunk.yields_token) continue;
+    const std::span<const float> row = std::exchange(rows, rows.subspan(width)).first(width);
+    if (chunk.sequence->done) continue;
+    if (std::ranges::all_of(row, [](float value) { return std::isfinite(value); })) {
+      on_behalf_of(*chunk.sequence->shared, [&] { advance(chunk.sequence, {.pooled = {row.begin(), row.end()}}); });
+    } else {
+      fail_request(*chunk.sequence->shared, fmt::format("the model gave non-finite values. {}", kDeepCheckAdvice));
+    }
+  }
+}
+
+void Engine::commit_tokens(const Batch& batch, const StepOutput& output) {
   size_t row = 0;
   for (const Chunk& chunk : batch.chunks) {
     RequestState& shared = *chunk.sequence->shared;
@@ -247,27 +271,22 @@ void Engine::commit(Batch& batch) {
       // The prompt's scores also serve the other choices.
       if ((chunk.sequence->done || chunk.taken_back) && !scores) continue;
       if (output.tokens[row].token == kNonFiniteLogits) {
-        fail_request(
-            shared,
-            fmt::format(
-                "the model gave non-finite logits at position {}. `nibble check --deep` finds the weights at fault",
-                position));
+        fail_request(shared,
+                     fmt::format("the model gave non-finite logits at position {}. {}", position, kDeepCheckAdvice));
         continue;
       }
       on_behalf_of(shared, [&] {
         ScoredToken token = scored_token(output, builder_.sampling().rows[row], row);
-        if (!scores) return advance(chunk.sequence, std::move(token));
+        if (!scores) return advance(chunk.sequence, {.token = std::move(token)});
         shared.prompt_scores.push_back(std::move(token));
       });
     }
   }
-  batch = {};
-  deliver();
 }
 
-void Engine::advance(const std::shared_ptr<Sequence>& sequence, ScoredToken token) {
+void Engine::advance(const std::shared_ptr<Sequence>& sequence, Progress progress) {
   const Request& request = sequence->request();
-  Progress progress{.choice = sequence->choice};
+  progress.choice = sequence->choice;
   if (sequence->generated() == 0) {
     RequestState& shared = *sequence->shared;
     progress.prompt = request.choices == 1 ? std::move(shared.prompt_scores) : shared.prompt_scores;
@@ -275,10 +294,10 @@ void Engine::advance(const std::shared_ptr<Sequence>& sequence, ScoredToken toke
     progress.queue_seconds = *sequence->queue_seconds;
   }
   --sequence->uncommitted;
-  if (request.max_tokens > 0) {
-    sequence->tokens.push_back(token.token);
-    if (std::ranges::count(request.stop_tokens, token.token) != 0) progress.finish = Finish::stop_token;
-    progress.token = std::move(token);
+  if (request.max_tokens == 0) progress.token.reset();
+  if (progress.token) {
+    sequence->tokens.push_back(progress.token->token);
+    if (std::ranges::count(request.stop_tokens, progress.token->token) != 0) progress.finish = Finish::stop_token;
   }
   if (!progress.finish && sequence->generated() >= request.max_tokens) progress.finish = Finish::length;
   if (sequence->filter && !progress.finish) {

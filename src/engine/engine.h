@@ -26,6 +26,9 @@ struct EngineOptions {
   double step_timeout = 0;  // in seconds; 0 is none. A step that takes longer ends the process
 };
 
+// Throws what Generator::submit() is to throw.
+void check_request(const Request& request, const Generator& generator);
+
 // Runs requests on a thread of its own, which alone uses the model.
 class Engine final : public Generator {
  public:
@@ -50,7 +53,6 @@ class Engine final : public Generator {
     std::optional<int> choice;  // or all
   };
 
-  void check(const Request& request) const;
   void post(const Cancellation& cancellation);
   // False when it is time to stop.
   bool take_mail(bool wait);
@@ -61,7 +63,9 @@ class Engine final : public Generator {
   void sample(Batch& batch);
   void add_next_token(Chunk& chunk, std::chrono::steady_clock::time_point deadline);
   void commit(Batch& batch);
-  void advance(const std::shared_ptr<Sequence>& sequence, ScoredToken token);
+  void commit_tokens(const Batch& batch, const StepOutput& output);
+  void commit_pooled(const Batch& batch, std::span<const float> rows);
+  void advance(const std::shared_ptr<Sequence>& sequence, Progress progress);
   // Ends every choice.
   void fail_request(const RequestState& request, const std::string& error, bool request_at_fault = false);
   template <class Work>

@@ -32,7 +32,9 @@ int scored_rows(const Sequence& sequence, int end) {
 }  // namespace
 
 Scheduler::Scheduler(const MemoryPlan& memory, bool prefix_caching)
-    : limits_(memory.limits), cache_(memory.layout, memory.pages, prefix_caching) {}
+    : limits_(memory.limits),
+      whole_prompts_(memory.whole_prompts),
+      cache_(memory.layout, memory.pages, prefix_caching && !whole_prompts_) {}
 
 void Scheduler::add(std::shared_ptr<Sequence> sequence) {
   sequence->pages = cache_.new_tables(sequence->request().cache_salt);
@@ -62,7 +64,7 @@ Batch Scheduler::schedule() {
   promised_pages_ = 0;
   for (const std::shared_ptr<Sequence>& sequence : line_) promised_pages_ += pages_promised(*sequence);
 
-  const Budget held_back{budget_.rows / 2, budget_.outputs / 2};
+  const Budget held_back = whole_prompts_ ? Budget() : Budget{budget_.rows / 2, budget_.outputs / 2};
   budget_ = {budget_.rows - held_back.rows, budget_.outputs - held_back.outputs};
   const int longest_passing = serve_in_order();
   budget_ = {budget_.rows + held_back.rows, budget_.outputs + held_back.outputs};
@@ -92,8 +94,8 @@ int Scheduler::serve_in_order() {
     if (!sequence.running) {
       if (!may_start(place)) continue;
       // Whoever gives up a slot leaves a row too.
-      if (has_slot() ? budget_.spent() : !outranks_one_running(sequence)) break;
-      if (!admit(place, true)) return sequence.length() / kPassingRatio;
+      if (has_slot() ? !has_rows_for(sequence) : whole_prompts_ || !outranks_one_running(sequence)) break;
+      if (!admit(place, !whole_prompts_)) return sequence.length() / kPassingRatio;
     }
     grant(sequence);
   }
@@ -111,7 +113,8 @@ void Scheduler::serve_shortest(int longest_passing) {
       places, {}, [&](size_t place) { return std::pair(priority_of(*line_[place]), rows_left(*line_[place])); });
   int failures = 0;
   for (const size_t place : places) {
-    const bool tries = !line_[place]->running && has_slot() && !budget_.spent() && failures < kMaxFailedAdmissions;
+    const bool tries =
+        !line_[place]->running && has_slot() && has_rows_for(*line_[place]) && failures < kMaxFailedAdmissions;
     if (tries && !admit(place, false)) ++failures;
     if (line_[place]->running) grant(*line_[place]);
   }
@@ -237,6 +240,7 @@ Batch Scheduler::launch() {
     const int end = sequence.computed + std::exchange(sequence.rows, 0);
     const auto known = std::span(sequence.tokens).first(std::min<size_t>(end, sequence.tokens.size()));
     step.add_sequence(known.subspan(sequence.computed), sequence.computed);
+    step.sequences.back().second_segment = sequence.request().second_segment;
     if (end > std::ssize(known)) step.add_fed_row(sequence.output_row);
     cache_.add_to(sequence.pages, step);
 

@@ -30,6 +30,8 @@ struct Batch {
 // the rest to those with the least left to compute, so that a short one need not wait for a long one. Much shorter
 // ones may also pass a prompt that waits for pages. When pages run out, the last in line gives up its own, and is
 // computed again later.
+//
+// Where prompts must stay whole, they go in their order while they fit, and the shortest fill what is left of the step.
 class Scheduler {
  public:
   Scheduler(const MemoryPlan& memory, bool prefix_caching);
@@ -63,6 +65,9 @@ class Scheduler {
   void grant(Sequence& sequence);
 
   bool may_start(size_t place) const;
+  bool has_rows_for(const Sequence& sequence) const {
+    return !budget_.spent() && (!whole_prompts_ || sequence.length() <= budget_.rows);
+  }
   bool has_slot() const { return running_ < limits_.sequences; }
   bool outranks_one_running(const Sequence& sequence) const;
   // With `in_turn`, those behind it in line give up their pages, if that is enough.
@@ -77,6 +82,7 @@ class Scheduler {
   void fork_choices(size_t place);
 
   StepLimits limits_;
+  bool whole_prompts_;
   PagedCache cache_;
   std::vector<std::shared_ptr<Sequence>> line_;
   int running_ = 0;

@@ -10,6 +10,7 @@
 namespace nibble {
 
 // These are in families/. Each takes the text model's own part of the config.
+ModelSpec describe_bert(const Config& config);
 ModelSpec describe_deepseek_v3(const Config& config);
 ModelSpec describe_gemma2(const Config& config);
 ModelSpec describe_gemma3(const Config& config);
@@ -38,6 +39,7 @@ ModelSpec describe_qwen3_5(const Config& config);
 ModelSpec describe_qwen3_5_moe(const Config& config);
 ModelSpec describe_qwen3_moe(const Config& config);
 ModelSpec describe_qwen3_next(const Config& config);
+ModelSpec describe_roberta(const Config& config);
 ModelSpec describe_seed_oss(const Config& config);
 ModelSpec describe_smollm3(const Config& config);
 
@@ -49,6 +51,8 @@ struct Family {
 };
 
 constexpr std::array kFamilies = {
+    Family{"bert", describe_bert},
+    Family{"camembert", describe_roberta},
     Family{"deepseek_v3", describe_deepseek_v3},
     Family{"gemma2", describe_gemma2},
     Family{"gemma3", describe_gemma3},
@@ -79,8 +83,10 @@ constexpr std::array kFamilies = {
     Family{"qwen3_5_moe", describe_qwen3_5_moe},
     Family{"qwen3_moe", describe_qwen3_moe},
     Family{"qwen3_next", describe_qwen3_next},
+    Family{"roberta", describe_roberta},
     Family{"seed_oss", describe_seed_oss},
     Family{"smollm3", describe_smollm3},
+    Family{"xlm-roberta", describe_roberta},
 };
 
 }  // namespace

@@ -5,7 +5,8 @@
 
 namespace nibble {
 
-// From config.json. Throws an Error that names a family or a setting that nibble does not implement.
+// From config.json, with no head yet: see head.h. Throws an Error that names a family or a setting that nibble does not
+// implement.
 ModelSpec describe_model(const Config& model);
 
 // `config`, with transformers' defaults for the keys that it leaves out.

@@ -8,6 +8,7 @@
 
 #include "checkpoint/module_shape.h"
 #include "models/blocks.h"
+#include "models/model_task.h"
 
 // A model as data: its stacks of layers, their residual blocks, and the weights that they need in logical sizes.
 // Names are relative to the decoder's prefix, which the plan finds from the tensors.
@@ -32,6 +33,7 @@ struct MatrixSpec {
   int64_t cols = 0;
   std::vector<Place> places;  // the first that exists is taken
   int copies = 1;             // one for each expert
+  bool beside_stack = false;  // its name lies outside the decoder's prefix
   bool needs_bias = false;    // a stored bias is used in any case
   bool refuses_bias = false;  // the way that it is applied has no place for one
 };
@@ -48,6 +50,12 @@ struct VectorSpec {
 // An RMSNorm.
 struct NormSpec {
   VectorId weight = kAbsent;
+  float epsilon = 0;
+};
+
+struct LayerNormSpec {
+  VectorId weight = kAbsent;
+  VectorId bias = kAbsent;
   float epsilon = 0;
 };
 
@@ -152,12 +160,13 @@ struct LayerInputSpec {
 
 using Body = std::variant<AttentionSpec, LatentAttentionSpec, RecurrentSpec, MlpSpec, MoeSpec, LayerInputSpec>;
 
-// A residual block: x = (x + output_norm(body(norm(x))) * the stack's branch_scale) * scalar
+// A residual block: x = post_norm((x + output_norm(body(norm(x))) * the stack's branch_scale) * scalar)
 struct BlockSpec {
   std::optional<NormSpec> norm;
   Body body;
   std::optional<NormSpec> output_norm;
   VectorId scalar = kAbsent;  // of one value
+  std::optional<LayerNormSpec> post_norm;
 };
 
 using LayerSpec = std::vector<BlockSpec>;
@@ -170,18 +179,35 @@ struct LayerInputsSpec {
   NormSpec norm;
 };
 
-// From tokens, through the layers, to logits.
+// As in BERT: norm(embedding + positions[first_position + position] + segments[0, or 1 in a pair's second text]).
+struct LearnedPositionsSpec {
+  MatrixId positions = kAbsent;
+  int first_position = 0;
+  MatrixId segments = kAbsent;
+  LayerNormSpec norm;
+};
+
+// Gives one row for each sequence, in place of logits: its hidden state, or with labels head(tanh(dense(that))).
+struct PoolerSpec {
+  Pooling kind = Pooling::last;
+  MatrixId dense = kAbsent;  // without it there is no tanh
+  std::vector<int> labels;   // rows of the head
+};
+
+// From tokens, through the layers, to logits or a pooled row.
 struct StackSpec {
   int hidden = 0;
   MatrixId embedding = kAbsent;
   float embedding_scale = 1;
   std::optional<NormSpec> embedding_norm;
+  std::optional<LearnedPositionsSpec> learned_positions;
   float branch_scale = 1;
   std::optional<LayerInputsSpec> layer_inputs;
   std::vector<LayerSpec> layers;
-  NormSpec final_norm;
-  MatrixId head = kAbsent;  // its name lies outside the decoder's prefix
+  std::optional<NormSpec> final_norm;
+  MatrixId head = kAbsent;
   float logit_cap = 0;
+  std::optional<PoolerSpec> pooler;
 
   // Those of one kind, in order.
   template <class Kind>
@@ -194,6 +220,13 @@ struct StackSpec {
     }
     return found;
   }
+
+  bool is_encoder() const {
+    const std::vector<const AttentionSpec*> layers_that_attend = bodies<AttentionSpec>();
+    return !layers_that_attend.empty() && layers_that_attend.front()->math.mask.kind == MaskKind::bidirectional;
+  }
+  // Then a prompt cannot be computed in chunks, or from a cached prefix.
+  bool needs_whole_prompts() const { return is_encoder() || (pooler && pooler->kind != Pooling::last); }
 };
 
 // Tensors that a checkpoint may hold and the model does not need.
@@ -204,7 +237,9 @@ struct Unneeded {
 
 struct ModelSpec {
   std::string family;
-  std::string wrapper;  // the model_type of a multimodal model around the decoder, if there is one
+  std::string wrapper;                  // the model_type of a multimodal model around the decoder, if there is one
+  std::string layers_name = "layers.";  // what a layer's number follows
+  TaskRules task;
   int vocab = 0;
   int64_t max_context = 0;
   int64_t default_context = 0;

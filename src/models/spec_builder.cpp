@@ -9,13 +9,6 @@
 namespace nibble {
 namespace {
 
-Activation read_activation(const Config& value) {
-  const std::string name = value.text_or("silu");
-  if (name == "silu" || name == "swish") return Activation::silu;
-  if (name == "gelu_pytorch_tanh" || name == "gelu_new" || name == "gelu_fast") return Activation::gelu_tanh;
-  value.refuse("nibble implements only silu and gelu_pytorch_tanh");
-}
-
 // Of a gate_up_proj.
 ModuleShape half_of(int64_t width, int64_t hidden, int part) {
   return {.rows = 2 * width, .cols = hidden, .parts = 2, .part = part};
@@ -41,19 +34,29 @@ int size_up_to(const Config& value, int limit) {
   return value.size();
 }
 
-SpecBuilder::SpecBuilder(Config config, float norm_offset)
+SpecBuilder::SpecBuilder(Config config, std::string layers_name)
     : config_(std::move(config)),
       layers_(size_up_to(config_["num_hidden_layers"], kMaxLayers)),
-      activation_(read_activation(config_.any_of({"hidden_activation", "hidden_act"}))),
-      epsilon_(static_cast<float>(config_["rms_norm_eps"].positive_or(1e-6))),
-      norm_offset_(norm_offset) {
+      epsilon_(static_cast<float>(config_["rms_norm_eps"].positive_or(1e-6))) {
+  spec_.layers_name = std::move(layers_name);
   spec_.decoder.hidden = config_["hidden_size"].size();
   spec_.vocab = config_["vocab_size"].size();
   spec_.max_context = spec_.default_context = config_["max_position_embeddings"].size();
+}
+
+SpecBuilder::SpecBuilder(Config config, float norm_offset) : SpecBuilder(std::move(config), "layers.") {
+  norm_offset_ = norm_offset;
   spec_.head_may_be_tied = config_["tie_word_embeddings"].flag_or(false);
   spec_.decoder.embedding = matrix("embed_tokens", spec_.vocab, spec_.decoder.hidden, ModuleClass::embedding);
-  spec_.decoder.head = matrix("lm_head", spec_.vocab, spec_.decoder.hidden);
   spec_.decoder.final_norm = norm("norm");
+}
+
+Activation SpecBuilder::activation() const {
+  const Config value = config_.any_of({"hidden_activation", "hidden_act"});
+  const std::string name = value.text_or("silu");
+  if (name == "silu" || name == "swish") return Activation::silu;
+  if (name == "gelu_pytorch_tanh" || name == "gelu_new" || name == "gelu_fast") return Activation::gelu_tanh;
+  value.refuse("nibble implements only silu and gelu_pytorch_tanh");
 }
 
 void SpecBuilder::add_layer() {
@@ -108,7 +111,7 @@ bool SpecBuilder::layer_is_recurrent(bool by_default) const {
 }
 
 std::string SpecBuilder::name_of(std::string_view name) const {
-  return layer_ == kAbsent ? std::string(name) : fmt::format("layers.{}.{}", layer_, name);
+  return layer_ == kAbsent ? std::string(name) : fmt::format("{}{}.{}", spec_.layers_name, layer_, name);
 }
 
 MatrixId SpecBuilder::add_matrix(std::string role, int64_t rows, int64_t cols, std::vector<Place> places, bool bias) {
@@ -239,7 +242,7 @@ MlpSpec SpecBuilder::mlp(const std::vector<std::string_view>& modules, int64_t w
   const std::string role = modules.front().find("shared") != std::string_view::npos ? "shared_expert." : "mlp.";
   return {names.gate.empty() ? kAbsent : add_matrix(role + "gate_proj", width, hidden, std::move(gate), bias),
           add_matrix(role + "up_proj", width, hidden, std::move(up), bias),
-          add_matrix(role + "down_proj", hidden, width, std::move(down), bias), activation_};
+          add_matrix(role + "down_proj", hidden, width, std::move(down), bias), activation()};
 }
 
 MlpSpec SpecBuilder::experts(int count, const ExpertOptions& options) {
@@ -272,7 +275,7 @@ MlpSpec SpecBuilder::experts(int count, const ExpertOptions& options) {
   const Place fused_up{names.gate_and_up, half_of(width, hidden, 1), options.interleaved ? 1 : width, step};
   return {names.gate.empty() ? kAbsent : projection(names.gate, "w1", {width, hidden}, fused_gate),
           projection(names.up, "w3", {width, hidden}, fused_up),
-          projection(names.down, "w2", {hidden, width}, {names.down, {hidden, width}}), activation_};
+          projection(names.down, "w2", {hidden, width}, {names.down, {hidden, width}}), activation()};
 }
 
 MoeSpec SpecBuilder::moe(const std::vector<std::string_view>& routers, ModuleClass router_class,

@@ -57,18 +57,20 @@ struct MlpNames {
 // Refuses a size above one of nibble's limits.
 int size_up_to(const Config& value, int limit);
 
-// The parts that families share. It starts a spec with the baseline's embedding, final norm and head.
+// The parts that families share.
 class SpecBuilder {
  public:
-  // `norm_offset` is 1 where norms multiply by 1 + weight.
+  // Starts with a decoder's embedding and final norm. `norm_offset` is 1 where norms multiply by 1 + weight.
   explicit SpecBuilder(Config config, float norm_offset = 0);
+  // Starts with no weights.
+  SpecBuilder(Config config, std::string layers_name);
 
   ModelSpec& spec() { return spec_; }
   ModelSpec finish() { return std::move(spec_); }
   int layers() const { return layers_; }
-  Activation activation() const { return activation_; }
+  Activation activation() const;
   void name_mlps(MlpNames names) { mlp_names_ = std::move(names); }
-  void scale_logits(float factor) { spec_.vectors[spec_.decoder.final_norm.weight].factor *= factor; }
+  void scale_logits(float factor) { spec_.vectors[spec_.decoder.final_norm->weight].factor *= factor; }
 
   // From here on, names are relative to the next layer.
   void add_layer();
@@ -90,6 +92,7 @@ class SpecBuilder {
 
   AttentionSpec attention(const AttentionOptions& options);
   void norm_across_heads(AttentionSpec& attention);
+  AttentionMath attention_math(const AttentionOptions& options) const;
   // RoPE for `dims` dimensions. It may extend the model's context.
   Rope rope(const Config& parameters, int dims);
   // gate_up_proj may hold both gate and up.
@@ -104,7 +107,6 @@ class SpecBuilder {
 
  private:
   MatrixId add_matrix(std::string role, int64_t rows, int64_t cols, std::vector<Place> places, bool bias);
-  AttentionMath attention_math(const AttentionOptions& options) const;
   Mask mask_of(const std::string& layer_type) const;
   MlpSpec experts(int count, const ExpertOptions& options);
 
@@ -114,10 +116,9 @@ class SpecBuilder {
   int layers_;
   int layer_ = kAbsent;
   int64_t short_context_ = Config::kMaxSize;  // the longest for which no layer changes its frequencies
-  Activation activation_;
   MlpNames mlp_names_;
   float epsilon_;
-  float norm_offset_;
+  float norm_offset_ = 0;
 };
 
 }  // namespace nibble

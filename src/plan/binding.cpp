@@ -15,7 +15,7 @@ namespace {
 class Binder {
  public:
   Binder(const ModelSpec& spec, const TensorStore& store, Format& format, Findings& findings)
-      : spec_(spec), format_(format), findings_(findings), ledger_(store), prefix_(find_decoder_prefix(store)) {}
+      : spec_(spec), format_(format), findings_(findings), ledger_(store), prefix_(find_decoder_prefix(store, spec)) {}
 
   Binding bind(bool fp8_cache) {
     binding_.matrices.resize(spec_.matrices.size());
@@ -53,9 +53,18 @@ class Binder {
     });
   }
 
+  // A head sits beside the decoder, or beside any module that wraps it.
   std::vector<Place> modules_of(const MatrixSpec& matrix) const {
     std::vector<Place> places = matrix.places;
-    for (Place& place : places) place.module.insert(0, prefix_);
+    if (!matrix.beside_stack) {
+      for (Place& place : places) place.module.insert(0, prefix_);
+      return places;
+    }
+    const Place& bare = matrix.places.front();
+    for (size_t dot = prefix_.find('.'); dot != std::string::npos; dot = prefix_.find('.', dot + 1)) {
+      places.push_back({prefix_.substr(0, dot + 1) + bare.module, bare.shape});
+    }
+    if (prefix_.starts_with("language_model.")) std::swap(places[0], places[1]);
     return places;
   }
 
@@ -71,16 +80,11 @@ class Binder {
     return std::ranges::any_of(places, [&](const Place& place) { return module_at(place, 0).exists(); });
   }
 
-  // The head sits beside the decoder, or beside any module that wraps it. A stored head is used even where the
-  // config ties it, as it may differ.
+  // A stored head is used even where the config ties it, as it may differ.
   void bind_ends() {
-    const Place& bare_head = spec_.matrices[spec_.decoder.head].places.front();
-    std::vector<Place> heads = {bare_head};
-    for (size_t dot = prefix_.find('.'); dot != std::string::npos; dot = prefix_.find('.', dot + 1)) {
-      heads.push_back({prefix_.substr(0, dot + 1) + bare_head.module, bare_head.shape});
-    }
-    if (prefix_.starts_with("language_model.")) std::swap(heads[0], heads[1]);
     std::vector<Place> tables = modules_of(spec_.matrices[spec_.decoder.embedding]);
+    if (spec_.decoder.head == kAbsent) return bind_matrix(spec_.decoder.embedding, tables);
+    const std::vector<Place> heads = modules_of(spec_.matrices[spec_.decoder.head]);
     const bool tied = spec_.head_may_be_tied && !(any_exists(heads) && any_exists(tables));
     if (tied) tables.insert(tables.end(), heads.begin(), heads.end());
 

@@ -1,6 +1,7 @@
 #include "plan/load_plan.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/numbers.h"
 #include "checkpoint/text_config.h"
@@ -35,12 +36,13 @@ Config read_model_config(const std::filesystem::path& folder, const Config& over
   return model;
 }
 
-uint64_t fingerprint_of(const Config& model, const TensorStore& store, const PlanOptions& options) {
-  uint64_t digest = model.digest();
+uint64_t fingerprint_of(const Config& model, const LoadPlan& plan) {
+  const PlanOptions& options = plan.options;
+  uint64_t digest = model.digest() + static_cast<uint64_t>(plan.spec->task.kind);
   for (const bool option : {options.expert_parallel, options.fp8_cache, options.random_weights}) {
     digest = mix_bits(digest + (option ? 1 : 0));
   }
-  for (const Tensor& tensor : store.tensors()) {
+  for (const Tensor& tensor : plan.store->tensors()) {
     digest += mix_bits(std::hash<std::string>()(tensor.name) + tensor.bytes.size());
   }
   return digest;
@@ -62,7 +64,14 @@ LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& optio
   std::optional<QuantSettings> settings;
   std::unique_ptr<Format> format;
   if (findings.attempt([&] { model = read_model_config(folder, options.overrides); })) {
-    findings.attempt([&] { plan.spec = describe_model(model); });
+    findings.attempt([&] {
+      ModelSpec spec = describe_model(model);
+      add_head(spec, folder, model, options.task);
+      plan.spec = std::move(spec);
+    });
+    if (plan.spec && plan.spec->decoder.is_encoder() && std::exchange(plan.options.fp8_cache, false)) {
+      findings.notes.add("--kv-cache-dtype has no effect: an encoder keeps no cache");
+    }
     findings.attempt([&] {
       settings = find_quant_settings(folder, model, findings);
       plan.quantization = describe(*settings);
@@ -83,8 +92,8 @@ LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& optio
     plan.store = std::make_unique<TensorStore>(folder, findings);
     if (plan.spec && format && findings.problems.items().size() == earlier_problems) {
       fit_pruned_experts(*plan.spec, *plan.store, findings.notes);
-      plan.binding = bind_weights(*plan.spec, *plan.store, *format, options.fp8_cache, findings);
-      if (options.ranks > 1) plan.fingerprint = fingerprint_of(model, *plan.store, options);
+      plan.binding = bind_weights(*plan.spec, *plan.store, *format, plan.options.fp8_cache, findings);
+      if (options.ranks > 1) plan.fingerprint = fingerprint_of(model, plan);
     }
   }
   if (plan.spec) {

@@ -8,6 +8,7 @@
 
 #include "base/findings.h"
 #include "checkpoint/config.h"
+#include "models/head.h"
 #include "plan/binding.h"
 #include "plan/sharding.h"
 
@@ -15,6 +16,7 @@ namespace nibble {
 
 struct PlanOptions {
   Config overrides;  // laid over config.json
+  TaskOptions task;
   int ranks = 1;
   bool expert_parallel = false;
   bool fp8_cache = false;

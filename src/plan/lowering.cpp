@@ -16,7 +16,7 @@ enum class Role : uint8_t {
   residual,
   branch,        // a block's output, before it joins the residual stream
   merged,        // the sum of two branches that have norms of their own
-  router,        // logits
+  router,        // its logits, or a classifier's
   layer_inputs,  // for all layers, side by side
   layer_work,
   gates,         // of a recurrent layer
@@ -42,29 +42,60 @@ class Lowering {
     if (stack_.embedding_norm) {
       add(AddOp{branch_, stack_.hidden, norm(stack_.embedding_norm), stack_.hidden, residual_, false});
     }
+    if (stack_.learned_positions) add_positions(*stack_.learned_positions);
     if (stack_.layer_inputs) prepare_layer_inputs(*stack_.layer_inputs);
     for (layer_ = 0; layer_ < std::ssize(stack_.layers); ++layer_) {
       for (const BlockSpec& block : stack_.layers[layer_]) {
         std::visit([&](const auto& body) { lower(block, body); }, block.body);
+        if (block.post_norm) layer_norm(*block.post_norm);
       }
     }
+    if (stack_.pooler) {
+      pool(*stack_.pooler);
+    } else {
+      add_logits(table);
+    }
+    return std::move(program_);
+  }
+
+ private:
+  void add_logits(MatrixRef table) {
     add(LogitsOp{.input = residual_,
                  .norm = *norm(stack_.final_norm),
                  .head = plan_.binding->head_is_embedding ? table : matrix(stack_.head),
                  .cap = stack_.logit_cap,
                  .first_token = static_cast<int>(shard_[stack_.head].rows.first),
                  .vocab = plan_.spec->vocab});
-    return std::move(program_);
   }
 
- private:
+  // The head takes every row, and not just the pooled one, as that costs next to nothing and needs no op of its own.
+  void pool(const PoolerSpec& pooler) {
+    BufferRef rows = residual_;
+    if (stack_.final_norm) {
+      add(AddOp{residual_, stack_.hidden, norm(stack_.final_norm), stack_.hidden, rows = branch_, false});
+    }
+    if (pooler.labels.empty()) return add(PoolOp{rows, stack_.hidden, pooler.kind});
+    if (pooler.dense != kAbsent) {
+      const BufferRef squashed = buffer(Role::hidden, stack_.hidden);
+      add(GatedOp{rows, std::nullopt, kAbsent, matrix(pooler.dense), Activation::tanh, squashed});
+      rows = squashed;
+    }
+    const auto width = static_cast<int>(pooler.labels.size());
+    ProjectOp logits{.input = rows, .output = buffer(Role::router, width)};
+    for (const int label : pooler.labels) logits.matrices.push_back(packed(stack_.head, 0, {label, 1}));
+    add(logits);
+    add(PoolOp{logits.output, width, pooler.kind});
+  }
+
   void lower(const BlockSpec& block, const AttentionSpec& attention) {
     const HeadShard heads =
         split_heads(attention.math.q_heads, attention.math.kv_heads, plan_.options.ranks, options_.rank);
     AttentionMath math = attention.math;
     math.q_heads = static_cast<int>(heads.q.count);
     math.kv_heads = static_cast<int>(heads.kv.count);
-    if (math.kv_source != KvSource::other_layer) {
+    // No later step reads an encoder's keys and values, so each layer writes over those of the first.
+    const bool reuses = math.mask.kind == MaskKind::bidirectional && layer_ != 0;
+    if (math.kv_source != KvSource::other_layer && !reuses) {
       cache_of_layer_[layer_] = static_cast<CacheRef>(program_.caches.size());
       program_.caches.push_back({math.kv_heads, math.head_dim, math.mask, plan_.options.fp8_cache, layer_});
     }
@@ -75,7 +106,7 @@ class Lowering {
                          .v_norm = norm(attention.v_norm),
                          .frequencies = constant(attention.rope.frequencies_for(options_.context)),
                          .sinks = vector(attention.sinks, {heads.q}),
-                         .cache = cache_of_layer_.at(attention.cache_layer),
+                         .cache = cache_of_layer_.at(reuses ? 0 : attention.cache_layer),
                          .output = buffer(Role::attended, math.output_width())};
     project(residual_, block.norm, {attention.q, attention.k, attention.v, attention.gate}, op.projected);
     if (attention.norms_span_heads) {
@@ -193,6 +224,17 @@ class Lowering {
     add(EmbedOp{table, static_cast<int>(shard_[id].rows.first), scale, output});
     all_reduce(output);
     return table;
+  }
+
+  // Every rank holds these small tables whole.
+  void add_positions(const LearnedPositionsSpec& spec) {
+    add(EmbedOp{matrix(spec.positions), -spec.first_position, 1, residual_, EmbedKey::position, true});
+    add(EmbedOp{matrix(spec.segments), 0, 1, residual_, EmbedKey::segment, true});
+    layer_norm(spec.norm);
+  }
+
+  void layer_norm(const LayerNormSpec& spec) {
+    add(LayerNormOp{residual_, stack_.hidden, {vector(spec.weight), spec.epsilon}, vector(spec.bias)});
   }
 
   void prepare_layer_inputs(const LayerInputsSpec& inputs) {

@@ -32,22 +32,27 @@ class MemoryPlanner {
  public:
   MemoryPlanner(const LoadPlan& plan, const DeviceCosts& costs, const MemoryBudget& budget,
                 const MemoryOptions& options)
-      : plan_(plan), spec_(*plan.spec), costs_(costs), options_(options), result_{.budget = budget} {
+      : plan_(plan),
+        spec_(*plan.spec),
+        costs_(costs),
+        options_(options),
+        result_{.budget = budget, .whole_prompts = spec_.decoder.needs_whole_prompts()} {
     for (int rank = 0; rank < plan.options.ranks; ++rank) ranks_.push_back(measure_rank(rank));
   }
 
   MemoryPlan finish(Findings& findings) {
-    const int64_t allowed =
-        options_.allow_long_context ? std::max(spec_.max_context, options_.context) : spec_.max_context;
+    const bool extends = options_.allow_long_context && !spec_.decoder.learned_positions;
+    const int64_t allowed = extends ? std::max(spec_.max_context, options_.context) : spec_.max_context;
     result_.longest_context =
         largest_that(allowed, [&](int64_t context) { return fits(context, 0, options_.cache_bytes); });
     int64_t context = options_.context;
     if (context == 0) context = std::min(spec_.default_context, std::max<int64_t>(result_.longest_context, 1));
     if (context > allowed) {
       findings.problems.add(
-          fmt::format("--max-model-len is {}, but the model's config allows {}. Beyond that it may answer badly; "
-                      "set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to go on regardless",
-                      context, allowed));
+          fmt::format("--max-model-len is {}, but the model's config allows {}. Beyond that it {}", context, allowed,
+                      spec_.decoder.learned_positions
+                          ? "has learned no positions"
+                          : "may answer badly; set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to go on regardless"));
       context = allowed;
     }
     fill(context);
@@ -88,7 +93,8 @@ class MemoryPlanner {
     const int usual_tokens = !budget.gpu ? 512 : budget.bytes >= kLargeGpuBytes ? 8192 : 2048;
     const int sequences = options_.sequences != 0 ? options_.sequences : budget.gpu ? 256 : 128;
     const int wanted = options_.step_tokens != 0 ? options_.step_tokens : std::max(usual_tokens, sequences);
-    const auto tokens = static_cast<int>(std::min<int64_t>(wanted, context * sequences));
+    const auto tokens =
+        static_cast<int>(std::clamp<int64_t>(wanted, result_.whole_prompts ? context : 1, context * sequences));
     return {.tokens = tokens,
             .sequences = std::min(sequences, tokens),
             .output_rows = std::min(std::max(sequences, kMinOutputRows), tokens),
@@ -98,9 +104,16 @@ class MemoryPlanner {
                              int64_t{kStateTables - 1} * sequences * result_.layout.state_pages};
   }
 
+  // A pooling model frees a sequence with its prompt, so it has use for little more than the two steps in flight.
+  int64_t pages_to_pool(const StepLimits& limits) const {
+    return pages_for(1, limits.context, limits.tokens) +
+           2 * pages_for(limits.sequences, ceil_div(limits.tokens, limits.sequences) + kPageTokens, limits.tokens);
+  }
+
   // Enough for one longest sequence and a state that it starts from, and no more than a full batch can use. One
   // sequence more than that lets a finished prompt stay cached meanwhile.
   int64_t pool_pages(const StepLimits& limits, int64_t wanted) const {
+    if (spec_.decoder.pooler) wanted = std::min(wanted, pages_to_pool(limits));
     return std::max(result_.layout.pages_held(limits.context, limits.tokens) + result_.layout.state_pages,
                     std::min(wanted, pages_for(limits.sequences + 1, limits.context, limits.tokens) +
                                          int64_t{limits.sequences} * result_.layout.state_pages));
@@ -173,6 +186,15 @@ class MemoryPlanner {
 MemoryPlan plan_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryBudget& budget,
                        const MemoryOptions& options, Findings& findings) {
   return MemoryPlanner(plan, costs, budget, options).finish(findings);
+}
+
+int64_t least_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryPlan& alone, MemoryOptions options) {
+  constexpr int kModestContext = 16384;
+  if (options.context == 0) options.context = std::min(alone.limits.context, kModestContext);
+  if (options.cache_bytes == 0) options.cache_bytes = 1;  // a pool always holds one sequence
+  Findings ignored;
+  const MemoryPlan least = plan_memory(plan, costs, alone.budget, options, ignored);
+  return std::ranges::max(least.ranks, {}, &RankMemory::total).total();
 }
 
 int64_t MemoryPlan::max_concurrency() const {

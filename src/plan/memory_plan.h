@@ -37,6 +37,7 @@ struct MemoryPlan {
   MemoryBudget budget;
   StepLimits limits;
   int64_t longest_context = 0;  // that would fit; 0 if none would
+  bool whole_prompts = false;   // each lies in one step, and none shares a page
   CacheLayout layout;
   int pages = 0;  // the same on every rank
   std::vector<RankMemory> ranks;
@@ -48,5 +49,8 @@ struct MemoryPlan {
 // For a plan without problems. What does not fit is a problem that says what would.
 MemoryPlan plan_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryBudget& budget,
                        const MemoryOptions& options, Findings& findings);
+
+// What the fullest rank needs to be of use: a cache for one sequence, of a modest length unless the user chose one.
+int64_t least_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryPlan& alone, MemoryOptions options);
 
 }  // namespace nibble

@@ -38,7 +38,7 @@ void keep_experts(ModelSpec& spec, MoeSpec& moe, int count) {
 
 void fit_pruned_experts(ModelSpec& spec, const TensorStore& store, FindingList& notes) {
   if (spec.decoder.bodies<MoeSpec>().empty()) return;
-  const std::string prefix = find_decoder_prefix(store);
+  const std::string prefix = find_decoder_prefix(store, spec);
   for (LayerSpec& layer : spec.decoder.layers) {
     for (BlockSpec& block : layer) {
       MoeSpec* moe = std::get_if<MoeSpec>(&block.body);

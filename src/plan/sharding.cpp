@@ -35,7 +35,7 @@ class Splitter {
   RankShard split(const StackSpec& stack) {
     const Range tokens = even_part(spec_.vocab, ranks_, rank_);
     take_rows(stack.embedding, tokens);
-    take_rows(stack.head, tokens);
+    if (!stack.pooler) take_rows(stack.head, tokens);
     if (stack.layer_inputs) take_rows(stack.layer_inputs->table, tokens);
     for (size_t n = 0; n < stack.layers.size(); ++n) {
       // The longer parts go round, so that no rank gathers them all.

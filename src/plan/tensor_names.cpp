@@ -7,8 +7,6 @@
 namespace nibble {
 namespace {
 
-constexpr std::string_view kLayers = "layers.";
-
 bool has_part_starting(std::string_view name, std::initializer_list<std::string_view> starts) {
   for (size_t at = 0;; ++at) {
     if (std::ranges::any_of(starts, [&](std::string_view start) { return name.substr(at).starts_with(start); })) {
@@ -38,12 +36,12 @@ bool lies_outside_language_model(std::string_view name, std::string_view prefix)
 
 }  // namespace
 
-std::string find_decoder_prefix(const TensorStore& store) {
+std::string find_decoder_prefix(const TensorStore& store, const ModelSpec& spec) {
   // A tower of an unknown name can have more tensors than the decoder, but no table of tokens beside them.
   std::map<std::string_view, std::pair<bool, int64_t>> uses;
   for (const Tensor& tensor : store.tensors()) {
     const std::string_view name = tensor.name;
-    if (const size_t at = name.find(kLayers); at != std::string::npos) {
+    if (const size_t at = name.find(spec.layers_name); at != std::string::npos) {
       ++uses[name.substr(0, at)].second;
     } else if (const size_t table = name.find("embed_tokens."); table != std::string::npos) {
       uses[name.substr(0, table)].first = true;
@@ -81,9 +79,14 @@ std::string_view reason_never_needed(std::string_view name, std::string_view pre
   if (ends_with_any(name, {"k_proj.k_bias", "v_proj.v_bias"})) {
     return "offsets for quantizing the KV cache, which nibble does not centre";
   }
+  if (spec.decoder.pooler && has_part_starting(name, {"lm_head.", "cls.", "score."})) {
+    return "heads that this pooling model does not use";
+  }
   const std::string_view local = name.starts_with(prefix) ? name.substr(prefix.size()) : "";
   size_t layer = 0;
-  if (local.starts_with(kLayers)) std::from_chars(local.data() + kLayers.size(), local.data() + local.size(), layer);
+  if (local.starts_with(spec.layers_name)) {
+    std::from_chars(local.data() + spec.layers_name.size(), local.data() + local.size(), layer);
+  }
   if (is_draft_module(name) || layer >= spec.decoder.layers.size()) {
     return "draft layers and layers beyond num_hidden_layers";
   }

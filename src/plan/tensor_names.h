@@ -10,7 +10,7 @@
 namespace nibble {
 
 // What precedes "layers.N." in the decoder's names. Re-saving a model changes it, so the config cannot say.
-std::string find_decoder_prefix(const TensorStore& store);
+std::string find_decoder_prefix(const TensorStore& store, const ModelSpec& spec);
 
 // How many letters lie between the start and the end that the two share. `wanted` may be a module's name.
 size_t name_distance(std::string_view stored, std::string_view wanted);

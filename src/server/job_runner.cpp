@@ -9,7 +9,7 @@
 namespace nibble {
 namespace {
 
-// A whole response with more token ids or log-probabilities than this is written off the event loop.
+// A whole response with more token ids, log-probabilities or pooled values than this is written off the event loop.
 constexpr int64_t kMaxQuickEntries = 2000;
 
 }  // namespace
@@ -54,6 +54,8 @@ struct JobRunner::Active {
     last_sent = Clock::now();
   }
 
+  const ServedModel& model;
+  Metrics& metrics;
   Job job;
   Clock::time_point arrival;
   std::shared_ptr<Exchange> exchange;
@@ -67,24 +69,26 @@ struct JobRunner::Active {
   Clock::time_point last_sent = submitted;
 };
 
-JobRunner::JobRunner(Generator& generator, Workers& workers, std::function<void(Task)> post, Metrics& metrics)
-    : generator_(generator), workers_(workers), post_(std::move(post)), metrics_(metrics) {}
+JobRunner::JobRunner(Workers& workers, std::function<void(Task)> post) : workers_(workers), post_(std::move(post)) {}
 
 JobRunner::~JobRunner() {
   while (!active_.empty()) drop(active_.begin()->first, nullptr);
 }
 
-void JobRunner::start(Job job, Clock::time_point arrival, std::shared_ptr<Exchange> exchange) {
+void JobRunner::start(ModelList::Entry& model, Job job, Clock::time_point arrival, std::shared_ptr<Exchange> exchange) {
   const uint64_t key = next_key_++;
-  const auto active = std::make_shared<Active>(std::move(job), arrival, std::move(exchange));
+  const auto active =
+      std::make_shared<Active>(model.api.model, model.metrics, std::move(job), arrival, std::move(exchange));
   PreparedRequest& prepared = active->job.prepared;
   const std::optional<int> top =
       std::max(prepared.requests.front().logprobs, prepared.requests.front().prompt_logprobs);
   if (top || prepared.rules.options.keep_tokens) active->entries_per_token = 1 + top.value_or(0);
-  active->ids.reserve(prepared.requests.size());
   active_[key] = active;
   try {
-    for (Request& request : prepared.requests) submit(key, *active, std::move(request));
+    std::vector<Submission> all;
+    all.reserve(prepared.requests.size());
+    for (Request& request : prepared.requests) all.push_back(add_prompt(key, *active, std::move(request)));
+    active->ids = active->model.generator.submit_all(std::move(all));
     active->exchange->on_abort([this, key] { drop(key, nullptr); });
   } catch (const std::exception&) {
     drop(key, nullptr);
@@ -105,7 +109,7 @@ void JobRunner::keep_alive(double seconds) {
   }
 }
 
-void JobRunner::submit(uint64_t key, Active& active, Request request) {
+Submission JobRunner::add_prompt(uint64_t key, Active& active, Request request) {
   const int64_t prompt_tokens = std::ssize(request.prompt);
   // The engine may outlive this object, so only the posted task may touch it.
   Listener listener = [this, post = post_, key, first = active.choices.size(),
@@ -119,12 +123,12 @@ void JobRunner::submit(uint64_t key, Active& active, Request request) {
       *gone = true;  // the reply must not go on with a token missing
     }
   };
-  active.ids.push_back(generator_.submit(std::move(request), std::move(listener)));
   for (int i = 0; i < active.choices_per_prompt; ++i) {
     active.choices.push_back({OutputProcessor(active.job.prepared.rules, prompt_tokens)});
     ++sequences_;
     prompt_tokens_ += prompt_tokens;
   }
+  return {std::move(request), std::move(listener)};
 }
 
 void JobRunner::advance(uint64_t key, size_t index, Progress progress) {
@@ -138,16 +142,18 @@ void JobRunner::advance(uint64_t key, size_t index, Progress progress) {
     if (progress.finish == Finish::error) throw HttpError(progress.request_at_fault ? 400 : 500, progress.error);
     if (!active.job.stream) active.job.memory.resize(active.job.memory.bytes() + active.bytes_per_token);
     record(active, choice, progress);
+    if (!progress.pooled.empty()) active.job.writer->keep_pooled(index, progress.pooled);
     choice.processor.add(std::move(progress));
     if (active.job.stream) {
       active.send(active.job.writer->events(index, choice.processor.take(), choice.processor.usage()));
     }
     const std::optional<FinishReason> reason = choice.processor.finish_reason();
     if (!reason) return;
-    if (engine_goes_on) generator_.cancel_choice(active.ids[index / active.choices_per_prompt], choice_in_prompt);
+    if (engine_goes_on)
+      active.model.generator.cancel_choice(active.ids[index / active.choices_per_prompt], choice_in_prompt);
     release(choice);
-    choice.record.cut_short = reason == FinishReason::length;
-    metrics_.sequence_finished(choice.record);
+    choice.record.cut_short = reason == FinishReason::length && active.model.task.kind == ModelTask::generate;
+    active.metrics.sequence_finished(choice.record);
     if (++active.finished == active.choices.size()) complete(key);
   } catch (const std::exception& error) {
     const HttpError failure = to_http_error(error);
@@ -164,9 +170,9 @@ void JobRunner::record(const Active& active, Choice& choice, const Progress& pro
     record.queued_for = progress.queue_seconds;
     record.started_at = seconds_between(active.arrival, active.submitted) + progress.queue_seconds;
     record.first_token_at = now;
-    metrics_.first_output(record.prompt_tokens, now);
+    active.metrics.first_output(record.prompt_tokens, now);
   }
-  if (progress.token) metrics_.token(record.output_tokens++ == 0 ? -1 : now - record.last_token_at);
+  if (progress.token) active.metrics.token(record.output_tokens++ == 0 ? -1 : now - record.last_token_at);
   record.last_token_at = now;
 }
 
@@ -180,14 +186,15 @@ void JobRunner::complete(uint64_t key) {
   const std::shared_ptr<Active> active = active_.at(key);
   int64_t longest = 0;
   for (const Choice& choice : active->choices) longest = std::max(longest, choice.record.output_tokens);
-  metrics_.request_finished(longest);
+  active->metrics.request_finished(longest);
 
   const Usage usage = active->usage();
   const int64_t tokens = usage.prompt_tokens * active->choices_per_prompt + usage.completion_tokens;
   if (active->job.stream) {
     active->exchange->send(active->job.writer->last_events(usage));
     active->exchange->end_stream();
-  } else if (tokens * active->entries_per_token <= kMaxQuickEntries) {
+  } else if (tokens * active->entries_per_token + std::ssize(active->choices) * active->model.task.width <=
+             kMaxQuickEntries) {
     active->write_whole()();
   } else {
     workers_.run(Lane::slow, active->exchange->gone(), [job = active, post = post_]() mutable {
@@ -203,11 +210,11 @@ void JobRunner::drop(uint64_t key, const HttpError* error) {
   const auto node = active_.extract(key);
   if (node.empty()) return;
   Active& active = *node.mapped();
-  for (const RequestId id : active.ids) generator_.cancel(id);
+  for (const RequestId id : active.ids) active.model.generator.cancel(id);
   for (Choice& choice : active.choices) {
     if (!choice.live) continue;
     release(choice);
-    metrics_.sequence_failed(error == nullptr);
+    active.metrics.sequence_failed(error == nullptr);
   }
   if (error == nullptr) return;
   if (!active.job.stream) return active.exchange->fail(*error);

@@ -4,20 +4,19 @@
 #include <memory>
 #include <unordered_map>
 
-#include "server/api/api.h"
-#include "server/metrics.h"
+#include "server/model_list.h"
 #include "server/workers.h"
 
 namespace nibble {
 
-// Runs the jobs of every API on the engine, and sends their results to clients. For the event loop's thread.
+// Runs the jobs of every API on the engines, and sends their results to clients. For the event loop's thread.
 class JobRunner {
  public:
-  JobRunner(Generator& generator, Workers& workers, std::function<void(Task)> post, Metrics& metrics);
+  JobRunner(Workers& workers, std::function<void(Task)> post);
   ~JobRunner();
 
   // Throws, with nothing sent, if the engine refuses the job.
-  void start(Job job, Clock::time_point arrival, std::shared_ptr<Exchange> exchange);
+  void start(ModelList::Entry& model, Job job, Clock::time_point arrival, std::shared_ptr<Exchange> exchange);
   // Shows life on each stream that has been silent for so long.
   void keep_alive(double seconds);
   void fail_all(const HttpError& error);
@@ -31,18 +30,16 @@ class JobRunner {
   struct Active;
   struct Choice;
 
-  void submit(uint64_t key, Active& active, Request request);
+  Submission add_prompt(uint64_t key, Active& active, Request request);
   void advance(uint64_t key, size_t index, Progress progress);
-  void record(const Active& active, Choice& choice, const Progress& progress);
+  static void record(const Active& active, Choice& choice, const Progress& progress);
   void release(Choice& choice);
   void complete(uint64_t key);
   // With no error, the client has gone.
   void drop(uint64_t key, const HttpError* error);
 
-  Generator& generator_;
   Workers& workers_;
   std::function<void(Task)> post_;
-  Metrics& metrics_;
   std::unordered_map<uint64_t, std::shared_ptr<Active>> active_;
   uint64_t next_key_ = 0;
   size_t sequences_ = 0;

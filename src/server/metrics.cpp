@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/error.h"
 #include "base/log/log.h"
 #include "base/utf8.h"
 
@@ -40,8 +41,10 @@ void raise_to(Counter& counter, int64_t total) { counter.Increment(static_cast<d
 }  // namespace
 
 struct Metrics::State {
-  State(const std::string& model_name, const Generator& engine)
-      : generator(engine), labels{{"model_name", to_valid_utf8(model_name)}, {"engine", "0"}} {}
+  State(const ServedModel& model, prometheus::Registry& shared, int index)
+      : generator(model.generator),
+        labels{{"model_name", to_valid_utf8(model.options.model_names.front())}, {"engine", std::to_string(index)}},
+        registry(shared) {}
 
   Gauge& gauge(const std::string& name, const std::string& help) {
     return prometheus::BuildGauge().Name("vllm:" + name).Help(help).Register(registry).Add(labels);
@@ -71,7 +74,7 @@ struct Metrics::State {
 
   const Generator& generator;
   Labels labels;
-  prometheus::Registry registry;
+  prometheus::Registry& registry;
 
   Gauge& running = gauge("num_requests_running", "Sequences in the running batch.");
   Gauge& waiting = gauge("num_requests_waiting", "Sequences that wait for their turn.");
@@ -94,18 +97,32 @@ struct Metrics::State {
   Histogram& output_length = histogram("request_generation_tokens", "A sequence's generated tokens.");
   Histogram& longest_output = histogram("request_max_num_generation_tokens", "A request's longest output.");
   Histogram& step_size = histogram("iteration_tokens_total", "Tokens in one step of the engine.", step_buckets());
+  Gauge& loaded = prometheus::BuildGauge()
+                      .Name("nibble:model_loaded")
+                      .Help("1 while the model is in memory.")
+                      .Register(registry)
+                      .Add(labels);
+  Counter& loads = prometheus::BuildCounter()
+                       .Name("nibble:model_loads_total")
+                       .Help("Times that the model was loaded.")
+                       .Register(registry)
+                       .Add(labels);
 
   EngineStats scraped;
   double logged_prompt_tokens = 0;
   double logged_output_tokens = 0;
 };
 
-Metrics::Metrics(const std::string& model_name, const ServedModel& model)
-    : state_(std::make_unique<State>(model_name, model.generator)) {
+MetricsPage::MetricsPage() : registry_(std::make_shared<prometheus::Registry>()) {}
+
+std::string MetricsPage::text() const { return prometheus::TextSerializer().Serialize(registry_->Collect()); }
+
+Metrics::Metrics(const ServedModel& model, MetricsPage& page)
+    : state_(std::make_unique<State>(model, *page.registry_, page.models_++)) {
   for (const char* reason : {"stop", "length", "abort", "error"}) state_->finished(reason);
   const Labels cache = {{"block_size", std::to_string(model.cache_page_tokens)},
                         {"num_gpu_blocks", std::to_string(model.cache_pages)},
-                        {"engine", "0"}};
+                        {"engine", state_->labels.at("engine")}};
   prometheus::BuildGauge()
       .Name("vllm:cache_config_info")
       .Help("The KV cache's layout.")
@@ -147,8 +164,10 @@ void Metrics::request_finished(int64_t longest_output) {
   state_->longest_output.Observe(static_cast<double>(longest_output));
 }
 
-std::string Metrics::scrape() {
+void Metrics::refresh() {
   const EngineStats stats = state_->generator.stats();
+  state_->loaded.Set(stats.loaded ? 1 : 0);
+  raise_to(state_->loads, stats.loads);
   state_->running.Set(stats.running);
   state_->waiting.Set(stats.waiting);
   state_->cache_usage.Set(stats.cache_usage);
@@ -159,10 +178,9 @@ std::string Metrics::scrape() {
   std::vector<double> new_steps(stats.steps_by_size.size());
   std::ranges::transform(stats.steps_by_size, before.steps_by_size, new_steps.begin(), std::minus());
   state_->step_size.ObserveMultiple(new_steps, static_cast<double>(stats.step_tokens - before.step_tokens));
-  return prometheus::TextSerializer().Serialize(state_->registry.Collect());
 }
 
-void Metrics::log_activity(double seconds) {
+void Metrics::log_activity(double seconds, bool with_name) {
   const auto rate = [&](const Counter& counter, double& logged) {
     return (counter.Value() - std::exchange(logged, counter.Value())) / seconds;
   };
@@ -170,8 +188,9 @@ void Metrics::log_activity(double seconds) {
   const double output_rate = rate(state_->output_tokens, state_->logged_output_tokens);
   const EngineStats stats = state_->generator.stats();
   if (prompt_rate == 0 && output_rate == 0 && stats.running == 0) return;
-  log_info("prompt {:.1f} tokens/s, generation {:.1f} tokens/s, {} running, {} waiting, KV cache {:.1f}% full",
-           prompt_rate, output_rate, stats.running, stats.waiting, 100 * stats.cache_usage);
+  log_info("{}prompt {:.1f} tokens/s, generation {:.1f} tokens/s, {} running, {} waiting, KV cache {:.1f}% full",
+           with_name ? printable(state_->labels.at("model_name")) + ": " : "", prompt_rate, output_rate, stats.running,
+           stats.waiting, 100 * stats.cache_usage);
 }
 
 }  // namespace nibble

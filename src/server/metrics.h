@@ -6,6 +6,10 @@
 
 #include "server/server.h"
 
+namespace prometheus {
+class Registry;
+}
+
 namespace nibble {
 
 // Times are in seconds since the request arrived.
@@ -19,10 +23,23 @@ struct SequenceRecord {
   double last_token_at = 0;
 };
 
-// vLLM's Prometheus metrics, and its periodic line in the log. For the event loop's thread.
+// All the models' metrics, in Prometheus's format.
+class MetricsPage {
+ public:
+  MetricsPage();
+
+  std::string text() const;
+
+ private:
+  friend class Metrics;
+  std::shared_ptr<prometheus::Registry> registry_;
+  int models_ = 0;
+};
+
+// vLLM's metrics for one model, and its periodic line in the log. For the event loop's thread.
 class Metrics {
  public:
-  Metrics(const std::string& model_name, const ServedModel& model);
+  Metrics(const ServedModel& model, MetricsPage& page);
   ~Metrics();
 
   void first_output(int64_t prompt_tokens, double seconds);
@@ -32,9 +49,10 @@ class Metrics {
   void sequence_failed(bool by_client);
   void request_finished(int64_t longest_output);
 
-  std::string scrape();
+  // Brings in those that the engine keeps.
+  void refresh();
   // Logs the rates over the `seconds` since the last call, unless nothing happened.
-  void log_activity(double seconds);
+  void log_activity(double seconds, bool with_name);
 
  private:
   struct State;

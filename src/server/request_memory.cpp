@@ -25,8 +25,8 @@ size_t memory_to_prepare(std::string_view body) {
   return body.size() * kBytesPerCharacter + values * kBytesPerValue;
 }
 
-size_t memory_to_run(const PreparedRequest& prepared, size_t memory_to_prepare) {
-  size_t per_choice = kBytesPerChoice;
+size_t memory_to_run(const PreparedRequest& prepared, const TaskRules& task, size_t memory_to_prepare) {
+  size_t per_choice = kBytesPerChoice + task.width * sizeof(float);
   for (const std::string& stop : prepared.rules.options.stop_strings) per_choice += stop.size();
   size_t bytes = memory_to_prepare / kCopiesWhilePreparing;
   for (const Request& request : prepared.requests) {

@@ -11,7 +11,7 @@ namespace nibble {
 // For the document and the copies of it that rendering makes.
 size_t memory_to_prepare(std::string_view body);
 // From its submission to its first token.
-size_t memory_to_run(const PreparedRequest& prepared, size_t memory_to_prepare);
+size_t memory_to_run(const PreparedRequest& prepared, const TaskRules& task, size_t memory_to_prepare);
 // For each token, until a whole response is written.
 size_t memory_per_token(const PreparedRequest& prepared);
 

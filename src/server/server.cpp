@@ -30,14 +30,8 @@ Lane lane_for(size_t body_bytes) {
 // Takes each request to its route's handler, past the guards and limits that all routes share.
 class Router final : public HttpHandler {
  public:
-  Router(const ServerOptions& options, const ServedModel& model, std::function<void(Task)> post)
-      : options_(options),
-        generator_(model.generator),
-        post_(std::move(post)),
-        keys_(options.api_keys),
-        metrics_(options.model_names.front(), model),
-        api_{options, model},
-        runner_(model.generator, workers_, post_, metrics_) {}
+  Router(const ServerOptions& options, std::span<const ServedModel> models, std::function<void(Task)> post)
+      : options_(options), post_(std::move(post)), keys_(options.api_keys), models_(models), runner_(workers_, post_) {}
 
   ~Router() override { workers_.join(); }
 
@@ -57,7 +51,7 @@ class Router final : public HttpHandler {
     }
     // A report may need no key, so a body that comes with it is never kept.
     if (const auto* report = std::get_if<Report*>(&route->handler)) {
-      return (*report)({api_, metrics_, runner_.jobs() + preparing_.size(), started_, request.path});
+      return (*report)({options_, models_, runner_.jobs() + preparing_.size(), started_, request.path});
     }
     // A web page may send other types to any server without asking first.
     if (!lower_case(request.header("content-type")).starts_with("application/json")) {
@@ -98,11 +92,12 @@ class Router final : public HttpHandler {
   bool tick() override {
     const Clock::time_point now = Clock::now();
     if (const double seconds = seconds_between(stats_logged_, now); options_.log_stats && seconds >= kLogStatsSeconds) {
-      metrics_.log_activity(seconds);
+      for (ModelList::Entry& model : models_.entries())
+        model.metrics.log_activity(seconds, models_.entries().size() > 1);
       stats_logged_ = now;
     }
     if (options_.stream_silence_seconds > 0) runner_.keep_alive(options_.stream_silence_seconds);
-    return generator_.healthy();
+    return models_.healthy();
   }
 
   void abandon() override {
@@ -136,7 +131,7 @@ class Router final : public HttpHandler {
   }
 
   HttpError why_closed() const {
-    if (generator_.healthy()) return {503, "the server is shutting down"};
+    if (models_.healthy()) return {503, "the server is shutting down"};
     return {500, "the engine has failed, and the server is shutting down; its log has the cause"};
   }
 
@@ -157,18 +152,21 @@ class Router final : public HttpHandler {
     try {
       memory.resize(memory_to_prepare(text.text()));
       const TornDownJson body{parse_body(text.text())};
+      const Fields fields(body.value);
+      ModelList::Entry& model = models_.choose(fields, route.task);
       if (const auto* query = std::get_if<Query*>(&route.handler)) {
         JsonWriter json;
-        (*query)(api_, Fields(body.value), json);
+        (*query)(model.api, fields, json);
         return [answer = std::make_shared<LeasedText>(json.take())](const auto& exchange) {
           exchange->respond({200, answer->take()});
         };
       }
-      auto job = std::make_shared<Job>(std::get<Generate*>(route.handler)(api_, request, Fields(body.value)));
-      job->memory.resize(memory_to_run(job->prepared, memory.bytes()));
+      auto job = std::make_shared<Job>(std::get<Generate*>(route.handler)(model.api, request, fields));
+      job->memory.resize(memory_to_run(job->prepared, model.api.model.task, memory.bytes()));
       if (options_.log_requests) log_info("request {}: {}", printable(job->id), printable(text.text(), 2000));
-      return
-          [this, job, arrival = request.arrival](const auto& exchange) { start(std::move(*job), arrival, exchange); };
+      return [this, &model, job, arrival = request.arrival](const auto& exchange) {
+        start(model, std::move(*job), arrival, exchange);
+      };
     } catch (const std::exception& error) {
       const HttpError refusal = to_http_error(error, text.leased_bytes() + memory.bytes());
       return [refusal](const auto& exchange) { exchange->fail(refusal); };
@@ -181,11 +179,11 @@ class Router final : public HttpHandler {
     try {
       next(waiting.mapped());
     } catch (const std::exception& error) {
-      waiting.mapped()->fail(generator_.healthy() ? to_http_error(error) : why_closed());
+      waiting.mapped()->fail(models_.healthy() ? to_http_error(error) : why_closed());
     }
   }
 
-  void start(Job job, Clock::time_point arrival, const std::shared_ptr<Exchange>& exchange) {
+  void start(ModelList::Entry& model, Job job, Clock::time_point arrival, const std::shared_ptr<Exchange>& exchange) {
     size_t sequences = 0;
     size_t prompt_tokens = 0;
     for (const Request& request : job.prepared.requests) {
@@ -193,15 +191,13 @@ class Router final : public HttpHandler {
       prompt_tokens += request.prompt.size() * request.choices;
     }
     check_room(sequences, prompt_tokens);
-    runner_.start(std::move(job), arrival, exchange);
+    runner_.start(model, std::move(job), arrival, exchange);
   }
 
   const ServerOptions& options_;
-  const Generator& generator_;
   std::function<void(Task)> post_;
   ApiKeys keys_;
-  Metrics metrics_;
-  ApiContext api_;
+  ModelList models_;
   Workers workers_;
   JobRunner runner_;
   std::unordered_map<uint64_t, std::shared_ptr<Exchange>> preparing_;
@@ -212,7 +208,6 @@ class Router final : public HttpHandler {
 };
 
 ServerOptions normalized(ServerOptions options) {
-  if (options.model_names.empty()) options.model_names = {options.model_root};
   while (options.root_path.ends_with('/')) options.root_path.pop_back();
   if (!options.root_path.empty() && !options.root_path.starts_with('/')) options.root_path.insert(0, 1, '/');
   // An unset variable in a launch script must not leave the server open.
@@ -240,12 +235,13 @@ Server::~Server() = default;
 
 std::string Server::url() const { return state_->loop.url(); }
 
-Shutdown Server::serve(const ServedModel& model) {
-  set_memory_budget(model.request_memory);
-  Router& router = state_->router.emplace(state_->options, model, state_->loop.poster());
+Shutdown Server::serve(std::span<const ServedModel> models, size_t request_memory) {
+  set_memory_budget(request_memory);
+  Router& router = state_->router.emplace(state_->options, models, state_->loop.poster());
   state_->loop.run(router);
   if (router.stop_workers()) state_->router.reset();
-  return model.generator.healthy() ? Shutdown::requested : Shutdown::engine_failed;
+  const bool healthy = std::ranges::all_of(models, [](const ServedModel& model) { return model.generator.healthy(); });
+  return healthy ? Shutdown::requested : Shutdown::engine_failed;
 }
 
 bool Server::is_busy() const { return state_->router.has_value(); }

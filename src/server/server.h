@@ -3,16 +3,28 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "checkpoint/generation_defaults.h"
 #include "engine/request.h"
+#include "models/model_task.h"
 #include "text/chat_model.h"
 
 namespace nibble {
 
-// The flags for templates and parsers are in ChatOptions.
+// What each of a server's models may set for itself. The flags for templates and parsers are in ChatOptions.
+struct ApiOptions {
+  std::vector<std::string> model_names;  // --served-model-name, else MODEL as typed
+  std::string model_root;                // MODEL as typed
+  int max_logprobs = 20;                 // -1 lifts the cap
+  bool trust_request_chat_template = false;
+  bool return_tokens_as_token_ids = false;
+  bool enable_prompt_tokens_details = false;
+  bool enable_force_include_usage = false;
+};
+
 struct ServerOptions {
   std::string host = "127.0.0.1";
   int port = 8000;  // 0 takes any free one
@@ -22,14 +34,6 @@ struct ServerOptions {
   std::string root_path;
   std::vector<std::string> api_keys;  // --api-key, else VLLM_API_KEY
   std::vector<std::string> allowed_origins = {"*"};
-
-  std::vector<std::string> model_names;  // --served-model-name, else MODEL as typed
-  std::string model_root;                // MODEL as typed
-  int max_logprobs = 20;                 // -1 lifts the cap
-  bool trust_request_chat_template = false;
-  bool return_tokens_as_token_ids = false;
-  bool enable_prompt_tokens_details = false;
-  bool enable_force_include_usage = false;
 
   bool log_requests = false;  // --enable-log-requests
   bool log_stats = true;      // --disable-log-stats
@@ -45,13 +49,14 @@ struct ServerOptions {
 struct ServedModel {
   Generator& generator;
   const ChatModel& text;
+  ApiOptions options;
+  TaskRules task;
   // After --generation-config and --override-generation-config. The server adds the tokenizer's end tokens.
   GenerationDefaults defaults;
   std::optional<int> max_new_tokens_cap;  // a max_new_tokens that no request may exceed
   // For the vllm:cache_config_info metric.
   int cache_page_tokens = 0;
   int64_t cache_pages = 0;
-  size_t request_memory = size_t{8} << 30;  // what all requests together may hold
 };
 
 // Throws what a Server would, but takes no port.
@@ -69,10 +74,11 @@ class Server {
   // "http://127.0.0.1:8000"
   std::string url() const;
 
-  // Logs the URL and runs on this thread until SIGINT, SIGTERM or stop(), then lets requests finish; or until the
-  // generator fails, which ends them with errors. Call it once.
-  Shutdown serve(const ServedModel& model);
-  // After serve(), which waits for no worker. If one is still busy, the model must outlive this object, whose
+  // Logs the URL and runs on this thread until SIGINT, SIGTERM or stop(), then lets requests finish; or until a
+  // generator fails, which ends them with errors. Call it once. `request_memory` is what all requests together may
+  // hold.
+  Shutdown serve(std::span<const ServedModel> models, size_t request_memory);
+  // After serve(), which waits for no worker. If one is still busy, the models must outlive this object, whose
   // destructor does wait.
   bool is_busy() const;
   // Any thread may call it.

@@ -27,6 +27,12 @@ struct BridgeTokenTexts {
   size_t size;
 };
 
+struct BridgeFitting {
+  size_t max_tokens;
+  bool cut_left;
+  bool special;
+};
+
 struct BridgeTokenIds {
   const int32_t* data;
   size_t size;
@@ -43,13 +49,16 @@ bool bridge_tokenizer_new(BridgeBytes json, BridgeTokenizer** handle, BridgeSink
 void bridge_tokenizer_free(BridgeTokenizer* tokenizer);
 // Writes JSON: its "decoder", and its "added_tokens" by id.
 bool bridge_tokenizer_describe(const BridgeTokenizer* tokenizer, BridgeSink sink);
-// Takes JSON: a list of all its "added_tokens", "split_special_tokens", and any "normalizer", "pre_tokenizer" or
-// "decoder" that replaces its own.
+// Takes JSON: a list of all its "added_tokens", "split_special_tokens", "lowercase", and any "normalizer",
+// "pre_tokenizer" or "decoder" that replaces its own.
 bool bridge_tokenizer_configure(BridgeTokenizer* tokenizer, BridgeBytes json, BridgeSink sink);
 // Visits the model's tokens, then the added ones.
 bool bridge_tokenizer_list(const BridgeTokenizer* tokenizer, void* target, BridgeTokenVisitor visit, BridgeSink sink);
 // Writes 32-bit ids.
 bool bridge_tokenizer_encode(const BridgeTokenizer* tokenizer, BridgeBytes text, bool special, BridgeSink sink);
+// For one text or a pair, cut from the longer first. Writes the ids, and then as many type ids.
+bool bridge_tokenizer_encode_to_fit(const BridgeTokenizer* tokenizer, BridgeTokenTexts texts, BridgeFitting fitting,
+                                    BridgeSink sink);
 
 // What templates need of Python. `names` is a JSON list of filters, and of string methods with a leading dot. `call`
 // takes one of them, with JSON for [[subject, arguments...], {keywords}], and writes JSON.

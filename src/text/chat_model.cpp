@@ -29,7 +29,8 @@ Json read_object_if_present(const fs::path& path) {
   return object;
 }
 
-// With what transformers takes from the other files: "added_tokens" and "model_type".
+// With what transformers takes from the other files: "added_tokens" and "model_type", and sentence-transformers
+// "lowercase".
 Json read_tokenizer_config(const fs::path& folder) {
   Json config = read_object_if_present(folder / "tokenizer_config.json");
   // Older checkpoints keep their special tokens in a file of their own, which then wins.
@@ -40,6 +41,7 @@ Json read_tokenizer_config(const fs::path& folder) {
   }
   if (legacy) config["added_tokens"] = read_object_if_present(folder / "added_tokens.json");
   config["model_type"] = read_object_if_present(folder / "config.json").value("model_type", Json());
+  config["lowercase"] = read_object_if_present(folder / "sentence_bert_config.json").value("do_lower_case", Json());
   return config;
 }
 

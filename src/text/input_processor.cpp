@@ -86,6 +86,18 @@ SamplingParams default_sampling(const GenerationDefaults& defaults) {
           .repetition_penalty = defaults.repetition_penalty.value_or(1)};
 }
 
+void check_priority(const Request& request, const Generator& generator) {
+  if (request.priority != 0 && !generator.schedules_by_priority()) {
+    refuse("priority", "'priority' must be 0 unless the server is started with --scheduling-policy priority");
+  }
+}
+
+// Tokenizing takes about 200 bytes of memory for each byte of text.
+void check_text_size(std::string_view text, const Generator& generator, const char* field) {
+  const int64_t limit = std::max(int64_t{4} << 20, int64_t{16} * generator.max_context());
+  if (std::ssize(text) > limit) refuse(field, "the prompt is longer than {}", format_bytes(limit));
+}
+
 InputProcessor::InputProcessor(const ChatModel& text, const Generator& generator, const GenerationDefaults& defaults,
                                std::optional<int> max_tokens_cap)
     : text_(text),
@@ -98,9 +110,7 @@ InputProcessor::InputProcessor(const ChatModel& text, const Generator& generator
 }
 
 PreparedRequest InputProcessor::prepare(GenerationRequest request) const {
-  if (request.engine.priority != 0 && !generator_.schedules_by_priority()) {
-    refuse("priority", "'priority' must be 0 unless the server is started with --scheduling-policy priority");
-  }
+  check_priority(request.engine, generator_);
   apply_defaults(request);
   if (!request.output.stop_strings.empty()) text_.require_tokenizer();
   PreparedRequest prepared{.prompts = std::move(request.prompts),
@@ -182,10 +192,8 @@ std::string InputProcessor::render(GenerationRequest& request, bool for_context)
   return text_.compile_template(*request.chat_template)->render(std::move(conversation), fits);
 }
 
-// Tokenizing takes about 200 bytes of memory for each byte of text.
 std::vector<int32_t> InputProcessor::encode(const GenerationRequest& request, std::string_view text) const {
-  const int64_t limit = std::max(int64_t{4} << 20, int64_t{16} * generator_.max_context());
-  if (std::ssize(text) > limit) refuse("prompt", "the prompt is longer than {}", format_bytes(limit));
+  check_text_size(text, generator_, "prompt");
   return text_.tokenizer().encode(text, request.add_special_tokens.value_or(!request.conversation));
 }
 

@@ -15,6 +15,11 @@ namespace nibble {
 
 SamplingParams default_sampling(const GenerationDefaults& defaults);
 
+// Refuses a priority that the generator would not honour.
+void check_priority(const Request& request, const Generator& generator);
+// Refuses a text that is too long to tokenize. `field` is where it came from.
+void check_text_size(std::string_view text, const Generator& generator, const char* field);
+
 // Turns a request into work for the engine: renders it, tokenizes it, fits it to the context and compiles its grammar,
 // which can take seconds. Any thread may use it.
 class InputProcessor {

@@ -1,6 +1,7 @@
 #include "text/tokenizer.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <nlohmann/json.hpp>
 
@@ -19,6 +20,7 @@ namespace {
 
 constexpr uint32_t kMaxTokenId = 1 << 22;
 constexpr size_t kMaxDecodedBytes = size_t{64} << 20;
+constexpr size_t kMemoryPerByte = 512;  // to tokenize, measured on text of which each byte is a word
 
 struct ListedToken {
   uint32_t id;
@@ -44,6 +46,7 @@ struct Decoder {
   bool byte_fallback = false;
   bool joins_with_spaces = false;
   bool strips_first_space = false;
+  std::string continuation;  // WordPiece's mark of a token that goes on with a word
   std::vector<std::pair<std::string, std::string>> replacements;
 
   void add(const Json& step, const std::filesystem::path& file) {
@@ -58,6 +61,9 @@ struct Decoder {
       byte_level = true;
     } else if (type == "ByteFallback") {
       byte_fallback = true;
+    } else if (type == "WordPiece") {
+      joins_with_spaces = strips_first_space = true;
+      continuation = step.at("prefix");
     } else if (type == "Metaspace") {
       replacements.emplace_back(step.at("replacement"), " ");
       strips_first_space = step.at("prepend_scheme") != "never";
@@ -66,8 +72,8 @@ struct Decoder {
     } else if (type == "Strip" && step.at("content") == " " && step.at("start") <= 1 && step.at("stop") == 0) {
       strips_first_space = step.at("start") == 1;
     } else if (type != "Fuse") {
-      fail("{} has a decoder that is not supported: {}. Byte-level and SentencePiece vocabularies are.", file.string(),
-           printable(step.dump()));
+      fail("{} has a decoder that is not supported: {}. Byte-level, SentencePiece and WordPiece vocabularies are.",
+           file.string(), printable(step.dump()));
     }
   }
 
@@ -79,6 +85,7 @@ struct Decoder {
     }
     if (byte_level && !token.added) text = from_byte_level(text);
     for (const auto& [from, to] : replacements) text = replace_all(text, from, to);
+    if (!continuation.empty() && text.starts_with(continuation)) return text.substr(continuation.size());
     return joins_with_spaces ? " " + text : text;
   }
 };
@@ -115,11 +122,24 @@ void Tokenizer::read_vocabulary(const std::filesystem::path& file) {
 }
 
 std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
-  constexpr size_t kMemoryPerByte = 512;  // measured on text of which each byte is a word
   CancellationScope::throw_if_cancelled();
   const MemoryLease memory(text.size() * kMemoryPerByte);
   return bridge::words<int32_t>(bridge::call("cannot tokenize the text", bridge_tokenizer_encode, handle_.get(),
                                              bridge::lend(text), add_special_tokens));
+}
+
+Segments Tokenizer::encode_to_fit(std::string_view first, std::optional<std::string_view> second,
+                                  const Fitting& fitting) const {
+  CancellationScope::throw_if_cancelled();
+  const std::array texts = {bridge::lend(first), bridge::lend(second.value_or(""))};
+  const MemoryLease memory((texts[0].size + texts[1].size) * kMemoryPerByte);
+  const std::vector<int32_t> words = bridge::words<int32_t>(bridge::call(
+      "cannot tokenize the text", bridge_tokenizer_encode_to_fit, handle_.get(),
+      BridgeTokenTexts{texts.data(), second ? 2U : 1U},
+      BridgeFitting{static_cast<size_t>(fitting.max_tokens), fitting.cut_left, fitting.add_special_tokens}));
+  const auto types = words.begin() + std::ssize(words) / 2;
+  const auto second_type = std::find(types, words.end(), 1);
+  return {{words.begin(), types}, second_type == words.end() ? 0 : static_cast<int>(second_type - types)};
 }
 
 std::string Tokenizer::decode(std::span<const int32_t> tokens) const {

@@ -16,6 +16,18 @@ struct BridgeTokenizer;
 
 namespace nibble {
 
+// How a text or a pair is brought into an encoder's input. Special tokens are never cut.
+struct Fitting {
+  int max_tokens = 0;
+  bool cut_left = false;
+  bool add_special_tokens = true;
+};
+
+struct Segments {
+  std::vector<int32_t> tokens;
+  int second = 0;  // where the tokens of type 1 begin, if there are any
+};
+
 // A checkpoint's tokenizer.json or tiktoken.model. Any thread may use it.
 class Tokenizer {
  public:
@@ -24,6 +36,8 @@ class Tokenizer {
 
   // `add_special_tokens` lets the tokenizer put in its own, such as one that begins the text.
   std::vector<int32_t> encode(std::string_view text, bool add_special_tokens) const;
+  // Of a pair, the longer is cut first.
+  Segments encode_to_fit(std::string_view first, std::optional<std::string_view> second, const Fitting& fitting) const;
   // A whole text, special tokens included. Bytes that are not UTF-8 become U+FFFD.
   std::string decode(std::span<const int32_t> tokens) const;
 

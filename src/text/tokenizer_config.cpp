@@ -115,6 +115,23 @@ Json qwen_steps(std::string_view words, const Json& config) {
           {"pre_tokenizer", split_into_bytes(words, flag(config, "add_prefix_space", false))}};
 }
 
+Json bert_steps(const Json& config) {
+  return {{"normalizer",
+           {{"type", "BertNormalizer"},
+            {"clean_text", true},
+            {"handle_chinese_chars", flag(config, "tokenize_chinese_chars", true)},
+            {"strip_accents", config.value("strip_accents", Json())},
+            {"lowercase", flag(config, "do_lower_case", true)}}}};
+}
+
+Json xlm_roberta_steps(const Json& config) {
+  const Json spaces = {{"type", "Metaspace"},
+                       {"replacement", "▁"},
+                       {"prepend_scheme", flag(config, "add_prefix_space", true) ? "always" : "never"}};
+  return {{"pre_tokenizer",
+           {{"type", "Sequence"}, {"pretokenizers", Json::array({{{"type", "WhitespaceSplit"}}, spaces})}}}};
+}
+
 // These classes keep only the file's vocabulary. One that is named for a vocabulary of the other kind would turn text
 // into nonsense, so it is not followed.
 Json steps_of_class(const Json& description, const Json& config) {
@@ -124,6 +141,8 @@ Json steps_of_class(const Json& description, const Json& config) {
   if (name == "GemmaTokenizer" && contains(decoder, "ByteFallback")) return gemma_steps();
   if (name == "Qwen2Tokenizer" && contains(decoder, "ByteLevel")) return qwen_steps(kQwen2Words, config);
   if (name == "Qwen3_5Tokenizer" && contains(decoder, "ByteLevel")) return qwen_steps(kQwen35Words, config);
+  if (name == "BertTokenizer" && contains(decoder, "WordPiece")) return bert_steps(config);
+  if (name == "XLMRobertaTokenizer" && contains(decoder, "Metaspace")) return xlm_roberta_steps(config);
   return Json::object();
 }
 
@@ -151,6 +170,7 @@ Json tokenizer_settings(const Json& description, const Json& config) {
   Json settings = steps_of_class(description, config);
   settings["added_tokens"] = added_tokens(description, config);
   settings["split_special_tokens"] = flag(config, "split_special_tokens", false);
+  settings["lowercase"] = flag(config, "lowercase", false);
   return settings;
 }
 

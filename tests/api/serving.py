@@ -17,6 +17,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 CHECKPOINTS = ROOT / "tests" / "data" / "checkpoints"
+POOLING = ROOT / "tests" / "data" / "pooling"
 TINY = CHECKPOINTS / "plain-llama"
 NIBBLE = os.environ.get("NIBBLE", str(ROOT / "build" / "nibble"))
 NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -35,13 +36,15 @@ def eventually(condition: Callable[[], object], seconds: float = 120) -> object:
 class Server:
     """`nibble serve` on a free port, with the model named "m". Leaving it checks that it ends cleanly.
 
+    Without a folder, the flags must give a --config file that lists models.
     Three threads share work unevenly. With two or three ranks, each has one.
     """
 
-    def __init__(self, folder: Path, *flags: str, preexec_fn: Callable[[], None] | None = None) -> None:
+    def __init__(self, folder: Path | None, *flags: str, preexec_fn: Callable[[], None] | None = None) -> None:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
-        command = [NIBBLE, "serve", str(folder), "--port", "0", "--served-model-name", "m", "--device", "cpu"]
+        model = [str(folder), "--served-model-name", "m"] if folder else []
+        command = [NIBBLE, "serve", *model, "--port", "0", "--device", "cpu"]
         command += ["--threads", "3", "--dtype", "float32", *flags]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, preexec_fn=preexec_fn)
@@ -93,7 +96,9 @@ class Server:
         return json.loads(self.request(path, body).text)
 
     def metric(self, name: str, labels: str = "") -> float:
-        samples = re.findall(rf"^vllm:{name}\{{.*{labels}.*\}} (\S+)$", self.request("/metrics").text, re.MULTILINE)
+        samples = re.findall(
+            rf"^(?:vllm|nibble):{name}\{{.*{labels}.*\}} (\S+)$", self.request("/metrics").text, re.MULTILINE
+        )
         assert samples, name
         return sum(map(float, samples))
 

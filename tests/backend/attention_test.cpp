@@ -206,6 +206,17 @@ TEST_P(Ops, AttentionMasks) {
   }
 }
 
+TEST_P(Ops, BidirectionalAttention) {
+  const Schedule whole = {
+      {{0, 1}}, {{1, 17}, {2, 1}, {3, 130}, {4, 2}}, {{5, 512}}, {{6, 64}, {7, 65}, {8, 16}}, {{9, 1}}};
+  for (const auto& [q_heads, kv_heads, head_dim] : {std::array{12, 12, 32}, {16, 16, 64}, {6, 2, 26}}) {
+    PlainAttention layer = layer_of(q_heads, kv_heads, head_dim);
+    layer.math.mask.kind = MaskKind::bidirectional;
+    layer.math.rotary = {};
+    check(target(), "bidirectional", layer, whole);
+  }
+}
+
 TEST_P(Ops, AttentionOptions) {
   const auto check_with = [](const char* name, void (*change)(PlainAttention&), bool shared = false) {
     check(target(), name, changed(layer_of(4, 2, 32), change), mixed_schedule(), shared);

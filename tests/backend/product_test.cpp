@@ -24,11 +24,11 @@ struct ProductCase {
   int output_width() const {
     int width = 0;
     for (const MatrixSpec& spec : matrices) width += spec.output_width();
-    return activation ? width / 2 : width;
+    return activation ? matrices[0].output_width() : width;
   }
 
   std::string name() const {
-    constexpr std::array kActivations = {"silu", "gelu", "swish"};
+    constexpr std::array kActivations = {"silu", "gelu_tanh", "swish", "relu", "gelu", "tanh"};
     constexpr std::array kOutputs = {"narrow", "float32", "accumulated"};
     std::string text = activation ? kActivations[static_cast<size_t>(*activation)] : "project";
     for (const MatrixSpec& spec : matrices) text += " [" + spec.name() + "]";
@@ -41,7 +41,7 @@ Row plain_product(const ProductCase& test, const std::vector<LoadedMatrix>& matr
                   const Rounding& rounding) {
   std::vector<Row> parts;
   for (const LoadedMatrix& matrix : matrices) parts.push_back(matrix.plain.multiply(input, rounding));
-  if (test.activation) return activate(*test.activation, parts[0], parts[1]);
+  if (test.activation) return activate(*test.activation, parts.front(), parts.back());
   Row joined;
   for (const Row& part : parts) joined.insert(joined.end(), part.begin(), part.end());
   return joined;
@@ -62,14 +62,19 @@ void check_steps(const Target& target, const ProductCase& test, const std::vecto
   const Feed output =
       accumulate ? rig.feed(earlier, width) : Feed{rig.buffer(width, test.output != Output::narrow), width};
   if (test.activation) {
-    rig.add(GatedOp{input.buffer, norm, matrices[0], matrices[1], *test.activation, output.buffer});
+    rig.add(GatedOp{input.buffer, norm, matrices.size() == 2 ? matrices[0] : kAbsent, matrices.back(), *test.activation,
+                    output.buffer});
   } else {
     rig.add(ProjectOp{input.buffer, norm, matrices, output.buffer, accumulate});
   }
 
-  const Rounding rounding = target.rounding();
-  Memo reference([&](const Row& row) { return plain_product(test, loaded, normalize(row, plain_norm), rounding); });
+  std::map<bool, Memo> references;
   for (size_t index = 0; index < batches.size(); ++index) {
+    const Rounding rounding = target.rounding(batches[index]);
+    const auto compute = [&, rounding](const Row& row) {
+      return plain_product(test, loaded, normalize(row, plain_norm), rounding);
+    };
+    Memo& reference = references.try_emplace(rounding.int16, compute).first->second;
     const Step step = rig.random_step(batches[index]);
     rig->forward(step);
     const Results given = rig.read(input);
@@ -139,6 +144,14 @@ TEST_P(Ops, Gated) {
            .activation = static_cast<Activation>(index % 3),
            .norm = index % 2 == 1,
            .input_size = 5});
+  }
+}
+
+TEST_P(Ops, Ungated) {
+  constexpr Format kFloat32 = {CodeKind::f32};
+  for (const Activation activation : {Activation::gelu, Activation::tanh}) {
+    check(target(), {.matrices = {{kFloat32, 1536, 384, false, true}}, .activation = activation, .input_size = 3});
+    check(target(), {.matrices = {{kGptq, 75, 264}}, .activation = activation, .input_size = 20});
   }
 }
 

@@ -155,6 +155,8 @@ Row normalize(Row row, const std::optional<PlainNorm>& norm) {
 Value activate(Activation activation, Value gate, Value up) {
   const auto curve = [&](double g) {
     if (activation == Activation::silu) return g * sigmoid(g);
+    if (activation == Activation::gelu) return g * (1 + std::erf(g / std::numbers::sqrt2)) / 2;
+    if (activation == Activation::tanh) return std::tanh(g);
     if (activation == Activation::relu) return std::max(g, 0.0);
     if (activation == Activation::gelu_tanh) {
       return g * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (g + 0.044715 * g * g * g))) / 2;
@@ -163,13 +165,16 @@ Value activate(Activation activation, Value gate, Value up) {
     return g * sigmoid(kSwishSlope * g);
   };
   if (activation == Activation::clamped_swish) up.mean = std::clamp<double>(up.mean, -kSwishLimit, kSwishLimit) + 1;
+  if (ignores_value(activation)) up = {1};
   // The curves bend, so their slope is taken over the whole likely range.
   const double middle = curve(gate.mean);
   const double reach = 6 * std::sqrt(gate.variance);
   const double change =
       std::max(std::fabs(curve(gate.mean + reach) - middle), std::fabs(curve(gate.mean - reach) - middle));
   // In float32, 1 + tanh(x) cancels to an absolute error.
-  return Value{middle, square(change / 6) + uniform_variance(gate.mean * 0x1p-23)} * up;
+  return Value{middle,
+               square(change / 6) + uniform_variance(activation == Activation::tanh ? 0x1p-23 : gate.mean * 0x1p-23)} *
+         up;
 }
 
 Row activate(Activation activation, const Row& gates, const Row& ups) {
@@ -205,11 +210,15 @@ Row PlainMatrix::multiply(const Row& input, const Rounding& rounding) const {
   const double bf16_error = rounding.narrow_inputs && encoding_.codes == CodeKind::bf16 ? 0x1p-8 : 0;
   // Of the input and the weight, and of a long float32 sum.
   const double error = std::hypot(std::numbers::sqrt2 * rounding.operand, bf16_error, 0x1p-24 * std::sqrt(width));
+  // For each unit of a row's squared length.
+  const double int16_variance = rounding.int16 && encoding_.dense() ? uniform_variance(0.5 / 32760) : 0;
+  double input_squares = 0;
+  for (const Value& value : padded) input_squares += square(value.mean);
   std::vector<double> means;
   std::vector<double> variances;
   for (const Value& value : padded) {
     means.push_back(value.mean);
-    variances.push_back(rounded(value, error).variance + int8_variance);
+    variances.push_back(rounded(value, error).variance + int8_variance + 2 * int16_variance * input_squares);
   }
 
   Row results(encoding_.rows, {std::numeric_limits<double>::quiet_NaN()});
@@ -288,6 +297,8 @@ Row PlainAttention::attend(std::span<const float> projected, int position, const
                            const History& history) const {
   const size_t dims = math.head_dim;
   const int first = math.mask.first_visible(position);
+  const int last =
+      math.mask.kind == MaskKind::bidirectional ? static_cast<int>(history.keys[0].size() / dims) - 1 : position;
   const int periods = math.temperature_period == 0 ? 0 : (position + math.temperature_offset) / math.temperature_period;
   const double factor = math.score_scale * (1 + math.temperature_gain * std::log(1 + periods));
   const std::span<const float> gates = projected.last(math.gate_width());
@@ -298,7 +309,7 @@ Row PlainAttention::attend(std::span<const float> projected, int position, const
         place_head(*this, projected.subspan(size_t{1} * head * math.q_stride(), dims), q_norm, position, rounding);
     for (Value& value : query) value = rounded(value * Value{factor}, rounding.attention);
     const double sink = sinks.empty() ? kNoSink : sinks[head];
-    const Row weights = softmax_weights(query, history.keys[kv_head], first, position, sink, math.score_cap);
+    const Row weights = softmax_weights(query, history.keys[kv_head], first, last, sink, math.score_cap);
     for (Value value : weigh_values(weights, &history.values[kv_head][first * dims], dims, rounding)) {
       if (math.gate != OutputGate::none) {
         const double gate = math.gate == OutputGate::after_query

@@ -27,6 +27,7 @@ struct Rounding {
   double attention = 0;   // of queries, keys, values and softmax weights
   // The CPU's ways of rounding a product's inputs: to int8 for packed weights, and to bf16 for bf16 ones.
   bool narrow_inputs = false;
+  bool int16 = false;  // both sides of a dense product, each row scaled to one length
 };
 
 Row exact(std::span<const float> values);
@@ -88,6 +89,7 @@ struct PlainAttention {
   };
 
   void remember(std::span<const float> projected, int position, const Rounding& rounding, History& history) const;
+  // A bidirectional mask sees all of the history.
   Row attend(std::span<const float> projected, int position, const Rounding& rounding, const History& history) const;
 };
 

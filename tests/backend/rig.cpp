@@ -56,12 +56,12 @@ std::string Target::name() const {
                      precision == Precision::fast ? "fast" : "float32");
 }
 
-Rounding Target::rounding() const {
+Rounding Target::rounding(int rows) const {
   constexpr double kFloat32 = 0x1p-20;  // sixteen roundings, all the same way
   constexpr double kBfloat16 = 0x1p-8;
   if (precision == Precision::float32) return {kFloat32, kFloat32, kFloat32, kFloat32};
   if (gpu()) return {kFloat32, kBfloat16, kBfloat16, kBfloat16};
-  return {kFloat32, kFloat32, kFloat32, kBfloat16, true};
+  return {kFloat32, kFloat32, kFloat32, kBfloat16, true, rows >= 32};
 }
 
 std::vector<Target> cpu_targets() {

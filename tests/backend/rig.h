@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <functional>
+#include <limits>
 #include <map>
 #include <memory>
 #include <string>
@@ -21,7 +22,8 @@ struct Target {
 
   bool gpu() const { return device == DeviceKind::cuda; }
   std::string name() const;
-  Rounding rounding() const;
+  // In a step of at most so many rows.
+  Rounding rounding(int rows = std::numeric_limits<int>::max()) const;
 };
 
 std::vector<Target> cpu_targets();

@@ -32,8 +32,8 @@ const DeviceCosts& gpu_costs() {
 // Stands in for the engine, and gives every sequence token 0.
 class Rig {
  public:
-  Rig(std::vector<KvCache> caches, int64_t bytes, int sequences = 256)
-      : caches_(std::move(caches)), scheduler_(plan(bytes, sequences), true) {}
+  Rig(std::vector<KvCache> caches, int64_t bytes, int sequences = 256, bool whole_prompts = false)
+      : caches_(std::move(caches)), scheduler_(plan(bytes, sequences, whole_prompts), true) {}
 
   std::shared_ptr<Sequence> add(int prompt, int max_tokens, int64_t priority = 0, int salt = -1) {
     auto sequence = std::make_shared<Sequence>(Sequence{std::make_shared<RequestState>()});
@@ -75,8 +75,9 @@ class Rig {
   }
 
  private:
-  MemoryPlan plan(int64_t bytes, int sequences) {
+  MemoryPlan plan(int64_t bytes, int sequences, bool whole_prompts) {
     MemoryPlan memory{.limits = {8192, sequences, std::max(sequences, 64), 131072},
+                      .whole_prompts = whole_prompts,
                       .layout = lay_out_caches(caches_, gpu_costs())};
     memory.pages = static_cast<int>(bytes / memory.layout.place(caches_, gpu_costs(), 1).bytes());
     return memory;
@@ -86,6 +87,20 @@ class Rig {
   Scheduler scheduler_;
   int32_t last_salt_ = 1000;
 };
+
+TEST(Scheduler, WholePromptsAreNeverCutAndShortOnesFillTheGaps) {
+  std::mt19937 random(1);
+  Rig rig({{12, 32, {MaskKind::bidirectional}}}, kGiB, 16, true);
+  std::vector<std::shared_ptr<Sequence>> all;
+  for (int i = 0; i < 200; ++i) all.push_back(rig.add(1000 + static_cast<int>(random() % 7000), 1, 0, 7));
+  const auto query = rig.add(10, 1, 0, 7);
+  EXPECT_LE(rig.steps_to_first_token(*query), 2);
+  for (const auto& next : all) {
+    EXPECT_LE(rig.steps_to_first_token(*next), 1);
+    for (const auto& other : all) ASSERT_TRUE(other->computed == 0 || other->computed == other->prompt_length());
+  }
+  EXPECT_EQ(rig.stats().prefix_hit_tokens, 0);
+}
 
 TEST(CacheLayout, LayersNeverOverlapAndPagesAreNearlyFull) {
   std::mt19937 random(1);

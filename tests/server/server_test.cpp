@@ -37,10 +37,9 @@ class ServerTest : public ::testing::Test {
  protected:
   void start(const std::filesystem::path& folder = tiny_model()) {
     text.emplace(folder);
-    model.emplace(ServedModel{generator, *text, defaults, cap});
-    model->request_memory = request_memory;
+    model.emplace(ServedModel{generator, *text, api, {}, defaults, cap});
     server.emplace(options);
-    ending = std::async(std::launch::async, [this] { return server->serve(*model); });
+    ending = std::async(std::launch::async, [this] { return server->serve({&*model, 1}, request_memory); });
   }
 
   void TearDown() override {
@@ -65,7 +64,8 @@ class ServerTest : public ::testing::Test {
     return generator.stats().running == sequences;
   }
 
-  ServerOptions options{.port = 0, .model_names = {"m"}, .log_access = false};
+  ServerOptions options{.port = 0, .log_access = false};
+  ApiOptions api{.model_names = {"m"}};
   GenerationDefaults defaults;
   std::optional<int> cap;
   size_t request_memory = size_t{8} << 30;
@@ -448,7 +448,7 @@ TEST_F(ServerTest, RefusesWhatIsMalformedOrTooLarge) {
 }
 
 TEST_F(ServerTest, TextCannotBreakOutOfALabelOrAHeader) {
-  options.model_names = {"a\"b\nc"};
+  api.model_names = {"a\"b\nc"};
   start();
   const std::string response = exchange("GET /metrics HTTP/1.0\r\nX-Request-Id: a\t\x85z\r\n\r\n");
   EXPECT_TRUE(contains(response, R"(model_name="a\"b\nc")")) << response.substr(0, 600);

@@ -50,11 +50,16 @@ struct Context {
     });
   }
 
-  // Likewise body(sequence, token) for each row of a step, whose sequences are in the order of their rows.
+  // A step's sequences are in the order of their rows.
+  static const StepSequence& sequence_of(const Step& step, int64_t row) {
+    return *(std::ranges::upper_bound(step.sequences, row, {}, &StepSequence::first_row) - 1);
+  }
+
+  // Likewise body(sequence, token) for each row of a step.
   template <class Body>
   void for_each_row(const Step& step, int64_t floats, const Body& body) const {
     for_each(std::ssize(step.tokens), floats, [&](int64_t row, int) {
-      const StepSequence& sequence = *(std::ranges::upper_bound(step.sequences, row, {}, &StepSequence::first_row) - 1);
+      const StepSequence& sequence = sequence_of(step, row);
       body(sequence, static_cast<int>(row) - sequence.first_row);
     });
   }

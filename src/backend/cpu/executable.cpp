@@ -5,6 +5,7 @@
 #include "backend/cpu/ops/lm_head.h"
 #include "backend/cpu/ops/moe.h"
 #include "backend/cpu/ops/recurrent.h"
+#include "backend/formulas.h"
 
 namespace nibble::cpu {
 namespace {
@@ -35,7 +36,9 @@ class CpuExecutable final : public Executable {
     for (const auto& op : ops_) op();
   }
 
-  void sample(const Sampling& sampling) override { output_ = head_.sample(sampling); }
+  void sample(const Sampling& sampling) override {
+    output_ = pooled_ ? StepOutput{.pooled = *pooled_} : head_.sample(sampling);
+  }
   StepOutput output() override { return output_; }
 
   std::vector<float> read(BufferRef buffer, int width) override {
@@ -52,16 +55,17 @@ class CpuExecutable final : public Executable {
 
   void run(const EmbedOp& op) {
     const CpuMatrix& table = *context_.matrix(op.table);
-    context_.for_each(rows_, 4 * table.inputs, [&](int64_t row, int) {
+    context_.for_each(rows_, 4 * table.inputs, [&](int64_t row, int thread) {
       float* output = context_.row(op.output, row);
-      const int64_t index = step_->tokens[row] - op.first_token;
-      if (index < 0 || index >= table.weights.rows) {
-        std::fill_n(output, table.inputs, 0.0F);
-        return;
-      }
-      table.look_up(index, output);
+      if (!op.accumulate) std::fill_n(output, table.inputs, 0.0F);
+      const StepSequence& sequence = Context::sequence_of(*step_, row);
+      const int position = sequence.first_position + static_cast<int>(row) - sequence.first_row;
+      const int64_t index = embed_key(op.key, step_->tokens[row], position, sequence.second_segment) - op.first_key;
+      if (index < 0 || index >= table.weights.rows) return;
+      auto* entry = row_scratch_[thread].fit<float>(table.inputs);
+      table.look_up(index, entry);
       head_.after_looking_up(table, index);
-      context_.normalize(std::nullopt, output, table.inputs, op.scale, output);
+      for (int64_t col = 0; col < table.inputs; ++col) output[col] += entry[col] * op.scale;
     });
   }
 
@@ -122,6 +126,17 @@ class CpuExecutable final : public Executable {
     });
   }
 
+  void run(const LayerNormOp& op) {
+    const float* bias = context_.values(op.bias);
+    context_.for_each(rows_, op.width, [&](int64_t row, int) {
+      float* values = context_.row(op.values, row);
+      const float mean = context_.kernels.sum(values, op.width) / static_cast<float>(op.width);
+      for (int col = 0; col < op.width; ++col) values[col] -= mean;
+      context_.normalize(op.norm, values, op.width, 1, values);
+      for (int col = 0; col < op.width; ++col) values[col] += bias[col];
+    });
+  }
+
   void run(const AddOp& op) {
     const int run = op.norm ? op.norm_width : op.width;
     const float scale = op.scale == kAbsent ? 1 : *context_.values(op.scale);
@@ -149,6 +164,18 @@ class CpuExecutable final : public Executable {
   }
 
   void run(const LogitsOp& op) { head_.run(op, step_->output_rows); }
+
+  void run(const PoolOp& op) {
+    std::vector<float>& pooled = pooled_.emplace(step_->output_rows.size() * op.width);
+    context_.pool.for_each(std::ssize(step_->output_rows), [&](int64_t output, int) {
+      const int last = step_->output_rows[output];
+      const int first = Context::sequence_of(*step_, last).first_row;
+      for (int col = 0; col < op.width; ++col) {
+        pooled[output * op.width + col] =
+            pooled_value(op.kind, first, last, [&](int row) { return context_.row(op.input, row)[col]; });
+      }
+    });
+  }
 
  private:
   InputRows rows_from(BufferRef input, const std::optional<Norm>& norm, int first) const {
@@ -178,6 +205,7 @@ class CpuExecutable final : public Executable {
   std::vector<std::function<void()>> ops_;
   const Step* step_ = nullptr;
   int rows_ = 0;
+  std::optional<std::vector<float>> pooled_;
   StepOutput output_;
 };
 

@@ -42,9 +42,9 @@ struct Weights {
   const float* table = nullptr;  // the 16 values of fp4 or table4 codes
 };
 
-enum class InputType : uint8_t { f32, bf16, int8, int8_rows };
+enum class InputType : uint8_t { f32, bf16, int16, int8, int8_rows };
 
-// How activations are laid out for a product. f32 and bf16 are row-major.
+// How activations are laid out for a product. f32 and bf16 are row-major. So is int16, with a scale after each row.
 //
 // int8 has a scale for each `block` columns. Trained models put a few values far above the rest, which would leave a
 // block's other values little precision, so those outliers are set aside in float32. Tokens lie in tiles of
@@ -63,6 +63,8 @@ struct InputForm {
 
   bool operator==(const InputForm&) const = default;
 };
+
+constexpr int64_t narrowed_bytes(int64_t cols) { return kSlabRows * (4 + 2 * cols); }
 
 struct BlockHeader {
   float scale;
@@ -139,6 +141,8 @@ struct Kernels {
   // The same bits for one token and several slabs. `products` is [slabs, kSlabRows]. Null if it is no faster.
   void (*multiply_one_token)(const Weights& weights, const SlabSet& slabs, const InputForm& form,
                              const std::byte* input, float* products);
+  // Rounds a slab of dense weights for int16 inputs, into narrowed_bytes(). multiply() takes that as a slab 0.
+  void (*narrow_slab)(const Weights& weights, int64_t slab, std::byte* narrowed);
   // All the columns of a row of dense weights.
   void (*widen_row)(const Weights& weights, int64_t row, float* values);
 
@@ -154,6 +158,7 @@ struct Kernels {
   // For all of them, by matrix products.
   void (*recur_chunk)(StateChunk& chunk);
 
+  float (*sum)(const float* values, int64_t count);
   float (*sum_squares)(const float* values, int64_t count);
   void (*activate)(Activation activation, const float* gates, const float* ups, float* results, int64_t count);
   // values = exp((values - largest) * factor)

@@ -9,6 +9,7 @@
 #include "backend/cuda/kernels/rows.h"
 #include "backend/cuda/ops/mixers.h"
 #include "backend/cuda/ops/moe.h"
+#include "backend/cuda/ops/pooler.h"
 #include "backend/cuda/ops/sampler.h"
 #include "base/numbers.h"
 
@@ -52,6 +53,8 @@ class CudaExecutable final : public Executable {
         ops_(bind_ops(program_.ops, *this, "CUDA")) {
     for (const Op& op : program_.ops) {
       if (const auto* moe = std::get_if<MoeOp>(&op)) expert_sets_.try_emplace(moe, gpu_, storage_, *moe);
+      if (const auto* pool = std::get_if<PoolOp>(&op))
+        pooler_.emplace(gpu_, device.all_reduce, pool->width, limits.output_rows);
     }
   }
 
@@ -83,12 +86,13 @@ class CudaExecutable final : public Executable {
 
   void sample(const Sampling& sampling) override {
     gpu_.select();
+    if (pooler_) return pooler_->fetch(std::ssize(sampling.rows));
     sampler_.sample(sampling);
   }
 
   StepOutput output() override {
     gpu_.select();
-    return sampler_.output();
+    return pooler_ ? pooler_->output() : sampler_.output();
   }
 
   std::vector<float> read(BufferRef buffer, int width) override {
@@ -116,8 +120,8 @@ class CudaExecutable final : public Executable {
 
   void run(const EmbedOp& op) {
     embed_rows(gpu_.launcher(),
-               {storage_.matrices[op.table]->view, step_.tokens, step_.feeds, sampler_.sampled(), op.first_token,
-                op.scale, storage_.buffers[op.output]},
+               {storage_.matrices[op.table]->view, step_.tokens, step_.feeds, sampler_.sampled(), step_.view, op,
+                storage_.buffers[op.output]},
                rows());
   }
 
@@ -129,6 +133,12 @@ class CudaExecutable final : public Executable {
   }
 
   void run(const GatedOp& op) {
+    if (ignores_value(op.activation)) {
+      run(ProjectOp{op.input, op.norm, {op.up}, op.output});
+      return activate_rows(gpu_.launcher(),
+                           {storage_.buffers[op.output], storage_.matrices[op.up]->output_width, op.activation},
+                           rows());
+    }
     const ProductOutput output{.rows = storage_.buffers[op.output], .gating = gating_of(op.activation)};
     const Operand* gate = op.gate == kAbsent ? nullptr : storage_.matrices[op.gate];
     const Operand& up = *storage_.matrices[op.up];
@@ -149,6 +159,11 @@ class CudaExecutable final : public Executable {
 
   void run(const NormOp& op) {
     for (const NormSpan& span : op.spans) normalize_rows(gpu_.launcher(), span_norm(span, op.values, op.means), rows());
+  }
+
+  void run(const LayerNormOp& op) {
+    layer_norm_rows(gpu_.launcher(),
+                    {storage_.buffers[op.values], op.width, storage_.norm(op.norm), storage_.values(op.bias)}, rows());
   }
 
   void run(const AddOp& op) {
@@ -177,6 +192,8 @@ class CudaExecutable final : public Executable {
     const Rows logits = sampler_.logits_for(op, head->output_width, step_.outputs);
     matmul_.side_by_side({input, {logits}, step_.outputs}, std::array{head});
   }
+
+  void run(const PoolOp& op) { pooler_->run(op, storage_, step_); }
 
  private:
   bool plain() const { return device_.precision == Precision::float32; }
@@ -215,6 +232,7 @@ class CudaExecutable final : public Executable {
   Matmul matmul_{gpu_, device_.precision, sizes_};
   Moe moe_{gpu_, device_.precision, matmul_, sizes_};
   Sampler sampler_{gpu_, device_.all_reduce, limits_.output_rows, sizes_};
+  std::optional<Pooler> pooler_;
   Mixers mixers_{gpu_, device_.precision, program_, storage_, matmul_, sizes_};
   std::vector<std::function<void()>> ops_;
   Graphs graphs_;

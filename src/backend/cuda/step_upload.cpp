@@ -83,8 +83,8 @@ UploadedStep StepUploader::upload(const Step& step, int rows) {
     const bool pads = index >= std::ssize(order_);
     const StepSequence none{.first_row = rows - sequences + index};
     const StepSequence& sequence = pads ? none : *order_[index];
-    const SequenceView view{sequence.first_row, sequence.rows,     sequence.first_position,
-                            prompt_rows,        sequence.absorbed, sequence.snapshot_end};
+    const SequenceView view{sequence.first_row, sequence.rows,         sequence.first_position, prompt_rows,
+                            sequence.absorbed,  sequence.snapshot_end, sequence.second_segment};
     std::memcpy(pinned_.get() + index * sizeof(view), &view, sizeof(view));
     std::fill_n(words + at.sequence_of_row + sequence.first_row, pads ? 1 : sequence.rows, index);
     if (sequence.rows > 1) prompt_rows += sequence.rows;

@@ -11,10 +11,20 @@ namespace {
 
 using namespace std::string_view_literals;
 
-constexpr std::array kConfigs = {
-    "config.json"sv,       "generation_config.json"sv, "quantize_config.json"sv,  "quantization_config.json"sv,
-    "quant_config.json"sv, "hf_quant_config.json"sv,   "tokenizer_config.json"sv, "special_tokens_map.json"sv,
-    "added_tokens.json"sv, "chat_template.jinja"sv,    "chat_template.json"sv};
+constexpr std::array kConfigs = {"config.json"sv,
+                                 "generation_config.json"sv,
+                                 "quantize_config.json"sv,
+                                 "quantization_config.json"sv,
+                                 "quant_config.json"sv,
+                                 "hf_quant_config.json"sv,
+                                 "tokenizer_config.json"sv,
+                                 "special_tokens_map.json"sv,
+                                 "added_tokens.json"sv,
+                                 "chat_template.jinja"sv,
+                                 "chat_template.json"sv,
+                                 "modules.json"sv,
+                                 "sentence_bert_config.json"sv,
+                                 "config_sentence_transformers.json"sv};
 constexpr std::array kOlderVocabularies = {"tokenizer.model"sv, "vocab.json"sv, "merges.txt"sv};
 
 template <class Predicate>
@@ -37,7 +47,8 @@ std::vector<std::string> config_files(const FileNames& available) {
   const std::string index = index_file(available);
   return select(available, [&](const std::string& name) {
     return std::ranges::count(kConfigs, name) > 0 || (!index.empty() && name == index) ||
-           (name.starts_with("additional_chat_templates/") && name.ends_with(".jinja"));
+           (name.starts_with("additional_chat_templates/") && name.ends_with(".jinja")) ||
+           name.ends_with("_Pooling/config.json") || name.ends_with("_LogitScore/config.json");
   });
 }
 

@@ -156,7 +156,7 @@ int bench(const Options& options) {
   const ModelHeaders files = find_model(options);
   const std::filesystem::path& folder = files.folder;
   const Stopwatch launch;
-  const LoadPlan plan = plan_or_refuse(folder, options.model);
+  const LoadPlan plan = plan_or_refuse(folder, options);
   RunningModel model(plan, options.model);
   const MemoryPlan& memory = model.memory();
   Json report = {{"device", model.backend().name()},

@@ -1,6 +1,7 @@
 #include "cli/commands/check_report.h"
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
@@ -24,6 +25,20 @@ std::string describe_parameters(int64_t count) {
   const auto amount = static_cast<double>(count);
   if (amount >= 1e9) return fmt::format("{:.1f} B", amount / 1e9);
   return amount >= 1e6 ? fmt::format("{:.0f} M", amount / 1e6) : fmt::format("{}", count);
+}
+
+const char* name_of(ModelTask task) {
+  return task == ModelTask::generate ? "generate" : task == ModelTask::embed ? "embed" : "score";
+}
+
+std::string describe_pooling(const ModelSpec& spec) {
+  constexpr std::array kWays = {"the first token", "the last token", "the mean", "the maximum"};
+  const char* way = kWays[static_cast<size_t>(spec.decoder.pooler->kind)];
+  const TaskRules& task = spec.task;
+  if (task.kind == ModelTask::score)
+    return fmt::format("scores, from {}{}", way, task.activation ? ", through a sigmoid" : "");
+  return fmt::format("embeddings of {} values, from {}{}", task.dimensions != 0 ? task.dimensions : task.width, way,
+                     task.activation ? ", normalized" : "");
 }
 
 class TextWriter {
@@ -69,6 +84,8 @@ class TextWriter {
           count_of(std::ssize(plan_.spec->decoder.layers), "layer"),
           plan_.binding ? fmt::format(", {} parameters", describe_parameters(plan_.binding->parameters)) : "");
     }
+    if (plan_.spec && plan_.spec->decoder.pooler)
+      text_ += fmt::format("{}    {}\n", painted(kBold, "Gives"), describe_pooling(*plan_.spec));
     if (!plan_.quantization.empty()) {
       text_ += fmt::format("{}   {}\n", painted(kBold, "Format"), printable(plan_.quantization));
     }
@@ -160,11 +177,7 @@ Json to_json(const MemoryPlan& memory, const std::string& device) {
           {"ranks", ranks}};
 }
 
-}  // namespace
-
-std::string to_text(const CheckReport& report, bool colour) { return TextWriter(report, colour).write(); }
-
-std::string to_json(const CheckReport& report) {
+Json document_of(const CheckReport& report) {
   const LoadPlan& plan = report.plan;
   Json precision = Json::array();
   Json set_aside = Json::array();
@@ -176,10 +189,11 @@ std::string to_json(const CheckReport& report) {
       set_aside.push_back({{"reason", entry.reason}, {"tensors", entry.tensors}, {"bytes", entry.bytes}});
     }
   }
-  const Json document = {
+  return {
       {"ok", plan.findings.ok()},
       {"model", report.model},
       {"family", plan.spec ? Json(plan.spec->family) : Json()},
+      {"task", plan.spec ? Json(name_of(plan.spec->task.kind)) : Json()},
       {"layers", plan.spec ? Json(plan.spec->decoder.layers.size()) : Json()},
       {"quantization", plan.quantization},
       {"parameters", plan.binding ? Json(plan.binding->parameters) : Json()},
@@ -191,7 +205,28 @@ std::string to_json(const CheckReport& report) {
       {"problems", to_json(plan.findings.problems)},
       {"notes", to_json(plan.findings.notes)},
   };
-  return document.dump(2, ' ', true, Json::error_handler_t::replace) + '\n';
+}
+
+std::string printed(const Json& document) { return document.dump(2, ' ', true, Json::error_handler_t::replace) + '\n'; }
+
+}  // namespace
+
+std::string to_text(const CheckReport& report, bool colour) { return TextWriter(report, colour).write(); }
+
+std::string to_json(const CheckReport& report) { return printed(document_of(report)); }
+
+std::string to_text(std::span<const CheckReport> reports, std::optional<bool> fit_together, bool colour) {
+  std::string text;
+  for (const CheckReport& report : reports) text += to_text(report, colour) + '\n';
+  if (!fit_together) return text + "The server will not start until every model can load.\n";
+  return text + (*fit_together ? "They all fit in memory together.\n"
+                               : "They do not all fit in memory together, so they will be loaded on demand.\n");
+}
+
+std::string to_json(std::span<const CheckReport> reports, std::optional<bool> fit_together) {
+  Json document = {{"ok", fit_together.has_value()}, {"fit_together", fit_together ? Json(*fit_together) : Json()}};
+  for (const CheckReport& report : reports) document["models"].push_back(document_of(report));
+  return printed(document);
 }
 
 }  // namespace nibble

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 
 #include "plan/memory_plan.h"
@@ -17,5 +18,9 @@ struct CheckReport {
 
 std::string to_text(const CheckReport& report, bool colour);
 std::string to_json(const CheckReport& report);
+
+// For several models. Whether they fit together is known only if each will load.
+std::string to_text(std::span<const CheckReport> reports, std::optional<bool> fit_together, bool colour);
+std::string to_json(std::span<const CheckReport> reports, std::optional<bool> fit_together);
 
 }  // namespace nibble

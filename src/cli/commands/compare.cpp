@@ -186,12 +186,12 @@ int compare(const Options& options) {
       options.compare.text_file.empty() ? std::string(kSampleText) : read_text_file(options.compare.text_file);
   const ModelHeaders files = find_model(options);
   const std::filesystem::path& folder = files.folder;
-  const LoadPlan plan = plan_or_refuse(folder, options.model);
+  const LoadPlan plan = plan_or_refuse(folder, options);
   const Options for_original = options_for_original(options);
   std::optional<LoadPlan> original_plan;
   std::optional<Distances> distances;
   if (!options.compare.original.empty()) {
-    original_plan = plan_or_refuse(find_model(for_original).folder, options.model);
+    original_plan = plan_or_refuse(find_model(for_original).folder, options);
     distances = measure_distances(plan, *original_plan, kMatricesListed);
   }
 

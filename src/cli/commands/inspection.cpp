@@ -2,33 +2,12 @@
 
 #include "base/os/topology.h"
 #include "base/strings.h"
+#include "cli/devices.h"
 #include "cli/startup.h"
 #include "plan/deep_check.h"
 
 namespace nibble {
 namespace {
-
-void plan_memory_into(CheckReport& report, const ModelOptions& options) {
-  const Placement& placement = options.placement;
-  DeviceMemory memory;
-  report.device = placement.device == DeviceKind::cpu
-                      ? "a CPU"
-                      : fmt::format("a GPU with {}", format_bytes(placement.device_memory));
-  if (placement.device_memory == 0) {
-    ThreadPool pool(1);
-    try {
-      const std::unique_ptr<Backend> backend =
-          open_backend(placement.device, {.precision = placement.precision, .pool = &pool, .gpu = placement.gpu_of(0)});
-      memory = backend->memory();
-      report.device = backend->name();
-    } catch (const Error& error) {
-      fail("{}. --device-memory answers for a GPU that is not in this machine", error.what());
-    }
-  }
-  report.memory = plan_memory(report.plan, *device_costs(placement.device, placement.precision),
-                              memory_budget(placement, memory, host_memory(), 0, options.plan.ranks), options.memory,
-                              report.plan.findings);
-}
 
 // Parsing a large tokenizer takes longer than all the rest, so its last bytes have to show that it is whole.
 bool looks_whole(const std::filesystem::path& tokenizer) {
@@ -46,7 +25,8 @@ void check_text(const ModelHeaders& headers, const Options& options, LoadPlan& p
   const bool on_trust = !options.check.deep && folder == headers.folder &&
                         (headers.tokenizer_on_hub || looks_whole(folder / "tokenizer.json"));
   const ChatModel text(folder, options.text.chat, !on_trust);
-  if (!text.template_fault().empty()) plan.findings.notes.add(text.template_fault());
+  if (plan.spec->task.kind == ModelTask::generate && !text.template_fault().empty())
+    plan.findings.notes.add(text.template_fault());
   if (on_trust || options.text.skip_tokenizer) return;
   if (const int tokens = text.tokenizer().size(); folder != headers.folder && tokens > plan.spec->vocab) {
     plan.findings.notes.add(fmt::format("--tokenizer has {} tokens and the model only {}, so it may be another model's",
@@ -57,12 +37,19 @@ void check_text(const ModelHeaders& headers, const Options& options, LoadPlan& p
 }  // namespace
 
 void inspect(const ModelHeaders& headers, const Options& options, CheckReport& report) {
-  report.plan = plan_load(headers.folder, options.model.plan);
+  report.plan =
+      plan_load(headers.folder, headers.tokenizer_on_hub ? options.model.plan : plan_options(headers.folder, options));
   LoadPlan& plan = report.plan;
   Findings& findings = plan.findings;
   // The ranks of mpirun may be on other machines, whose memory is not known here.
   const bool knows_memory = options.command == Command::check || !find_mpi_launch();
-  if (findings.ok() && knows_memory) findings.attempt([&] { plan_memory_into(report, options.model); });
+  if (findings.ok() && knows_memory) {
+    findings.attempt([&] {
+      const FoundDevice device = find_device(options.model.placement);
+      report.device = device.name;
+      report.memory = plan_memory_on(device, plan, options.model, findings);
+    });
+  }
   if (!plan.binding) return;
   findings.attempt([&] { check_server_options(options.server); });
   if (options.command != Command::bench) findings.attempt([&] { check_text(headers, options, plan); });

@@ -95,7 +95,7 @@ GenerationRequest read_options(const Options& options, const GenerationDefaults&
 int run(const Options& options) {
   const ModelHeaders files = find_model(options);
   const std::filesystem::path& folder = files.folder;
-  const LoadPlan plan = plan_or_refuse(folder, options.model);
+  const LoadPlan plan = plan_or_refuse(folder, options);
   const GenerationDefaults defaults = generation_defaults(folder, options.text);
   const ChatModel text(tokenizer_folder(folder, options), options.text.chat);
   text.require_tokenizer();

@@ -1,55 +1,136 @@
+#include <malloc.h>
+
 #include <cstdlib>
+#include <deque>
 
 #include "base/log/log.h"
+#include "base/numbers.h"
 #include "base/stopwatch.h"
 #include "cli/commands/commands.h"
 #include "cli/commands/server_process.h"
+#include "cli/devices.h"
 #include "cli/startup.h"
 
 namespace nibble {
+namespace {
 
-int serve(const Options& options) {
-  const Stopwatch startup;
-  ServerOptions server_options = options.server;
-  server_options.model_root = options.model.location.model;
-  if (server_options.model_names.empty()) server_options.model_names = {server_options.model_root};
-  Server server(server_options);
+// All that is known of a model before its weights are loaded, and stays when they leave.
+struct OpenedModel {
+  explicit OpenedModel(const Options& given)
+      : options(given),
+        files(find_model(options)),
+        plan(plan_or_refuse(files.folder, options)),
+        defaults(generation_defaults(files.folder, options.text)),
+        text(tokenizer_folder(files.folder, options), options.text.chat) {
+    if (!options.text.skip_tokenizer) text.require_tokenizer();
+    if (plan.spec->task.kind == ModelTask::generate && !text.template_fault().empty())
+      log_warning("{}", text.template_fault());
+  }
 
-  const ModelHeaders files = find_model(options);
-  const std::filesystem::path& folder = files.folder;
-  const LoadPlan plan = plan_or_refuse(folder, options.model);
-  const GenerationDefaults defaults = generation_defaults(folder, options.text);
-  const ChatModel text(tokenizer_folder(folder, options), options.text.chat);
-  if (!options.text.skip_tokenizer) text.require_tokenizer();
-  if (!text.template_fault().empty()) log_warning("{}", text.template_fault());
+  ServedModel served_by(Generator& generator, const MemoryPlan& memory) const {
+    return {.generator = generator,
+            .text = text,
+            .options = options.api,
+            .task = plan.spec->task,
+            .defaults = defaults,
+            .max_new_tokens_cap = max_new_tokens_cap(defaults, options.text),
+            .cache_page_tokens = kPageTokens,
+            .cache_pages = memory.pages};
+  }
 
-  RunningModel model(plan, options.model);
+  const Options& options;
+  ModelHeaders files;
+  LoadPlan plan;
+  GenerationDefaults defaults;
+  ChatModel text;
+};
+
+void log_loaded(std::string_view name, const LoadPlan& plan, RunningModel& model, const Stopwatch& since) {
   const MemoryPlan& memory = model.memory();
   log_info(
       "loaded {} ({}) on {}{} in {:.2f} s: {} of weights, {} of KV cache, a context of {} tokens, and room for {} "
       "sequence{} of that length",
-      plan.spec->family, plan.quantization, model.backend().name(),
-      memory.ranks.size() > 1 ? fmt::format(" as rank 0 of {}", memory.ranks.size()) : "", startup.seconds(),
+      printable(name), plan.quantization, model.backend().name(),
+      memory.ranks.size() > 1 ? fmt::format(" as rank 0 of {}", memory.ranks.size()) : "", since.seconds(),
       format_bytes(memory.ranks.front().weights), format_bytes(memory.ranks.front().cache), memory.limits.context,
       memory.max_concurrency(), memory.max_concurrency() == 1 ? "" : "s");
+}
 
-  int64_t host_cache = 0;
-  for (const RankMemory& rank : memory.ranks) host_cache += rank.cache;
-  const ServedModel served{
-      .generator = model.generator(),
-      .text = text,
-      .defaults = defaults,
-      .max_new_tokens_cap = max_new_tokens_cap(defaults, options.text),
-      .cache_page_tokens = kPageTokens,
-      .cache_pages = memory.pages,
-      .request_memory = memory_for_requests(options.model.placement.device == DeviceKind::cpu ? host_cache : 0)};
-  log_info("requests may hold {} of memory in all", format_bytes(static_cast<int64_t>(served.request_memory)));
-
-  // Unloading the model waits for the engine's thread, which may be stuck in a step, and a busy worker still uses it.
-  if (server.serve(served) == Shutdown::engine_failed) exit_now(EXIT_FAILURE);
+// Unloading a model waits for its engine's thread, which may be stuck in a step, and a busy worker still uses it.
+int serve_until_stopped(Server& server, std::span<const ServedModel> models, size_t request_memory) {
+  log_info("requests may hold {} of memory in all", format_bytes(static_cast<int64_t>(request_memory)));
+  if (server.serve(models, request_memory) == Shutdown::engine_failed) exit_now(EXIT_FAILURE);
   if (server.is_busy()) exit_now(EXIT_SUCCESS);
   exit_soon(EXIT_SUCCESS);
   return EXIT_SUCCESS;
+}
+
+int serve_one(Server& server, const Options& options) {
+  const Stopwatch startup;
+  const OpenedModel opened(options);
+  RunningModel model(opened.plan, options.model);
+  log_loaded(opened.plan.spec->family, opened.plan, model, startup);
+  int64_t host_cache = 0;
+  for (const RankMemory& rank : model.memory().ranks) host_cache += rank.cache;
+  const ServedModel served = opened.served_by(model.generator(), model.memory());
+  return serve_until_stopped(server, {&served, 1},
+                             memory_for_requests(options.model.placement.device == DeviceKind::cpu ? host_cache : 0));
+}
+
+// Weights that were used in place are still resident, and the allocator keeps what was freed.
+void give_back_memory(const LoadPlan& plan) {
+  if (plan.store) plan.store->evict();
+  malloc_trim(0);
+}
+
+SwappedModel swapped(const OpenedModel& opened, const DeviceShares::Share& share) {
+  const std::string& name = opened.options.api.model_names.front();
+  auto load = [&name, &plan = opened.plan, options = share.options]() mutable {
+    const Stopwatch loading;
+    const std::shared_ptr<RunningModel> model(new RunningModel(plan, options), [&plan](RunningModel* leaving) {
+      delete leaving;
+      give_back_memory(plan);
+    });
+    log_loaded(name, plan, *model, loading);
+    options.seed = mix_bits(options.seed.value_or(0) + 1);  // or each load would repeat the samples of the last
+    return std::shared_ptr<Generator>(model, &model->generator());
+  };
+  return {name, share.bytes, share.memory.limits.context, opened.plan.spec->vocab, share.options.priority_scheduling,
+          load};
+}
+
+int serve_several(Server& server, const Options& options) {
+  std::deque<OpenedModel> opened;
+  std::vector<const LoadPlan*> plans;
+  for (const Options& listed : options.models) {
+    try {
+      plans.push_back(&opened.emplace_back(listed).plan);
+    } catch (const Error& error) {
+      fail("{}: {}", printable(listed.api.model_root), error.what());
+    }
+  }
+  DeviceShares devices = share_devices(options, plans);
+  std::vector<SwappedModel> models;
+  int64_t host_bytes = 0;
+  for (size_t index = 0; index < opened.size(); ++index) {
+    host_bytes += BytesByDevice(devices.shares[index].bytes)[kHostDevice];
+    models.push_back(swapped(opened[index], devices.shares[index]));
+  }
+  const size_t request_memory = memory_for_requests(std::min(host_bytes, devices.capacity[kHostDevice]));
+  ModelSwapper swapper(std::move(models), devices.capacity);
+  std::vector<ServedModel> served;
+  served.reserve(opened.size());
+  for (size_t index = 0; index < opened.size(); ++index) {
+    served.push_back(opened[index].served_by(swapper.generator(index), devices.shares[index].memory));
+  }
+  return serve_until_stopped(server, served, request_memory);
+}
+
+}  // namespace
+
+int serve(const Options& options) {
+  Server server(options.server);
+  return options.models.empty() ? serve_one(server, options) : serve_several(server, options);
 }
 
 }  // namespace nibble

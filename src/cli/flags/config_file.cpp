@@ -17,23 +17,47 @@ using Members = std::vector<std::pair<std::string, YAML::Node>>;
 
 class YamlReader {
  public:
-  std::vector<FileSetting> read(const YAML::Node& root) {
-    if (root.IsNull()) return {};
+  ConfigFile read(const YAML::Node& root) {
     if (!root.IsMap()) fail("it must map flag names to values, as in `port: 8000`");
-    std::vector<FileSetting> settings;
+    ConfigFile file;
     for (const auto& [key, node] : members(root, 0)) {
-      FileSetting setting{.key = key, .truth = truth_of(node)};
-      if (node.IsSequence()) {
-        for (const YAML::Node& item : node) setting.values.push_back(text_of(item));
-      } else if (!node.IsNull()) {
-        setting.values.push_back(text_of(node));
+      if (key != "models") {
+        file.settings.push_back(setting_of(key, node));
+        continue;
       }
-      settings.push_back(std::move(setting));
+      if (!node.IsSequence() || node.size() == 0 || node.size() > kMaxModels) {
+        fail("`models` must be a list of 1 to {} models", kMaxModels);
+      }
+      for (const YAML::Node& entry : node) file.models.push_back(read_model(entry));
+    }
+    return file;
+  }
+
+ private:
+  FileSetting setting_of(const std::string& key, const YAML::Node& node) {
+    FileSetting setting{.key = key, .truth = truth_of(node)};
+    if (node.IsSequence()) {
+      for (const YAML::Node& item : node) setting.values.push_back(text_of(item));
+    } else if (!node.IsNull()) {
+      setting.values.push_back(text_of(node));
+    }
+    return setting;
+  }
+
+  FileSettings read_model(const YAML::Node& entry) {
+    if (entry.IsScalar()) return {setting_of("model", entry)};
+    FileSettings settings;
+    for (const auto& [key, node] : entry.IsMap() ? members(entry, 1) : Members())
+      settings.push_back(setting_of(key, node));
+    const auto names_model = [](const FileSetting& setting) {
+      return setting.key == "model" && !setting.values.empty();
+    };
+    if (std::ranges::none_of(settings, names_model)) {
+      fail("each of `models` must be a folder or a Hub id, or flags among which `model` names one");
     }
     return settings;
   }
 
- private:
   static std::optional<bool> truth_of(const YAML::Node& node) {
     bool truth = false;
     // "y" and "n" are ordinary text to Python's reader.
@@ -116,14 +140,14 @@ class YamlReader {
 
 }  // namespace
 
-std::vector<FileSetting> read_config_file(const std::string& path) {
+ConfigFile read_config_file(const std::string& path) {
   try {
     std::vector<YAML::Node> documents;
     for (const YAML::Node& document : YAML::LoadAll(read_text_file(path))) {
       if (!document.IsNull()) documents.push_back(document);
     }
     if (documents.size() > 1) fail("it holds {} YAML documents, and must hold one", documents.size());
-    return documents.empty() ? std::vector<FileSetting>() : YamlReader().read(documents.front());
+    return documents.empty() ? ConfigFile() : YamlReader().read(documents.front());
   } catch (const std::runtime_error& error) {
     fail_usage("--config {}: {}", printable(path), printable(error.what()));
   }

@@ -7,6 +7,7 @@
 namespace nibble {
 
 inline constexpr int kMaxConfigFileNodes = 100'000;  // with aliases expanded
+inline constexpr size_t kMaxModels = 256;
 
 struct FileSetting {
   std::string key;
@@ -14,7 +15,14 @@ struct FileSetting {
   std::optional<bool> truth;        // if the value reads as true or false
 };
 
-// The settings of a --config file in YAML. A null has no values.
-std::vector<FileSetting> read_config_file(const std::string& path);
+using FileSettings = std::vector<FileSetting>;
+
+struct ConfigFile {
+  FileSettings settings;
+  std::vector<FileSettings> models;  // the entries of its `models`, if it has that
+};
+
+// A --config file in YAML. A null has no values.
+ConfigFile read_config_file(const std::string& path);
 
 }  // namespace nibble

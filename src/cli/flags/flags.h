@@ -13,6 +13,9 @@ namespace nibble {
 
 enum class Arity : uint8_t { none, optional, one, many };
 
+// The group of the flags that all of a server's models share.
+inline constexpr const char* kServerGroup = "Server";
+
 struct Flag {
   using Values = std::vector<std::string>;
 

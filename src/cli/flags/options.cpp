@@ -2,6 +2,7 @@
 
 #include <iostream>
 #include <limits>
+#include <set>
 
 #include "base/log/log.h"
 #include "base/os/system.h"
@@ -51,6 +52,32 @@ void add_source_flags(Flags& flags, ModelOptions& model) {
   flags.toggle("--language-model-only", "Always so: vision and audio are set aside", [](bool) {});
 }
 
+void add_task_flags(Flags& flags, TaskOptions& task) {
+  flags.group("Embedding and reranking");
+  const auto take_task = [&task](std::string_view name) {
+    if (name == "generate") task.pools = false;
+    if (name.starts_with("embed")) task.wanted = ModelTask::embed;
+    if (name == "classify" || name == "score") task.wanted = ModelTask::score;
+  };
+  flags.value("--runner", "auto|generate|pooling", "pooling gives embeddings or scores; auto follows the checkpoint",
+              [&](const std::string& text) {
+                require_one_of("--runner", lower_case(text), {"auto", "none", "generate", "pooling"});
+                if (text == "generate" || text == "pooling") task.pools = text == "pooling";
+              });
+  flags.value("--convert", "auto|embed|classify", "Use a language model as an embedder, or as a reranker",
+              [take_task](const std::string& text) {
+                require_one_of("--convert", lower_case(text), {"auto", "none", "embed", "classify"});
+                take_task(lower_case(text));
+              });
+  flags.value("--task", "", "", [take_task](const std::string& text) {
+    require_one_of("--task", lower_case(text), {"auto", "none", "generate", "embed", "embedding", "classify", "score"});
+    take_task(lower_case(text));
+  });
+  flags.json("--pooler-config", "pooling_type, use_activation and dimensions, in place of the checkpoint's",
+             task.pooler);
+  flags.json("--override-pooler-config", "", task.pooler);
+}
+
 void add_device_flags(Flags& flags, ModelOptions& model) {
   flags.group("Device");
   flags.value("--device", "auto|cpu|cuda[:0,1]", "auto takes a GPU if there is one",
@@ -78,6 +105,8 @@ void add_memory_flags(Flags& flags, ModelOptions& model) {
   flags.number("--gpu-memory-utilization", "The share of each GPU's memory to take (0.92)",
                model.placement.memory_utilization, 1e-3, 1.0);
   flags.number("--device-memory-utilization", "", model.placement.memory_utilization, 1e-3, 1.0);
+  flags.size("--memory-limit", "The most to take of each device, for all models together", model.placement.memory_limit,
+             kMaxBytes);
   flags.size("--kv-cache-memory-bytes", "The most for each rank's KV cache", model.memory.cache_bytes, kMaxBytes);
   flags.value("--kv-cache-dtype", "auto|fp8", "fp8 halves the cache, using the checkpoint's scales",
               [&](const std::string& text) {
@@ -118,18 +147,27 @@ void add_text_flags(Flags& flags, TextOptions& text) {
   flags.json("--override-generation-config", "Laid over those defaults", text.generation_overrides);
 }
 
+void add_api_flags(Flags& flags, ApiOptions& api) {
+  flags.group("API");
+  flags.texts("--served-model-name", "NAME", "The first appears in replies (MODEL)", api.model_names);
+  flags.number("--max-logprobs", "-1 lifts the cap (20)", api.max_logprobs, -1, Config::kMaxSize);
+  flags.enables("--trust-request-chat-template", "Let requests bring a template", api.trust_request_chat_template);
+  flags.enables("--return-tokens-as-token-ids", "Write log-probabilities' tokens as token_id:N",
+                api.return_tokens_as_token_ids);
+  flags.enables("--enable-prompt-tokens-details", "Report cached tokens", api.enable_prompt_tokens_details);
+  flags.enables("--enable-force-include-usage", "Put usage on every chunk", api.enable_force_include_usage);
+}
+
 void add_server_flags(Flags& flags, ServerOptions& server) {
-  flags.group("Server");
+  flags.group(kServerGroup);
   flags.text("--host", "ADDRESS", "0.0.0.0 is every interface (127.0.0.1)", server.host);
   flags.number("--port", "(8000)", server.port, 0, 65535);
   flags.text("--uds", "PATH", "A Unix socket, in place of host and port", server.uds);
-  flags.texts("--served-model-name", "NAME", "The first appears in replies (MODEL)", server.model_names);
   flags.texts("--api-key", "KEY", "Accepted bearer tokens (VLLM_API_KEY)", server.api_keys);
   flags.text("--ssl-keyfile", "FILE", "For TLS", server.ssl_keyfile);
   flags.text("--ssl-certfile", "FILE", "For TLS", server.ssl_certfile);
   flags.text("--root-path", "PATH", "The prefix that a proxy adds", server.root_path);
   flags.texts("--allowed-origins", "ORIGIN", "For CORS (*)", server.allowed_origins);
-  flags.number("--max-logprobs", "-1 lifts the cap (20)", server.max_logprobs, -1, Config::kMaxSize);
   flags.size("--max-queued-requests", "More are told 429 (4096)", server.max_queued_requests, Config::kMaxSize);
   flags.size("--max-num-queued-reqs", "", server.max_queued_requests, Config::kMaxSize);
   flags.number("--client-timeout", "Seconds that a client may stall (30)", server.client_timeout_seconds, 0.01, 1e6);
@@ -137,11 +175,6 @@ void add_server_flags(Flags& flags, ServerOptions& server) {
                0.0, 1e6);
   flags.number("--sse-keep-alive-interval", "Seconds of silence before a stream shows life, or 0 for never (10)",
                server.stream_silence_seconds, 0.0, 1e6);
-  flags.enables("--trust-request-chat-template", "Let requests bring a template", server.trust_request_chat_template);
-  flags.enables("--return-tokens-as-token-ids", "Write log-probabilities' tokens as token_id:N",
-                server.return_tokens_as_token_ids);
-  flags.enables("--enable-prompt-tokens-details", "Report cached tokens", server.enable_prompt_tokens_details);
-  flags.enables("--enable-force-include-usage", "Put usage on every chunk", server.enable_force_include_usage);
   flags.enables("--enable-log-requests", "Log prompts and settings", server.log_requests);
   flags.disables("--disable-log-stats", "Log no throughput lines", server.log_stats);
   flags.disables("--disable-uvicorn-access-log", "Log no line for each request", server.log_access);
@@ -195,7 +228,8 @@ struct CommandFacts {
 constexpr auto kCommands = std::to_array<CommandFacts>({
     {Command::serve, "serve", "Serve the OpenAI API",
      "  nibble serve HuggingFaceTB/SmolLM2-135M-Instruct\n"
-     "  nibble serve ./laguna -tp 2 --max-model-len 128K --api-key secret"},
+     "  nibble serve ./laguna -tp 2 --max-model-len 128K --api-key secret\n"
+     "  nibble serve --config chat-embedder-and-reranker.yaml"},
     {Command::run, "run", "Answer one prompt, or chat",
      "  nibble run HuggingFaceTB/SmolLM2-135M-Instruct 'Why is the sky blue?'"},
     {Command::check, "check", "Say from its headers whether a model will load and fit",
@@ -231,6 +265,61 @@ void print_overview() {
                "devices.\n";
 }
 
+// Only a server has a use for embeddings and scores, or for several models.
+bool serves(Command command) { return command == Command::serve || command == Command::check; }
+
+// For one of the models that a config file lists, or with no `listed_model` to find which it `lists`.
+std::optional<Options> read_options(const CommandFacts& facts, const std::vector<std::string>& arguments,
+                                    const FileSettings& listed_model, std::vector<FileSettings>& lists) {
+  Options options{.command = facts.command};
+  read_environment(options);
+  bool wants_help = false;
+  Flags flags;
+  flags.positional("MODEL", "A folder or a Hub id", options.model.location.model);
+  flags.group("Options");
+  flags.list("--help", Arity::none, "", "Print this; also -h", [&](const Flags::Values&) { wants_help = true; });
+  flags.value("--log-level", "LEVEL", "DEBUG, INFO, WARNING or ERROR (VLLM_LOGGING_LEVEL, or INFO)",
+              [](const std::string& text) {
+                require_one_of("--log-level", lower_case(text),
+                               {"notset", "debug", "info", "warning", "error", "critical"});
+                apply_log_level(text);
+              });
+  add_own_flags(flags, options);
+  Flags serving_flags;  // if the command lacks them, only their names are used
+  add_server_flags(serves(facts.command) ? flags : serving_flags, options.server);
+  add_api_flags(serves(facts.command) ? flags : serving_flags, options.api);
+  add_source_flags(flags, options.model);
+  add_task_flags(flags, options.model.plan.task);
+  add_device_flags(flags, options.model);
+  add_memory_flags(flags, options.model);
+  add_text_flags(facts.command != Command::bench ? flags : serving_flags, options.text);
+  add_unimplemented_flags(flags, options);
+
+  ParsedWords words = parse_flags(arguments, listed_model, flags, serving_flags, options.notes);
+  if (wants_help) {
+    std::cout << fmt::format("{}\n{}\nExamples:\n{}\n", facts.summary, describe_flags(facts.name, flags),
+                             facts.examples);
+    return std::nullopt;
+  }
+  if (TaskOptions& task = options.model.plan.task; !serves(facts.command)) {
+    if (task.pools == true || task.wanted)
+      fail_usage("{} takes only models that generate text. `nibble serve` gives embeddings and scores", facts.name);
+    task.pools = false;
+  }
+  if (serves(facts.command) && listed_model.empty() && !words.models.empty()) {
+    if (!words.positionals.empty())
+      fail_usage("the config file lists `models`, so {} must be listed there too",
+                 printable(words.positionals.front()));
+    lists = std::move(words.models);
+    return options;
+  }
+  take_positionals(words.positionals, flags, facts.name);
+  check_unimplemented_variables(options);
+  options.api.model_root = options.model.location.model;
+  if (options.api.model_names.empty()) options.api.model_names = {options.api.model_root};
+  return options;
+}
+
 }  // namespace
 
 std::optional<Options> parse_options(std::vector<std::string> arguments) {
@@ -250,38 +339,18 @@ std::optional<Options> parse_options(std::vector<std::string> arguments) {
     fail_usage("'{}' is not a command. They are serve, run, check, compare and bench", printable(name));
   }
 
-  Options options{.command = facts->command};
-  read_environment(options);
-  bool wants_help = false;
-  Flags flags;
-  flags.positional("MODEL", "A folder or a Hub id", options.model.location.model);
-  flags.group("Options");
-  flags.list("--help", Arity::none, "", "Print this; also -h", [&](const Flags::Values&) { wants_help = true; });
-  flags.value("--log-level", "LEVEL", "DEBUG, INFO, WARNING or ERROR (VLLM_LOGGING_LEVEL, or INFO)",
-              [](const std::string& text) {
-                require_one_of("--log-level", lower_case(text),
-                               {"notset", "debug", "info", "warning", "error", "critical"});
-                apply_log_level(text);
-              });
-  add_own_flags(flags, options);
-  if (options.command == Command::serve || options.command == Command::check) add_server_flags(flags, options.server);
-  add_source_flags(flags, options.model);
-  add_device_flags(flags, options.model);
-  add_memory_flags(flags, options.model);
-  if (options.command != Command::bench) add_text_flags(flags, options.text);
-  add_unimplemented_flags(flags, options);
-
-  Flags serving_flags;  // only their names are used
-  add_server_flags(serving_flags, options.server);
-  add_text_flags(serving_flags, options.text);
-
-  const std::vector<std::string> positionals = parse_flags(arguments, flags, serving_flags, options.notes);
-  if (wants_help) {
-    std::cout << fmt::format("{}\n{}\nExamples:\n{}\n", facts->summary, describe_flags(name, flags), facts->examples);
-    return std::nullopt;
+  std::vector<FileSettings> listed;
+  std::optional<Options> options = read_options(*facts, arguments, {}, listed);
+  if (!options) return std::nullopt;
+  std::set<std::string> names;
+  for (const FileSettings& model : std::exchange(listed, {})) {
+    const Options& own = options->models.emplace_back(read_options(*facts, arguments, model, listed).value());
+    for (const std::string& served : own.api.model_names) {
+      if (!names.insert(served).second) {
+        fail_usage("two of `models` are named {}. Give each a served-model-name of its own", printable(served));
+      }
+    }
   }
-  take_positionals(positionals, flags, name);
-  check_unimplemented_variables(options);
   return options;
 }
 

@@ -66,6 +66,7 @@ struct Options {
   Command command = Command::serve;
   ModelOptions model;
   TextOptions text;
+  ApiOptions api;
   ServerOptions server;
   RunOptions run;
   CheckOptions check;
@@ -73,6 +74,8 @@ struct Options {
   BenchOptions bench;
   bool json = false;
   std::vector<std::string> notes;  // on flags that were accepted and change nothing
+  // If --config lists several models: these same options, with each one's own laid over them.
+  std::vector<Options> models;
 };
 
 // Nothing if the help or the version was asked for, and has been printed.

@@ -9,7 +9,6 @@
 #include <utility>
 
 #include "base/strings.h"
-#include "cli/flags/config_file.h"
 
 namespace nibble {
 namespace {
@@ -175,10 +174,10 @@ CommandLine read_words(const std::vector<std::string>& words, const Flags& flags
   return line;
 }
 
-GivenFlags read_file(const std::string& path, const Flags& flags, const Flags& serving_flags,
-                     std::vector<std::string>& notes) {
+GivenFlags read_settings(const FileSettings& settings, const std::string& path, const Flags& flags,
+                         const Flags& serving_flags, std::vector<std::string>& notes) {
   GivenFlags all;
-  for (const FileSetting& setting : read_config_file(path)) {
+  for (const FileSetting& setting : settings) {
     const std::string spelled = "--" + setting.key;
     if (flags.find(base_name(spelled)) == nullptr && serving_flags.find(base_name(spelled)) != nullptr) continue;
     try {
@@ -211,13 +210,21 @@ GivenFlags read_file(const std::string& path, const Flags& flags, const Flags& s
 
 }  // namespace
 
-std::vector<std::string> parse_flags(const std::vector<std::string>& words, const Flags& flags,
-                                     const Flags& serving_flags, std::vector<std::string>& notes) {
+ParsedWords parse_flags(const std::vector<std::string>& words, const FileSettings& listed_model, const Flags& flags,
+                        const Flags& serving_flags, std::vector<std::string>& notes) {
   auto [given, positionals] = read_words(words, flags, notes);
   // A typed --model stands before the positional arguments. One from the file yields to them.
   const bool model_comes_first = given.contains("--model") || positionals.empty();
+  ConfigFile file;
   if (const auto config = given.find("--config"); config != given.end()) {
-    given.merge(read_file(config->second.values.front(), flags, serving_flags, notes));
+    const std::string path = config->second.values.front();
+    file = read_config_file(path);
+    given.merge(read_settings(file.settings, path, flags, serving_flags, notes));
+    for (const auto& [name, own] : read_settings(listed_model, path, flags, serving_flags, notes)) {
+      if (own.flag->group == kServerGroup)
+        fail_usage("{}: {} is the whole server's, so it cannot stand in `models`", printable(path), name);
+      given[name] = own;
+    }
   }
   if (const auto model = given.find("--model"); model != given.end() && model_comes_first) {
     positionals.insert(positionals.begin(), model->second.values.front());
@@ -226,7 +233,7 @@ std::vector<std::string> parse_flags(const std::vector<std::string>& words, cons
     const auto found = given.find(positive_form(flag.name));
     if (found != given.end() && found->second.flag == &flag) flag.take(found->second.values);
   }
-  return std::move(positionals);
+  return {std::move(positionals), std::move(file.models)};
 }
 
 }  // namespace nibble

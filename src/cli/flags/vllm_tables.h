@@ -135,9 +135,7 @@ inline constexpr auto kLackedFlags = std::to_array<VllmSettings>({
      "enable-return-routed-experts return-sampling-mask aux-output-config="},
     {"inputs but text and token ids", "enable-prompt-embeds enable-trace-replay enable-prompt-adapter"},
     {"watermarking", "watermark-config="},
-    {"runner but generate",
-     "runner=generate|auto convert=auto|none pooler-config= override-pooler-config= diffusion-config="},
-    {"task but generate", "task=generate|auto"},
+    {"diffusion models", "diffusion-config="},
     {"Python plug-ins",
      "tool-parser-plugin= reasoning-parser-plugin= io-processor-plugin= logits-processors=... "
      "logits-processor-pattern= middleware=... model-class-overrides= scheduler-cls= worker-cls=auto "

@@ -24,9 +24,12 @@ MemoryBudget memory_budget(const Placement& placement, const DeviceMemory& memor
   const auto part_of = [](int64_t bytes, double share) {
     return static_cast<int64_t>(static_cast<double>(bytes) * share);
   };
+  const auto limited = [&](int64_t bytes) {
+    return placement.memory_limit == 0 ? bytes : std::min(bytes, placement.memory_limit);
+  };
   const bool imagined = placement.device_memory != 0;
   if (placement.device == DeviceKind::cpu) {
-    return {.bytes = (imagined ? placement.device_memory : part_of(host, kCpuUtilization)) / local_ranks};
+    return {.bytes = limited(imagined ? placement.device_memory : part_of(host, kCpuUtilization)) / local_ranks};
   }
   int64_t bytes = part_of(imagined ? placement.device_memory : memory.total, placement.memory_utilization);
   // The driver counts the page cache as taken, and knows of no cgroup. A cache that fills the rest would starve the
@@ -34,7 +37,7 @@ MemoryBudget memory_budget(const Placement& placement, const DeviceMemory& memor
   const int64_t free = memory.unified ? host - std::min(host / 4, kHostReserveBytes) : memory.free;
   if (!imagined) bytes = std::min(bytes, free + kGpuRuntimeBytes - kGpuLaterBytes);
   const int64_t sharers = placement.gpus.empty() ? 1 : std::ranges::count(placement.gpus, placement.gpu_of(local_rank));
-  return {.bytes = bytes / sharers, .runtime_bytes = kGpuRuntimeBytes / sharers, .gpu = true};
+  return {.bytes = limited(bytes) / sharers, .runtime_bytes = kGpuRuntimeBytes / sharers, .gpu = true};
 }
 
 }  // namespace nibble

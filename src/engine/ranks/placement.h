@@ -17,6 +17,7 @@ struct Placement {
   bool graphs = true;
   double memory_utilization = 0.92;
   int64_t device_memory = 0;  // if not 0, plan as if each device had this much
+  int64_t memory_limit = 0;   // if not 0, the most that the ranks on one device may take together
 
   int gpu_of(int local_rank) const { return gpus.empty() ? local_rank : gpus[local_rank]; }
 };

@@ -74,6 +74,7 @@ void Weights::load_matrices(Program& program, Backend& backend, ThreadPool& pool
 // Exporters often store a tied head a second time.
 bool Weights::head_repeats_embedding() const {
   const ModelSpec& spec = *plan_.spec;
+  if (spec.decoder.pooler) return false;
   const QuantMatrix& head = plan_.binding->matrices[spec.decoder.head].front();
   const QuantMatrix& table = plan_.binding->matrices[spec.decoder.embedding].front();
   if (!spec.head_may_be_tied || plan_.options.random_weights || !head.dense() || !table.dense() || head.bias ||

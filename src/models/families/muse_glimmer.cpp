@@ -12,7 +12,7 @@ ModelSpec describe_muse_glimmer(const Config& stored) {
   StackSpec& decoder = builder.spec().decoder;
   decoder.embedding_norm = builder.weightless_norm();
   decoder.logit_cap = static_cast<float>(config["final_logit_softcapping"].positive_or(0));
-  builder.spec().vectors[decoder.final_norm.weight].offset = 0;
+  builder.spec().vectors[decoder.final_norm->weight].offset = 0;
   builder.scale_logits(static_cast<float>(config["output_multiplier"].positive()));
   for (int n = 0; n < builder.layers(); ++n) {
     builder.add_layer();

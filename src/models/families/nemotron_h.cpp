@@ -81,7 +81,7 @@ ModelSpec describe_nemotron_h(const Config& stored) {
   ModelSpec& spec = builder.spec();
   std::vector<Place>& tables = spec.matrices[spec.decoder.embedding].places;
   tables.insert(tables.begin(), {"embeddings", tables.front().shape});
-  spec.vectors[spec.decoder.final_norm.weight].names = {"norm_f.weight"};
+  spec.vectors[spec.decoder.final_norm->weight].names = {"norm_f.weight"};
   for (const char letter : pattern) {
     builder.add_layer();
     builder.add_block("norm", mixer(builder, config, letter));

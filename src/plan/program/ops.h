@@ -23,13 +23,18 @@ struct Norm {
   float epsilon = 0;
 };
 
-// output = table[token] * scale, where output is a float32 buffer. Tokens that the table lacks give zeros.
+// What a row is looked up by. Its segment is 1 in the second text of a pair, and otherwise 0.
+enum class EmbedKey : uint8_t { token, position, segment };
+
+// output (+)= table[key - first_key] * scale, where output is a float32 buffer. Keys that the table lacks give zeros.
 struct EmbedOp {
   static constexpr std::string_view kName = "embedding";
   MatrixRef table = kAbsent;  // without bias or transforms
-  int first_token = 0;        // the token of the table's first row
+  int first_key = 0;
   float scale = 1;
   BufferRef output = kAbsent;
+  EmbedKey key = EmbedKey::token;
+  bool accumulate = false;
 };
 
 // output (+)= the products of norm(input) with each matrix, side by side. The matrices may differ in everything but
@@ -44,7 +49,7 @@ struct ProjectOp {
 };
 
 // output = activation(gate x) * (up x), with x = norm(input). The two may differ in encoding and column order.
-// Without a gate, `up` serves as both, which makes relu ReLU squared.
+// Without a gate, `up` serves as both, which makes relu ReLU squared. Only then may the activation ignore its value.
 struct GatedOp {
   static constexpr std::string_view kName = "gated projection";
   BufferRef input = kAbsent;
@@ -114,8 +119,6 @@ struct NormSpan {
   float share = 0;
 };
 
-inline constexpr int kMaxNormSpans = 2;
-
 // Fills a float32 buffer with this rank's shares of the spans' mean squares, and zeros.
 struct MeanSquareOp {
   static constexpr std::string_view kName = "mean square";
@@ -130,6 +133,15 @@ struct NormOp {
   BufferRef values = kAbsent;
   std::vector<NormSpan> spans;
   BufferRef means = kAbsent;
+};
+
+// values = (values - mean) / sqrt(variance + epsilon) * weight + bias, in a float32 buffer
+struct LayerNormOp {
+  static constexpr std::string_view kName = "layer norm";
+  BufferRef values = kAbsent;
+  int width = 0;
+  Norm norm;
+  VectorRef bias = kAbsent;
 };
 
 // Experts of one layer may differ from one another in width, and any two matrices in encoding and column order.
@@ -202,7 +214,15 @@ struct LogitsOp {
   int vocab = 0;        // of all the ranks together
 };
 
+// In place of logits. Each output row is the last of its sequence, and stands for all that sequence's rows in the step.
+struct PoolOp {
+  static constexpr std::string_view kName = "pooling";
+  BufferRef input = kAbsent;  // float32, and the same on every rank
+  int width = 0;
+  Pooling kind = Pooling::last;
+};
+
 using Op = std::variant<EmbedOp, ProjectOp, GatedOp, AttentionOp, LatentAttentionOp, RecurrentOp, MoeOp, MeanSquareOp,
-                        NormOp, AddOp, ModulateOp, AllReduceOp, LogitsOp>;
+                        NormOp, LayerNormOp, AddOp, ModulateOp, AllReduceOp, LogitsOp, PoolOp>;
 
 }  // namespace nibble

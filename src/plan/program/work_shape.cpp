@@ -53,6 +53,7 @@ WorkShape work_shape(const Program& program) {
         raise(work.vocab, encoding(op.head).rows);
         raise(work.whole_vocab, op.vocab);
       },
+      [&](const PoolOp& op) { raise(work.pooled_width, op.width); },
       [](const auto& /*needs_no_scratch*/) {}};
   for (const Op& op : program.ops) std::visit(measure, op);
   return work;

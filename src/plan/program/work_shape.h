@@ -11,6 +11,7 @@ struct WorkShape {
   int vocab = 0;        // this rank's part
   int whole_vocab = 0;  // of all the ranks
   int hidden = 0;
+  int pooled_width = 0;
   int64_t product_cols = 0;  // Encoding::cols of any matrix
   int64_t product_rows = 0;  // of a ProjectOp or a GatedOp, with siblings counted together
   bool transforms = false;   // some matrix has Transforms

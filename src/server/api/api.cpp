@@ -2,8 +2,6 @@
 
 #include <openssl/rand.h>
 
-#include <algorithm>
-
 #include "base/utf8.h"
 
 namespace nibble {
@@ -20,15 +18,6 @@ std::string random_id(size_t length) {
 
 std::string typed_event(const Json& object) {
   return fmt::format("event: {}\ndata: {}\n\n", object.at("type").get_ref<const std::string&>(), to_json_text(object));
-}
-
-void ApiContext::check_model_name(const Fields& fields) const {
-  const std::string name = fields.text("model").value_or("");
-  if (name.empty() || std::ranges::count(options.model_names, name) > 0) return;
-  throw HttpError(
-      404,
-      fmt::format("The model `{}` does not exist. This server has `{}`.", printable(name), options.model_names.front()),
-      "model");
 }
 
 std::string response_id(std::string_view prefix, const HttpRequest& http, const Fields& fields) {

@@ -17,13 +17,10 @@ namespace nibble {
 
 // Any thread may use it.
 struct ApiContext {
-  const ServerOptions& options;
   const ServedModel& model;
+  ResponseStore& stored;
+  const ApiOptions& options = model.options;
   InputProcessor inputs{model.text, model.generator, model.defaults, model.max_new_tokens_cap};
-  mutable ResponseStore stored{};
-
-  // A 404 if `model` names another.
-  void check_model_name(const Fields& fields) const;
 };
 
 // Writes the response to one request, whole or as server-sent events.
@@ -32,6 +29,9 @@ class ResponseWriter {
   virtual ~ResponseWriter() = default;
 
   virtual std::string whole(std::span<const ChoiceOutput> choices, const Usage& usage) = 0;
+
+  // What a pooling model gave for a prompt, before whole().
+  virtual void keep_pooled(size_t /*prompt*/, std::span<const float> /*row*/) {}
 
   // A stream's start, and what it repeats while it has nothing to say.
   virtual std::string first_events() { return ""; }

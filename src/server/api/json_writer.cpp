@@ -25,7 +25,7 @@ void JsonWriter::value(std::string_view text) {
   (text_ += text) += "\"";
 }
 
-void JsonWriter::value(double number) {
+void JsonWriter::real(std::floating_point auto number) {
   if (!std::isfinite(number)) return value(nullptr);
   std::array<char, 32> buffer{};
   const std::string_view digits(buffer.data(), std::to_chars(buffer.data(), buffer.data() + buffer.size(), number).ptr);
@@ -33,6 +33,10 @@ void JsonWriter::value(double number) {
   // A client would read a whole number as another type.
   if (digits.find_first_of(".e") == std::string_view::npos) text_ += ".0";
 }
+
+void JsonWriter::value(double number) { real(number); }
+
+void JsonWriter::value(float number) { real(number); }
 
 void JsonWriter::value(std::span<const int32_t> numbers) {
   list([&] {

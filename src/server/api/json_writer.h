@@ -24,6 +24,7 @@ class JsonWriter {
   void value(std::nullptr_t) { item("null"); }
   void value(std::integral auto number) { item(std::to_string(number)); }
   void value(double number);
+  void value(float number);  // in the fewest digits that tell it from other floats
   void value(std::span<const int32_t> numbers);
   void object(Contents members) { enclose("{", members, "}"); }
   void list(Contents items) { enclose("[", items, "]"); }
@@ -41,6 +42,7 @@ class JsonWriter {
 
  private:
   void item(std::string_view text);
+  void real(std::floating_point auto number);
   void enclose(std::string_view open, Contents contents, std::string_view close);
 
   LeasedText text_;

@@ -145,14 +145,10 @@ Request read_engine_fields(const ServedModel& model, const Fields& fields) {
   const int vocab_size = model.generator.vocab_size();
   Request request{.choices = fields.integer("n", 1, kMaxChoicesPerPrompt).value_or(1),
                   .sampling = read_sampling(fields, default_sampling(model.defaults), vocab_size),
-                  .stop_tokens = fields.tokens("stop_token_ids", vocab_size),
-                  .cache_salt = fields.text("cache_salt").value_or(""),
-                  .priority = fields.integer64("priority").value_or(0)};
+                  .stop_tokens = fields.tokens("stop_token_ids", vocab_size)};
+  read_scheduling(fields, request);
   if (request.stop_tokens.size() > kMaxStopTokens) {
     refuse("stop_token_ids", "'stop_token_ids' has more than {} tokens", kMaxStopTokens);
-  }
-  if (request.cache_salt.size() > kMaxPhraseBytes) {
-    refuse("cache_salt", "'cache_salt' is longer than {} bytes", kMaxPhraseBytes);
   }
   return request;
 }
@@ -164,20 +160,29 @@ bool is_given(const Fields& fields, const char* name) {
   return value.is_string() ? !value.get_ref<const std::string&>().empty() : !value.empty();
 }
 
+void read_scheduling(const Fields& fields, Request& request) {
+  request.priority = fields.integer64("priority").value_or(0);
+  request.cache_salt = fields.text("cache_salt").value_or("");
+  if (request.cache_salt.size() > kMaxPhraseBytes) {
+    refuse("cache_salt", "'cache_salt' is longer than {} bytes", kMaxPhraseBytes);
+  }
+}
+
+bool truncates_right(const Fields& fields, bool by_default) {
+  const std::string side = fields.text("truncation_side").value_or(by_default ? "right" : "left");
+  if (side != "left" && side != "right") refuse("truncation_side", "'truncation_side' must be left or right");
+  return side == "right";
+}
+
 bool uses_functions(const Fields& fields) { return !fields.list("functions").empty(); }
 
 GenerationRequest read_generation(const ApiContext& api, const Fields& fields) {
-  api.check_model_name(fields);
   refuse_unsupported(fields);
   GenerationRequest request;
   request.engine = read_engine_fields(api.model, fields);
   request.add_special_tokens = fields.flag("add_special_tokens");
   request.truncate_to = fields.integer("truncate_prompt_tokens", -1);
-  if (request.truncate_to) {
-    const std::string side = fields.text("truncation_side").value_or("left");
-    if (side != "left" && side != "right") refuse("truncation_side", "'truncation_side' must be left or right");
-    request.truncate_right = side == "right";
-  }
+  if (request.truncate_to) request.truncate_right = truncates_right(fields, false);
   request.min_tokens = fields.integer("min_tokens", 0);
   if (const auto budget = fields.integer("thinking_token_budget", -1); budget >= 0) request.reasoning_budget = budget;
   request.ignore_eos = fields.flag("ignore_eos", false);

@@ -11,6 +11,10 @@ namespace nibble {
 // Present, and not an empty string, list or object.
 bool is_given(const Fields& fields, const char* name);
 
+// The priority and the cache's salt.
+void read_scheduling(const Fields& fields, Request& request);
+bool truncates_right(const Fields& fields, bool by_default);
+
 // Whether tools come in the older form, `functions`, whose reply has a function_call.
 bool uses_functions(const Fields& fields);
 

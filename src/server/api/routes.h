@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <ctime>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -9,13 +10,13 @@
 
 #include "server/api/api.h"
 #include "server/api/openai_response.h"
-#include "server/metrics.h"
+#include "server/model_list.h"
 
 namespace nibble {
 
 struct ServerStatus {
-  const ApiContext& api;
-  Metrics& metrics;
+  const ServerOptions& options;
+  ModelList& models;
   size_t open_requests;
   std::time_t started;
   std::string_view path;
@@ -29,8 +30,12 @@ using Generate = Job(const ApiContext& api, const HttpRequest& http, const Field
 
 Generate chat_completions;
 Generate completions;
+Generate embeddings;
 Generate messages;
+Generate rerank;
 Generate responses;
+Generate score;
+Report openapi;
 Query count_message_tokens;
 Query tokenize;
 Query detokenize;
@@ -46,6 +51,10 @@ struct Route {
   std::string_view path;  // with a slash at its end, any path below it
   Access access;
   std::variant<Report*, Query*, Generate*> handler;
+  std::string_view summary;
+  // The main fields of its body, for /openapi.json: "name:type|type", with ! after the name of one that is required.
+  std::string_view fields;
+  std::optional<ModelTask> task;  // that its model must be made for
   std::string (*error_body)(const HttpError& error) = openai_error;
 };
 

@@ -6,7 +6,6 @@
 namespace nibble {
 
 void tokenize(const ApiContext& api, const Fields& fields, JsonWriter& response) {
-  api.check_model_name(fields);
   GenerationRequest request;
   if (fields.has("messages")) {
     read_conversation(api, fields, request);
@@ -30,7 +29,6 @@ void tokenize(const ApiContext& api, const Fields& fields, JsonWriter& response)
 }
 
 void detokenize(const ApiContext& api, const Fields& fields, JsonWriter& response) {
-  api.check_model_name(fields);
   if (!fields.has("tokens")) fields.refuse_value("tokens", "a list of token ids");
   const Tokenizer& tokenizer = api.model.text.tokenizer();
   const int vocab_size = std::max(tokenizer.size(), api.model.generator.vocab_size());

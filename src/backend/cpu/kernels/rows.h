@@ -25,6 +25,12 @@ NIBBLE_INLINE void store_up_to(float* to, int64_t count, Floats values) {
   std::memcpy(to, &part, count * sizeof(float));
 }
 
+inline float sum(const float* values, int64_t count) {
+  Floats sums{};
+  for (int64_t at = 0; at < count; at += kLanes) sums += load_up_to(values + at, count - at);
+  return sum_of_lanes(sums);
+}
+
 inline float sum_squares(const float* values, int64_t count) {
   Floats sums{};
   for (int64_t at = 0; at < count; at += kLanes) {
@@ -37,11 +43,24 @@ inline float sum_squares(const float* values, int64_t count) {
 // value * sigmoid(x)
 NIBBLE_INLINE Floats times_sigmoid(Floats value, Floats x) { return value / (1.0F + exponential(-x)); }
 
+// x * Phi(x), with the normal tail from formula 7.1.26 of Abramowitz and Stegun, which is within 1e-7 of it.
+NIBBLE_INLINE Floats gelu(Floats x) {
+  const Floats t = 1.0F / multiply_add(larger(-x, x), splat(0.2316419F), splat(1.0F));
+  Floats series = splat(0.5307027F);
+  NIBBLE_UNROLL
+  for (const float term : {-0.7265760F, 0.7107069F, -0.1422484F, 0.1274148F})
+    series = multiply_add(series, t, splat(term));
+  const Floats tail = series * t * exponential(-0.5F * x * x);
+  return x * (x < 0 ? tail : 1.0F - tail);
+}
+
 NIBBLE_INLINE Floats combine(Activation activation, Floats gate, Floats up) {
   switch (activation) {
     case Activation::silu: return times_sigmoid(gate, gate) * up;
     case Activation::gelu_tanh: return times_sigmoid(gate, kGeluSlope * gate * (1.0F + kGeluCubic * gate * gate)) * up;
     case Activation::relu: return larger(Floats{}, gate) * up;
+    case Activation::gelu: return gelu(gate);
+    case Activation::tanh: return times_sigmoid(splat(2.0F), 2.0F * gate) - 1.0F + 0.0F * gate;
     case Activation::clamped_swish: break;
   }
   gate = smaller(splat(kSwishLimit), gate);

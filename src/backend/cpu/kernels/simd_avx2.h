@@ -7,6 +7,7 @@
 
 #define NIBBLE_ISA avx2
 #define NIBBLE_INTEGER_DOTS
+#define NIBBLE_INT16_DOTS
 // Reading two slabs at a time gains an eighth on Zen 3, and nothing on a Xeon with AVX-512.
 #define NIBBLE_STREAMS
 
@@ -52,12 +53,14 @@ inline Words look_up_bytes(const uint8_t* table, Words indices) {
   return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_128(table)), __m256i(indices)));
 }
 
-inline Ints add_pairs(Ints sums, __m256i halves) {
-  sums += Ints(_mm256_madd_epi16(halves, _mm256_set1_epi16(1)));
+inline Ints dot_int16(Ints sums, Ints a, Ints b) {
+  sums += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
   // Stops the compiler from regrouping a tile's additions, which would need more registers than there are.
   asm("" : "+x"(sums));
   return sums;
 }
+
+inline Ints add_pairs(Ints sums, __m256i halves) { return dot_int16(sums, Ints(halves), Ints(_mm256_set1_epi16(1))); }
 
 // Eight products of 31 by 127 fit in 16 bits.
 inline Ints dot_small(Ints sums, const Quads& codes, const Quads& values) {

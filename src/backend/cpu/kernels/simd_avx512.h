@@ -14,6 +14,7 @@
 
 #define NIBBLE_ISA avx512
 #define NIBBLE_INTEGER_DOTS
+#define NIBBLE_INT16_DOTS
 #define NIBBLE_BF16_DOTS
 
 namespace nibble::cpu::avx512 {
@@ -64,6 +65,11 @@ inline Ints dot_wide(Ints sums, const Quads& codes, const Quads& values) {
 }
 
 inline Ints dot_small(Ints sums, const Quads& codes, const Quads& values) { return dot_wide(sums, codes, values); }
+
+inline Ints dot_int16(Ints sums, Ints a, Ints b) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
 
 inline bool has_bf16_dots() { return __builtin_cpu_supports("avx512bf16"); }
 

@@ -8,6 +8,9 @@
 #ifdef NIBBLE_INTEGER_DOTS
 #include "backend/cpu/kernels/integer_product.h"
 #endif
+#ifdef NIBBLE_INT16_DOTS
+#include "backend/cpu/kernels/int16_product.h"
+#endif
 #ifdef NIBBLE_STREAMS
 #include "backend/cpu/kernels/streamed_product.h"
 #endif
@@ -20,7 +23,7 @@ InputForm row_major_form(InputType type, int64_t cols) {
   return {type, cols, cols * (type == InputType::f32 ? 4 : 2) + kCacheLine};
 }
 
-InputForm input_form(const Weights& weights, int /*tokens*/, bool may_round) {
+InputForm input_form(const Weights& weights, [[maybe_unused]] int tokens, bool may_round) {
   if (may_round) {
 #ifdef NIBBLE_INTEGER_DOTS
     if (weights.codes == CodeKind::int4 || weights.codes == CodeKind::int8 || weights.codes == CodeKind::fp4) {
@@ -29,6 +32,10 @@ InputForm input_form(const Weights& weights, int /*tokens*/, bool may_round) {
 #endif
 #ifdef NIBBLE_BF16_DOTS
     if (weights.codes == CodeKind::bf16 && has_bf16_dots()) return row_major_form(InputType::bf16, weights.cols);
+#endif
+#ifdef NIBBLE_INT16_DOTS
+    if (weights.scales == ScaleKind::none && tokens >= kMinInt16Tokens)
+      return row_major_form(InputType::int16, weights.cols);
 #endif
   }
   return row_major_form(InputType::f32, weights.cols);
@@ -39,6 +46,9 @@ void prepare(const float* values, const InputForm& form, std::byte* tile, int to
   if (form.type == InputType::int8) return quantize(values, form, tile, token, tile_tokens);
 #endif
   std::byte* row = tile + token * form.token_bytes;
+#ifdef NIBBLE_INT16_DOTS
+  if (form.type == InputType::int16) return narrow_to_int16(values, form.cols, row);
+#endif
   if (form.type == InputType::bf16) return narrow_to_bf16(values, row, form.cols);
   std::memcpy(row, values, form.cols * sizeof(float));
 }
@@ -49,6 +59,9 @@ auto* product_kernel(CodeKind codes, [[maybe_unused]] InputType inputs) {
 #endif
 #ifdef NIBBLE_BF16_DOTS
   if (inputs == InputType::bf16) return multiply_dense<Bf16Dot>;
+#endif
+#ifdef NIBBLE_INT16_DOTS
+  if (inputs == InputType::int16) return multiply_int16;
 #endif
   switch (codes) {
     case CodeKind::int4: return multiply_decoded<CodeKind::int4>;
@@ -91,11 +104,15 @@ extern constinit const Kernels kKernels = {
 #ifdef NIBBLE_STREAMS
     .multiply_one_token = multiply_one_token,
 #endif
+#ifdef NIBBLE_INT16_DOTS
+    .narrow_slab = narrow_slab,
+#endif
     .widen_row = widen_row,
     .attend = attend,
     .convolve = convolve,
     .recur = recur,
     .recur_chunk = recur_chunk,
+    .sum = sum,
     .sum_squares = sum_squares,
     .activate = activate,
     .exponentiate = exponentiate,

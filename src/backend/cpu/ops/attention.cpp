@@ -137,7 +137,11 @@ void Attention::attend(const AttentionOp& op, const Task& task, int part, int pa
   const int64_t group_width = int64_t{group} * math.head_dim;
   const int position = task.sequence->first_position + task.first_token;
   const int origin = math.mask.first_visible(position) / kAttentionBlock * kAttentionBlock;
-  const auto length = static_cast<int>(round_up(ceil_div(position + task.tokens - origin, parts), kAttentionBlock));
+  const auto last_visible = [&](int token) {
+    return math.mask.last_visible(position + token, task.sequence->first_position + task.sequence->rows);
+  };
+  const auto length =
+      static_cast<int>(round_up(ceil_div(last_visible(task.tokens - 1) + 1 - origin, parts), kAttentionBlock));
   const int start = origin + part * length;
 
   auto* queries = scratch.fit<float>(task.tokens * group_width);
@@ -145,7 +149,7 @@ void Attention::attend(const AttentionOp& op, const Task& task, int part, int pa
     const float* row = rows_ + (task.sequence->first_row + task.first_token + token) * stride_;
     std::copy_n(row + task.kv_head * group_width, group_width, queries + token * group_width);
     const QueryState state = {.first = std::max(start, math.mask.first_visible(position + token)),
-                              .last = std::min(start + length - 1, position + token),
+                              .last = std::min(start + length - 1, last_visible(token)),
                               .largest = std::numeric_limits<float>::lowest(),
                               .total = 0};
     std::fill_n(partial.states + int64_t{token} * group, group, state);

@@ -64,7 +64,7 @@ Matmul::Matmul(const Context& context) : context_(context), row_scratch_(context
 int64_t Matmul::scratch_bytes(const WorkShape& work, const StepLimits& limits) {
   const int64_t rows = std::min<int64_t>(kMaxRows, int64_t{limits.tokens} * std::max(work.top_k, 1));
   // Only the products of the hidden state have more than two siblings.
-  int64_t floats = 2 * (work.product_cols + work.hidden);
+  int64_t floats = 2 * (work.product_cols + std::max(work.hidden, work.pooled_width));
   if (work.transforms) floats += std::max({work.product_rows, 2 * work.expert_width, int64_t{work.vocab}});
   return rows * floats * int64_t{sizeof(float)};
 }
@@ -147,9 +147,9 @@ void Matmul::run_jobs() {
     const Operand& operand = owner_of(operands_, task);
     prepare_tile(operand, static_cast<int>(task - operand.first_task) * kTileTokens, row_scratch_[thread]);
   });
-  context_.pool.for_each(deal_tasks(), [&](int64_t task, int) {
+  context_.pool.for_each(deal_tasks(), [&](int64_t task, int thread) {
     const Job& job = owner_of(jobs_, task);
-    run_task(job, task - job.first_task);
+    run_task(job, task - job.first_task, row_scratch_[thread]);
   });
   operands_.clear();
   jobs_.clear();
@@ -177,7 +177,16 @@ void Matmul::prepare_tile(const Operand& operand, int first, Memory& scratch) co
   }
 }
 
-void Matmul::run_task(const Job& job, int64_t task) const {
+Matmul::Factor Matmul::factor_of(const CpuMatrix& matrix, const Operand& operand, const SlabSet& slabs,
+                                 std::byte* room) const {
+  Factor factor{matrix, operand, matrix.weights};
+  if (operand.form.type != InputType::int16) return factor;
+  context_.kernels.narrow_slab(matrix.weights, slabs.first, room);
+  factor.weights.data = room;
+  return factor;
+}
+
+void Matmul::run_task(const Job& job, int64_t task, Memory& scratch) const {
   const Product& product = *job.product;
   const CpuMatrix& matrix = *product.matrix;
   // The next task's slabs follow this one's in memory.
@@ -185,13 +194,17 @@ void Matmul::run_task(const Job& job, int64_t task) const {
   slabs.count = static_cast<int>(ceil_div(matrix.slabs() - slabs.first, slabs.step));
   const int start = static_cast<int>(task / job.slab_sets) * kTaskRows;
   const int end = std::min(start + kTaskRows, product.input.count);
+  const bool paired = product.up != nullptr && product.up != &matrix;
+  const int64_t room_bytes = narrowed_bytes(std::max(matrix.weights.cols, paired ? product.up->weights.cols : 0));
+  auto* room = scratch.fit<std::byte>(2 * room_bytes);
+  const Factor own = factor_of(matrix, operands_[job.operand], slabs, room);
+  const Factor up = paired ? factor_of(*product.up, operands_[job.up_operand], slabs, room + room_bytes) : own;
   alignas(64) std::array<float, size_t{kBatchRows} * kSlabRows> values;
   alignas(64) std::array<float, size_t{kBatchRows} * kSlabRows> ups;
   for (int first = start; first < end; first += kBatchRows) {
     const int count = std::min(kBatchRows, end - first);
-    multiply(matrix, operands_[job.operand], slabs, first, count, values.data());
-    const bool paired = product.up != nullptr && product.up != &matrix;
-    if (paired) multiply(*product.up, operands_[job.up_operand], slabs, first, count, ups.data());
+    multiply(own, slabs, first, count, values.data());
+    if (paired) multiply(up, slabs, first, count, ups.data());
     for_each_result(matrix, slabs, count, [&](int64_t at, int64_t row, int64_t col, int64_t width) {
       emit(product, &values[at], paired ? &ups[at] : &values[at], width,
            product.output + (first + row) * product.stride + col);
@@ -199,13 +212,14 @@ void Matmul::run_task(const Job& job, int64_t task) const {
   }
 }
 
-void Matmul::multiply(const CpuMatrix& matrix, const Operand& operand, const SlabSet& slabs, int first, int count,
-                      float* results) const {
+void Matmul::multiply(const Factor& factor, const SlabSet& slabs, int first, int count, float* results) const {
+  const CpuMatrix& matrix = factor.matrix;
+  const Operand& operand = factor.operand;
   const std::byte* inputs = operand_memory_.data() + operand.offset + first * operand.form.token_bytes;
   if (slabs.count > 1) {
-    context_.kernels.multiply_one_token(matrix.weights, slabs, operand.form, inputs, results);
+    context_.kernels.multiply_one_token(factor.weights, slabs, operand.form, inputs, results);
   } else {
-    context_.kernels.multiply(matrix.weights, slabs.first, operand.form, inputs, count, results);
+    context_.kernels.multiply(factor.weights, slabs.first, operand.form, inputs, count, results);
   }
   if (matrix.bias.empty()) return;
   for_each_result(matrix, slabs, count, [&](int64_t at, int64_t /*row*/, int64_t col, int64_t width) {

@@ -64,15 +64,22 @@ class Matmul {
     int64_t first_task = 0;
   };
 
+  // A matrix as one task multiplies by it.
+  struct Factor {
+    const CpuMatrix& matrix;
+    const Operand& operand;
+    Weights weights;  // its own, or its slab rounded for int16 inputs
+  };
+
   void run_rotated(const Product& product);
   void add_job(const Product& product);
   size_t find_operand(const InputRows& input, const CpuMatrix& matrix);
   void run_jobs();
   void prepare_tile(const Operand& operand, int first, Memory& scratch) const;
   int64_t deal_tasks();
-  void run_task(const Job& job, int64_t task) const;
-  void multiply(const CpuMatrix& matrix, const Operand& operand, const SlabSet& slabs, int first, int count,
-                float* results) const;
+  void run_task(const Job& job, int64_t task, Memory& scratch) const;
+  Factor factor_of(const CpuMatrix& matrix, const Operand& operand, const SlabSet& slabs, std::byte* room) const;
+  void multiply(const Factor& factor, const SlabSet& slabs, int first, int count, float* results) const;
   void emit(const Product& product, const float* values, const float* ups, int64_t count, float* output) const;
 
   const Context& context_;

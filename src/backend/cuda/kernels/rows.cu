@@ -7,6 +7,7 @@ namespace nibble::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr float kSqrtHalf = 0.70710678F;
 constexpr int kMaxAddThreads = 512;
 constexpr int kHeld = 12;  // values that a thread of add_kernel keeps, which covers most rows
 
@@ -21,9 +22,15 @@ __global__ void __launch_bounds__(kThreads) embed_kernel(const __grid_constant__
   const int input = table.column_order == nullptr ? col : table.column_order[col];
   if (input < 0 || input >= table.inputs) return;
   const int feed = args.feeds[row];
-  const int entry = (feed == kAbsent ? args.tokens[row] : static_cast<int>(args.sampled[feed])) - args.first_token;
+  int key = feed == kAbsent ? args.tokens[row] : static_cast<int>(args.sampled[feed]);
+  if (args.op.key != EmbedKey::token) {
+    const SequenceView view = args.step.sequences[args.step.sequence_of_row[row]];
+    key = embed_key(args.op.key, key, view.first_position + row - view.first_row, view.second_segment);
+  }
+  const int entry = key - args.op.first_key;
   const bool present = entry >= 0 && entry < table.rows;
-  store(args.output, row, input, present ? weight_at(table, entry, col) * row_scale(table, entry) * args.scale : 0);
+  const float value = present ? weight_at(table, entry, col) * row_scale(table, entry) * args.op.scale : 0;
+  store(args.output, row, input, args.op.accumulate ? load(args.output, row, input) + value : value);
 }
 
 // A block takes one run of one row.
@@ -89,6 +96,42 @@ __global__ void __launch_bounds__(kThreads) normalize_kernel(const __grid_consta
   }
 }
 
+// A warp takes a row.
+__global__ void __launch_bounds__(kWarpLanes) layer_norm_kernel(const __grid_constant__ LayerNorm args) {
+  begin_kernel();
+  float* values = &as<float>(args.values.at(static_cast<int>(blockIdx.x), 0));
+  float sum = 0;
+  for (int col = lane_index(); col < args.width; col += kWarpLanes) sum += values[col];
+  const float mean = warp_sum(sum) / static_cast<float>(args.width);
+  float squares = 0;
+  for (int col = lane_index(); col < args.width; col += kWarpLanes)
+    squares += (values[col] - mean) * (values[col] - mean);
+  const float factor = norm_factor(args.norm, warp_sum(squares), args.width);
+  for (int col = lane_index(); col < args.width; col += kWarpLanes) {
+    values[col] = (values[col] - mean) * factor * norm_weight(args.norm, col) + args.bias[col];
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) activate_kernel(const __grid_constant__ PlainActivation args) {
+  begin_kernel();
+  const int row = static_cast<int>(blockIdx.x);
+  const int col = own_column();
+  if (col >= args.width) return;
+  const float value = load(args.values, row, col);
+  store(args.values, row, col, args.kind == Activation::gelu ? value * erfcf(value * -kSqrtHalf) / 2 : tanhf(value));
+}
+
+__global__ void __launch_bounds__(kThreads) pool_kernel(const __grid_constant__ PooledRows args) {
+  begin_kernel();
+  const int output = static_cast<int>(blockIdx.x);
+  const int col = own_column();
+  if (col >= args.op.width) return;
+  const int last = args.output_rows == nullptr ? output : args.output_rows[output];
+  const int first = args.step.sequences[args.step.sequence_of_row[last]].first_row;
+  args.results[output * args.op.width + col] =
+      pooled_value(args.op.kind, first, last, [&](int row) { return load(args.input, row, col); });
+}
+
 __global__ void __launch_bounds__(kThreads) modulate_kernel(const __grid_constant__ Modulation args) {
   begin_kernel();
   const int row = static_cast<int>(blockIdx.x);
@@ -122,6 +165,18 @@ void sum_squares(Launcher& launcher, const SpanNorm& span, int rows) {
 
 void normalize_rows(Launcher& launcher, const SpanNorm& span, int rows) {
   launcher.launch(normalize_kernel, {dim3(rows, span.runs), kThreads}, span);
+}
+
+void layer_norm_rows(Launcher& launcher, const LayerNorm& norm, int rows) {
+  launcher.launch(layer_norm_kernel, {dim3(rows), kWarpLanes}, norm);
+}
+
+void activate_rows(Launcher& launcher, const PlainActivation& activation, int rows) {
+  launcher.launch(activate_kernel, {dim3(rows, divide_up(activation.width, kThreads)), kThreads}, activation);
+}
+
+void pool_rows(Launcher& launcher, const PooledRows& pooled, int outputs) {
+  launcher.launch(pool_kernel, {dim3(outputs, divide_up(pooled.op.width, kThreads)), kThreads}, pooled);
 }
 
 void modulate_rows(Launcher& launcher, const Modulation& modulation, int rows) {

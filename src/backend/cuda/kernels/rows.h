@@ -1,9 +1,10 @@
 #pragma once
 
 #include "backend/cuda/kernels/launcher.h"
+#include "backend/cuda/kernels/step_view.h"
 #include "backend/cuda/kernels/views.h"
 
-// The ops that treat each row alone. plan/program/ops.h says what they compute.
+// The small ops on rows. plan/program/ops.h says what they compute.
 namespace nibble::cuda {
 
 struct Embedding {
@@ -11,8 +12,8 @@ struct Embedding {
   const int32_t* tokens = nullptr;
   const int32_t* feeds = nullptr;  // for each row, kAbsent or where in `sampled` its token is
   const float* sampled = nullptr;
-  int first_token = 0;
-  float scale = 1;
+  StepView step;
+  EmbedOp op;
   Rows output;
 };
 
@@ -37,6 +38,28 @@ struct SpanNorm {
   float share = 0;
 };
 
+struct LayerNorm {
+  Rows values;
+  int width = 0;
+  NormView norm;
+  const float* bias = nullptr;
+};
+
+// Of an Activation that ignores its value.
+struct PlainActivation {
+  Rows values;
+  int width = 0;
+  Activation kind = Activation::gelu;
+};
+
+struct PooledRows {
+  Rows input;
+  PoolOp op;
+  StepView step;
+  const int32_t* output_rows = nullptr;  // null if every row has an output
+  float* results = nullptr;
+};
+
 struct Modulation {
   Rows values;
   Rows factors;
@@ -56,6 +79,9 @@ void embed_rows(Launcher& launcher, const Embedding& embedding, int rows);
 void add_rows(Launcher& launcher, const Addition& addition, int rows);
 void sum_squares(Launcher& launcher, const SpanNorm& span, int rows);
 void normalize_rows(Launcher& launcher, const SpanNorm& span, int rows);
+void layer_norm_rows(Launcher& launcher, const LayerNorm& norm, int rows);
+void activate_rows(Launcher& launcher, const PlainActivation& activation, int rows);
+void pool_rows(Launcher& launcher, const PooledRows& pooled, int outputs);
 void modulate_rows(Launcher& launcher, const Modulation& modulation, int rows);
 void copy_planes(Launcher& launcher, const PlaneCopy& copy, int planes);
 

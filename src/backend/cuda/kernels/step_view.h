@@ -12,6 +12,7 @@ struct SequenceView {
   int32_t prompt_rows_before = 0;
   int32_t absorbed = 0;
   int32_t snapshot_end = 0;
+  int32_t second_segment = 0;
 
   constexpr int end() const { return first_position + rows; }
   constexpr int row_of(int position) const { return first_row + position - first_position; }

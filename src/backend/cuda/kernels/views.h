@@ -61,7 +61,8 @@ struct NormView {
   bool enabled = false;
 };
 
-// Every Activation is g * sigmoid(g * (linear + cubic * g^2)) * (u + offset), with g and u held within a limit.
+// An Activation that takes a value is g * sigmoid(g * (linear + cubic * g^2)) * (u + offset), with g and u held within
+// a limit.
 struct Gating {
   float linear = 1;
   float cubic = 0;
@@ -74,7 +75,7 @@ constexpr Gating gating_of(Activation activation) {
     case Activation::gelu_tanh: return {.linear = kGeluSlope, .cubic = kGeluSlope * kGeluCubic};
     case Activation::clamped_swish: return {.linear = kSwishSlope, .offset = 1, .limit = kSwishLimit};
     case Activation::relu: return {.linear = 1e30F};
-    case Activation::silu: break;
+    default: break;
   }
   return {};
 }

@@ -117,4 +117,9 @@ std::unique_ptr<AllReduce> connect_ranks(Gpu& gpu, Communicator& comm) {
   return std::make_unique<NcclAllReduce>(gpu, comm);
 }
 
+void await(const Event& event, AllReduce* all_reduce) {
+  while (all_reduce != nullptr && cudaEventQuery(event.get()) == cudaErrorNotReady) all_reduce->check_health();
+  check(cudaEventSynchronize(event.get()), "running kernels");
+}
+
 }  // namespace nibble::cuda

@@ -31,4 +31,7 @@ class AllReduce {
 // ranks that share a GPU, so those go through the host, unless a test sets NIBBLE_ALWAYS_NCCL.
 std::unique_ptr<AllReduce> connect_ranks(Gpu& gpu, Communicator& comm);
 
+// Waits for the kernels before an event. Any other ranks are watched meanwhile, as one that fails would stop them.
+void await(const Event& event, AllReduce* all_reduce);
+
 }  // namespace nibble::cuda

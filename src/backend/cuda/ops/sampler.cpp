@@ -61,11 +61,6 @@ void Sampler::reserve(const Sizes& needed) {
   if (grew && all_reduce_ != nullptr) all_reduce_->finish_allocating();
 }
 
-void Sampler::wait() const {
-  while (all_reduce_ != nullptr && cudaEventQuery(done_.get()) == cudaErrorNotReady) all_reduce_->check_health();
-  check(cudaEventSynchronize(done_.get()), "running kernels");
-}
-
 Rows Sampler::logits_for(const LogitsOp& op, int tokens, int rows) {
   if (rows > max_rows_) fail("{} rows of logits are more than the GPU was prepared for", rows);
   op_ = op;
@@ -75,7 +70,7 @@ Rows Sampler::logits_for(const LogitsOp& op, int tokens, int rows) {
 }
 
 void Sampler::sample(const Sampling& sampling) {
-  wait();  // the last call's memory is about to be used again
+  await(done_, all_reduce_);  // the last call's memory is about to be used again
   output_ = {};
   if (const auto rows = static_cast<int>(sampling.rows.size()); rows != 0) {
     reserve(sizes_of(sampling));
@@ -148,7 +143,7 @@ void Sampler::fetch_logits(const Rows& logits) {
 }
 
 StepOutput Sampler::output() {
-  wait();
+  await(done_, all_reduce_);
   return output_;
 }
 

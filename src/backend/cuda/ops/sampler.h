@@ -34,7 +34,6 @@ class Sampler {
   bool leads() const { return shard_.rank == 0; }
   Sizes sizes_of(const Sampling& sampling) const;
   void reserve(const Sizes& needed);
-  void wait() const;
   int upload(const Sampling& sampling, SampleArgs& args);
   void join_ranks(SampleArgs& args, int rows, int joined_rows);
   void fetch_logits(const Rows& logits);

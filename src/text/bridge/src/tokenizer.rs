@@ -2,7 +2,9 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 
 use serde_json::{from_str, from_value, json, Value};
+use tokenizers::normalizers::{Lowercase, Sequence};
 use tokenizers::tokenizer::AddedVocabulary;
+use tokenizers::{truncate_encodings, PostProcessor, TruncationDirection, TruncationParams};
 use tokenizers::{AddedToken, DecoderWrapper, Model, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
 
 use crate::{create, destroy, guard, Sink, Span};
@@ -41,6 +43,10 @@ unsafe extern "C" fn bridge_tokenizer_configure(tokenizer: &mut Tokenizer, json:
         if let Some(text) = text_of("normalizer") {
             tokenizer.with_normalizer(from_str::<Option<NormalizerWrapper>>(&text)?);
         }
+        if settings["lowercase"] == true {
+            let steps = [Some(Lowercase.into()), tokenizer.get_normalizer().cloned()];
+            tokenizer.with_normalizer(Some(Sequence::new(steps.into_iter().flatten().collect())));
+        }
         if let Some(text) = text_of("pre_tokenizer") {
             tokenizer.with_pre_tokenizer(from_str::<Option<PreTokenizerWrapper>>(&text)?);
         }
@@ -76,6 +82,47 @@ unsafe extern "C" fn bridge_tokenizer_list(
 unsafe extern "C" fn bridge_tokenizer_encode(tokenizer: &Tokenizer, text: Span<u8>, special: bool, sink: Sink) -> bool {
     guard(sink, || {
         sink.write(tokenizer.encode_fast(text.text()?, special)?.get_ids());
+        Ok(())
+    })
+}
+
+#[repr(C)]
+struct Fitting {
+    max_tokens: usize,
+    cut_left: bool,
+    special: bool,
+}
+
+#[no_mangle]
+unsafe extern "C" fn bridge_tokenizer_encode_to_fit(
+    tokenizer: &Tokenizer,
+    texts: Span<Span<u8>>,
+    fitting: Fitting,
+    sink: Sink,
+) -> bool {
+    guard(sink, || {
+        let encode = |text: &Span<u8>| tokenizer.encode_fast(text.text()?, false);
+        let first = encode(&texts.items()[0])?;
+        let second = texts.items().get(1).map(encode).transpose()?;
+        let frame = tokenizer.get_post_processor().filter(|_| fitting.special);
+        let added = frame.map_or(0, |frame| frame.added_tokens(second.is_some()));
+        let params = TruncationParams {
+            max_length: fitting.max_tokens.saturating_sub(added),
+            direction: match fitting.cut_left {
+                true => TruncationDirection::Left,
+                false => TruncationDirection::Right,
+            },
+            ..Default::default()
+        };
+        let (mut first, mut second) = truncate_encodings(first, second, &params)?;
+        // Otherwise each part that was cut from one text would be paired with each of the other's.
+        first.take_overflowing();
+        if let Some(second) = &mut second {
+            second.take_overflowing();
+            second.set_type_ids(vec![1; second.len()]);
+        }
+        let whole = tokenizer.post_process(first, second, fitting.special)?;
+        sink.write(&[whole.get_ids(), whole.get_type_ids()].concat());
         Ok(())
     })
 }

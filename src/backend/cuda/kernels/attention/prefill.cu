@@ -67,7 +67,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpLanes) prefill_kernel(const __
   if (tile.first >= tile.end) return;
 
   const Mask& mask = attention.math.mask;
-  const PositionRange range{mask.first_visible(tile.position(tile.first)), tile.position(tile.end - 1)};
+  const PositionRange range{mask.first_visible(tile.position(tile.first)),
+                            mask.last_visible(tile.position(tile.end - 1), tile.view.end())};
   const PageLoader<Tiling> loader{attention, {attention, tile.sequence, tile.kv_head}, part};
   std::byte* queries = dynamic_shared() + 2 * kStageBytes;
   const auto load_stage = [&](int stage, int first_page) {
@@ -90,7 +91,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpLanes) prefill_kernel(const __
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int position = tile.position(tile.first + warp_index() * kWarpQueries + lane_index() / 4 + 8 * half);
-    visible[half] = {mask.first_visible(position), position};
+    visible[half] = {mask.first_visible(position), mask.last_visible(position, tile.view.end())};
   }
   WarpAttention<Tiling> state;
   int stage = 0;
