@@ -5,7 +5,7 @@
 
 #include "text/grammar/call_grammar.h"
 #include "text/grammar/token_filters.h"
-#include "text/reply/tool_schema.h"
+#include "text/reply/calls/tool_schema.h"
 #include "text/request_error.h"
 
 namespace nibble {

@@ -5,9 +5,9 @@
 #include <optional>
 
 #include "base/strings.h"
-#include "text/reply/literal_reader.h"
+#include "text/reply/calls/literal_reader.h"
+#include "text/reply/calls/tool_schema.h"
 #include "text/reply/stepping_parser.h"
-#include "text/reply/tool_schema.h"
 
 namespace nibble {
 namespace {

@@ -8,11 +8,11 @@
 
 #include "base/strings.h"
 #include "text/reply/addressed_parser.h"
-#include "text/reply/call_finder.h"
+#include "text/reply/calls/call_finder.h"
+#include "text/reply/calls/literal_reader.h"
+#include "text/reply/calls/tool_schema.h"
 #include "text/reply/kept_reasoning.h"
-#include "text/reply/literal_reader.h"
 #include "text/reply/stepping_parser.h"
-#include "text/reply/tool_schema.h"
 #include "text/templates/python_text.h"
 
 namespace nibble {

@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
-#include "text/reply/call_reader.h"
-#include "text/reply/literal_reader.h"
+#include "text/reply/calls/call_reader.h"
+#include "text/reply/calls/literal_reader.h"
 
 namespace nibble {
 

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "text/reply/call_finder.h"
+#include "text/reply/calls/call_finder.h"
 #include "text/reply/reply_parser.h"
 
 // What the reply parsers are made of.

@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "text/reply/call_syntax.h"
+#include "text/reply/calls/call_syntax.h"
 #include "text/request_error.h"
 #include "text/templates/python_text.h"
 #include "text/templates/repairs.h"

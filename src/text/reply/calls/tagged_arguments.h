@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "base/json.h"
-#include "text/reply/call_syntax.h"
+#include "text/reply/calls/call_syntax.h"
 
 // Arguments whose values stand unquoted between tags: Qwen's <parameter=k>1</parameter> and its kin, and GLM's
 // <arg_key>k</arg_key><arg_value>1</arg_value>.

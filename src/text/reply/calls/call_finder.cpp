@@ -1,12 +1,12 @@
-#include "text/reply/call_finder.h"
+#include "text/reply/calls/call_finder.h"
 
 #include <algorithm>
 #include <array>
 
 #include "base/strings.h"
-#include "text/reply/call_reader.h"
-#include "text/reply/literal_reader.h"
-#include "text/reply/tool_schema.h"
+#include "text/reply/calls/call_reader.h"
+#include "text/reply/calls/literal_reader.h"
+#include "text/reply/calls/tool_schema.h"
 
 namespace nibble {
 namespace {

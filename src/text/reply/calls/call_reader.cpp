@@ -1,12 +1,12 @@
-#include "text/reply/call_reader.h"
+#include "text/reply/calls/call_reader.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
-#include "text/reply/literal_reader.h"
-#include "text/reply/tagged_arguments.h"
-#include "text/reply/tool_schema.h"
+#include "text/reply/calls/literal_reader.h"
+#include "text/reply/calls/tagged_arguments.h"
+#include "text/reply/calls/tool_schema.h"
 #include "text/templates/python_text.h"
 
 namespace nibble {

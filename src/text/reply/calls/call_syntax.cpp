@@ -1,8 +1,8 @@
-#include "text/reply/call_syntax.h"
+#include "text/reply/calls/call_syntax.h"
 
 #include <fmt/core.h>
 
-#include "text/reply/literal_reader.h"
+#include "text/reply/calls/literal_reader.h"
 
 namespace nibble {
 namespace {

@@ -1,9 +1,9 @@
-#include "text/reply/tool_schema.h"
+#include "text/reply/calls/tool_schema.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "text/reply/literal_reader.h"
+#include "text/reply/calls/literal_reader.h"
 
 namespace nibble {
 namespace {

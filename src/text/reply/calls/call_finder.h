@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/json.h"
-#include "text/reply/call_syntax.h"
+#include "text/reply/calls/call_syntax.h"
 #include "text/reply/reply.h"
 
 namespace nibble {

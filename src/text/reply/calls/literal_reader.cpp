@@ -1,4 +1,4 @@
-#include "text/reply/literal_reader.h"
+#include "text/reply/calls/literal_reader.h"
 
 #include <algorithm>
 #include <array>
