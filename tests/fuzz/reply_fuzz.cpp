@@ -88,9 +88,13 @@ void check(const ReplyRules& rules, const std::string& text, std::minstd_rand& r
   }
   require(is_taken_from(prose, text), "no text is invented, repeated or moved");
   if (rules.form != ReplyForm::free && rules.form != ReplyForm::verbatim) return;
-  for (const ToolCall& call : whole.calls()) {
+  const std::vector<ToolCall> calls = whole.calls();
+  require(!whole.end || whole.events.back().kind == Kind::arguments, "a reply breaks off only within a call");
+  for (const ToolCall& call : calls) {
     require(rules.tools != nullptr, "without tools there is no call");
-    require(Json::parse(call.arguments, nullptr, false).is_object(), "arguments are a JSON object");
+    const bool broke_off = whole.end && &call == &calls.back();
+    require(Json::parse(call.arguments, nullptr, false).is_object() != broke_off,
+            "arguments are a JSON object, unless the reply broke off in them");
   }
   const bool has_words_of_markup = contains(text, "thought") || contains(text, "Here") || contains(text, "to=");
   if (text.find_first_of("<[{(") == std::string::npos && !has_words_of_markup) {

@@ -14,6 +14,7 @@ inline void PrintTo(const ReplyEvent& event, std::ostream* out) {
 
 inline void PrintTo(const Reply& reply, std::ostream* out) {
   for (const ReplyEvent& event : reply.events) PrintTo(event, out);
+  if (reply.end) *out << "end " << static_cast<int>(reply.end->reason);
 }
 
 }  // namespace nibble

@@ -64,6 +64,21 @@ TEST_F(Processors, EventsKeepTheirOrderAndOptionsLeaveSomeOut) {
   EXPECT_EQ(reply_to(request, words).events, shown);
 }
 
+TEST_F(Processors, ACallThatBreaksOffEndsTheReplyAsIfItWereCut) {
+  GenerationRequest request = chat("a");
+  request.conversation->tools = Json::parse(R"([{"function": {"name": "f"}}])");
+  request.tool_choice = ToolChoice::automatic;
+  const std::string sent = R"({"text": "more than enough to be sent at once)";
+  const std::string call = R"(<tool_call>{"name": "f", "arguments": )" + sent;
+  const Reply cut{{{Kind::call, "f"}, {Kind::arguments, sent}}, ReplyEnd{FinishReason::length}};
+  EXPECT_EQ(reply_to(request, "</think>" + call + "</s>"), cut);
+  EXPECT_EQ(reply_to(request, "</think>" + call + R"(\uZZZZ"}}</tool_call>Unread.</s>)"), cut);
+  request.output = {.stop_strings = {"!"}, .parallel_calls = false};
+  EXPECT_EQ(reply_to(request, "</think>" + call + "!</s>"), cut);
+  EXPECT_EQ(reply_to(request, R"(</think><tool_call>{"name": "f"}</tool_call>)" + call + "</s>"),
+            (Reply{{{Kind::call, "f"}, {Kind::arguments, "{}"}}, ReplyEnd{FinishReason::tool_calls}}));
+}
+
 TEST_F(Processors, TheEndSaysWhatStoppedTheReply) {
   const GenerationRequest request{.prompts = {{.text = "a"}}, .output = {.stop_strings = {"34"}}};
   EXPECT_EQ(reply_to(request, "123", Finish::length),

@@ -183,7 +183,11 @@ TEST(ReplyParser, DamagedRepliesDoNotDependOnTheCutsEither) {
       if (round % 5 == 0) rules.tools = nullptr;
       const Reply whole = parse(rules, text, nullptr, round % 2 == 0);
       ASSERT_EQ(parse(rules, text, &random, round % 2 == 0), whole) << text;
-      for (const ToolCall& call : whole.calls()) ASSERT_TRUE(Json::parse(call.arguments).is_object());
+      const std::vector<ToolCall> calls = whole.calls();
+      for (const ToolCall& call : calls) {
+        const bool broke_off = whole.end && &call == &calls.back();
+        ASSERT_EQ(Json::parse(call.arguments, nullptr, false).is_object(), !broke_off) << text;
+      }
     }
   }
 }

@@ -1,11 +1,8 @@
 #include "text/reply/addressed_parser.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
-#include <optional>
 
 #include "base/strings.h"
-#include "text/reply/calls/literal_reader.h"
 #include "text/reply/calls/tool_schema.h"
 #include "text/reply/stepping_parser.h"
 
@@ -24,7 +21,7 @@ class AddressedParser final : public SteppingParser {
  public:
   explicit AddressedParser(const ReplyRules& rules)
       : SteppingParser(rules), state_(rules.start == ReplyStart::undecided ? State::header : State::content) {
-    if (rules.tools) calls_.emplace(*rules.markup.calls, *rules.tools);
+    if (rules.tools) finder_.emplace(*rules.markup.calls, *rules.tools);
     // A grammar knows only the usual way out of reasoning.
     if (rules.form != ReplyForm::free || (rules.tools && has_strict_tool(*rules.tools))) return;
     std::vector<std::string_view> recipients = rules.tools ? tool_names(*rules.tools) : std::vector<std::string_view>();
@@ -37,7 +34,8 @@ class AddressedParser final : public SteppingParser {
   bool in_reasoning() const override { return state_ == State::reasoning; }
 
  private:
-  enum class State : uint8_t { header, reasoning, content, call };
+  // `after_call` is what a message to a tool holds that is no call.
+  enum class State : uint8_t { header, reasoning, content, call, after_call };
 
   bool step() override {
     if (state_ == State::header) return step_header();
@@ -54,25 +52,25 @@ class AddressedParser final : public SteppingParser {
 
   bool step_header() {
     const MarkerMatch match = find_marker(pending_, {kMessage, kEnd, kEndOfTurn});
-    if (match.at == kNowhere && (!ended_ || pending_.empty())) return false;
-    std::string_view rest = std::string_view(pending_).substr(0, match.at);
-    const size_t size = rest.size();
-    LiteralReader reader(rest);
+    if (match.at == kNowhere && (!ended() || pending_.empty())) return false;
+    Cursor reader(std::string_view(pending_).substr(0, match.at));
+    const size_t size = reader.rest().size();
     const bool started = reader.take(kStart);
     reader.take("assistant");
     const std::string_view recipient = reader.take("to=") ? reader.take_name() : "";
     const bool is_header = started || !recipient.empty();
-    if (match.marker == kMessage && (is_header || trim(rest).empty())) {
+    if (match.marker == kMessage && (is_header || reader.at_end())) {
       return begin(state_for(recipient), size + kMessage.size());
     }
     if (!is_header) return begin(State::content, 0);
     // The header breaks off, or lacks its <|message|>.
-    return (match.at != kNowhere || !cut_short_) && begin(state_for(recipient), size - trim_left(rest).size());
+    return (match.at != kNowhere || !cut_short()) &&
+           begin(state_for(recipient), size - trim_left(reader.rest()).size());
   }
 
   State state_for(std::string_view recipient) const {
     if (recipient == "self") return State::reasoning;
-    return calls_ && !recipient.empty() && recipient != "user" ? State::call : State::content;
+    return finder_ && !recipient.empty() && recipient != "user" ? State::call : State::content;
   }
 
   bool step_text() {
@@ -86,18 +84,14 @@ class AddressedParser final : public SteppingParser {
   }
 
   bool step_call() {
-    const MarkerMatch match = find_marker(pending_, {kEnd, kEndOfTurn});
-    if (match.at == kNowhere && !ended_) return false;
-    const std::string body = take(match.at);
-    const TextEnd end = match.at != kNowhere ? TextEnd::by_the_model : text_end();
-    std::string_view rest = body;
-    while (!trim_left(rest).empty()) {
-      const std::vector<ToolCall> calls = calls_->take(rest, CallProof::none, end);
-      if (calls.empty()) break;
-      out_.add_calls(calls);
+    if (!stream_) {
+      take(pending_.size() - trim_left(pending_).size());
+      if (pending_.empty()) return false;
+      stream_.emplace(*finder_, CallProof::none);
     }
-    joiner_.add(ReplyEvent::Kind::content, trim_left(rest), out_);
-    return end_message(match);
+    const Reading reading = read_calls(find_marker(pending_, {kEnd, kEndOfTurn}));
+    if (reading == Reading::failed) state_ = State::after_call;
+    return reading != Reading::unfinished;
   }
 
   bool end_message(const MarkerMatch& match) {
@@ -108,7 +102,6 @@ class AddressedParser final : public SteppingParser {
   }
 
   State state_;
-  std::optional<CallFinder> calls_;
   std::vector<std::string> headers_;
   MessageJoiner joiner_;
 };

@@ -20,7 +20,7 @@ class KeptReasoning final : public ReplyParser {
 
  private:
   Reply rewrite(const Reply& reply) {
-    Reply out;
+    Reply out{.end = reply.end};
     for (const auto& [kind, text] : reply.events) {
       const bool reasons = kind == ReplyEvent::Kind::reasoning;
       set_open(reasons, out);

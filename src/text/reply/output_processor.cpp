@@ -23,7 +23,7 @@ void OutputProcessor::add(Progress progress) {
     if (stops && std::ranges::count(rules_.end_tokens, progress.token->token) == 0) end.stop = progress.token->token;
     add_token(std::move(*progress.token), stops);
   }
-  if (progress.finish || stops_.hit()) finish(std::move(end));
+  if (progress.finish || stops_.hit() || broke_off_) finish(std::move(end));
 }
 
 void OutputProcessor::add_token(ScoredToken scored, bool stops) {
@@ -43,9 +43,10 @@ void OutputProcessor::add_events(const Reply& reply) {
     if (kind == Kind::call) ++calls_;
     if (kind == Kind::reasoning) has_reasoning_ = true;
     if (kind == Kind::reasoning && !rules_.options.include_reasoning) continue;
-    if ((kind == Kind::call || kind == Kind::arguments) && calls_ > 1 && !rules_.options.parallel_calls) continue;
+    if ((kind == Kind::call || kind == Kind::arguments) && hides_calls()) continue;
     output_.reply.add(kind, text);
   }
+  if (reply.end) broke_off_ = true;
 }
 
 void OutputProcessor::finish(ReplyEnd end) {
@@ -54,6 +55,7 @@ void OutputProcessor::finish(ReplyEnd end) {
   add_events(parser_->push(stops_.finish()));
   add_events(parser_->finish(end.reason == FinishReason::length));
   if (!has_reasoning_) usage_.reasoning_tokens = 0;  // what lacked an opener turned out to be the answer
+  if (broke_off_ && !hides_calls()) end = {FinishReason::length};
   if (end.reason == FinishReason::stop && calls_ > 0) end.reason = FinishReason::tool_calls;
   finish_reason_ = end.reason;
   output_.reply.end = std::move(end);

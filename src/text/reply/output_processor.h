@@ -57,7 +57,7 @@ class OutputProcessor {
   void add(Progress progress);
   ChoiceOutput take() { return std::exchange(output_, {}); }
 
-  // A stop string finishes a choice before the engine knows.
+  // A stop string or a broken call finishes a choice before the engine knows.
   std::optional<FinishReason> finish_reason() const { return finish_reason_; }
   const Usage& usage() const { return usage_; }
 
@@ -66,6 +66,7 @@ class OutputProcessor {
   void add_text(const std::string& text);
   void add_events(const Reply& reply);
   void finish(ReplyEnd end);
+  bool hides_calls() const { return calls_ > 1 && !rules_.options.parallel_calls; }
 
   const OutputRules& rules_;
   std::optional<Detokenizer> detokenizer_;
@@ -75,6 +76,7 @@ class OutputProcessor {
   Usage usage_;
   int calls_ = 0;
   bool has_reasoning_ = false;
+  bool broke_off_ = false;  // in the middle of a call
   std::optional<FinishReason> finish_reason_;
 };
 

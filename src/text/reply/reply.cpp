@@ -10,13 +10,6 @@ void Reply::add(Kind kind, std::string_view text) {
   events.back().text += text;
 }
 
-void Reply::add_calls(const std::vector<ToolCall>& calls) {
-  for (const ToolCall& call : calls) {
-    add(Kind::call, call.name);
-    add(Kind::arguments, call.arguments);
-  }
-}
-
 Reply& Reply::operator+=(const Reply& more) {
   for (const ReplyEvent& event : more.events) add(event.kind, event.text);
   if (more.end) end = more.end;

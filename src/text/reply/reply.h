@@ -12,7 +12,7 @@ namespace nibble {
 
 struct ToolCall {
   std::string name;
-  std::string arguments;  // a JSON object
+  std::string arguments;  // a JSON object, or the start of one if the reply broke off
 
   bool operator==(const ToolCall&) const = default;
 };
@@ -45,7 +45,6 @@ struct Reply {
   void add(ReplyEvent::Kind kind, std::string_view text);
   void add_reasoning(std::string_view text) { add(ReplyEvent::Kind::reasoning, text); }
   void add_content(std::string_view text) { add(ReplyEvent::Kind::content, text); }
-  void add_calls(const std::vector<ToolCall>& calls);
   Reply& operator+=(const Reply& more);
 
   // All of one kind, for a message that keeps no order between kinds.

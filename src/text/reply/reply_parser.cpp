@@ -2,24 +2,19 @@
 
 #include <algorithm>
 #include <cctype>
-#include <nlohmann/json.hpp>
 #include <optional>
 #include <utility>
 
 #include "base/strings.h"
 #include "text/reply/addressed_parser.h"
-#include "text/reply/calls/call_finder.h"
-#include "text/reply/calls/literal_reader.h"
 #include "text/reply/calls/tool_schema.h"
 #include "text/reply/kept_reasoning.h"
 #include "text/reply/stepping_parser.h"
-#include "text/templates/python_text.h"
 
 namespace nibble {
 namespace {
 
-// A malformed call is read again at each later closer, and the text after it is searched again. These bound that work.
-constexpr int kMaxClosersInCall = 64;
+// The text of a malformed call is searched again. This bounds that work.
 constexpr int kMaxMalformedCalls = 16;
 
 bool is_word_character(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
@@ -30,7 +25,7 @@ class SpanParser final : public SteppingParser {
   explicit SpanParser(const ReplyRules& rules) : SteppingParser(rules), reasoning_(rules.markup.reasoning) {
     const bool may_call = rules.form == ReplyForm::free || rules.form == ReplyForm::verbatim;
     if (rules.tools && may_call && rules.markup.calls != nullptr) {
-      calls_.emplace(*rules.markup.calls, *rules.tools);
+      finder_.emplace(*rules.markup.calls, *rules.tools);
     }
     if (rules.continues) {
       state_ = rules.start == ReplyStart::reasoning ? State::reasoning : State::first_content;
@@ -86,7 +81,7 @@ class SpanParser final : public SteppingParser {
     if (!optional_markup_.empty() && pending_.starts_with(optional_markup_)) {
       return pass_markup(optional_markup_.size(), state_);
     }
-    after_markup_ = !ended_ && optional_markup_.starts_with(pending_);
+    after_markup_ = !ended() && optional_markup_.starts_with(pending_);
     return !after_markup_;
   }
 
@@ -101,7 +96,7 @@ class SpanParser final : public SteppingParser {
     const std::string_view other = if_free(reasoning_->other_open);
     if (!other.empty() && text.starts_with(other)) return pass_markup(skipped + other.size(), State::reasoning);
     if (text.starts_with(reasoning_->close)) return close_reasoning(skipped + reasoning_->close.size());
-    if (!ended_ && (open.starts_with(text) || other.starts_with(text) || reasoning_->close.starts_with(text))) {
+    if (!ended() && (open.starts_with(text) || other.starts_with(text) || reasoning_->close.starts_with(text))) {
       return false;
     }
     if (rules_.start != ReplyStart::undecided || rules_.form != ReplyForm::free) return enter(State::first_content);
@@ -111,16 +106,24 @@ class SpanParser final : public SteppingParser {
     }
     const std::string label_line = std::string(reasoning_->label()) + "\n";
     if (text.starts_with(label_line)) return enter(State::unopened);
-    return (ended_ || !label_line.starts_with(text)) && enter(State::first_content);
+    return (ended() || !label_line.starts_with(text)) && enter(State::first_content);
+  }
+
+  // While text is held, only what is new is searched.
+  bool waits_for(const std::vector<std::string_view>& markers) {
+    const MarkerMatch match = find_marker(std::string_view(pending_).substr(searched_), markers);
+    const bool waits = match.at == kNowhere && !ended();
+    searched_ = waits ? pending_.size() - match.partial : 0;
+    return waits;
   }
 
   bool step_unopened() {
-    std::vector<std::string_view> markers = calls_ ? calls_->openers() : std::vector<std::string_view>();
+    std::vector<std::string_view> markers = finder_ ? finder_->openers() : std::vector<std::string_view>();
     markers.push_back(reasoning_->close);
+    if (waits_for(markers)) return false;
     const MarkerMatch match = find_marker(pending_, markers);
-    if (match.at == kNowhere && !ended_) return false;
     // A model that calls a tool or ends its reply has given an answer.
-    const bool is_reasoning = match.at != kNowhere ? match.marker == reasoning_->close : cut_short_;
+    const bool is_reasoning = match.at != kNowhere ? match.marker == reasoning_->close : cut_short();
     return is_reasoning ? pass_markup(0, State::reasoning, reasoning_->label()) : enter(State::first_content);
   }
 
@@ -129,6 +132,7 @@ class SpanParser final : public SteppingParser {
     // the reply tells which, so it is held.
     std::vector<std::string_view> markers;
     const std::string_view other = if_free(reasoning_->other_close);
+    if (searched_ > 0 && waits_for({reasoning_->close, other})) return false;
     if (find_marker(pending_, {reasoning_->close, other}).at == kNowhere) markers = call_openers();
     markers.insert(markers.end(), {reasoning_->close, other});
     const MarkerMatch match = find_marker(pending_, markers);
@@ -136,34 +140,36 @@ class SpanParser final : public SteppingParser {
     if (match.at == kNowhere) return false;
     const size_t end = pending_.find(match.marker) + match.marker.size();
     if (match.marker == reasoning_->close || match.marker == other) return close_reasoning(end);
-    if (!ended_) return false;
-    std::string_view rest = std::string_view(pending_).substr(end);
-    if (calls_ && !calls_->take(rest, CallProof::none, text_end()).empty()) return enter(State::content);
+    if (waits_for({reasoning_->close, other})) return false;
+    Reply trial;
+    if (CallStream(*finder_, CallProof::none).push(pending_.substr(end), end_, trial) == Reading::done) {
+      return enter(State::content);
+    }
     ++malformed_calls_;
     out_.add_reasoning(take(end));
     return true;
   }
 
   bool step_first_content() {
-    if (!calls_) return enter(State::content);
+    if (!finder_) return enter(State::content);
     if (rules_.form == ReplyForm::verbatim) {
       const std::string_view text = trim_left(pending_);
-      const MarkerMatch match = find_marker(text, calls_->openers());
-      if (!ended_ && match.partial == text.size()) return false;
+      const MarkerMatch match = find_marker(text, finder_->openers());
+      if (!ended() && match.partial == text.size()) return false;
       if (match.at == 0) rules_.form = ReplyForm::free;
       if (match.at == 0 || !rules_.markup.calls->may_be_bare) return enter(State::content);
     }
-    if (!calls_->may_be_unmarked(pending_)) return enter(State::content);
-    if (!ended_) return false;
-    std::string_view text = pending_;
-    const std::vector<ToolCall> calls = calls_->take_unmarked(text, text_end());
-    out_.add_calls(calls);
-    return calls.empty() ? enter(State::content) : pass_markup(pending_.size() - text.size(), State::content);
+    Cursor in(pending_, end_);
+    const bool bare = finder_->begins_bare(in);
+    if (in.starved()) return false;
+    if (bare) return begin_calls(0, CallProof::usual_start);
+    if (!finder_->may_be_whole_answer(pending_)) return enter(State::content);
+    return ended() && begin_calls(0, CallProof::whole_answer);
   }
 
   std::vector<std::string_view> call_openers() const {
-    const bool looks = calls_ && rules_.form == ReplyForm::free && malformed_calls_ < kMaxMalformedCalls;
-    return looks ? calls_->openers() : std::vector<std::string_view>();
+    const bool looks = finder_ && rules_.form == ReplyForm::free && malformed_calls_ < kMaxMalformedCalls;
+    return looks ? finder_->openers() : std::vector<std::string_view>();
   }
 
   void give_content(size_t size) {
@@ -174,98 +180,89 @@ class SpanParser final : public SteppingParser {
   bool step_content() {
     std::vector<std::string_view> markers = call_openers();
     // After a malformed call, a head may be part of its arguments.
-    if (calls_ && malformed_calls_ == 0) {
-      for (const auto& [head, proof] : calls_->heads()) markers.emplace_back(head);
+    if (finder_ && malformed_calls_ == 0) {
+      for (const auto& [head, proof] : finder_->heads()) markers.emplace_back(head);
     }
     if (reasoning_ != nullptr && reasoning_->anywhere) markers.push_back(reasoning_->open_token());
     markers.push_back(answer_close_);
     MarkerMatch match = find_marker(pending_, markers);
     // A longer marker may yet turn out to begin earlier.
-    if (!ended_ && match.at >= pending_.size() - match.partial) match.at = kNowhere;
+    if (!ended() && match.at >= pending_.size() - match.partial) match.at = kNowhere;
     const std::string_view certain = std::string_view(pending_).substr(0, certain_size(match));
-    give_content(calls_ && (match.at != kNowhere || !ended_) ? trim_right(certain).size() : certain.size());
+    give_content(finder_ && (match.at != kNowhere || !ended()) ? trim_right(certain).size() : certain.size());
     if (match.at == kNowhere) return false;
 
     const size_t at = pending_.find(match.marker);
     if (reasoning_ != nullptr && match.marker == reasoning_->open_token()) {
       return pass_markup(at + match.marker.size(), State::reasoning, reasoning_->label());
     }
-    return match.marker == answer_close_ ? end_answer(at + match.marker.size()) : begin_call(at, match.marker);
+    return match.marker == answer_close_ ? end_answer(at + match.marker.size()) : pass_call_marker(at, match.marker);
   }
 
   // The answer's closer is markup only at the end of the reply.
   bool end_answer(size_t size) {
-    if (trim_left(std::string_view(pending_).substr(size)).empty()) return ended_ && pass_markup(size, State::content);
+    if (trim_left(std::string_view(pending_).substr(size)).empty()) return ended() && pass_markup(size, State::content);
     give_content(size);
     return true;
   }
 
-  bool begin_call(size_t at, std::string_view marker) {
+  bool pass_call_marker(size_t at, std::string_view marker) {
     const char before = at > 0 ? pending_[at - 1] : last_content_;
     if (is_word_character(before) && is_word_character(marker[0])) {
       give_content(at + marker.size());
       return true;
     }
-    const auto head = calls_->heads().find(marker);
-    proof_ = head != calls_->heads().end() ? head->second : CallProof::none;
-    if (proof_ == CallProof::own_line && before != '\n') proof_ = CallProof::closer;
-    call_start_ = searched_ = proof_ == CallProof::none ? at + marker.size() : at;
-    closers_tried_ = 0;
+    const auto head = finder_->heads().find(marker);
+    if (head == finder_->heads().end()) return begin_calls(at + marker.size(), CallProof::none);
+    return begin_calls(at, head->second == CallProof::own_line && before != '\n' ? CallProof::closer : head->second);
+  }
+
+  bool begin_calls(size_t at, CallProof proof) {
+    before_calls_ = take(at);
+    proof_ = proof;
+    stream_.emplace(*finder_, proof);
     return enter(State::call);
   }
 
-  bool take_calls_before(size_t end, TextEnd why) {
-    std::string_view text = std::string_view(pending_).substr(call_start_, end - call_start_);
-    const std::vector<ToolCall> calls = calls_->take(text, proof_, why);
-    out_.add_calls(calls);
-    return !calls.empty() && pass_markup(end - text.size(), State::content, calls_->closer());
-  }
-
   bool step_call() {
-    // A closer may also stand inside a value, so each is tried in turn.
-    const std::string_view close = calls_->closer();
-    while (!close.empty() && closers_tried_ < kMaxClosersInCall) {
-      const size_t at = pending_.find(close, searched_);
-      if (at == kNowhere) {
-        searched_ = std::max(searched_, pending_.size() - partial_marker_length(pending_, close));
-        break;
-      }
-      searched_ = at + close.size();
-      ++closers_tried_;
-      if (take_calls_before(searched_, TextEnd::more_may_come)) return true;
-    }
-    if (!ended_) return false;
-    if (take_calls_before(pending_.size(), text_end())) return true;
-    ++malformed_calls_;
-    give_content(call_start_);
+    const Reading reading = read_calls();
+    if (reading == Reading::unfinished) return false;
+    if (reading == Reading::done) return pass_markup(0, State::content, finder_->syntax().close);
+    if (!is_unmarked(proof_)) ++malformed_calls_;
+    pending_.insert(0, before_calls_);
+    give_content(before_calls_.size());
     return enter(State::content);
   }
 
   const ReasoningSyntax* reasoning_;
-  std::optional<CallFinder> calls_;
   State state_ = State::start;
   bool after_markup_ = false;
   std::string_view optional_markup_;
   std::string_view answer_close_;
   char last_content_ = '\n';
   CallProof proof_ = CallProof::none;
-  size_t call_start_ = 0;
-  size_t searched_ = 0;
-  int closers_tried_ = 0;
+  std::string before_calls_;  // their opener, which is content if they turn out to be
+  size_t searched_ = 0;       // of the pending text, while it is held
   int malformed_calls_ = 0;
 };
+
+// A message's header has named the function, so they need no markers of their own.
+constexpr CallSyntax kMessageCalls;
 
 // <|channel|>analysis<|message|>...<|end|><|start|>assistant<|channel|>commentary
 // to=functions.f<|message|>{...}<|call|>
 class HarmonyParser final : public SteppingParser {
  public:
   explicit HarmonyParser(const ReplyRules& rules)
-      : SteppingParser(rules), state_(rules.start == ReplyStart::undecided ? State::header : State::content) {}
+      : SteppingParser(rules), state_(rules.start == ReplyStart::undecided ? State::header : State::content) {
+    if (rules.tools) finder_.emplace(kMessageCalls, *rules.tools);
+  }
 
   bool in_reasoning() const override { return state_ == State::reasoning; }
 
  private:
-  enum class State : uint8_t { header, reasoning, content, call };
+  // `after_call` is what a message to a function holds that is no call.
+  enum class State : uint8_t { header, reasoning, content, call, after_call };
 
   bool step() override {
     if (state_ == State::header) return step_header();
@@ -273,15 +270,14 @@ class HarmonyParser final : public SteppingParser {
   }
 
   static std::string word_after(std::string_view header, std::string_view marker) {
-    LiteralReader reader(header);
-    return std::string(reader.take_until(marker) ? reader.take_name() : "");
+    Cursor reader(header);
+    return std::string(reader.skip_to(marker) && reader.take(marker) ? reader.take_name() : "");
   }
 
   // How much of a message that lacks <|message|> is its header.
   static size_t header_size(std::string_view message) {
     using namespace harmony_markers;
-    std::string_view rest = message;
-    LiteralReader reader(rest);
+    Cursor reader(message);
     if (reader.take(kStart)) reader.take_name();
     while (true) {
       if (reader.take("to=")) {
@@ -290,7 +286,7 @@ class HarmonyParser final : public SteppingParser {
       } else if (reader.take(kConstrain)) {
         reader.take_name();
       } else if (!reader.take(kChannel)) {
-        return message.size() - trim_left(rest).size();
+        return message.size() - trim_left(reader.rest()).size();
       } else if (!reader.take("final") && !reader.take("analysis")) {
         reader.take_name();
         reader.take("json");
@@ -302,36 +298,30 @@ class HarmonyParser final : public SteppingParser {
     using namespace harmony_markers;
     const MarkerMatch match = find_marker(pending_, {kMessage, kEnd, kCall, kReturn});
     if (match.marker == kMessage) return read_header(take(match.at + kMessage.size()));
-    if (match.at == kNowhere && (!ended_ || pending_.empty())) return false;
+    if (match.at == kNowhere && (!ended() || pending_.empty())) return false;
     const std::string_view message = std::string_view(pending_).substr(0, match.at);
     const bool has_header = contains(message, kChannel) || contains(message, kStart);
-    if (has_header && match.at == kNowhere && cut_short_) return false;
+    if (has_header && match.at == kNowhere && cut_short()) return false;
     return read_header(take(has_header ? header_size(message) : 0));
   }
 
   bool read_header(std::string_view header) {
     constexpr std::string_view kNamespace = "functions.";
-    recipient_ = word_after(header, "to=");
-    if (recipient_.empty() && contains(header, kNamespace)) {
-      recipient_.append(kNamespace) += word_after(header, kNamespace);
+    std::string recipient = word_after(header, "to=");
+    if (recipient.empty() && contains(header, kNamespace)) {
+      recipient.append(kNamespace) += word_after(header, kNamespace);
     }
-    const bool is_function = recipient_.starts_with(kNamespace);
-    if (is_function) recipient_.erase(0, kNamespace.size());
-    if (rules_.tools) recipient_ = std::string(offered_name(*rules_.tools, recipient_));
-    if (rules_.tools && !recipient_.empty() && (is_function || has_tool(*rules_.tools, recipient_))) {
+    const bool is_function = recipient.starts_with(kNamespace);
+    if (is_function) recipient.erase(0, kNamespace.size());
+    if (rules_.tools) recipient = std::string(offered_name(*rules_.tools, recipient));
+    if (rules_.tools && !recipient.empty() && (is_function || has_tool(*rules_.tools, recipient))) {
+      stream_.emplace(*finder_, CallProof::none, recipient);
       state_ = State::call;
     } else {
       state_ = word_after(header, harmony_markers::kChannel) == "analysis" ? State::reasoning : State::content;
     }
     joiner_.begin_message();
     return true;
-  }
-
-  std::optional<Json> read_arguments(std::string_view body, bool is_whole) const {
-    if (trim(body).empty() && is_whole) body = "{}";
-    LiteralReader reader(body, is_whole);
-    std::optional<Json> arguments = reader.take("{") ? reader.take_object("}") : std::nullopt;
-    return body.find_first_not_of(" \t\r\n}]") == kNowhere ? std::move(arguments) : std::nullopt;
   }
 
   bool step_body() {
@@ -342,16 +332,13 @@ class HarmonyParser final : public SteppingParser {
       markers.insert(markers.end(), {"<|start|>assistant", "<|channel|>final", "<|channel|>commentary"});
     }
     const MarkerMatch match = find_marker(pending_, markers);
-    const bool is_call = state_ == State::call;
-    if (is_call && match.at == kNowhere && !ended_) return false;
-    const std::string body = take(certain_size(match));
-    if (const auto arguments = is_call ? read_arguments(body, match.at != kNowhere || !cut_short_) : std::nullopt) {
-      out_.add_calls({{recipient_, python_dumps(*arguments)}});
-    } else if (state_ == State::reasoning) {
-      joiner_.add(ReplyEvent::Kind::reasoning, body, out_);
-    } else {
-      joiner_.add(ReplyEvent::Kind::content, body, out_);
+    if (state_ == State::call) {
+      const Reading reading = read_calls(match);
+      if (reading != Reading::unfinished) state_ = State::after_call;
+      return reading != Reading::unfinished;
     }
+    const auto kind = state_ == State::reasoning ? ReplyEvent::Kind::reasoning : ReplyEvent::Kind::content;
+    joiner_.add(kind, take(certain_size(match)), out_);
     if (match.at == kNowhere) return false;
     if (match.marker.ends_with('>')) take(match.marker.size());
     state_ = State::header;
@@ -359,7 +346,6 @@ class HarmonyParser final : public SteppingParser {
   }
 
   State state_;
-  std::string recipient_;
   MessageJoiner joiner_;
 };
 

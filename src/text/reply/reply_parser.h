@@ -30,8 +30,9 @@ struct ReplyRules {
 };
 
 // Sorts a reply into reasoning, content and calls as it comes. The sum of what it gives depends on the text alone, not
-// on how that was cut. Whitespace beside markup is dropped. A call comes whole, and one whose meaning is not plain
-// stays text.
+// on how that was cut. Whitespace beside markup is dropped. A call whose meaning is not plain stays text, unless
+// some of it has been given. Then the parser ends the reply as FinishReason::length, with that call unfinished, and
+// reads no more.
 class ReplyParser {
  public:
   virtual ~ReplyParser() = default;

@@ -1,11 +1,8 @@
 #include "text/reply/stepping_parser.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "base/strings.h"
-#include "text/reply/calls/call_reader.h"
-#include "text/reply/calls/literal_reader.h"
 
 namespace nibble {
 
@@ -25,14 +22,13 @@ MarkerMatch find_marker(std::string_view text, const std::vector<std::string_vie
 
 Reply SteppingParser::push(std::string_view text) {
   pending_ += text;
-  while (step()) {
+  while (!broken_off_ && step()) {
   }
   return std::exchange(out_, {});
 }
 
 Reply SteppingParser::finish(bool cut_short) {
-  ended_ = true;
-  cut_short_ = cut_short;
+  end_ = cut_short ? TextEnd::cut_short : TextEnd::by_the_model;
   return push("");
 }
 
@@ -43,37 +39,34 @@ std::string SteppingParser::take(size_t size) {
 }
 
 size_t SteppingParser::certain_size(const MarkerMatch& match) const {
-  return match.at != kNowhere ? match.at : pending_.size() - (ended_ ? 0 : match.partial);
+  return match.at != kNowhere ? match.at : pending_.size() - (ended() ? 0 : match.partial);
 }
 
 bool SteppingParser::step_shaped() {
   if (rules_.form == ReplyForm::verbatim) {
     out_.add_content(take(kNowhere));
-  } else if (rules_.form == ReplyForm::call_list) {
-    return step_call_list();
-  } else if (ended_ && read_literal(pending_)) {
-    out_.add_calls({{rules_.function, std::string(trim(pending_))}});
-  } else if (ended_) {
-    out_.add_content(pending_);
+  } else if (shaped_.push(take(kNowhere), end_, out_) == Reading::failed) {
+    break_off();
   }
   return false;
 }
 
-// Each call leaves as it closes, so that a list which is cut short loses only its last.
-bool SteppingParser::step_call_list() {
-  while (scanned_ < pending_.size()) {
-    const char next = pending_[scanned_++];
-    if (!scanner_.is_outside_string(next) || next != '}' || scanner_.depth() > 1) continue;
-    std::string_view object = std::string_view(pending_).substr(0, scanned_);
-    object.remove_prefix(std::min(object.find('{'), object.size()));
-    const std::vector<ToolCall> calls = read_calls(object, kHermesCalls, Json(), false);
-    if (calls.empty()) continue;
-    out_.add_calls(calls);
-    take(std::exchange(scanned_, 0));
-    listed_ = true;
+Reading SteppingParser::read_calls(const MarkerMatch& message_end) {
+  const TextEnd end = message_end.at != kNowhere ? TextEnd::by_the_model : end_;
+  const Reading reading = stream_->push(take(certain_size(message_end)), end, out_);
+  if (reading == Reading::unfinished) return reading;
+  if (reading == Reading::failed && stream_->has_sent()) {
+    break_off();
+    return Reading::unfinished;
   }
-  if (ended_) out_.add_content(pending_.substr(listed_ ? std::min(pending_.find('{'), pending_.size()) : 0));
-  return false;
+  pending_.insert(0, stream_->rest());
+  stream_.reset();
+  return reading;
+}
+
+void SteppingParser::break_off() {
+  broken_off_ = true;
+  out_.end = {FinishReason::length};
 }
 
 void MessageJoiner::add(ReplyEvent::Kind kind, std::string_view text, Reply& out) {

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-#include "text/reply/calls/call_finder.h"
+#include "text/reply/calls/call_stream.h"
+#include "text/reply/calls/shaped_calls.h"
 #include "text/reply/reply_parser.h"
 
 // What the reply parsers are made of.
@@ -25,7 +27,8 @@ MarkerMatch find_marker(std::string_view text, const std::vector<std::string_vie
 // Holds the text that is not yet certain, and steps through it until no step can be taken.
 class SteppingParser : public ReplyParser {
  public:
-  explicit SteppingParser(ReplyRules rules) : rules_(std::move(rules)) {}
+  explicit SteppingParser(ReplyRules rules)
+      : rules_(std::move(rules)), shaped_(rules_.form == ReplyForm::arguments ? rules_.function : "") {}
 
   Reply push(std::string_view text) final;
   Reply finish(bool cut_short) final;
@@ -33,25 +36,29 @@ class SteppingParser : public ReplyParser {
  protected:
   virtual bool step() = 0;
 
+  bool ended() const { return end_ != TextEnd::more_may_come; }
+  bool cut_short() const { return end_ == TextEnd::cut_short; }
   std::string take(size_t size);
   // How much of the pending text is sure not to belong to a marker.
   size_t certain_size(const MarkerMatch& match) const;
   // Content in any form but ReplyForm::free runs to the end of the reply.
   bool step_shaped();
-  TextEnd text_end() const { return cut_short_ ? TextEnd::cut_short : TextEnd::by_the_model; }
+  // Gives `stream_` the pending text, up to the marker that ends its message if there is one. When it has ended, the
+  // text that it did not use is pending again.
+  Reading read_calls(const MarkerMatch& message_end = {});
 
   ReplyRules rules_;
   std::string pending_;
   Reply out_;
-  bool ended_ = false;
-  bool cut_short_ = false;
+  TextEnd end_ = TextEnd::more_may_come;
+  std::optional<CallFinder> finder_;  // if calls are looked for
+  std::optional<CallStream> stream_;  // while some are read
 
  private:
-  bool step_call_list();
+  void break_off();
 
-  JsonScanner scanner_;
-  size_t scanned_ = 0;
-  bool listed_ = false;
+  ShapedCalls shaped_;
+  bool broken_off_ = false;
 };
 
 // Messages of one kind are joined by a line break.

@@ -4,8 +4,6 @@
 #include <array>
 
 #include "base/strings.h"
-#include "text/reply/calls/call_reader.h"
-#include "text/reply/calls/literal_reader.h"
 #include "text/reply/calls/tool_schema.h"
 
 namespace nibble {
@@ -42,16 +40,6 @@ bool agrees(std::string_view text, std::initializer_list<std::string_view> parts
   return true;
 }
 
-bool begins_with_bracket(std::string_view text) {
-  return LiteralReader(text).next_is("{") || LiteralReader(text).next_is("[");
-}
-
-void skip_stray_brackets(std::string_view& text) {
-  LiteralReader reader(text);
-  while (reader.take("}") || reader.take("]") || reader.take(")")) {
-  }
-}
-
 }  // namespace
 
 CallFinder::CallFinder(const CallSyntax& syntax, const Json& tools)
@@ -71,62 +59,56 @@ CallFinder::CallFinder(const CallSyntax& syntax, const Json& tools)
   }
 }
 
-bool CallFinder::are_offered(const std::vector<ToolCall>& calls) const {
-  return std::ranges::all_of(calls, [&](const ToolCall& call) { return has_tool(tools_, call.name); });
+bool CallFinder::take_opener(Cursor& in) const {
+  return std::ranges::any_of(openers_, [&](std::string_view opener) { return in.take(opener); });
 }
 
-bool CallFinder::take_opener(std::string_view& text) const {
-  return std::ranges::any_of(openers_, [&](std::string_view opener) { return LiteralReader(text).take(opener); });
-}
-
-bool CallFinder::take_closer(std::string_view& text) const {
-  const auto takes = [&](std::string_view closer) { return !closer.empty() && LiteralReader(text).take(closer); };
+bool CallFinder::take_closer(Cursor& in) const {
+  const auto takes = [&](std::string_view closer) { return !closer.empty() && in.take(closer); };
   return takes(syntax_.close) || std::ranges::any_of(syntax_.other_closes, takes);
 }
 
-// Judges calls by the text that follows them.
-bool CallFinder::take_end(std::string_view& text, CallProof proof, TextEnd end, bool offered) const {
-  skip_stray_brackets(text);
-  if (take_closer(text)) return true;
+std::string_view CallFinder::take_start(Cursor& in, CallProof proof) const {
+  if (is_unmarked(proof)) {
+    return std::ranges::find_if(kWrappers, [&](const Wrapper& wrapper) { return in.take(wrapper.open); })->close;
+  }
+  take_opener(in);  // written twice
+  return "";
+}
+
+bool CallFinder::take_end(Cursor& in, CallProof proof, bool offered, std::string_view wrapper_close) const {
+  if (!offered && proof != CallProof::none) return false;
+  // A tool's name alone is an answer like any other.
+  if (is_unmarked(proof) && in.since(0).find_first_of("{(") == std::string_view::npos) return false;
+  while (in.take("}") || in.take("]") || in.take(")")) {
+  }
+  if (!wrapper_close.empty()) in.take(wrapper_close);
+  if (take_closer(in) || proof == CallProof::usual_start) return true;
   if (proof == CallProof::closer) return false;
-  std::string_view rest = text;
-  const bool reopens = take_opener(rest);
-  if (trim_left(rest).empty() && end == TextEnd::by_the_model) {
-    text = rest;  // a last opener was meant as the closer
-    return true;
-  }
+  if (proof == CallProof::whole_answer) return in.at_models_end();
+
+  const size_t end = in.position();
+  const bool reopens = take_opener(in);
+  if (in.at_models_end()) return true;  // a last opener was meant as the closer
+  in.move_to(end);
   if (reopens || (proof == CallProof::none && syntax_.close.empty())) return true;
+  if (proof != CallProof::none || !offered || in.at_end()) return false;
   // Text may follow on a line of its own, unless a later closer shows it to be part of the call.
-  const std::string_view gap = text.substr(0, text.size() - trim_left(text).size());
-  return proof == CallProof::none && offered && gap != text && contains(gap, "\n") && !contains(text, syntax_.close);
+  in.skip_any_of(" \t\r");
+  return in.starts_with("\n") && !in.skip_to(syntax_.close);
 }
 
-std::vector<ToolCall> CallFinder::take(std::string_view& text, CallProof proof, TextEnd end) const {
-  for (const bool lenient : {false, true}) {
-    if (lenient && end != TextEnd::by_the_model) break;
-    std::string_view rest = text;
-    take_opener(rest);  // written twice
-    std::vector<ToolCall> calls = read_calls(rest, syntax_, tools_, lenient);
-    const bool offered = are_offered(calls);
-    if (calls.empty() || (!offered && (lenient || proof != CallProof::none))) continue;
-    if (!take_end(rest, proof, end, offered)) continue;
-    text = rest;
-    return calls;
-  }
-  return {};
-}
-
-// Whether `text`, as far as it goes, begins as the syntax's calls do without their opener.
-bool CallFinder::begins_bare(std::string_view text) const {
-  if (!syntax_.named_first) return syntax_.may_be_bare && begins_with_bracket(text);
-  text = trim_left(text);
+bool CallFinder::begins_bare(Cursor& in) const {
+  if (!syntax_.named_first) return syntax_.may_be_bare && (in.next_is("{") || in.next_is("["));
+  const size_t start = in.position();
   return std::ranges::any_of(tool_names(tools_), [&](std::string_view name) {
-    return agrees(text, {name}) && agrees(trim_left(text.substr(std::min(name.size(), text.size()))), {"{"});
+    const bool begins = in.take(name) && in.next_is("{");
+    in.move_to(start);
+    return begins;
   });
 }
 
-bool CallFinder::may_be_unmarked(std::string_view beginning) const {
-  if (begins_bare(beginning)) return true;
+bool CallFinder::may_be_whole_answer(std::string_view beginning) const {
   std::string text(trim_left(beginning).substr(0, kMaxBeginningBytes));
   std::erase_if(text, [](char c) { return kWhitespace.find(c) != std::string_view::npos; });
   return text.empty() || std::ranges::any_of(kWrappers, [&](const Wrapper& wrapper) {
@@ -137,23 +119,6 @@ bool CallFinder::may_be_unmarked(std::string_view beginning) const {
                            (python && agrees(text, {wrapper.open, name, "("}));
                   });
          });
-}
-
-std::vector<ToolCall> CallFinder::take_unmarked(std::string_view& text, TextEnd end) const {
-  std::string_view rest = text;
-  LiteralReader reader(rest);
-  const Wrapper& wrapper = *std::ranges::find_if(kWrappers, [&](const Wrapper& one) { return reader.take(one.open); });
-  const std::string_view body = rest;
-  std::vector<ToolCall> calls = read_calls(rest, syntax_, tools_, end == TextEnd::by_the_model);
-  // A tool's name alone is an answer like any other.
-  const bool has_brackets = body.substr(0, body.size() - rest.size()).find_first_of("{(") != std::string_view::npos;
-  if (calls.empty() || !has_brackets || !are_offered(calls)) return {};
-  skip_stray_brackets(rest);
-  reader.take(wrapper.close);
-  const bool is_usual_form = begins_bare(text);
-  if (!take_closer(rest) && !is_usual_form && (!trim_left(rest).empty() || end != TextEnd::by_the_model)) return {};
-  text = rest;
-  return calls;
 }
 
 }  // namespace nibble

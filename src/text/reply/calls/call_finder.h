@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <map>
 #include <string>
 #include <string_view>
@@ -8,12 +7,9 @@
 
 #include "base/json.h"
 #include "text/reply/calls/call_syntax.h"
-#include "text/reply/reply.h"
+#include "text/reply/calls/cursor.h"
 
 namespace nibble {
-
-// Why a text ends where it does.
-enum class TextEnd : uint8_t { more_may_come, cut_short, by_the_model };
 
 // Tells calls from text that only looks like them. The less markup a call has, the more else must speak for it.
 class CallFinder {
@@ -21,25 +17,26 @@ class CallFinder {
   // Both must outlive it.
   CallFinder(const CallSyntax& syntax, const Json& tools);
 
-  std::string_view closer() const { return syntax_.close; }
+  const CallSyntax& syntax() const { return syntax_; }
+  const Json& tools() const { return tools_; }
   const std::vector<std::string_view>& openers() const { return openers_; }
   // How calls of the offered tools begin, with what each needs if it has no opener.
   const std::map<std::string, CallProof, std::less<>>& heads() const { return heads_; }
 
-  // Removes the calls and their closer from the front of `text`, or leaves it and gives none.
-  std::vector<ToolCall> take(std::string_view& text, CallProof proof, TextEnd end) const;
+  // Whether an answer begins as the syntax's calls do without their opener.
+  bool begins_bare(Cursor& in) const;
+  // Whether one that begins so may be calls in some other form. Once false, more text never makes it true.
+  bool may_be_whole_answer(std::string_view beginning) const;
 
-  // Whether an answer that begins so may be calls with no markers at all. Once false, more text never makes it true.
-  bool may_be_unmarked(std::string_view beginning) const;
-  // As take(), for the whole of such an answer.
-  std::vector<ToolCall> take_unmarked(std::string_view& text, TextEnd end) const;
+  // Takes what may stand before calls, and gives what would close it.
+  std::string_view take_start(Cursor& in, CallProof proof) const;
+  // Judges calls by the text that follows them, and takes their closer. `offered` says that the request has their
+  // tools.
+  bool take_end(Cursor& in, CallProof proof, bool offered, std::string_view wrapper_close) const;
 
  private:
-  bool are_offered(const std::vector<ToolCall>& calls) const;
-  bool begins_bare(std::string_view text) const;
-  bool take_opener(std::string_view& text) const;
-  bool take_closer(std::string_view& text) const;
-  bool take_end(std::string_view& text, CallProof proof, TextEnd end, bool offered) const;
+  bool take_opener(Cursor& in) const;
+  bool take_closer(Cursor& in) const;
 
   const CallSyntax& syntax_;
   const Json& tools_;

@@ -43,7 +43,7 @@ constinit const CallSyntax kParameterCalls{.opens = {"<tool_call>"}, .close = "<
 constinit const CallSyntax kBracedCalls{
     .opens = {"<|tool_call>"},
     .close = "<tool_call|>",
-    .inner_markers = {LiteralReader::kQuoteToken},
+    .inner_markers = {kQuoteToken},
     .heads = {
         {{"call:", "{", CallProof::own_line}, {"call:", "(", CallProof::own_line}, {"<call>", "{", CallProof::last}}}};
 

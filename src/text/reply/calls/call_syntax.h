@@ -13,7 +13,11 @@ enum class CallProof : uint8_t {
   last,      // a closer, or that no text follows
   own_line,  // a closer, or that it begins a line and no text follows
   closer,
+  usual_start,   // nothing, since it begins the answer as the syntax's calls do without their opener
+  whole_answer,  // it begins the answer in another way: a closer, or that no text follows
 };
+
+inline bool is_unmarked(CallProof proof) { return proof == CallProof::usual_start || proof == CallProof::whole_answer; }
 
 // What stands around a tool's name at the start of a call, by which one that lacks its opener is found.
 struct CallHead {

@@ -7,167 +7,216 @@
 
 #include "base/strings.h"
 #include "base/utf8.h"
+#include "text/templates/python_text.h"
 
 namespace nibble {
 namespace {
 
 // Leaves room for the message around the value, when a client sends it back.
-constexpr int kMaxDepth = 64;
+constexpr size_t kMaxOpenBrackets = 64;
 
-}  // namespace
-
-bool LiteralReader::next_is(std::string_view marker) const { return trim_left(text_).starts_with(marker); }
-
-bool LiteralReader::take(std::string_view marker) {
-  if (!next_is(marker)) return false;
-  text_ = trim_left(text_).substr(marker.size());
-  after_bracket_ = marker == "}" || marker == "]" || marker == ")";
-  return true;
+// Empty if no string begins.
+std::string_view take_quote(Cursor& in) {
+  constexpr std::array<std::string_view, 5> kQuotes = {kQuoteToken, R"(""")", "'''", "\"", "'"};
+  const auto* quote = std::ranges::find_if(kQuotes, [&](std::string_view one) { return in.take(one); });
+  return quote != kQuotes.end() ? *quote : "";
 }
 
-std::optional<std::string_view> LiteralReader::take_until(std::string_view marker) {
-  const size_t at = text_.find(marker);
-  if (at == std::string_view::npos) return std::nullopt;
-  const std::string_view before = text_.substr(0, at);
-  text_.remove_prefix(at + marker.size());
-  return before;
+std::optional<char32_t> take_hex(Cursor& in, size_t count) {
+  uint32_t code = 0;
+  const std::string_view digits = in.take_bytes(count);
+  const char* end = digits.data() + digits.size();
+  if (digits.size() < count || std::from_chars(digits.data(), end, code, 16).ptr != end) return std::nullopt;
+  return code;
 }
 
-std::string_view LiteralReader::take_name() { return take_run(" \t\r\n<>[]{}()=,;\"'`"); }
-
-std::string_view LiteralReader::take_run(std::string_view ends) {
-  text_ = trim_left(text_);
-  const std::string_view run = text_.substr(0, text_.find_first_of(ends));
-  text_.remove_prefix(run.size());
-  return trim_right(run);
-}
-
-std::optional<Json> LiteralReader::take_value(int depth) {
-  if (depth > kMaxDepth) return std::nullopt;
-  if (take("{")) return take_object("}", depth);
-  if (take("[")) return take_list("]", depth);
-  if (take("(")) return take_list(")", depth);
-  if (!next_is_quote()) return take_word();
-  std::optional<std::string> text = take_string();
-  return text ? std::optional<Json>(std::move(*text)) : std::nullopt;
-}
-
-bool LiteralReader::next_is_quote() const { return next_is("\"") || next_is("'") || next_is(kQuoteToken); }
-
-bool LiteralReader::take_close(std::string_view close) {
-  if (take(close)) return true;
-  if (!lenient_) return false;
-  const std::string_view rest = text_.substr(std::min(text_.find_first_not_of(" \t\r\n}])"), text_.size()));
-  // A reply that ends in a number or a string may have been meant to go on.
-  if (rest.empty()) return !trim(text_).empty() || after_bracket_;
-  constexpr std::array kEnds = {"</",  "<tool_call",   "<|tool_call", "<|python_end|>", "<|assistant|>", "<|/",
-                                "<｜", "[TOOL_CALLS]", "```"};
-  return std::ranges::any_of(kEnds, [&](const char* end) { return rest.starts_with(end); });
-}
-
-std::optional<Json> LiteralReader::take_list(std::string_view close, int depth) {
-  Json list = Json::array();
-  while (!take(close)) {
-    std::optional<Json> item = take_value(depth + 1);
-    if (!item) return std::nullopt;
-    list.push_back(std::move(*item));
-    if (take_close(close)) break;
-    if (!take(",")) return std::nullopt;
-  }
-  return std::optional<Json>(std::in_place, std::move(list));
-}
-
-std::optional<Json> LiteralReader::take_object(std::string_view close, int depth) {
-  Json object = Json::object();
-  while (!take(close)) {
-    const bool bare = !next_is_quote();
-    const std::optional<std::string> key = bare ? std::string(take_run(":={}(),<\"")) : take_string();
-    if (!key || (bare && key->empty())) return std::nullopt;
-    // After '=', as in Python, a word without quotes would be a variable.
-    const bool colon = take(":");
-    if (!colon && !take("=")) return std::nullopt;
-    std::optional<Json> value = lenient_ && bare && colon ? take_unquoted(depth + 1) : take_value(depth + 1);
-    if (!value) return std::nullopt;
-    object[*key] = std::move(*value);
-    if (take_close(close)) break;
-    if (!take(",")) return std::nullopt;
-  }
-  return std::optional<Json>(std::in_place, std::move(object));
-}
-
-std::optional<Json> LiteralReader::take_unquoted(int depth) {
-  if (next_is_quote() || next_is("{") || next_is("[") || next_is("(")) return take_value(depth);
-  const std::string_view run = take_run("{}[](),<\"\n");
-  if (run.empty() || run == "...") return std::nullopt;
-  return std::optional<Json>(std::in_place, read_literal(run).value_or(Json(run)));
-}
-
-std::optional<std::string> LiteralReader::take_string() {
-  if (take(kQuoteToken)) return std::optional<std::string>(take_until(kQuoteToken));
-  for (const std::string_view quote : {"\"\"\"", "'''", "\"", "'"}) {
-    if (!take(quote)) continue;
-    std::string text;
-    while (!text_.starts_with(quote)) {
-      if (text_.empty()) return std::nullopt;
-      const char next = text_.front();
-      text_.remove_prefix(1);
-      if (next != '\\') {
-        text += next;
-      } else if (!take_escape(text)) {
-        return std::nullopt;
-      }
-    }
-    text_.remove_prefix(quote.size());
-    return text;
-  }
-  return std::nullopt;
-}
-
-bool LiteralReader::take_escape(std::string& out) {
-  if (text_.empty()) return false;
-  const char letter = text_.front();
-  text_.remove_prefix(1);
+// What follows a backslash.
+bool take_escape(Cursor& in, std::string& text) {
+  const size_t start = in.position();
+  const std::string_view letter = in.take_bytes(1);
+  if (letter.empty()) return false;
   if (const size_t named = std::string_view("nrtbf\\/\"'").find(letter); named != std::string_view::npos) {
-    out += "\n\r\t\b\f\\/\"'"[named];
+    text += "\n\r\t\b\f\\/\"'"[named];
     return true;
   }
   const size_t width = std::string_view("xuU").find(letter);
   if (width == std::string_view::npos) {
-    out += {'\\', letter};  // as in Python, so that a regular expression survives
+    text += '\\';  // as in Python, so that a regular expression survives
+    in.move_to(start);
     return true;
   }
-  std::optional<char32_t> code = take_hex(size_t{2} << width);
-  if (code && (*code & ~0x3FFU) == 0xD800 && text_.starts_with("\\u")) {
-    text_.remove_prefix(2);
-    const std::optional<char32_t> low = take_hex(4);
+  std::optional<char32_t> code = take_hex(in, size_t{2} << width);
+  if (code && (*code & ~0x3FFU) == 0xD800 && in.starts_with("\\u")) {
+    in.take_bytes(2);
+    const std::optional<char32_t> low = take_hex(in, 4);
     if (!low || (*low & ~0x3FFU) != 0xDC00) return false;
     code = 0x10000 + ((*code & 0x3FF) << 10) + (*low & 0x3FF);
   }
   if (!code || *code > 0x10FFFF) return false;
-  append_character((*code & ~0x7FFU) == 0xD800 ? 0xFFFD : *code, out);
+  append_character((*code & ~0x7FFU) == 0xD800 ? 0xFFFD : *code, text);
   return true;
 }
 
-std::optional<char32_t> LiteralReader::take_hex(size_t digits) {
-  uint32_t code = 0;
-  if (text_.size() < digits) return std::nullopt;
-  const char* end = text_.data() + digits;
-  if (std::from_chars(text_.data(), end, code, 16).ptr != end) return std::nullopt;
-  text_.remove_prefix(digits);
-  return code;
+std::optional<std::string> take_rest_of_string(Cursor& in, std::string_view quote) {
+  std::string text;
+  Reading reading = Reading::unfinished;
+  while (reading == Reading::unfinished) reading = take_string_piece(in, quote, text);
+  return reading == Reading::done ? std::optional(std::move(text)) : std::nullopt;
 }
 
-std::optional<Json> LiteralReader::take_word() {
-  const std::string_view word = take_name();
-  if (word == "True" || word == "False") return Json(word == "True");
-  if (word == "None") return Json();
-  Json value = Json::parse(word, nullptr, false);
-  return value.is_discarded() ? std::nullopt : std::optional<Json>(std::in_place, std::move(value));
+// These two give JSON, which is empty if there is no value.
+std::string take_word(Cursor& in) {
+  const std::string_view word = in.take_name();
+  if (word == "True" || word == "False") return lower_case(word);
+  if (word == "None") return "null";
+  const Json value = Json::parse(word, nullptr, false);
+  return value.is_discarded() ? "" : python_dumps(value);
+}
+
+std::string take_unquoted(Cursor& in) {
+  const std::string_view run = in.take_run("{}[](),<\"\n");
+  return run.empty() || run == "..." ? "" : python_dumps(read_literal(run).value_or(Json(run)));
+}
+
+std::optional<std::string> take_whole(Cursor& in, LiteralReader reader) {
+  std::string json;
+  Reading reading = Reading::unfinished;
+  while (reading == Reading::unfinished && !in.starved()) reading = reader.step(in, json);
+  return reading == Reading::done ? std::optional(std::move(json)) : std::nullopt;
+}
+
+}  // namespace
+
+LiteralReader::LiteralReader(std::string_view close, bool lenient)
+    : lenient_(lenient), state_(State::first_item), open_{{.close = close, .json_close = "", .has_keys = true}} {}
+
+Reading LiteralReader::step(Cursor& in, std::string& json) {
+  std::string piece;
+  State next = State::failed;
+  switch (state_) {
+    case State::value:
+    case State::unquoted_value: next = read_value(in, piece); break;
+    case State::string: next = read_string(in, piece); break;
+    case State::first_item:
+    case State::next_item: next = read_item(in, piece); break;
+    case State::after_value: next = read_after_value(in, piece); break;
+    case State::failed: break;
+  }
+  if (in.starved()) return Reading::unfinished;
+  state_ = next;
+  if (next == State::failed) return Reading::failed;
+  json += piece;
+  return next == State::after_value && open_.empty() ? Reading::done : Reading::unfinished;
+}
+
+LiteralReader::State LiteralReader::read_value(Cursor& in, std::string& json) {
+  if (open_.size() > kMaxOpenBrackets) return State::failed;
+  if (in.take("{")) {
+    json = "{";
+    return open(in, {.close = "}", .json_close = "}", .has_keys = true});
+  }
+  if (const bool square = in.take("["); square || in.take("(")) {
+    json = "[";
+    return open(in, {.close = square ? "]" : ")", .json_close = "]", .has_keys = false});
+  }
+  quote_ = take_quote(in);
+  if (!quote_.empty()) {
+    json = "\"";
+    return State::string;
+  }
+  json = state_ == State::unquoted_value ? take_unquoted(in) : take_word(in);
+  return json.empty() ? State::failed : State::after_value;
+}
+
+LiteralReader::State LiteralReader::read_string(Cursor& in, std::string& json) const {
+  std::string text;
+  const Reading reading = take_string_piece(in, quote_, text);
+  if (reading == Reading::failed) return State::failed;
+  json = reading == Reading::done ? "\"" : json_escaped(text);
+  return reading == Reading::done ? State::after_value : State::string;
+}
+
+LiteralReader::State LiteralReader::read_item(Cursor& in, std::string& json) {
+  if (in.take(open_.back().close)) return close(in, json);
+  if (state_ == State::next_item) json = ", ";
+  if (!open_.back().has_keys) return State::value;
+  const std::string_view quote = take_quote(in);
+  const bool bare = quote.empty();
+  const std::optional<std::string> key = bare ? std::string(in.take_run(":={}(),<\"")) : take_rest_of_string(in, quote);
+  if (!key || (bare && key->empty())) return State::failed;
+  // After '=', as in Python, a word without quotes would be a variable.
+  const bool colon = in.take(":");
+  if (!colon && !in.take("=")) return State::failed;
+  json += python_dumps(*key) + ": ";
+  return lenient_ && bare && colon ? State::unquoted_value : State::value;
+}
+
+LiteralReader::State LiteralReader::read_after_value(Cursor& in, std::string& json) {
+  if (take_close(in, open_.back().close, lenient_)) return close(in, json);
+  return in.take(",") ? State::next_item : State::failed;
+}
+
+LiteralReader::State LiteralReader::open(const Cursor& in, const Bracket& bracket) {
+  if (!in.starved()) open_.push_back(bracket);
+  return State::first_item;
+}
+
+LiteralReader::State LiteralReader::close(const Cursor& in, std::string& json) {
+  json = open_.back().json_close;
+  if (!in.starved()) open_.pop_back();
+  return State::after_value;
+}
+
+std::optional<Json> take_members(Cursor& in, std::string_view close, bool lenient) {
+  const std::optional<std::string> members = take_whole(in, LiteralReader(close, lenient));
+  return members ? std::optional<Json>(std::in_place, Json::parse("{" + *members + "}")) : std::nullopt;
+}
+
+std::optional<std::string> take_string(Cursor& in) {
+  const std::string_view quote = take_quote(in);
+  return quote.empty() ? std::nullopt : take_rest_of_string(in, quote);
 }
 
 std::optional<Json> read_literal(std::string_view text) {
-  std::optional<Json> value = LiteralReader(text).take_value();
-  return trim(text).empty() ? std::move(value) : std::nullopt;
+  Cursor in(text);
+  const std::optional<std::string> json = take_whole(in, LiteralReader());
+  return json && in.at_end() ? std::optional<Json>(std::in_place, Json::parse(*json)) : std::nullopt;
+}
+
+Reading take_string_piece(Cursor& in, std::string_view quote, std::string& text) {
+  const bool has_escapes = quote != kQuoteToken;
+  const std::string_view run = in.take_available(std::string{quote.front(), has_escapes ? '\\' : quote.front()});
+  text += run;
+  if (!run.empty()) return Reading::unfinished;
+  if (in.starts_with(quote)) {
+    in.take_bytes(quote.size());
+    return Reading::done;
+  }
+  const std::string_view next = in.take_bytes(1);
+  if (next == "\\") return take_escape(in, text) ? Reading::unfinished : Reading::failed;
+  text += next;
+  return next.empty() ? Reading::failed : Reading::unfinished;
+}
+
+bool take_close(Cursor& in, std::string_view close, bool lenient) {
+  if (in.take(close)) return true;
+  if (!lenient) return false;
+  constexpr std::array kEnds = {"</",  "<tool_call",   "<|tool_call", "<|python_end|>", "<|assistant|>", "<|/",
+                                "<｜", "[TOOL_CALLS]", "```"};
+  const size_t start = in.position();
+  in.skip_any_of(" \t\r\n}])");
+  // A reply that ends in a number or a string may have been meant to go on.
+  const std::string_view before = trim_right(in.since(0));
+  const bool after_bracket = before.ends_with('}') || before.ends_with(']') || before.ends_with(')');
+  const bool ends = (after_bracket && in.at_models_end()) ||
+                    std::ranges::any_of(kEnds, [&](const char* end) { return in.starts_with(end); });
+  in.move_to(start);
+  return ends;
+}
+
+std::string json_escaped(std::string_view text) {
+  const std::string quoted = python_dumps(text);
+  return quoted.substr(1, quoted.size() - 2);
 }
 
 }  // namespace nibble

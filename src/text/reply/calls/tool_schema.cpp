@@ -1,8 +1,10 @@
 #include "text/reply/calls/tool_schema.h"
+#include "base/strings.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/strings.h"
 #include "text/reply/calls/literal_reader.h"
 
 namespace nibble {
@@ -77,14 +79,30 @@ bool has_parameter(const Json& tools, std::string_view name, const std::string& 
   return properties(tools, name).contains(key);
 }
 
-Json typed_value(std::string_view raw, const Json& tools, std::string_view name, const std::string& key) {
-  std::vector<std::string> types;
-  collect_types(member(properties(tools, name), key), member(find_function(tools, name), "parameters"), 0, types);
-  const auto takes = [&](std::string_view type) { return std::ranges::find(types, type) != types.end(); };
-  std::optional<Json> value = read_literal(raw);
-  if (!value || value->is_string()) return raw;
-  const bool fits = takes(value->type_name()) || (value->is_number_integer() && takes("integer"));
-  return fits || !takes("string") ? std::move(*value) : Json(raw);
+ParameterType::ParameterType(const Json& tools, std::string_view name, const std::string& key) {
+  collect_types(member(properties(tools, name), key), member(find_function(tools, name), "parameters"), 0, types_);
+}
+
+// Where the schema takes no string, a literal of the wrong type is still nearer than its text.
+bool ParameterType::allows(std::string_view type) const {
+  return std::ranges::count(types_, type) > 0 || std::ranges::count(types_, "string") == 0;
+}
+
+Json ParameterType::read(std::string_view text) const {
+  std::optional<Json> value = read_literal(text);
+  if (!value || value->is_string()) return text;
+  const bool fits = allows(value->type_name()) || (value->is_number_integer() && allows("integer"));
+  return fits ? std::move(*value) : Json(text);
+}
+
+bool ParameterType::is_string(std::string_view beginning) const {
+  constexpr size_t kEnoughBytes = 256;
+  const std::string_view text = trim(beginning.substr(0, kEnoughBytes));
+  if (text.empty()) return false;
+  if (text.starts_with('{')) return !allows("object");
+  if (text.starts_with('[') || text.starts_with('(')) return !allows("array");
+  if (contains("-0123456789", text.substr(0, 1))) return !allows("number") && !allows("integer");
+  return text.size() > std::string_view("false").size();
 }
 
 }  // namespace nibble

@@ -17,7 +17,21 @@ std::string_view offered_name(const Json& tools, std::string_view name);
 
 bool has_parameters(const Json& tools, std::string_view name);
 bool has_parameter(const Json& tools, std::string_view name, const std::string& key);
-// A string is written raw and anything else as a literal, so "12" is a number only if the schema takes one.
-Json typed_value(std::string_view raw, const Json& tools, std::string_view name, const std::string& key);
+
+// Between tags, a string is written raw and anything else as a literal, so "12" is a number only if the schema takes
+// one.
+class ParameterType {
+ public:
+  ParameterType(const Json& tools, std::string_view name, const std::string& key);
+
+  Json read(std::string_view text) const;
+  // Whether a value that begins so is a string, however it goes on.
+  bool is_string(std::string_view beginning) const;
+
+ private:
+  bool allows(std::string_view type) const;
+
+  std::vector<std::string> types_;
+};
 
 }  // namespace nibble
