@@ -33,10 +33,33 @@ TEST(Repairs, KeepEverySystemMessage) {
   const Conversation three = chat(R"([{"role": "system", "content": "a"}, {"role": "developer", "content": "b"},
       {"role": "user", "content": "q"}, {"role": "system", "content": [{"type": "text", "text": "c"}]}])");
   EXPECT_EQ(each("{{ m.content }}").render(three), "[system:a][system:b][user:q][system:c]");
-  EXPECT_EQ(each("{{ m.content }}", "loop.first or m.role != 'system'").render(three), "[system:a\n\nb\n\nc][user:q]");
-  EXPECT_EQ(each("{{ m.content }}", "m.role != 'system'").render(three), "[user:a\n\nb\n\nc\n\nq]");
+  EXPECT_EQ(each("{{ m.content }}", "loop.first or m.role != 'system'").render(three), "[system:a\n\nb][user:q\n\nc]");
+  EXPECT_EQ(each("{{ m.content }}", "m.role != 'system'").render(three), "[user:a\n\nb\n\nq\n\nc]");
   EXPECT_EQ(each("{{ raise_exception('late') if m.role == 'system' and not loop.first else m.content }}").render(three),
-            "[system:a\n\nb\n\nc][user:q]");
+            "[system:a\n\nb][user:q\n\nc]");
+}
+
+TEST(Repairs, LeaveALateSystemMessageWhereTheCachedPromptEnds) {
+  const Conversation task = chat(R"([{"role": "system", "content": "s"}, {"role": "user", "content": "q"},
+      {"role": "system", "content": "1"}, {"role": "assistant", "content": "a"}, {"role": "tool", "content": "r"},
+      {"role": "developer", "content": "2"}, {"role": "assistant", "content": "b"}, {"role": "system", "content": "3"},
+      {"role": "user", "content": "on"}])");
+  const std::string joined = "[system:s][user:q\n\n1][assistant:a][tool:r\n\n2][assistant:b][user:3\n\non]";
+  const auto refuses = [](const std::string& condition) {
+    return each("{{ raise_exception('late') if m.role == 'system' and " + condition + " else m.content }}");
+  };
+  const auto gathers = [](const std::string& which) {
+    const std::string text = "messages | selectattr('role', 'eq', 'system') | map(attribute='content') | " + which;
+    return each("{{ m.content }}", "m.role != 'system'", "[system:{{ " + text + " }}]");
+  };
+  EXPECT_EQ(refuses("not loop.first").render(task), joined);
+  EXPECT_EQ(refuses("loop.index > 3").render(task), joined);
+  EXPECT_EQ(each("{{ m.content }}", "loop.first or m.role != 'system'").render(task), joined);
+  EXPECT_EQ(gathers("join").render(task), joined);
+  EXPECT_EQ(gathers("list | last").render(task), joined);
+  // Only a question cues the assistant.
+  EXPECT_EQ(each("{{ m.content }}{{ '>' if m.role == 'user' and loop.last }}").render(task),
+            joined.substr(0, joined.size() - 1) + ">]");
 }
 
 TEST(Repairs, KeepEveryPart) {

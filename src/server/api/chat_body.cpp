@@ -1,21 +1,13 @@
 #include "server/api/chat_body.h"
 
+#include "text/templates/messages.h"
+
 namespace nibble {
-namespace {
-
-void append(Json& field, std::string_view text) {
-  if (field.is_null()) field = "";
-  auto& all = field.get_ref<std::string&>();
-  if (!all.empty() && !text.empty()) all += "\n\n";
-  all += text;
-}
-
-}  // namespace
 
 std::string joined_text(const Json& content, const char* field, bool in_result) {
   if (content.is_string()) return content;
   if (!content.is_array() && !content.is_null()) refuse(field, "'{}' must be a string or a list of parts", field);
-  Json all = "";
+  std::string all;
   for (const Json& part : content) {
     const Fields fields(part, fmt::format("{}[].", field));
     const std::optional<std::string> text = fields.text(fields.has("refusal") ? "refusal" : "text");
@@ -23,7 +15,7 @@ std::string joined_text(const Json& content, const char* field, bool in_result) 
       refuse(field, "'{}' has a part of type {}, but this server takes text only", field,
              printable(to_json_text(fields.get("type")), 60));
     }
-    append(all, text ? *text : kUnseenMedia);
+    all = paragraphs(std::move(all), text ? std::string_view(*text) : kUnseenMedia);
   }
   return all;
 }
@@ -50,18 +42,18 @@ Json& ChatBody::turn_of(const char* role) {
   return messages.back();
 }
 
-void ChatBody::add_instruction(std::string_view text) {
-  if (text.empty()) return;
-  Json& messages = body_["messages"];
-  if (!messages.empty() && messages.back()["role"] == "assistant") return add_user_text(text);
-  append((messages.empty() ? turn_of("system") : messages.back())["content"], text);
+void ChatBody::add_paragraph(const char* role, const char* field, std::string_view text) {
+  auto& all = turn_of(role).emplace(field, "").first->get_ref<std::string&>();
+  all = paragraphs(std::move(all), text);
 }
 
-void ChatBody::add_user_text(std::string_view text) { append(turn_of("user")["content"], text); }
-void ChatBody::add_reasoning(std::string_view text) {
-  if (!text.empty()) append(turn_of("assistant")["reasoning"], text);
+void ChatBody::add_instruction(std::string_view text) {
+  if (!text.empty()) add_paragraph("system", "content", text);
 }
-void ChatBody::add_answer(std::string_view text) { append(turn_of("assistant")["content"], text); }
+
+void ChatBody::add_reasoning(std::string_view text) {
+  if (!text.empty()) add_paragraph("assistant", "reasoning", text);
+}
 
 void ChatBody::add_call(std::string_view id, std::string_view name, const Json& arguments) {
   turn_of("assistant")["tool_calls"].push_back(

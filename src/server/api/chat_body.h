@@ -27,13 +27,11 @@ class ChatBody {
   Json& operator[](const char* name) { return body_[name]; }
   Fields fields() const { return Fields(body_); }
 
-  // After the start, it joins the message before it. Templates forbid it there or move it, which spoils the prefix
-  // cache.
+  // These five fill one message of their role, until another role speaks.
   void add_instruction(std::string_view text);
-  void add_user_text(std::string_view text);
-  // These three fill one message of the assistant, until another role speaks.
+  void add_user_text(std::string_view text) { add_paragraph("user", "content", text); }
   void add_reasoning(std::string_view text);
-  void add_answer(std::string_view text);
+  void add_answer(std::string_view text) { add_paragraph("assistant", "content", text); }
   void add_call(std::string_view id, std::string_view name, const Json& arguments);
   void add_result(std::string_view id, std::string_view text);
 
@@ -43,6 +41,7 @@ class ChatBody {
 
  private:
   Json& turn_of(const char* role);
+  void add_paragraph(const char* role, const char* field, std::string_view text);
 
   Json body_;
 };

@@ -1,5 +1,6 @@
 #include "text/templates/chat_template.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/log/log.h"
@@ -7,6 +8,7 @@
 #include "base/utf8.h"
 #include "text/templates/customs.h"
 #include "text/templates/jinja.h"
+#include "text/templates/messages.h"
 #include "text/templates/omissions.h"
 #include "text/templates/repairs.h"
 #include "text/templates/typescript_tools.h"
@@ -94,6 +96,21 @@ std::string cut_at_continuation(std::string_view text) {
   return std::string(template_trims ? trim_right(text.substr(0, at)) : text.substr(0, at));
 }
 
+// Whether a system message after a question adds to the prompt in its place, and the assistant's cue still follows.
+bool shows_late_instruction(TryRender render) {
+  constexpr size_t kCueBytes = 8;
+  constexpr std::string_view kLate = "late0probe";
+  Conversation chat;
+  chat.messages = {{{"role", "system"}, {"content", "x"}}, {{"role", "user"}, {"content", kProbe}}};
+  const std::string before = render(chat).value_or("");
+  chat.messages.push_back({{"role", "system"}, {"content", kLate}});
+  const std::string after = render(chat).value_or("");
+  const size_t question = before.find(kProbe);
+  if (question == std::string::npos || after.find(kProbe) != question) return false;
+  const size_t cue = std::min(before.size() - question - kProbe.size(), kCueBytes);
+  return contains(after.substr(question), kLate) && after.ends_with(before.substr(before.size() - cue));
+}
+
 }  // namespace
 
 void Conversation::add_user_turn(std::string_view text) {
@@ -110,7 +127,7 @@ void Conversation::add_assistant_turn(const Reply& reply) {
 
 size_t Conversation::count_calls() const {
   size_t count = 0;
-  for (const Json& message : messages) count += message.contains("tool_calls") ? message["tool_calls"].size() : 0;
+  for (const Json& message : messages) count += nibble::count_calls(message);
   return count;
 }
 
@@ -144,6 +161,7 @@ ChatTemplate::ChatTemplate(std::string_view source, std::string_view tool_source
   if (const std::optional<Omissions> lost = find_omissions(chat, probe_in_form)) {
     coverage_ = lost->messages.empty() ? Coverage::whole : Coverage::selective;
   }
+  joins_late_instructions_ = !is_selective() && !shows_late_instruction(probe_in_form);
   chat.messages.insert(chat.messages.begin(), Json());
   for (const std::string_view field : {"functions", "tools"}) {
     chat.messages[0] = {{"role", "system"}, {"content", "x"}, {field, kProbe}};
@@ -274,6 +292,7 @@ std::string ChatTemplate::render(Conversation conversation, const std::function<
     fail("'messages' must be a list of at least one message");
   }
   for (Json& message : conversation.messages) normalize_message(message);
+  if (joins_late_instructions_) join_late_instructions(conversation.messages);
   if (customs_.sorted_tools) sort_keys(conversation.tools);
   if (customs_.numbered_call_ids) number_calls(conversation.messages);
   if (customs_.calls_as_metadata) write_calls_as_metadata(conversation.messages);

@@ -87,7 +87,8 @@ class ChatTemplate {
   Customs customs_;
   std::map<std::string, ContentForms> forms_by_role_;
   Coverage coverage_ = Coverage::unknown;
-  std::string_view system_tools_field_;  // of a system message, if the template reads tools there: Phi-4's, Olmo 3's
+  bool joins_late_instructions_ = false;  // the template would refuse, drop or move them
+  std::string_view system_tools_field_;   // of a system message, if the template reads tools there: Phi-4's, Olmo 3's
 };
 
 }  // namespace nibble

@@ -7,8 +7,8 @@
 
 #include "text/reply/calls/call_syntax.h"
 #include "text/request_error.h"
+#include "text/templates/messages.h"
 #include "text/templates/python_text.h"
-#include "text/templates/repairs.h"
 
 namespace nibble {
 namespace {

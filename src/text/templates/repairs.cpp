@@ -8,17 +8,21 @@
 
 #include "base/strings.h"
 #include "text/request_error.h"
+#include "text/templates/messages.h"
 #include "text/templates/python_text.h"
 
 namespace nibble {
 namespace {
 
-bool is_instruction(const Json& message) { return message["role"] == "system" || message["role"] == "developer"; }
 bool is_result(const Json& message) { return message["role"] == "tool" || message["role"] == "function"; }
-size_t count_calls(const Json& message) { return message.contains("tool_calls") ? message["tool_calls"].size() : 0; }
 
-std::string paragraphs(const std::string& first, const std::string& second) {
-  return first + (first.empty() || second.empty() ? "" : "\n\n") + second;
+// Content keeps its form, which may be the only one that the template reads.
+void add_paragraph(Json& message, std::string_view text) {
+  Json& content = message["content"];
+  if (content.is_null()) content = "";
+  if (content.is_array() && content.empty()) content.push_back({{"type", "text"}, {"text", ""}});
+  auto& last = (content.is_array() ? content.back()["text"] : content).get_ref<std::string&>();
+  last = paragraphs(std::move(last), text);
 }
 
 void prepend_to_first_question(Json& messages, const std::string& text) {
@@ -42,7 +46,7 @@ std::string take_lost_instructions(Json& messages, const Omissions& omissions) {
   Json kept = Json::array();
   for (size_t i = 0; i < messages.size(); ++i) {
     if (omissions.messages.contains(i) && is_instruction(messages[i])) {
-      text.append(text.empty() ? "" : "\n\n").append(text_of(messages[i]));
+      text = paragraphs(std::move(text), text_of(messages[i]));
     } else {
       kept.push_back(std::move(messages[i]));
     }
@@ -107,20 +111,14 @@ bool spell_out_arguments(Json& messages) {
 }
 
 // For templates that allow only one system message, at the start.
-bool gather_instructions(Json& messages) {
+bool keep_one_instruction(Json& messages) {
   if (std::none_of(std::next(messages.begin()), messages.end(), is_instruction)) return false;
-  Json gathered = Json::array({*std::ranges::find_if(messages, is_instruction)});
-  std::string text;
-  for (Json& message : messages) {
-    if (is_instruction(message)) {
-      text = paragraphs(text, text_of(message));
-    } else {
-      gathered.push_back(std::move(message));
-    }
-  }
-  Json& content = gathered[0]["content"];
-  content = content.is_array() ? Json::array({Json{{"type", "text"}, {"text", text}}}) : Json(text);
-  messages = std::move(gathered);
+  join_late_instructions(messages);
+  const auto first_turn = std::ranges::find_if_not(messages, is_instruction);
+  if (first_turn == messages.begin()) return true;
+  for (auto other = std::next(messages.begin()); other != first_turn; ++other)
+    add_paragraph(messages[0], text_of(*other));
+  messages.erase(std::next(messages.begin()), first_turn);
   return true;
 }
 
@@ -202,14 +200,24 @@ std::string signature(const Json& function) {
 
 }  // namespace
 
-std::string text_of(const Json& message) {
-  std::string text;
-  const Json& content = message["content"];
-  for (const Json& part : content) {
-    text.append(&part == &content.front() ? "" : "\n")
-        .append((part.is_object() ? part["text"] : part).get_ref<const std::string&>());
+void join_late_instructions(Json& messages) {
+  Json joined = Json::array();
+  bool begun = false;
+  bool after_instruction = false;
+  for (Json& message : messages) {
+    const bool late = begun && is_instruction(message);
+    begun = begun || !is_instruction(message);
+    // Some templates insist that the user and the assistant take turns.
+    const bool same_turn = after_instruction && message["role"] == "user" && joined.back()["role"] == "user";
+    if (same_turn || (late && joined.back()["role"] != "assistant")) {
+      add_paragraph(joined.back(), text_of(message));
+    } else if (!late || !text_of(message).empty()) {
+      if (late) message["role"] = "user";
+      joined.push_back(std::move(message));
+    }
+    after_instruction = late;
   }
-  return text;
+  messages = std::move(joined);
 }
 
 void restore_messages(Conversation& conversation, Omissions omissions, const CallForm& form, bool brief,
@@ -293,7 +301,7 @@ std::vector<std::string_view> other_efforts(const Json& effort) {
 }
 
 std::span<const MessageRewrite> message_rewrites() {
-  static constexpr std::array<MessageRewrite, 4> kRewrites = {gather_instructions, separate_calls, shorten_call_ids,
+  static constexpr std::array<MessageRewrite, 4> kRewrites = {keep_one_instruction, separate_calls, shorten_call_ids,
                                                               spell_out_arguments};
   return kRewrites;
 }

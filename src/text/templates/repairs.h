@@ -10,8 +10,9 @@
 // Other ways to say the same, for a template that drops or refuses something. All take normalized messages.
 namespace nibble {
 
-// Of a message, with a line end between its parts.
-std::string text_of(const Json& message);
+// A system message after the start joins the message before it, or after the assistant's becomes the user's. At the
+// front it would change the whole prompt, and none of that would be in the prefix cache.
+void join_late_instructions(Json& messages);
 
 // Rearranges messages until the template shows them all, or throws. Calls that it has no way to show become text in
 // `form`, or are left out if `brief`.
