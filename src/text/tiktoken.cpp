@@ -1,7 +1,8 @@
 #include "text/tiktoken.h"
 
+#include <openssl/evp.h>
+
 #include <charconv>
-#include <cstdint>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <unordered_set>
@@ -32,19 +33,14 @@ constexpr std::string_view kWords =
 using TokenSet = std::unordered_set<std::string_view>;
 
 std::optional<std::string> from_base64(std::string_view text) {
-  constexpr std::string_view kDigits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-  std::string bytes;
-  uint32_t bits = 0;
-  int held = 0;
-  for (const char letter : text.substr(0, text.find_last_not_of('=') + 1)) {
-    const size_t digit = kDigits.find(letter);
-    if (digit == std::string_view::npos) return std::nullopt;
-    bits = bits << 6 | static_cast<uint32_t>(digit);
-    held += 6;
-    if (held < 8) continue;
-    held -= 8;
-    bytes += static_cast<char>(bits >> held);
-  }
+  const size_t padding = text.size() - (text.find_last_not_of('=') + 1);
+  if (text.size() > 2 * kMaxTokenBytes || text.find('=') < text.size() - padding) return std::nullopt;
+  std::string bytes(text.size(), '\0');
+  // Its count includes a byte for each '='.
+  const int size = EVP_DecodeBlock(reinterpret_cast<unsigned char*>(bytes.data()),
+                                   reinterpret_cast<const unsigned char*>(text.data()), static_cast<int>(text.size()));
+  if (size <= 0 || padding > 2) return std::nullopt;
+  bytes.resize(size - padding);
   return bytes;
 }
 

@@ -68,6 +68,7 @@ TEST(Tiktoken, SaysWhatIsWrongWithItsFiles) {
     return fails_with([&] { ChatModel(folder.path()).tokenizer(); }, {"tiktoken.model", cause});
   };
   EXPECT_TRUE(refused(ranks + "a?b 401\n", config, "'a?b 401'"));
+  EXPECT_TRUE(refused(ranks + "e=p6 401\n", config, "'e=p6 401'"));
   EXPECT_TRUE(refused(ranks + "YWJj\n", config, "its rank"));
   EXPECT_TRUE(refused(ranks + "enp6 7\n", config, "7 twice"));
   EXPECT_TRUE(refused(ranks + "enp6 9999\n", config, "9999"));
