@@ -99,6 +99,141 @@ def test_why_a_message_stops(agent, stream):
     assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", "weather")
 
 
+FILE = {"path": "a.py", "text": "".join(f'print("é {n}")\n' for n in range(20))}
+WRITE = {"name": "write", "parameters": {"type": "object"}}
+
+
+@pytest.fixture(scope="module")
+def writer(tmp_path_factory):
+    with Server(write_agent_model(tmp_path_factory.mktemp("writer"), "write", FILE)) as server:
+        yield server
+
+
+def write_through_chat(server, limit):
+    fields = {"tools": [{"type": "function", "function": WRITE}], "max_tokens": limit}
+    whole = server.chat(**fields).choices[0]
+    choices = [chunk.choices[0] for chunk in server.chat(stream=True, **fields)]
+    pieces = [call.function.arguments for choice in choices for call in choice.delta.tool_calls or []]
+    assert "".join(pieces) == whole.message.tool_calls[0].function.arguments
+    assert choices[-1].finish_reason == whole.finish_reason
+    return pieces, whole.finish_reason
+
+
+def write_through_responses(server, limit):
+    fields = {"input": "Go", "tools": [{"type": "function"} | WRITE], "max_output_tokens": limit}
+    whole, streamed = (respond(server, stream, **fields).output[-1] for stream in (False, True))
+    assert (whole.arguments, whole.status) == (streamed.arguments, streamed.status)
+    events = server.client.responses.create(model="m", stream=True, **fields)
+    return [event.delta for event in events if event.type == "response.function_call_arguments.delta"], whole.status
+
+
+def write_through_messages(server, limit):
+    fields = {"messages": QUESTION, "tools": [{"name": "write", "input_schema": {}}], "max_tokens": limit}
+    whole = send_message(server, False, **fields)
+    with claude(server).messages.stream(model="m", **fields) as events:
+        pieces = [event.partial_json for event in events if event.type == "input_json"]
+        streamed = events.get_final_message()
+    assert (whole.content[-1].input, whole.stop_reason) == (streamed.content[-1].input, streamed.stop_reason)
+    return pieces, whole.stop_reason
+
+
+@pytest.mark.parametrize(
+    ("write", "ends"),
+    [
+        (write_through_chat, ("tool_calls", "length")),
+        (write_through_responses, ("completed", "incomplete")),
+        (write_through_messages, ("tool_use", "max_tokens")),
+    ],
+)
+def test_arguments_stream_while_they_are_written(writer, write, ends):
+    pieces, end = write(writer, 1000)
+    cut, cut_end = write(writer, 35)
+    assert (json.loads("".join(pieces)), end, cut_end) == (FILE, *ends)
+    assert len(pieces) > len(cut) > 10
+    assert "".join(pieces).startswith("".join(cut))
+
+
+def test_a_custom_tools_input_streams_too(tmp_path):
+    fields = {"input": "Go", "tools": [{"type": "custom", "name": "patch"}]}
+    with Server(write_agent_model(tmp_path, "patch", {"input": FILE["text"]})) as server:
+        events = server.client.responses.create(model="m", stream=True, **fields)
+        pieces = [event.delta for event in events if event.type == "response.custom_tool_call_input.delta"]
+        cut = respond(server, True, max_output_tokens=35, **fields).output[-1]
+    assert "".join(pieces) == FILE["text"] and len(pieces) > 10
+    assert cut.status == "incomplete" and cut.input.startswith("print") and FILE["text"].startswith(cut.input)
+
+
+@pytest.mark.parametrize(("arguments", "text"), [({"n": 1, "input": "a"}, "a"), ({"patch": "a"}, '{"patch": "a"}')])
+def test_a_custom_tool_that_is_called_with_other_arguments(tmp_path, arguments, text):
+    with Server(write_agent_model(tmp_path, "patch", arguments)) as server:
+        assert respond(server, True, input="Go", tools=[{"type": "custom", "name": "patch"}]).output[-1].input == text
+
+
+def test_a_chats_next_turn_is_cached_despite_a_new_system_message(tmp_path):
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
+    history = [{"role": "system", "content": "Help."}, {"role": "user", "content": RULES}]
+    with Server(write_agent_model(tmp_path, "weather", {"city": "Oslo"}), "--enable-prompt-tokens-details") as server:
+        first = server.chat(history, tools=tools).choices[0].message
+        result = {"role": "tool", "tool_call_id": first.tool_calls[0].id, "content": "Dry."}
+        second = server.chat([*history, first, result, {"role": "system", "content": "Hurry."}], tools=tools)
+    assert second.choices[0].message.content == "All done."
+    assert second.usage.prompt_tokens_details.cached_tokens >= 0.9 * second.usage.prompt_tokens
+
+
+def prompt_size(server, *messages, **fields):
+    return claude(server).messages.count_tokens(model="m", messages=[*QUESTION, *messages], **fields).input_tokens
+
+
+def test_blocks_that_hold_text_are_read_and_those_of_hosted_tools_are_skipped(agent):
+    def size(role, *blocks):
+        return prompt_size(agent, {"role": role, "content": list(blocks)})
+
+    def result(block):
+        return {"type": "tool_result", "tool_use_id": "a", "content": [block]}
+
+    text = {"type": "text", "text": "Title\n\nplace\n\nWords."}
+    for block in [
+        {"type": "search_result", "title": "Title", "source": "place", "content": [{"type": "text", "text": "Words."}]},
+        {"type": "document", "title": "Title", "source": {"type": "text", "data": "place\n\nWords."}},
+        {"type": "document", "source": {"type": "content", "content": [text]}},
+    ]:
+        assert (size("user", block), size("user", result(block))) == (size("user", text), size("user", result(text)))
+    hosted = [{"type": "server_tool_use", "id": "a", "name": "web_search"}, {"type": "web_search_tool_result"}]
+    assert size("assistant", *hosted, text) == size("assistant", text)
+
+
+def test_a_system_message_may_add_and_remove_tools(agent):
+    def change(kind, tool):
+        return {"role": "system", "content": [{"type": kind, "tool": tool}]}
+
+    search = {"name": "search", "input_schema": {"type": "object"}}
+    tools = [search, ANTHROPIC_WEATHER | {"defer_loading": True}]
+    reference = {"type": "tool_reference", "name": "weather"}
+    defined = change("tool_addition", {"type": "tool_definition", "definition": ANTHROPIC_WEATHER})
+    added = prompt_size(agent, change("tool_addition", reference), tools=tools)
+    assert added == prompt_size(agent, defined, tools=[search])
+    assert added > prompt_size(agent, change("tool_removal", reference), tools=tools) > prompt_size(agent, tools=tools)
+
+
+@pytest.mark.parametrize("others", [[], [{"name": "search", "input_schema": CITY, "strict": True}]])
+def test_a_tool_is_not_deferred_if_it_could_then_not_be_called(agent, others):
+    tools = [*others, ANTHROPIC_WEATHER | {"defer_loading": True}]
+    assert send_message(agent, False, messages=QUESTION, tools=tools).content[-1].name == "weather"
+
+
+def test_a_responses_tools_may_be_added_by_an_item_or_narrowed(agent):
+    def ask(items=(), **fields):
+        response = respond(agent, False, input=[*items, *QUESTION], **fields)
+        return response.output[-1].type, response.usage.input_tokens
+
+    plain = ask(tools=[WEATHER])
+    added = {"type": "additional_tools", "role": "developer", "tools": [WEATHER]}
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "weather"}]}
+    assert plain[0] == "function_call"
+    assert plain == ask([added]) == ask([added], tools=[WEATHER])
+    assert plain == ask(tools=[WEATHER, WEATHER | {"name": "tides"}], tool_choice=choice)
+
+
 def test_a_deferred_tool_is_shown_where_it_was_found(agent):
     search = {"name": "search", "input_schema": {"type": "object"}}
     tools = [ANTHROPIC_WEATHER | {"defer_loading": True}, search]
@@ -289,6 +424,8 @@ def test_a_wrong_value_anywhere_is_no_fault_of_the_server(agent, path):
                     ],
                 },
                 {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": found}]},
+                {"role": "user", "content": [{"type": "document", "source": {"type": "text", "data": "d"}}]},
+                {"role": "system", "content": [{"type": "tool_addition", "tool": {"definition": {"name": "g"}}}]},
             ],
             "tools": [dict(ANTHROPIC_WEATHER, input_schema={"type": "object"})],
             "tool_choice": {"type": "auto"},
@@ -310,7 +447,7 @@ def test_a_wrong_value_anywhere_is_no_fault_of_the_server(agent, path):
                     "tools": [{"type": "custom", "name": "c", "format": {"definition": "g"}}],
                 }
             ],
-            "tool_choice": "auto",
+            "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"namespace": "n", "name": "c"}]},
             "text": {"format": {"type": "text"}},
             "max_output_tokens": 1,
         },

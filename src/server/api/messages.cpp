@@ -4,6 +4,7 @@
 #include "server/api/chat_body.h"
 #include "server/api/openai_request.h"
 #include "server/api/routes.h"
+#include "text/templates/messages.h"
 
 // Anthropic's Messages API.
 namespace nibble {
@@ -11,53 +12,14 @@ namespace {
 
 using Kind = ReplyEvent::Kind;
 
-// Claude Code's first block changes with the user's prompt, and would spoil the prefix cache.
-std::string system_text(Json blocks, const char* field) {
-  if (blocks.is_array()) {
-    std::erase_if(blocks.get_ref<Json::array_t&>(), [](const Json& block) {
-      return Fields(block, "system[].").text("text").value_or("").starts_with("x-anthropic-billing-header:");
-    });
+Json read_tool(const Json& entry) {
+  const Fields tool(entry, "tools[].");
+  if (const std::string kind = tool.text("type").value_or("custom"); kind != "custom") {
+    refuse("tools", "this server has no tool of the type '{}'", printable(kind, 60));
   }
-  return joined_text(blocks, field);
-}
-
-// A tool that is loaded later is shown where it was found, as a change to the list would spoil the prefix cache.
-std::string result_text(Json content, const Json& tools) {
-  for (Json& block : content) {
-    if (!content.is_array() || Fields(block, "content[].").get("type") != "tool_reference") continue;
-    const auto tool =
-        std::ranges::find_if(tools, [&](const Json& other) { return Fields(other).get("name") == block["tool_name"]; });
-    const Fields found(tool == tools.end() ? block : *tool);
-    const Json shown = {{"name", block["tool_name"]},
-                        {"description", found.get("description")},
-                        {"parameters", found.get("input_schema")}};
-    block = {{"text", "You can now call this function: " + to_json_text(shown)}};
-  }
-  return joined_text(content, "content", true);
-}
-
-void read_message(const Fields& message, const Json& tools, ChatBody& chat) {
-  const Json& role = message.get("role");
-  if (role == "system") return chat.add_instruction(system_text(message.get("content"), "content"));
-  if (role != "user" && role != "assistant") message.refuse_value("role", "user, assistant or system");
-  const auto add_text = [&](const Json& content) {
-    const std::string text = joined_text(content, "content");
-    role == "user" ? chat.add_user_text(text) : chat.add_answer(text);
-  };
-  if (!message.get("content").is_array()) return add_text(message.get("content"));
-  for (const Json& part : message.get("content")) {
-    const Fields block(part, "content[].");
-    const Json& type = block.get("type");
-    if (type == "thinking") {
-      chat.add_reasoning(block.text("thinking").value_or(""));
-    } else if (type == "tool_use") {
-      chat.add_call(block.text("id").value_or(""), block.text("name").value_or(""), block.object("input"));
-    } else if (type == "tool_result") {
-      chat.add_result(block.text("tool_use_id").value_or(""), result_text(block.get("content"), tools));
-    } else if (type != "redacted_thinking") {
-      add_text(Json::array({part}));
-    }
-  }
+  const std::string name = tool.text("name").value_or("");
+  if (name.empty()) tool.refuse_value("name", "the tool's name");
+  return function_tool(name, tool.get("description"), tool.object("input_schema"), tool.flag("strict", false));
 }
 
 // Gives the tools that are left out of the prompt.
@@ -72,24 +34,106 @@ Json read_tools(const Fields& fields, ChatBody& chat) {
     choice.refuse_value("type", "auto, any, tool or none");
   }
   chat["parallel_tool_calls"] = !choice.flag("disable_parallel_tool_use", false);
+
+  const Json& tools = fields.list("tools");
+  const auto is_strict = [](const Json& tool) { return Fields(tool, "tools[].").flag("strict", false); };
+  const auto is_deferred = [](const Json& tool) { return Fields(tool, "tools[].").flag("defer_loading", false); };
+  // A grammar allows only the tools in the prompt, and without any there, no call is looked for.
+  const bool defers = type == "auto" && !fields.inner("output_config").has("format") &&
+                      std::ranges::none_of(tools, is_strict) && !std::ranges::all_of(tools, is_deferred);
   Json deferred;
-  for (const Json& entry : fields.list("tools")) {
-    const Fields tool(entry, "tools[].");
-    if (const std::string kind = tool.text("type").value_or("custom"); kind != "custom") {
-      refuse("tools", "this server has no tool of the type '{}'", printable(kind, 60));
-    }
-    const std::string name = tool.text("name").value_or("");
-    if (name.empty()) tool.refuse_value("name", "the tool's name");
-    const bool strict = tool.flag("strict", false);
-    Json function = function_tool(name, tool.get("description"), tool.object("input_schema"), strict);
-    if (type == "auto" && tool.flag("defer_loading", false) && !strict) {
-      deferred.push_back(std::move(function));
+  for (const Json& tool : tools) {
+    if (defers && is_deferred(tool)) {
+      deferred.push_back(read_tool(tool));
     } else {
-      chat.add_tool(std::move(function));
+      chat.add_tool(read_tool(tool));
     }
   }
   return deferred;
 }
+
+// Restates messages of blocks as a chat's. A tool that comes or goes later is named where it does, as a change to the
+// list would spoil the prefix cache.
+class MessageReader {
+ public:
+  // `deferred` gains the tools that messages define.
+  MessageReader(ChatBody& chat, Json& deferred) : chat_(chat), deferred_(deferred) {}
+
+  void read_system(const Json& content, const char* field) {
+    Json blocks = content;
+    // Claude Code's first block changes with the user's prompt.
+    if (blocks.is_array()) {
+      std::erase_if(blocks.get_ref<Json::array_t&>(), [](const Json& block) {
+        return Fields(block, "system[].").text("text").value_or("").starts_with("x-anthropic-billing-header:");
+      });
+    }
+    chat_.add_instruction(text_of(std::move(blocks), field));
+  }
+
+  void read(const Fields& message) {
+    const Json& role = message.get("role");
+    if (role == "system") return read_system(message.get("content"), "content");
+    if (role != "user" && role != "assistant") message.refuse_value("role", "user, assistant or system");
+    const auto add_text = [&](Json content) {
+      const std::string text = text_of(std::move(content), "content");
+      role == "user" ? chat_.add_user_text(text) : chat_.add_answer(text);
+    };
+    if (!message.get("content").is_array()) return add_text(message.get("content"));
+    for (const Json& part : message.get("content")) {
+      const Fields block(part, "content[].");
+      const std::string type = block.text("type").value_or("");
+      const bool is_hosted = type == "server_tool_use" || type == "mcp_tool_use" || type.ends_with("_tool_result");
+      if (type == "thinking") {
+        chat_.add_reasoning(block.text("thinking").value_or(""));
+      } else if (type == "tool_use") {
+        chat_.add_call(block.text("id").value_or(""), block.text("name").value_or(""), block.object("input"));
+      } else if (type == "tool_result") {
+        chat_.add_result(block.text("tool_use_id").value_or(""), text_of(block.get("content"), "content", true));
+      } else if (type != "redacted_thinking" && !is_hosted) {
+        add_text(Json::array({part}));
+      }
+    }
+  }
+
+ private:
+  std::string text_of(Json content, const char* field, bool in_result = false) {
+    if (!content.is_array()) return joined_text(content, field);
+    for (Json& block : content) {
+      if (const auto text = restate(Fields(block, "content[]."), in_result)) block = {{"text", *text}};
+    }
+    return joined_text(content, field, in_result);
+  }
+
+  // The text of a block that has some, but not in "text".
+  std::optional<std::string> restate(const Fields& block, bool in_result) {
+    const Json& type = block.get("type");
+    if (type == "tool_reference") return offer(block.get("tool_name"));
+    if (type == "tool_addition" && block.inner("tool").has("definition")) {
+      deferred_.push_back(read_tool(block.inner("tool").object("definition")));
+      return offer(deferred_.back()["function"]["name"]);
+    }
+    if (type == "tool_addition") return offer(block.inner("tool").get("name"));
+    if (type == "tool_removal") return "You can no longer call " + to_json_text(block.inner("tool").get("name"));
+    if (type != "search_result" && type != "document") return std::nullopt;
+    const std::string title = block.text("title").value_or("");
+    if (type == "search_result") {
+      return paragraphs(paragraphs(title, block.text("source").value_or("")),
+                        joined_text(block.get("content"), "content", in_result));
+    }
+    const Fields source = block.inner("source");
+    if (source.get("type") != "text" && source.get("type") != "content") return std::nullopt;
+    return paragraphs(title, joined_text(source.get(source.has("data") ? "data" : "content"), "content", in_result));
+  }
+
+  // The prompt's list already shows a tool that is not deferred.
+  std::string offer(const Json& name) const {
+    const auto tool = std::ranges::find_if(deferred_, [&](const Json& one) { return one["function"]["name"] == name; });
+    return "You can now call this function: " + to_json_text(tool == deferred_.end() ? name : (*tool)["function"]);
+  }
+
+  ChatBody& chat_;
+  Json& deferred_;
+};
 
 struct MessagesRequest {
   GenerationRequest generation;
@@ -99,11 +143,10 @@ struct MessagesRequest {
 MessagesRequest read_request(const ApiContext& api, const Fields& fields) {
   ChatBody chat(fields);
   Json deferred = read_tools(fields, chat);
-  chat.add_instruction(system_text(fields.get("system"), "system"));
+  MessageReader reader(chat, deferred);
+  reader.read_system(fields.get("system"), "system");
   if (fields.list("messages").empty()) fields.refuse_value("messages", "a list of at least one message");
-  for (const Json& message : fields.list("messages")) {
-    read_message(Fields(message, "messages[]."), fields.list("tools"), chat);
-  }
+  for (const Json& message : fields.list("messages")) reader.read(Fields(message, "messages[]."));
   if (!chat["messages"].empty()) {
     const Fields last(chat["messages"].back());
     const bool continues = last.get("role") == "assistant" && is_given(last, "content") && !last.has("tool_calls");
@@ -126,6 +169,17 @@ MessagesRequest read_request(const ApiContext& api, const Fields& fields) {
   return request;
 }
 
+// A block's input is an object, so of arguments that break off it has those that were finished.
+std::string whole_members(const std::string& arguments) {
+  JsonScanner scanner;
+  size_t last_comma = 1;
+  for (size_t at = 0; at < arguments.size(); ++at) {
+    if (scanner.is_outside_string(arguments[at]) && arguments[at] == ',' && scanner.depth() == 1) last_comma = at;
+  }
+  if (scanner.depth() == 0) return arguments;
+  return Json::accept(arguments + "}") ? arguments + "}" : arguments.substr(0, last_comma) + "}";
+}
+
 class MessageWriter final : public ResponseWriter {
  public:
   MessageWriter(const Job& job, std::string model)
@@ -140,7 +194,7 @@ class MessageWriter final : public ResponseWriter {
     for (const ReplyEvent& event : choices.front().reply.events) {
       if (event.kind != Kind::arguments) {
         blocks.push_back(start_block(event, event.text));
-      } else if (Json input = Json::parse(event.text, nullptr, false); input.is_object()) {
+      } else if (Json input = Json::parse(whole_members(event.text), nullptr, false); input.is_object()) {
         blocks.back()["input"] = std::move(input);
       }
     }

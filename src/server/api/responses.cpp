@@ -1,11 +1,13 @@
 #include <ctime>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "server/api/chat_body.h"
 #include "server/api/openai_request.h"
 #include "server/api/routes.h"
 #include "server/request_memory.h"
+#include "text/reply/calls/literal_reader.h"
 
 // OpenAI's Responses API.
 namespace nibble {
@@ -38,7 +40,7 @@ void read_tools(const Json& tools, const std::string& space, ChatBody& chat, Too
       read_tools(tool.list("tools"), name.shown(), chat, names);
       continue;
     }
-    names[name.shown()] = name;
+    if (!names.emplace(name.shown(), name).second) continue;
     Json input = {{"type", "string"}};
     if (const auto grammar = tool.inner("format").text("definition")) {
       input["description"] = "It follows this grammar:\n" + *grammar;
@@ -50,7 +52,7 @@ void read_tools(const Json& tools, const std::string& space, ChatBody& chat, Too
   }
 }
 
-void read_item(const Fields& item, ChatBody& chat) {
+void read_item(const Fields& item, ChatBody& chat, ToolNames& names) {
   const std::string type = item.text("type").value_or("message");
   const std::string call_id = item.text("call_id").value_or("");
   if (type == "reasoning") {
@@ -61,6 +63,8 @@ void read_item(const Fields& item, ChatBody& chat) {
   if (type == "function_call_output" || type == "custom_tool_call_output") {
     return chat.add_result(call_id, joined_text(item.get("output"), "output", true));
   }
+  if (type == "additional_tools" || type == "tool_search_output")
+    return read_tools(item.list("tools"), "", chat, names);
   if (type == "item_reference") {
     refuse("input", "'item_reference' is not supported. Send the item, or 'previous_response_id'");
   }
@@ -73,9 +77,20 @@ void read_item(const Fields& item, ChatBody& chat) {
   chat.add_instruction(text);
 }
 
+void keep_allowed_tools(const Fields& choice, ChatBody& chat) {
+  std::set<Json> allowed;
+  for (const Json& tool : choice.list("tools")) allowed.emplace(name_of(Fields(tool, "tool_choice.tools[].")).shown());
+  for (Json& tool : std::exchange(chat["tools"], {})) {
+    if (allowed.contains(tool["function"]["name"])) chat.add_tool(std::move(tool));
+  }
+  chat["tool_choice"] = choice.text("mode").value_or("auto");
+}
+
 void read_output_rules(const Fields& fields, ChatBody& chat) {
   const Json& choice = fields.get("tool_choice");
-  if (choice.is_object()) {
+  if (Fields(choice).get("type") == "allowed_tools") {
+    keep_allowed_tools(fields.inner("tool_choice"), chat);
+  } else if (choice.is_object()) {
     const ToolName name = name_of(fields.inner("tool_choice"));
     if (name.name.empty()) fields.refuse_value("tool_choice", "auto, none, required, or a function by its name");
     chat.choose_tool(name.shown());
@@ -119,6 +134,35 @@ Json error_object(const HttpError& error) {
           {"param", error.field().empty() ? Json() : Json(error.field())},
           {"code", code}};
 }
+
+// Finds a custom tool's input in its arguments, {"input": "..."}, as they come.
+class CustomInput {
+ public:
+  // What the input has gained.
+  std::string push(std::string_view more) {
+    arguments_ += more;
+    Cursor in(arguments_, TextEnd::more_may_come, position_);
+    if (position_ == 0 && !(in.take("{") && in.take(R"("input")") && in.take(":") && in.take("\""))) return "";
+    std::string text;
+    for (position_ = in.position();; position_ = in.position()) {
+      std::string piece;
+      if (take_string_piece(in, "\"", piece) != Reading::unfinished || in.starved()) return text;
+      text += piece;
+    }
+  }
+
+  // The input of arguments that began in another way. Where they have none, they are the input.
+  std::string finish() const {
+    if (position_ > 0) return "";
+    const Json arguments = Json::parse(arguments_, nullptr, false);
+    return arguments.contains("input") && arguments["input"].is_string() ? arguments["input"].get<std::string>()
+                                                                         : arguments_;
+  }
+
+ private:
+  std::string arguments_;
+  size_t position_ = 0;
+};
 
 class ItemWriter final : public ResponseWriter {
  public:
@@ -170,9 +214,7 @@ class ItemWriter final : public ResponseWriter {
   std::string events(size_t /*choice*/, const ChoiceOutput& output, const Usage& /*usage*/) override {
     for (const ReplyEvent& event : output.reply.events) {
       if (begins_part(event, open_)) open_item(event);
-      if (event.kind == Kind::call) continue;
-      text_ += event.text;
-      if (!custom()) emit_text("delta", "delta", event.text);
+      if (event.kind != Kind::call) add_text(custom_ ? custom_->push(event.text) : event.text);
     }
     cut_short_ = output.reply.end && output.reply.end->reason == FinishReason::length;
     return std::exchange(events_, {});
@@ -204,8 +246,6 @@ class ItemWriter final : public ResponseWriter {
   }
 
  private:
-  bool custom() const { return item_["type"] == "custom_tool_call"; }
-
   void emit(std::string_view type, const Json& fields) {
     if (!stream_) return;
     Json event = {{"type", fmt::format("response.{}", type)}, {"sequence_number", sequence_number_++}};
@@ -223,12 +263,17 @@ class ItemWriter final : public ResponseWriter {
   void emit_text(std::string_view stage, const char* field, std::string_view text) {
     const char* stem = open_ == Kind::reasoning ? "reasoning_text"
                        : open_ == Kind::content ? "output_text"
-                       : custom()               ? "custom_tool_call_input"
+                       : custom_                ? "custom_tool_call_input"
                                                 : "function_call_arguments";
     Json fields = {{field, text}};
     if (open_ == Kind::content) fields["logprobs"] = Json::array();
     if (open_ == Kind::call) fields["name"] = item_["name"];
     emit_in_item(fmt::format("{}.{}", stem, stage), std::move(fields));
+  }
+
+  void add_text(const std::string& text) {
+    text_ += text;
+    if (!text.empty()) emit_text("delta", "delta", text);
   }
 
   Json part() const {
@@ -252,6 +297,7 @@ class ItemWriter final : public ResponseWriter {
                {"name", tool.name},
                {tool.custom ? "input" : "arguments", ""}};
       if (!tool.space.empty()) item_["namespace"] = tool.space;
+      if (tool.custom) custom_.emplace();
     }
     item_["status"] = "in_progress";
     emit_in_item("output_item.added", {{"item", item_}});
@@ -260,12 +306,8 @@ class ItemWriter final : public ResponseWriter {
 
   void close_item(const char* status) {
     if (!open_) return;
-    if (custom()) {
-      const Json arguments = Json::parse(text_, nullptr, false);
-      if (arguments.contains("input") && arguments["input"].is_string()) text_ = arguments["input"];
-      emit_text("delta", "delta", text_);
-    }
-    const char* field = open_ != Kind::call ? "text" : custom() ? "input" : "arguments";
+    if (custom_) add_text(custom_->finish());
+    const char* field = open_ != Kind::call ? "text" : custom_ ? "input" : "arguments";
     emit_text("done", field, text_);
     if (open_ == Kind::call) {
       item_[field] = text_;
@@ -277,6 +319,7 @@ class ItemWriter final : public ResponseWriter {
     emit_in_item("output_item.done", {{"item", item_}});
     response_["output"].push_back(std::move(item_));
     text_.clear();
+    custom_.reset();
     open_.reset();
   }
 
@@ -290,6 +333,7 @@ class ItemWriter final : public ResponseWriter {
   std::optional<Kind> open_;
   Json item_;
   std::string text_;  // of the open item
+  std::optional<CustomInput> custom_;
   std::string events_;
   int64_t sequence_number_ = 0;
   size_t calls_ = 0;
@@ -311,7 +355,7 @@ Job responses(const ApiContext& api, const HttpRequest& /*http*/, const Fields& 
   ToolNames tools;
   read_tools(fields.list("tools"), "", chat, tools);
   chat.add_instruction(fields.text("instructions").value_or(""));
-  for (const Json& item : items) read_item(Fields(item, "input[]."), chat);
+  for (const Json& item : items) read_item(Fields(item, "input[]."), chat, tools);
   read_output_rules(fields, chat);
   GenerationRequest request = read_chat(api, chat.fields());
   request.max_tokens = fields.integer("max_output_tokens", 1);
