@@ -63,8 +63,9 @@ void read_item(const Fields& item, ChatBody& chat, ToolNames& names) {
   if (type == "function_call_output" || type == "custom_tool_call_output") {
     return chat.add_result(call_id, joined_text(item.get("output"), "output", true));
   }
-  if (type == "additional_tools" || type == "tool_search_output")
+  if (type == "additional_tools" || type == "tool_search_output") {
     return read_tools(item.list("tools"), "", chat, names);
+  }
   if (type == "item_reference") {
     refuse("input", "'item_reference' is not supported. Send the item, or 'previous_response_id'");
   }

@@ -241,7 +241,7 @@ class SpanParser final : public SteppingParser {
   std::string_view answer_close_;
   char last_content_ = '\n';
   CallProof proof_ = CallProof::none;
-  std::string before_calls_;  // their opener, which is content if they turn out to be
+  std::string before_calls_;  // their opener, which stays content if they do
   size_t searched_ = 0;       // of the pending text, while it is held
   int malformed_calls_ = 0;
 };

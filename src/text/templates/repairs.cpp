@@ -116,8 +116,9 @@ bool keep_one_instruction(Json& messages) {
   join_late_instructions(messages);
   const auto first_turn = std::ranges::find_if_not(messages, is_instruction);
   if (first_turn == messages.begin()) return true;
-  for (auto other = std::next(messages.begin()); other != first_turn; ++other)
+  for (auto other = std::next(messages.begin()); other != first_turn; ++other) {
     add_paragraph(messages[0], text_of(*other));
+  }
   messages.erase(std::next(messages.begin()), first_turn);
   return true;
 }

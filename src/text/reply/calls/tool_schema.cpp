@@ -1,5 +1,4 @@
 #include "text/reply/calls/tool_schema.h"
-#include "base/strings.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
