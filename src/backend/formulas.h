@@ -110,9 +110,10 @@ NIBBLE_ANY_DEVICE float expert_weight(const RouterMath& router, float score, flo
   return score * router.scale * (factors == nullptr ? 1 : factors[expert]);
 }
 
-NIBBLE_ANY_DEVICE int embed_key(EmbedKey kind, int token, int position, int second_segment) {
-  if (kind == EmbedKey::segment) return second_segment != 0 && position >= second_segment ? 1 : 0;
-  return kind == EmbedKey::position ? position : token;
+// Of any kind but the token.
+NIBBLE_ANY_DEVICE int embed_key(EmbedKey kind, int position, int second_segment) {
+  if (kind == EmbedKey::position) return position;
+  return second_segment != 0 && position >= second_segment ? 1 : 0;
 }
 
 // One column of the rows from `first` to `last`. NaN passes through to where it is reported.

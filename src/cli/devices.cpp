@@ -65,9 +65,11 @@ FoundDevice find_device(const Placement& placement, int rank) {
 MemoryPlan plan_memory_on(const FoundDevice& device, const LoadPlan& plan, const ModelOptions& options,
                           Findings& findings) {
   const Placement& placement = options.placement;
+  MemoryOptions memory = options.memory;
+  if (options.inherits_context && plan.spec->decoder.pooler)
+    memory.context = std::min(memory.context, plan.spec->default_context);
   return plan_memory(plan, *device_costs(placement.device, placement.precision),
-                     memory_budget(placement, device.memory, host_memory(), 0, options.plan.ranks), options.memory,
-                     findings);
+                     memory_budget(placement, device.memory, host_memory(), 0, options.plan.ranks), memory, findings);
 }
 
 bool DeviceShares::fit_together() const {

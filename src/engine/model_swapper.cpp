@@ -197,7 +197,7 @@ ModelSwapper::ModelSwapper(std::vector<SwappedModel> models, BytesByDevice capac
   Lock lock(mutex_);
   for (SwappedModel& model : models) {
     Slot& slot = *slots_.emplace_back(std::make_unique<Slot>(*this, std::move(model)));
-    if (fits(slot, {})) {
+    if (who_must_leave(slot).empty()) {
       slot.load(lock);
     } else {
       log_info("{} does not fit beside those before it, and will be loaded when it is asked for",
@@ -222,28 +222,19 @@ Generator& ModelSwapper::generator(size_t index) { return *slots_[index]; }
 void ModelSwapper::work() {
   Lock lock(mutex_);
   while (!stopping_) {
-    Slot* wanted = longest_waiting();
-    const std::vector<Slot*> leaving = wanted == nullptr ? std::vector<Slot*>() : who_must_leave(*wanted);
-    std::optional<Clock::time_point> look_again;
-    for (const std::unique_ptr<Slot>& slot : slots_) {
-      const bool leaves = std::ranges::count(leaving, slot.get()) != 0;
-      const bool turn_is_over = Clock::now() >= slot->turn_end();
-      slot->drain(leaves && turn_is_over);
-      if (leaves && !turn_is_over) look_again = std::min(look_again.value_or(slot->turn_end()), slot->turn_end());
-    }
+    const std::vector<Slot*> wanted = waiting_for_a_load();
+    const std::optional<Clock::time_point> look_again = drain_for(wanted.empty() ? nullptr : wanted.front());
     const auto resumes = [](const std::unique_ptr<Slot>& slot) { return slot->accepts() && slot->first_waiting(); };
-    // A model that has failed stays, so that the server sees it.
-    const auto can_leave = [](const Slot* slot) { return slot->idle() && !slot->failed(); };
     if (const auto resumed = std::ranges::find_if(slots_, resumes); resumed != slots_.end()) {
       (*resumed)->admit(lock);
-    } else if (wanted != nullptr && std::ranges::all_of(leaving, can_leave)) {
-      for (Slot* slot : leaving) slot->drain(true);
-      for (Slot* slot : leaving) {
-        log_info("unloading {}, to make room for {}", printable(slot->model().name), printable(wanted->model().name));
-        slot->unload(lock);
-      }
-      wanted->admit(lock);
-    } else if (look_again) {
+      continue;
+    }
+    // A later one may pass the first, if it can then stay beside it.
+    const auto comes_in = [&](Slot* slot) {
+      return (slot == wanted.front() || fit({slot, wanted.front()})) && swap_in(*slot, lock);
+    };
+    if (std::ranges::any_of(wanted, comes_in)) continue;
+    if (look_again) {
       changed_.wait_until(lock, *look_again);
     } else {
       changed_.wait(lock);
@@ -251,39 +242,63 @@ void ModelSwapper::work() {
   }
 }
 
-ModelSwapper::Slot* ModelSwapper::longest_waiting() const {
-  Slot* longest = nullptr;
+std::optional<Clock::time_point> ModelSwapper::drain_for(Slot* wanted) {
+  const std::vector<Slot*> leaving = wanted == nullptr ? std::vector<Slot*>() : who_must_leave(*wanted);
+  std::optional<Clock::time_point> next_end;
   for (const std::unique_ptr<Slot>& slot : slots_) {
-    if (slot->loaded() || !slot->first_waiting()) continue;
-    if (longest == nullptr || slot->first_waiting() < longest->first_waiting()) longest = slot.get();
+    const bool leaves = std::ranges::count(leaving, slot.get()) != 0;
+    const bool turn_is_over = Clock::now() >= slot->turn_end();
+    slot->drain(leaves && turn_is_over);
+    if (leaves && !turn_is_over) next_end = std::min(next_end.value_or(slot->turn_end()), slot->turn_end());
   }
-  return longest;
+  return next_end;
 }
 
-bool ModelSwapper::fits(const Slot& wanted, const std::vector<Slot*>& leaving) const {
-  BytesByDevice room = capacity_;
+bool ModelSwapper::swap_in(Slot& wanted, Lock& lock) {
+  const std::vector<Slot*> leaving = who_must_leave(wanted);
+  // A model that has failed stays, so that the server sees it.
+  if (!std::ranges::all_of(leaving, [](const Slot* slot) { return slot->idle() && !slot->failed(); })) return false;
+  for (Slot* slot : leaving) slot->drain(true);
+  for (Slot* slot : leaving) {
+    log_info("unloading {}, to make room for {}", printable(slot->model().name), printable(wanted.model().name));
+    slot->unload(lock);
+  }
+  wanted.admit(lock);
+  return true;
+}
+
+// The longest first.
+std::vector<ModelSwapper::Slot*> ModelSwapper::waiting_for_a_load() const {
+  std::vector<Slot*> wanted;
   for (const std::unique_ptr<Slot>& slot : slots_) {
-    if (!slot->loaded() || std::ranges::count(leaving, slot.get()) != 0) continue;
+    if (!slot->loaded() && slot->first_waiting()) wanted.push_back(slot.get());
+  }
+  std::ranges::sort(wanted, {}, &Slot::first_waiting);
+  return wanted;
+}
+
+bool ModelSwapper::fit(const std::vector<Slot*>& together) const {
+  BytesByDevice room = capacity_;
+  for (const Slot* slot : together) {
     for (const auto& [device, bytes] : slot->model().bytes) room[device] -= bytes;
   }
-  return std::ranges::all_of(wanted.model().bytes, [&](const auto& need) { return need.second <= room[need.first]; });
+  return std::ranges::all_of(room, [](const auto& left) { return left.second >= 0; });
 }
 
-// From all that are loaded, each stays that can, the most valued first.
-std::vector<ModelSwapper::Slot*> ModelSwapper::who_must_leave(const Slot& wanted) const {
-  std::vector<Slot*> leaving;
+// Each that is loaded stays if it can, the most valued first.
+std::vector<ModelSwapper::Slot*> ModelSwapper::who_must_leave(Slot& wanted) const {
+  std::vector<Slot*> loaded;
   for (const std::unique_ptr<Slot>& slot : slots_) {
-    if (slot->loaded()) leaving.push_back(slot.get());
+    if (slot->loaded()) loaded.push_back(slot.get());
   }
-  std::ranges::sort(leaving, std::greater(), &Slot::worth);
-  for (size_t index = 0; index < leaving.size();) {
-    std::vector<Slot*> others = leaving;
-    others.erase(others.begin() + static_cast<ptrdiff_t>(index));
-    if (fits(wanted, others)) {
-      leaving = std::move(others);
-    } else {
-      ++index;
-    }
+  std::ranges::sort(loaded, std::greater(), &Slot::worth);
+  std::vector<Slot*> staying = {&wanted};
+  std::vector<Slot*> leaving;
+  for (Slot* slot : loaded) {
+    staying.push_back(slot);
+    if (fit(staying)) continue;
+    staying.pop_back();
+    leaving.push_back(slot);
   }
   return leaving;
 }

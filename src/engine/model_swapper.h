@@ -1,11 +1,13 @@
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <thread>
 #include <vector>
@@ -48,9 +50,13 @@ class ModelSwapper {
   using Lock = std::unique_lock<std::mutex>;
 
   void work();
-  Slot* longest_waiting() const;
-  bool fits(const Slot& wanted, const std::vector<Slot*>& leaving) const;
-  std::vector<Slot*> who_must_leave(const Slot& wanted) const;
+  std::vector<Slot*> waiting_for_a_load() const;
+  bool fit(const std::vector<Slot*>& together) const;
+  std::vector<Slot*> who_must_leave(Slot& wanted) const;
+  // Gives the time at which another's turn will end, if that matters.
+  std::optional<std::chrono::steady_clock::time_point> drain_for(Slot* wanted);
+  // Whether it did, which it does only if those that must leave are idle.
+  bool swap_in(Slot& wanted, Lock& lock);
 
   BytesByDevice capacity_;
   std::mutex mutex_;  // for all the slots too

@@ -64,7 +64,9 @@ Batch Scheduler::schedule() {
   promised_pages_ = 0;
   for (const std::shared_ptr<Sequence>& sequence : line_) promised_pages_ += pages_promised(*sequence);
 
-  const Budget held_back = whole_prompts_ ? Budget() : Budget{budget_.rows / 2, budget_.outputs / 2};
+  // The first in line must fit in the rest.
+  const Budget held_back{std::min(budget_.rows / 2, whole_prompts_ ? budget_.rows - limits_.context : budget_.rows),
+                         budget_.outputs / 2};
   budget_ = {budget_.rows - held_back.rows, budget_.outputs - held_back.outputs};
   const int longest_passing = serve_in_order();
   budget_ = {budget_.rows + held_back.rows, budget_.outputs + held_back.outputs};

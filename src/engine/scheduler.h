@@ -31,7 +31,7 @@ struct Batch {
 // ones may also pass a prompt that waits for pages. When pages run out, the last in line gives up its own, and is
 // computed again later.
 //
-// Where prompts must stay whole, they go in their order while they fit, and the shortest fill what is left of the step.
+// Where prompts must stay whole, each gets all its rows or none.
 class Scheduler {
  public:
   Scheduler(const MemoryPlan& memory, bool prefix_caching);

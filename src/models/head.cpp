@@ -46,6 +46,7 @@ void score_by_tokens(ModelSpec& spec, const Config& model, const SentenceTransfo
     labels = options.find_tokens ? options.find_tokens(words) : std::vector<int>(words.size());
   } else {
     labels = files.label_tokens;
+    spec.task.has_pair_template = true;
   }
   if (const int last = std::ranges::max(labels); last >= spec.vocab) {
     fail("the score is the logit of token {}, which is outside the vocabulary of {}", last, spec.vocab);
@@ -62,6 +63,7 @@ void score_by_classifier(ModelSpec& spec, const Config& model) {
     fail("config.json describes a classifier of {} labels. nibble serves only rerankers, which have one", count);
   }
   spec.decoder.pooler->labels = {0};
+  spec.task.answers_yes_or_no = spec.family == "qwen3";  // Qwen3-Reranker is also published with the two rows made one
   spec.head_may_be_tied = false;
   if (spec.decoder.head == kAbsent) add_head_matrix(spec, "score", 1);
 }
@@ -117,7 +119,8 @@ void require_full_attention(const ModelSpec& spec) {
 
 bool is_classifier(const Config& model) { return has_architecture(model, "ForSequenceClassification"); }
 
-void add_head(ModelSpec& spec, const std::filesystem::path& folder, const Config& model, const TaskOptions& options) {
+void add_head(ModelSpec& spec, const std::filesystem::path& folder, const Config& model, const TaskOptions& options,
+              FindingList& notes) {
   if (!pools(spec, folder, model, options)) {
     if (!options.pooler.members().empty()) fail("--pooler-config is for a pooling model. Add --runner pooling");
     return add_head_matrix(spec, "lm_head", spec.vocab);
@@ -135,6 +138,12 @@ void add_head(ModelSpec& spec, const std::filesystem::path& folder, const Config
     add_scorer(spec, model, files, options);
   } else {
     add_embedder(spec, files);
+    if (!files.pooling && options.pooler.members().empty()) {
+      notes.add(
+          fmt::format("no modules.json says how this model is pooled, so it is by {}. If it was trained otherwise, say "
+                      "so with --pooler-config",
+                      spec.task.decoder ? "its last token" : "the mean"));
+    }
   }
   apply_pooler_config(spec, options.pooler);
   if (spec.decoder.needs_whole_prompts()) require_full_attention(spec);

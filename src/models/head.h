@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/findings.h"
 #include "checkpoint/config.h"
 #include "models/model_spec.h"
 
@@ -24,6 +25,7 @@ struct TaskOptions {
 bool is_classifier(const Config& model);
 
 // Settles the spec's task, and gives it the head or the pooler for that. `model` is the folder's config.json.
-void add_head(ModelSpec& spec, const std::filesystem::path& folder, const Config& model, const TaskOptions& options);
+void add_head(ModelSpec& spec, const std::filesystem::path& folder, const Config& model, const TaskOptions& options,
+              FindingList& notes);
 
 }  // namespace nibble

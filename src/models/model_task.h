@@ -14,6 +14,7 @@ struct TaskRules {
   std::string prompt;  // goes before each text, or is a decoder's instruction for each pair
   bool decoder = false;
   bool answers_yes_or_no = false;       // as Qwen3-Reranker does
+  bool has_pair_template = false;       // its chat template is known to be for pairs
   bool adds_generation_prompt = false;  // after a pair in a chat template
 
   int width = 0;            // of a pooled row. Of two logits, the score is the second less the first

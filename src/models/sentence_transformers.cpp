@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/os/text_file.h"
 #include "checkpoint/config.h"
 
 namespace nibble {
@@ -35,9 +36,7 @@ Config module_config(const std::filesystem::path& folder, const Config& module) 
   const std::filesystem::path file = std::filesystem::path(module["path"].text()) / "config.json";
   if (file.is_absolute() || std::ranges::count(file, "..") != 0)
     module["path"].refuse("it must lie within the checkpoint");
-  Config config = Config::read(folder / file);
-  if (!config) fail("modules.json names {}, which is missing", printable(file.string()));
-  return config;
+  return Config::parse(read_text_file(folder / file), printable(file.string()));
 }
 
 Pooling pooling_of(const Config& config) {

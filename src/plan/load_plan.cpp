@@ -66,7 +66,7 @@ LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& optio
   if (findings.attempt([&] { model = read_model_config(folder, options.overrides); })) {
     findings.attempt([&] {
       ModelSpec spec = describe_model(model);
-      add_head(spec, folder, model, options.task);
+      add_head(spec, folder, model, options.task, findings.notes);
       plan.spec = std::move(spec);
     });
     if (plan.spec && plan.spec->decoder.is_encoder() && std::exchange(plan.options.fp8_cache, false)) {

@@ -11,7 +11,8 @@ namespace {
 constexpr int64_t kGiB = int64_t{1} << 30;
 constexpr int64_t kUsualCpuCacheBytes = 4 * kGiB;
 constexpr int64_t kLargeGpuBytes = 60 * kGiB;
-constexpr int kMinOutputRows = 64;  // a scored prompt advances by this many tokens a step, at least
+constexpr int kRowsBesideWholePrompt = 128;  // so that a query need not wait for a queue of the longest passages
+constexpr int kMinOutputRows = 64;           // a scored prompt advances by this many tokens a step, at least
 
 // The largest value from 1 to `most` that is acceptable, or 0.
 template <class Predicate>
@@ -93,8 +94,8 @@ class MemoryPlanner {
     const int usual_tokens = !budget.gpu ? 512 : budget.bytes >= kLargeGpuBytes ? 8192 : 2048;
     const int sequences = options_.sequences != 0 ? options_.sequences : budget.gpu ? 256 : 128;
     const int wanted = options_.step_tokens != 0 ? options_.step_tokens : std::max(usual_tokens, sequences);
-    const auto tokens =
-        static_cast<int>(std::clamp<int64_t>(wanted, result_.whole_prompts ? context : 1, context * sequences));
+    const int64_t least = result_.whole_prompts ? context + kRowsBesideWholePrompt : 1;
+    const auto tokens = static_cast<int>(std::min(std::max<int64_t>(wanted, least), context * sequences));
     return {.tokens = tokens,
             .sequences = std::min(sequences, tokens),
             .output_rows = std::min(std::max(sequences, kMinOutputRows), tokens),
@@ -190,7 +191,7 @@ MemoryPlan plan_memory(const LoadPlan& plan, const DeviceCosts& costs, const Mem
 
 int64_t least_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryPlan& alone, MemoryOptions options) {
   constexpr int kModestContext = 16384;
-  if (options.context == 0) options.context = std::min(alone.limits.context, kModestContext);
+  options.context = options.context == 0 ? std::min(alone.limits.context, kModestContext) : alone.limits.context;
   if (options.cache_bytes == 0) options.cache_bytes = 1;  // a pool always holds one sequence
   Findings ignored;
   const MemoryPlan least = plan_memory(plan, costs, alone.budget, options, ignored);

@@ -64,7 +64,7 @@ struct JobRunner::Active {
   size_t bytes_per_token = memory_per_token(job.prepared);
   std::vector<RequestId> ids;  // one for each prompt
   std::vector<Choice> choices;
-  size_t finished = 0;
+  size_t live = 0;
   Clock::time_point submitted = Clock::now();
   Clock::time_point last_sent = submitted;
 };
@@ -125,7 +125,8 @@ Submission JobRunner::add_prompt(uint64_t key, Active& active, Request request) 
   };
   for (int i = 0; i < active.choices_per_prompt; ++i) {
     active.choices.push_back({OutputProcessor(active.job.prepared.rules, prompt_tokens)});
-    ++sequences_;
+    sequences_ += queue_places(active.model, active.live + 1) - queue_places(active.model, active.live);
+    ++active.live;
     prompt_tokens_ += prompt_tokens;
   }
   return {std::move(request), std::move(listener)};
@@ -151,10 +152,10 @@ void JobRunner::advance(uint64_t key, size_t index, Progress progress) {
     if (!reason) return;
     if (engine_goes_on)
       active.model.generator.cancel_choice(active.ids[index / active.choices_per_prompt], choice_in_prompt);
-    release(choice);
+    release(active, choice);
     choice.record.cut_short = reason == FinishReason::length && active.model.task.kind == ModelTask::generate;
     active.metrics.sequence_finished(choice.record);
-    if (++active.finished == active.choices.size()) complete(key);
+    if (active.live == 0) complete(key);
   } catch (const std::exception& error) {
     const HttpError failure = to_http_error(error);
     log_warning("request {} failed: {}", printable(active.job.id), printable(failure.what()));
@@ -176,9 +177,10 @@ void JobRunner::record(const Active& active, Choice& choice, const Progress& pro
   record.last_token_at = now;
 }
 
-void JobRunner::release(Choice& choice) {
+void JobRunner::release(Active& active, Choice& choice) {
   choice.live = false;
-  --sequences_;
+  sequences_ -= queue_places(active.model, active.live) - queue_places(active.model, active.live - 1);
+  --active.live;
   prompt_tokens_ -= choice.processor.usage().prompt_tokens;
 }
 
@@ -213,7 +215,7 @@ void JobRunner::drop(uint64_t key, const HttpError* error) {
   for (const RequestId id : active.ids) active.model.generator.cancel(id);
   for (Choice& choice : active.choices) {
     if (!choice.live) continue;
-    release(choice);
+    release(active, choice);
     active.metrics.sequence_failed(error == nullptr);
   }
   if (error == nullptr) return;

@@ -9,6 +9,12 @@
 
 namespace nibble {
 
+// What so many choices take of the queue. Inputs to pool come by the thousand, and each is soon done.
+inline size_t queue_places(const ServedModel& model, size_t choices) {
+  constexpr size_t kInputsPerPlace = 16;
+  return model.task.kind == ModelTask::generate ? choices : (choices + kInputsPerPlace - 1) / kInputsPerPlace;
+}
+
 // Runs the jobs of every API on the engines, and sends their results to clients. For the event loop's thread.
 class JobRunner {
  public:
@@ -22,7 +28,7 @@ class JobRunner {
   void fail_all(const HttpError& error);
 
   size_t jobs() const { return active_.size(); }
-  // These two count the choices that have not finished.
+  // These two count the choices that have not finished, as queue_places() does.
   size_t sequences() const { return sequences_; }
   size_t prompt_tokens() const { return prompt_tokens_; }
 
@@ -33,7 +39,7 @@ class JobRunner {
   Submission add_prompt(uint64_t key, Active& active, Request request);
   void advance(uint64_t key, size_t index, Progress progress);
   static void record(const Active& active, Choice& choice, const Progress& progress);
-  void release(Choice& choice);
+  void release(Active& active, Choice& choice);
   void complete(uint64_t key);
   // With no error, the client has gone.
   void drop(uint64_t key, const HttpError* error);

@@ -190,7 +190,7 @@ class Router final : public HttpHandler {
       sequences += request.choices;
       prompt_tokens += request.prompt.size() * request.choices;
     }
-    check_room(sequences, prompt_tokens);
+    check_room(queue_places(model.api.model, sequences), prompt_tokens);
     runner_.start(model, std::move(job), arrival, exchange);
   }
 

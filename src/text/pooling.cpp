@@ -23,6 +23,7 @@ constexpr std::string_view kYesOrNoPrompt =
 constexpr std::string_view kUsualInstruction =
     "Given a web search query, retrieve relevant passages that answer the query";
 constexpr std::string_view kTurnStart = "<|im_start|>";
+constexpr std::string_view kTurnEnd = "<|im_end|>";
 
 double dot(std::span<const float> first, std::span<const float> second) {
   return std::inner_product(first.begin(), first.end(), second.begin(), 0.0);
@@ -56,6 +57,10 @@ void PoolingInputs::count(std::string_view text) {
 void PoolingInputs::add(Segments segments) {
   const size_t index = prepared_.requests.size();
   if (segments.tokens.empty()) refuse(options_.field, "input {} has no tokens", index);
+  if (options_.truncate_to >= 0 && std::ssize(segments.tokens) > options_.truncate_to) {
+    refuse("truncate_prompt_tokens", "'truncate_prompt_tokens' is {}, but the tokens around input {} alone are {}",
+           *options_.truncate_to, index, segments.tokens.size());
+  }
   if (std::ssize(segments.tokens) > generator_.max_context()) {
     throw ContextOverflow(fmt::format("This model's maximum context length is {} tokens. However, input {} has {}. "
                                       "Shorten it, or set 'truncate_prompt_tokens'.",
@@ -87,6 +92,16 @@ std::string PoolingInputs::shortened(std::string_view text, int tokens) {
   return std::ssize(all) <= tokens ? std::string(text) : text_.tokenizer().decode(std::span(all).first(tokens));
 }
 
+// A client that writes the prompt itself closes the user's turn after the document.
+int64_t PoolingInputs::suffix_tokens(std::span<const int32_t> prompt) const {
+  constexpr size_t kMaxSuffixTokens = 64;
+  const std::optional<int32_t> turn_end = text_.tokenizer().find_added(kTurnEnd);
+  if (pair_form_ != PairForm::joined || !turn_end) return suffix_tokens_;
+  const auto tail = prompt.last(std::min(prompt.size(), kMaxSuffixTokens));
+  const auto found = std::find(tail.rbegin(), tail.rend(), *turn_end);
+  return found == tail.rend() ? suffix_tokens_ : found - tail.rbegin() + 1;
+}
+
 void PoolingInputs::add_pair(std::string_view query, std::string_view document) {
   for (const std::string_view text : {query, document, std::string_view(options_.instruction)}) count(text);
   if (!task_.decoder)
@@ -94,7 +109,7 @@ void PoolingInputs::add_pair(std::string_view query, std::string_view document) 
   if (!pair_form_) settle_pair_form(query);
   std::vector<int32_t> tokens = encode_pair(query, document);
   // The verdict follows the prompt's last words, so it is the document that loses its end.
-  const int64_t cuttable = std::ssize(tokens) - std::min(suffix_tokens_, std::ssize(tokens));
+  const int64_t cuttable = std::ssize(tokens) - std::min(suffix_tokens(tokens), std::ssize(tokens));
   if (const int64_t excess = std::min(std::ssize(tokens) - fitting_.max_tokens, cuttable); excess > 0) {
     const auto first = tokens.begin() + (fitting_.cut_left ? 0 : cuttable - excess);
     tokens.erase(first, first + excess);
@@ -102,22 +117,32 @@ void PoolingInputs::add_pair(std::string_view query, std::string_view document) 
   add({std::move(tokens)});
 }
 
-void PoolingInputs::settle_pair_form(std::string_view query) {
-  constexpr std::string_view kProbe = "probe-7c1f";
-  pair_form_ = PairForm::templated;
-  const auto template_shows_pairs = [&] {
+// Many chat templates pass on any role by its name, and a model has never seen these two that way.
+bool PoolingInputs::template_is_for_pairs() const {
+  if (!text_.has_template()) return false;
+  const auto shows = [&](const char* role, std::string_view probe) {
+    Conversation pair;
+    pair.messages = {{{"role", "query"}, {"content", "7c1f-query"}}, {{"role", role}, {"content", "7c1f-text"}}};
     try {
-      return text_.has_template() && contains(write_pair("a", kProbe), kProbe) &&
-             write_pair("a", kProbe) != write_pair("b", kProbe);
+      return contains(text_.chat_template().render(std::move(pair)), probe);
     } catch (const Error&) {
-      return false;  // it is a chat's, and refuses these roles
+      return false;
     }
   };
-  if (contains(query, kTurnStart)) {
-    pair_form_ = PairForm::joined;
-  } else if (!template_shows_pairs()) {
-    pair_form_ =
-        task_.answers_yes_or_no && text_.tokenizer().find_added(kTurnStart) ? PairForm::yes_or_no : PairForm::joined;
+  return shows("document", "7c1f-query") && shows("document", "7c1f-text") &&
+         (task_.has_pair_template || !shows("7c1f-role", "7c1f-role"));
+}
+
+void PoolingInputs::settle_pair_form(std::string_view query) {
+  pair_form_ = PairForm::joined;
+  if (query.starts_with(kTurnStart)) return;
+  if (template_is_for_pairs()) {
+    pair_form_ = PairForm::templated;
+  } else if (task_.answers_yes_or_no && text_.tokenizer().find_added(kTurnStart)) {
+    pair_form_ = PairForm::yes_or_no;
+  } else if (options_.instruction != task_.prompt) {
+    refuse("instruction",
+           "this model has no template for pairs that could hold 'instruction'. Give one with --chat-template");
   }
   const std::vector<int32_t> one = encode_pair("a", "b");
   const std::vector<int32_t> other = encode_pair("a", "c");

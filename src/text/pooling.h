@@ -44,6 +44,8 @@ class PoolingInputs {
 
   void add(Segments segments);
   void count(std::string_view text);
+  bool template_is_for_pairs() const;
+  int64_t suffix_tokens(std::span<const int32_t> prompt) const;
   void settle_pair_form(std::string_view query);
   std::string write_pair(std::string_view query, std::string_view document) const;
   std::vector<int32_t> encode_pair(std::string_view query, std::string_view document) const;

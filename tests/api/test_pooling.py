@@ -119,8 +119,11 @@ def test_any_decoder_scores_by_the_logits_of_two_tokens(name, device):
 
 def test_a_yes_or_no_model_without_its_files_gets_its_own_prompt(tmp_path):
     folder = shutil.copytree(POOLING / "qwen3-reranker", tmp_path / "bare")
-    for name in ("modules.json", "config_sentence_transformers.json", "chat_template.jinja"):
+    for name in ("modules.json", "config_sentence_transformers.json"):
         (folder / name).unlink()
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}{% endfor %}"
+    )
     start = (
         "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
         'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
@@ -130,6 +133,8 @@ def test_a_yes_or_no_model_without_its_files_gets_its_own_prompt(tmp_path):
     with Server(folder, "--convert", "classify", "--max-model-len", "512") as server:
         assert score(server, "Why?", "Because.", instruction="Be kind") == score(server, start, end)
         assert score(server, "Why?", "Because.") != score(server, start, end)
+        long = "Because." * 200
+        assert score(server, "Why?", long, instruction="Be kind") == score(server, start, end.replace("Because.", long))
 
 
 def test_a_language_model_embeds_when_asked_to():
@@ -163,6 +168,11 @@ def test_truncation_keeps_the_special_tokens(embedder):
     assert embed(embedder, [9] * 60, truncate_prompt_tokens=-1) == embed(embedder, [9] * 48)
     with pytest.raises(openai.BadRequestError, match="maximum context length is 48"):
         embedder.client.embeddings.create(model="m", input=[9] * 60)
+
+
+def test_several_bulk_requests_fit_in_the_queue(embedder):
+    with ThreadPoolExecutor(6) as clients:
+        assert list(clients.map(lambda _: len(embed(embedder, [[5] * 8] * 1000)), range(6))) == [1000] * 6
 
 
 def test_word_pieces_are_put_together_again(embedder):
@@ -205,6 +215,7 @@ def test_an_embedder_scores_by_cosine(embedder):
         ("/v1/embeddings", {"input": [320]}, "from 0 to 319"),
         ("/v1/embeddings", {"input": "a", "dimensions": 65}, "from 1 to 64"),
         ("/v1/embeddings", {"input": "a", "encoding_format": "bytes"}, "float or base64"),
+        ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 1}, "alone are 2"),
         ("/v1/embeddings", {"input": "a", "priority": 1}, "--scheduling-policy"),
         ("/score", {"queries": ["a", "b"], "documents": ["a"]}, "must have one, or as many"),
         ("/rerank", {"documents": ["a"]}, "'query' is missing"),

@@ -52,11 +52,11 @@ def two_that_do_not_fit(tmp_path, device="cpu", **flags):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_chat_model_an_embedder_and_a_reranker(tmp_path, device):
-    config = write_config(tmp_path, RAG, **{"api-key": "k", "max-model-len": 40})
+    config = write_config(tmp_path, RAG, **{"api-key": "k", "max-model-len": 60})
     with Server(None, "--config", config, "--device", device) as server:
         client = server.connect("k")
         listed = {model.id: model.max_model_len for model in client.models.list()}
-        assert listed == {"embedder": 40, "chat": 100, "alias": 100, RAG[2]: 40}
+        assert listed == {"embedder": 48, "chat": 100, "alias": 100, RAG[2]: 60}
         assert client.completions.create(model="alias", prompt="a", max_tokens=2).model == "chat"
         assert len(client.embeddings.create(model="embedder", input="a").data[0].embedding) == 64
         with pytest.raises(openai.BadRequestError, match="generates text"):

@@ -246,8 +246,10 @@ Feed Rig::random_feed(int width, float deviation) {
 }
 
 Feed Rig::narrow_feed(int width) {
+  // A token must give the same row in any step, and the CPU rounds dense weights only in large ones.
+  const Format format = target_.gpu() ? kBf16 : kFp8;
   const ProjectOp op = {.input = random_feed(kNarrowFeedInputs, 2).buffer,
-                        .matrices = {load({{{kBf16, width, kNarrowFeedInputs}}}, 0)[0].matrix},
+                        .matrices = {load({{{format, width, kNarrowFeedInputs}}}, 0)[0].matrix},
                         .output = buffer(width, false)};
   add(op);
   return {op.output, width};

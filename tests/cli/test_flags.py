@@ -125,7 +125,7 @@ def test_flags_that_cannot_change_results_are_accepted_with_a_note():
         ("--masked-token-ids 1 2", "logit_bias"),
         ("--hf-config-path other", "--hf-overrides"),
         ("--exclude-tools-when-tool-choice-none", "leave out its tools"),
-        ("--convert embed", "generate"),
+        ("--convert reward", "classify"),
         ("--ssl-ciphers ALL", "ciphers"),
         ("-dpl 2", "replicas"),
         ("--step-timeout -1", "--step-timeout"),

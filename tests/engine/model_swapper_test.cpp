@@ -116,6 +116,16 @@ TEST(ModelSwapper, ABusyModelEndsItsRequestsAndNewOnesWaitForItsNextTurn) {
   EXPECT_EQ(rig[0].stats().loads, 2);
 }
 
+TEST(ModelSwapper, ASmallModelDoesNotWaitBehindALargeOne) {
+  Rig rig({6, 3, 6, 3});
+  const Rig::Asked running = rig.ask(0);
+  const Rig::Asked large = rig.ask(2);
+  Rig::Asked small = rig.ask(3);
+  rig.answer(3);
+  EXPECT_EQ(small.end.get().finish, Finish::length);
+  EXPECT_EQ(rig.loaded(), "03");
+}
+
 TEST(ModelSwapper, NothingLeavesForARequestThatWasCancelled) {
   Rig rig({6, 6});
   const Rig::Asked running = rig.ask(0);

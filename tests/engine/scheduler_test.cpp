@@ -76,7 +76,7 @@ class Rig {
 
  private:
   MemoryPlan plan(int64_t bytes, int sequences, bool whole_prompts) {
-    MemoryPlan memory{.limits = {8192, sequences, std::max(sequences, 64), 131072},
+    MemoryPlan memory{.limits = {8192, sequences, std::max(sequences, 64), whole_prompts ? 8000 : 131072},
                       .whole_prompts = whole_prompts,
                       .layout = lay_out_caches(caches_, gpu_costs())};
     memory.pages = static_cast<int>(bytes / memory.layout.place(caches_, gpu_costs(), 1).bytes());
@@ -88,13 +88,14 @@ class Rig {
   int32_t last_salt_ = 1000;
 };
 
-TEST(Scheduler, WholePromptsAreNeverCutAndShortOnesFillTheGaps) {
+TEST(Scheduler, WholePromptsAreNeverCutAndAShortOneGoesAtOnce) {
   std::mt19937 random(1);
   Rig rig({{12, 32, {MaskKind::bidirectional}}}, kGiB, 16, true);
   std::vector<std::shared_ptr<Sequence>> all;
-  for (int i = 0; i < 200; ++i) all.push_back(rig.add(1000 + static_cast<int>(random() % 7000), 1, 0, 7));
+  for (int i = 0; i < 200; ++i)
+    all.push_back(rig.add(i < 20 ? 4096 : 1000 + static_cast<int>(random() % 7000), 1, 0, 7));
   const auto query = rig.add(10, 1, 0, 7);
-  EXPECT_LE(rig.steps_to_first_token(*query), 2);
+  EXPECT_EQ(rig.steps_to_first_token(*query), 1);
   for (const auto& next : all) {
     EXPECT_LE(rig.steps_to_first_token(*next), 1);
     for (const auto& other : all) ASSERT_TRUE(other->computed == 0 || other->computed == other->prompt_length());

@@ -58,9 +58,13 @@ class CpuExecutable final : public Executable {
     context_.for_each(rows_, 4 * table.inputs, [&](int64_t row, int thread) {
       float* output = context_.row(op.output, row);
       if (!op.accumulate) std::fill_n(output, table.inputs, 0.0F);
-      const StepSequence& sequence = Context::sequence_of(*step_, row);
-      const int position = sequence.first_position + static_cast<int>(row) - sequence.first_row;
-      const int64_t index = embed_key(op.key, step_->tokens[row], position, sequence.second_segment) - op.first_key;
+      int key = step_->tokens[row];
+      if (op.key != EmbedKey::token) {
+        const StepSequence& sequence = Context::sequence_of(*step_, row);
+        key = embed_key(op.key, sequence.first_position + static_cast<int>(row) - sequence.first_row,
+                        sequence.second_segment);
+      }
+      const int64_t index = key - op.first_key;
       if (index < 0 || index >= table.weights.rows) return;
       auto* entry = row_scratch_[thread].fit<float>(table.inputs);
       table.look_up(index, entry);

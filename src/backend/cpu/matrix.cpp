@@ -81,10 +81,24 @@ struct Piece {
   int64_t offset = 0;  // in the matrices' memory
 };
 
+// It would count in the length of a row that is rounded to int16.
+void clear_padding(const MatrixSource& source, int64_t rows, std::byte* codes) {
+  const Encoding& encoding = source.encoding();
+  const std::span<const int32_t> order = source.column_order();
+  const int bytes = code_bits(encoding.codes) / 8;
+  for (int64_t col = 0; col < encoding.cols; ++col) {
+    if (order.empty() ? col < encoding.inputs : order[col] >= 0) continue;
+    for (int64_t row = 0; row < rows; ++row) std::memset(codes + (row * encoding.cols + col) * bytes, 0, bytes);
+  }
+}
+
 void load_piece(const MatrixSource& source, int64_t first_row, Memory& staging, std::byte* to) {
   const Encoding& encoding = source.encoding();
   const int64_t rows = std::min<int64_t>(kSlabRows, encoding.rows - first_row);
-  if (encoding.dense()) return source.read(first_row, rows, {.codes = to});
+  if (encoding.dense()) {
+    source.read(first_row, rows, {.codes = to});
+    return clear_padding(source, rows, to);
+  }
   RowBlock block = {.codes = staging.fit<std::byte>(kSlabRows * encoding.bytes_per_row())};
   block.scales = block.codes + kSlabRows * encoding.code_bytes_per_row();
   block.zeros = reinterpret_cast<uint8_t*>(block.scales + kSlabRows * encoding.scale_bytes_per_row());

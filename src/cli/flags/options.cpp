@@ -61,8 +61,9 @@ void add_task_flags(Flags& flags, TaskOptions& task) {
   };
   flags.value("--runner", "auto|generate|pooling", "pooling gives embeddings or scores; auto follows the checkpoint",
               [&](const std::string& text) {
-                require_one_of("--runner", lower_case(text), {"auto", "none", "generate", "pooling"});
-                if (text == "generate" || text == "pooling") task.pools = text == "pooling";
+                const std::string runner = lower_case(text);
+                require_one_of("--runner", runner, {"auto", "none", "generate", "pooling"});
+                if (runner == "generate" || runner == "pooling") task.pools = runner == "pooling";
               });
   flags.value("--convert", "auto|embed|classify", "Use a language model as an embedder, or as a reranker",
               [take_task](const std::string& text) {
@@ -344,7 +345,8 @@ std::optional<Options> parse_options(std::vector<std::string> arguments) {
   if (!options) return std::nullopt;
   std::set<std::string> names;
   for (const FileSettings& model : std::exchange(listed, {})) {
-    const Options& own = options->models.emplace_back(read_options(*facts, arguments, model, listed).value());
+    Options& own = options->models.emplace_back(read_options(*facts, arguments, model, listed).value());
+    own.model.inherits_context = own.model.memory.context == options->model.memory.context;
     for (const std::string& served : own.api.model_names) {
       if (!names.insert(served).second) {
         fail_usage("two of `models` are named {}. Give each a served-model-name of its own", printable(served));

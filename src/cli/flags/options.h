@@ -22,6 +22,7 @@ struct ModelOptions {
   Placement placement;
   bool choose_device = true;  // a GPU if there is one
   MemoryOptions memory;
+  bool inherits_context = false;  // from the flags for all of several models, which a pooling model need not reach
   bool prefix_caching = true;
   bool priority_scheduling = false;  // lowest `priority` first, in place of first come, first served
   std::optional<uint64_t> seed;

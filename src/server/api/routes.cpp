@@ -84,7 +84,7 @@ constexpr auto kRoutes = std::to_array<Route>({
     {"POST", "/ping", Access::open, health, "As /health"},
     report("/version", Access::open, version, "nibble's version"),
     report("/metrics", Access::open, metrics, "Prometheus metrics"),
-    report("/openapi.json", Access::open, openapi, "This description"),
+    report("/openapi.json", Access::key, openapi, "This description"),
     report("/load", Access::key, load, "The number of open requests"),
     report("/v1/models", Access::key, models, "List the models"),
     report(kModelPath, Access::key, model, "Describe a model"),

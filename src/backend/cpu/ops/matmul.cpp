@@ -122,7 +122,10 @@ int64_t Matmul::deal_tasks() {
                           operands_[job.operand].form.type == InputType::int8;
     job.slab_sets = ceil_div(job.product->matrix->slabs(), streamed ? streams : 1);
     job.first_task = tasks;
-    tasks += job.slab_sets * ceil_div(rows, kTaskRows);
+    // Each task rounds its slab anew.
+    const bool narrows = operands_[job.operand].form.type == InputType::int16;
+    job.task_rows = narrows && slabs >= (kTasksPerThread - 1) * context_.pool.size() ? kMaxRows : kTaskRows;
+    tasks += job.slab_sets * ceil_div(rows, job.task_rows);
   }
   return tasks;
 }
@@ -192,8 +195,8 @@ void Matmul::run_task(const Job& job, int64_t task, Memory& scratch) const {
   // The next task's slabs follow this one's in memory.
   SlabSet slabs = {.first = task % job.slab_sets, .step = job.slab_sets};
   slabs.count = static_cast<int>(ceil_div(matrix.slabs() - slabs.first, slabs.step));
-  const int start = static_cast<int>(task / job.slab_sets) * kTaskRows;
-  const int end = std::min(start + kTaskRows, product.input.count);
+  const int start = static_cast<int>(task / job.slab_sets) * job.task_rows;
+  const int end = std::min(start + job.task_rows, product.input.count);
   const bool paired = product.up != nullptr && product.up != &matrix;
   const int64_t room_bytes = narrowed_bytes(std::max(matrix.weights.cols, paired ? product.up->weights.cols : 0));
   auto* room = scratch.fit<std::byte>(2 * room_bytes);

@@ -60,7 +60,8 @@ class Matmul {
     const Product* product = nullptr;
     size_t operand = 0;
     size_t up_operand = 0;
-    int64_t slab_sets = 0;  // a task takes one, through some of the rows
+    int64_t slab_sets = 0;  // a task takes one, through so many rows
+    int task_rows = 0;
     int64_t first_task = 0;
   };
 

@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kThreads) embed_kernel(const __grid_constant__
   int key = feed == kAbsent ? args.tokens[row] : static_cast<int>(args.sampled[feed]);
   if (args.op.key != EmbedKey::token) {
     const SequenceView view = args.step.sequences[args.step.sequence_of_row[row]];
-    key = embed_key(args.op.key, key, view.first_position + row - view.first_row, view.second_segment);
+    key = embed_key(args.op.key, view.first_position + row - view.first_row, view.second_segment);
   }
   const int entry = key - args.op.first_key;
   const bool present = entry >= 0 && entry < table.rows;
