@@ -204,6 +204,25 @@ TEST_P(Ops, ExpertsBesideASharedOne) {
   check(target(), "gated", {.router = {{8, 2}}, .distinct = std::vector(3, expert_of(kGptq, 132, 64)), .shared = true});
 }
 
+// A GPU keeps these in shared memory. Widths end within a tile and within a unit.
+TEST_P(Ops, ExpertsForAFewTokens) {
+  int index = 0;
+  for (const Format& format : {kGptq, kAwq, kInt8, kMxfp4, kNvfp4, kFp8, kBf16, Format{CodeKind::f16}}) {
+    const ExpertSpec expert = index % 2 == 0 ? expert_of(format, 264, 40, true) : expert_of(format, 136, 424);
+    const int experts = index % 3 == 0 ? 70 : 9;
+    check(target(), expert.gate.name(),
+          {.router = {{.experts = experts, .top_k = 1 + index, .renormalize = true}},
+           .distinct = std::vector(3, expert),
+           .norm = index % 4 != 1,
+           .accumulate = index % 3 != 2,
+           .present_one_in = index % 4 == 2 ? 2 : 1,
+           .shared = index % 4 == 0,
+           .one_always_chosen = index % 4 >= 2,
+           .batches = {1, 2, 1, 3, 1, 2}});
+    ++index;
+  }
+}
+
 TEST_P(Ops, ExpertsThatDiffer) {
   constexpr int64_t kHidden = 192;
   ExpertsCase test = {.router = {{7, 3}}};
@@ -243,6 +262,11 @@ void check_real(const Target& target, const ExpertSpec& expert, ExpertsCase test
 TEST_P(Ops, ExpertsOfLaguna) {
   const PlainRouter router = {{256, 8, RouterScore::sigmoid, 0, true, 2.5F}, random_floats(256, 1, 0.1F)};
   for (const Format& format : {kInt4, kInt8}) check_real(target(), expert_of(format, 2048, 512), {router});
+}
+
+TEST_P(Ops, ExpertsOfGlmFlash) {
+  const PlainRouter router = {{64, 4, RouterScore::sigmoid, 0, true, 1.8F}, random_floats(64, 1, 0.1F)};
+  check_real(target(), expert_of(kInt4, 2048, 1536), {.router = router, .in_place = true, .one_always_chosen = true});
 }
 
 TEST_P(Ops, ExpertsOfGemma4) {

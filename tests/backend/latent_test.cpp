@@ -124,8 +124,12 @@ void check(const Target& target, const char* name, LatentMath math, const Schedu
 }
 
 TEST_P(Ops, LatentShapes) {
-  for (const LatentMath& math :
-       {LatentMath{4, 64, 32, 16, 32}, {1, 8, 8, 8, 8}, {3, 40, 264, 24, 72}, {35, 24, 16, 8, 24}}) {
+  for (const LatentMath& math : {LatentMath{4, 64, 32, 16, 32},
+                                 {1, 8, 8, 8, 8},
+                                 {3, 40, 264, 24, 72},
+                                 {35, 24, 16, 8, 24},
+                                 {17, 72, 16, 64, 40},
+                                 {32, 136, 8, 8, 16}}) {
     check(target(), "plain", math);
   }
   check(target(), "many sequences", {4, 32, 16, 16, 16}, crowded_schedule(70));

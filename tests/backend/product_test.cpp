@@ -212,6 +212,14 @@ TEST_P(Ops, ProductsOfLlama8B) { check_layer(target(), {kGptq, 4096, {4096, 1024
 TEST_P(Ops, ProductsOfLaguna) { check_layer(target(), {kBf16, 2048, {6144, 1024, 1024, 48}, 512}); }
 TEST_P(Ops, ProductsOfScout) { check_layer(target(), {kMxfp4, 5120, {5120, 1024, 1024}, 8192}); }
 
+TEST_P(Ops, ProductsOfGlmFlash) {
+  const std::vector batches = {1, 2, 1, 1};
+  check(target(), {.matrices = {{kBf16, 768, 2048}, {kBf16, 576, 2048}}, .norm = true, .output = Output::float32},
+        batches);
+  check(target(), {.matrices = {{kInt4, 5120, 768}}, .norm = true}, batches);
+  check(target(), {.matrices = {{kInt4, 2048, 5120}}, .narrow_input = true, .output = Output::accumulated}, batches);
+}
+
 TEST_P(Ops, ProductsOfGemma4) {
   check_layer(target(), {kGptq, 5376, {16384, 2048}, 21504, Activation::gelu_tanh});
   check_layer(target(), {kNvfp4, 2816, {4096, 2048, 2048}, 2112, Activation::gelu_tanh});

@@ -153,12 +153,17 @@ __device__ __forceinline__ float norm_weight(const NormView& norm, int col) {
   return norm.weight == nullptr ? 1 : norm.weight[col];
 }
 
+// factor * sigmoid(x), in a few instructions.
+__device__ __forceinline__ float times_sigmoid(float factor, float x) {
+  return __fdividef(factor, 1 + fast_exp2(-kLog2E * x));
+}
+
 // Comparisons, unlike fminf, let NaN through to where it is reported.
 __device__ __forceinline__ float activate(const Gating& gating, float gate, float value) {
   gate = gate > gating.limit ? gating.limit : gate;
   value = fabsf(value) > gating.limit ? copysignf(gating.limit, value) : value;
   const float exponent = gate * (gating.linear + gating.cubic * gate * gate);
-  return __fdividef(gate, 1 + fast_exp2(-kLog2E * exponent)) * (value + gating.offset);
+  return times_sigmoid(gate, exponent) * (value + gating.offset);
 }
 
 // An integer that sorts as the float does.

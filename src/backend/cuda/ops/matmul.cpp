@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "backend/cuda/kernels/gemm/resident.h"
 #include "backend/cuda/kernels/rows.h"
 
 namespace nibble::cuda {
@@ -108,9 +109,11 @@ void Matmul::launch_gemv(const Product& product) {
   const bool routed = product.matrices.routed();
   const bool alongside = !routed && last_gemv_.launches == launcher.launches() &&
                          last_gemv_.input == product.input.rows.data && last_gemv_.output != product.output.rows.data;
-  multiply_gemv(launcher, product, {.routing = routing_settled_, .input = alongside});
+  const bool resident = multiply_resident(launcher, product, alongside);
+  if (!resident) multiply_gemv(launcher, product, {.routing = routing_settled_, .input = alongside});
   routing_settled_ |= routed;
-  if (!alongside) last_gemv_ = {launcher.launches(), product.input.rows.data, product.output.rows.data};
+  if (alongside || (resident && !product.matrices.paired)) return;  // it settles nothing for the next
+  last_gemv_ = {launcher.launches(), product.input.rows.data, product.output.rows.data};
 }
 
 ProductInput Matmul::stage(Product product, const Operand& operand) {

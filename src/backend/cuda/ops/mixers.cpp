@@ -64,11 +64,8 @@ void Mixers::run(const LatentAttentionOp& op, const StepView& step) {
                                .output = storage_.buffers[op.output]};
   Launcher& launcher = gpu_.launcher();
   absorb_queries(launcher, latent);
-  if (plain_) {
-    attend_plain(launcher, latent.core);
-  } else {
-    attend_latent(launcher, latent.core, matmul_.partial_sums());
-  }
+  if (!plain_) return attend_latent(launcher, latent, matmul_.partial_sums());
+  attend_plain(launcher, latent.core);
   expand_outputs(launcher, latent);
 }
 

@@ -21,6 +21,12 @@ void include(Operand& all, const Operand& one) {
   all.output_width = std::max(all.output_width, one.output_width);
 }
 
+// `bound` has no rows before the first expert.
+bool is_alike(const MatrixView& bound, const MatrixView& view) {
+  if (view.column_order != nullptr || view.transforms != nullptr) return false;
+  return bound.rows == 0 || (bound.rows == view.rows && bound.inputs == view.inputs && bound.layout == view.layout);
+}
+
 }  // namespace
 
 ExpertSet::ExpertSet(Gpu& gpu, const Storage& storage, const MoeOp& op) {
@@ -36,6 +42,7 @@ ExpertSet::ExpertSet(Gpu& gpu, const Storage& storage, const MoeOp& op) {
                             storage.matrices[expert->down]};
     pairs &= can_pair(*own[0], *own[1]);
     for (size_t role = 0; role < operands.size(); ++role) {
+      alike &= is_alike(operands[role]->view, own[role]->view);
       include(*operands[role], *own[role]);
       views[role * count + index] = own[role]->view;
     }
@@ -68,61 +75,72 @@ int Moe::choose_tile_rows(const ExpertSet& set, const RouterMath& router, int to
 }
 
 void Moe::run(const MoeOp& op, const ExpertSet& set, const Storage& storage, const UploadedStep& step) {
-  const int token_count = step.view.rows;
-  const RouterMath& router = op.router;
-  const auto experts = static_cast<int>(op.experts.size());
-  const int choices = router.top_k + experts - router.experts;
-  const int rows = token_count * choices;
+  const int choices = op.router.top_k + static_cast<int>(op.experts.size()) - op.router.experts;
+  const Mixture mixture{
+      .choice = {.router = op.router,
+                 .logits = storage.buffers[op.router_logits],
+                 .selection_bias = storage.values(op.selection_bias),
+                 .expert_factors = storage.values(op.expert_factors),
+                 .matrices = set.gate.by_expert,
+                 .some_absent = set.some_absent,
+                 .live_rows = step.live_rows,
+                 .token_count = step.view.rows,
+                 .choices = choices},
+      .up = set.up.view,
+      .down = set.down.view,
+      .input = {.rows = storage.buffers[op.input], .norm = storage.norm(op.norm), .repeats = choices},
+      .gating = gating_of(op.activation),
+      .hidden = matmul_.activations(hidden_, step.view.rows * choices, set.gate.output_width),
+      .output = {storage.buffers[op.output], op.accumulate ? OutputMode::accumulate : OutputMode::store},
+      .shared = op.shared == kAbsent ? Rows{} : storage.buffers[op.shared]};
+  const bool suits_resident = precision_ == Precision::fast && set.alike && set.gated && set.pairs;
+  if (!suits_resident || !mix_resident_experts(gpu_.launcher(), mixture)) route_and_mix(mixture, set, op.width);
+}
+
+void Moe::route_and_mix(const Mixture& mixture, const ExpertSet& set, int width) {
+  ExpertChoice choice = mixture.choice;
+  const RouterMath& router = choice.router;
+  const int rows = choice.token_count * choice.choices;
   const int64_t count = rows;
   auto* words = reinterpret_cast<int32_t*>(routing_.take((6 * count + 1) * 4));
   auto* weights = reinterpret_cast<float*>(words + count);
   Routing routing{.expert_of_row = words};
+  choice.expert_of_row = routing.expert_of_row;
+  choice.weight_of_row = weights;
   matmul_.unsettle_routing();
-  choose_experts(gpu_.launcher(), {.router = router,
-                                   .logits = storage.buffers[op.router_logits],
-                                   .selection_bias = storage.values(op.selection_bias),
-                                   .expert_factors = storage.values(op.expert_factors),
-                                   .matrices = set.gate.by_expert,
-                                   .some_absent = set.some_absent,
-                                   .live_rows = step.live_rows,
-                                   .token_count = token_count,
-                                   .choices = choices,
-                                   .expert_of_row = routing.expert_of_row,
-                                   .weight_of_row = weights});
+  choose_experts(gpu_.launcher(), choice);
 
-  const Rows outputs = matmul_.activations(outputs_, rows, op.width);
+  const bool accumulate = mixture.output.mode == OutputMode::accumulate;
+  const Rows outputs = matmul_.activations(outputs_, rows, width);
   if (set.down.view.rows != 0) {
-    routing.tile_rows = choose_tile_rows(set, router, token_count);
+    routing.tile_rows = choose_tile_rows(set, router, choice.token_count);
     if (routing.tile_rows != 0) {
       routing.sorted_rows = words + 2 * count;
       routing.tiles = reinterpret_cast<RowTile*>(words + 3 * count);
       routing.tile_count = words + 6 * count;
-      routing.most_tiles = std::min(rows, rows / routing.tile_rows + experts);
-      group_rows(gpu_.launcher(), routing, rows, experts);
+      routing.most_tiles = std::min(rows, rows / routing.tile_rows + choice.all_experts());
+      group_rows(gpu_.launcher(), routing, rows, choice.all_experts());
     }
-    const Rows hidden = matmul_.activations(hidden_, rows, set.gate.output_width);
-    const ProductInput input{.rows = storage.buffers[op.input], .norm = storage.norm(op.norm), .repeats = choices};
     const ProductOutput gated{
-        .rows = hidden, .gating = gating_of(op.activation), .row_factors = router.weighs_input ? weights : nullptr};
-    matmul_.gated({input, gated, rows, routing}, set.gated ? &set.gate : nullptr, set.up, set.pairs);
-    if (choices == 1 && router.weighs_input && op.accumulate && op.shared == kAbsent) {
+        .rows = mixture.hidden, .gating = mixture.gating, .row_factors = router.weighs_input ? weights : nullptr};
+    matmul_.gated({mixture.input, gated, rows, routing}, set.gated ? &set.gate : nullptr, set.up, set.pairs);
+    if (choice.choices == 1 && router.weighs_input && accumulate && mixture.shared.data == nullptr) {
       // A token's only row needs no weight and no sum.
-      const ProductOutput output{storage.buffers[op.output], OutputMode::accumulate};
-      return matmul_.side_by_side({{hidden}, output, rows, routing}, std::array{&set.down});
+      return matmul_.side_by_side({{mixture.hidden}, mixture.output, rows, routing}, std::array{&set.down});
     }
-    matmul_.side_by_side({{hidden}, {outputs}, rows, routing}, std::array{&set.down});
+    matmul_.side_by_side({{mixture.hidden}, {outputs}, rows, routing}, std::array{&set.down});
   }
   sum_experts(gpu_.launcher(),
               {.expert_outputs = outputs,
                .expert_of_row = routing.expert_of_row,
                .weight_of_row = router.weighs_input ? nullptr : weights,
-               .top_k = choices,
-               .width = op.width,
-               .output = storage.buffers[op.output],
-               .accumulate = op.accumulate,
-               .shared = op.shared == kAbsent ? Rows{} : storage.buffers[op.shared],
-               .shared_logits = storage.buffers[op.router_logits].from_column(router.experts)},
-              token_count);
+               .top_k = choice.choices,
+               .width = width,
+               .output = mixture.output.rows,
+               .accumulate = accumulate,
+               .shared = mixture.shared,
+               .shared_logits = choice.logits.from_column(router.experts)},
+              choice.token_count);
 }
 
 }  // namespace nibble::cuda

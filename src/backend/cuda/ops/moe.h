@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/cuda/kernels/moe/routing.h"
+#include "backend/cuda/kernels/moe/resident_experts.h"
 #include "backend/cuda/ops/matmul.h"
 #include "backend/cuda/step_upload.h"
 
@@ -15,6 +15,7 @@ struct ExpertSet {
   Operand down;
   bool gated = true;
   bool pairs = true;  // every gate can share a launch with its up
+  bool alike = true;  // in size and layout, with no column order or transforms
   bool some_absent = false;
 };
 
@@ -26,6 +27,8 @@ class Moe {
   void run(const MoeOp& op, const ExpertSet& set, const Storage& storage, const UploadedStep& step);
 
  private:
+  // For any experts, and any number of tokens.
+  void route_and_mix(const Mixture& mixture, const ExpertSet& set, int width);
   int choose_tile_rows(const ExpertSet& set, const RouterMath& router, int tokens) const;
 
   Gpu& gpu_;

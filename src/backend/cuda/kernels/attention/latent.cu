@@ -1,8 +1,4 @@
-#include <algorithm>
-
-#include "backend/cuda/kernels/attention/latent.h"
-#include "backend/cuda/kernels/attention/partial.cuh"
-#include "backend/cuda/kernels/attention/query_tile.cuh"
+#include "backend/cuda/kernels/attention/latent_splits.cuh"
 
 // Split-KV attention over a latent cache, for prompts and decoding alike. A block takes a tile of queries and a split
 // of the keys. No warp has registers for a whole output, so each scores some of the pairs, the weights pass through
@@ -16,18 +12,6 @@ constexpr int kWarpDims = kMaxLatentRank / kWarps;
 constexpr int kPageBytes = kPageTokens * kDims * 2;
 constexpr int kRunSteps = 12;
 constexpr int kWeightDims = 64;  // a row of weights has room for so many keys
-// A split's result for one query: the sums, their maximum score, their total weight, padding.
-constexpr int kPartialFloats = kMaxLatentRank + 4;
-
-struct LatentArgs {
-  Attention attention;
-  bool decoding = false;
-  int tile_queries = 0;
-  int stage_pages = 0;
-  int splits = 0;
-  float* partial_sums = nullptr;  // [tile][split][query]
-};
-
 template <int kQueryGroups, int kStagePages>
 struct Shape {
   static constexpr int kGroups = kQueryGroups;  // of 16 queries
@@ -50,31 +34,6 @@ struct Shape {
   // What the sums so far decay by, and in the end the highest score.
   __device__ __forceinline__ static float& common(int query) { return (&as<float>(dynamic_shared() + kRowsAt))[query]; }
 };
-
-struct Work {
-  QueryTile tile;
-  int pages;        // that its last query sees
-  int split_pages;  // whole stages
-
-  __device__ __forceinline__ Work(const LatentArgs& args, int index) {
-    const Attention& attention = args.attention;
-    if (args.decoding) {
-      const int heads = attention.math.q_heads;
-      const int sequence_tiles = divide_up(heads, args.tile_queries);
-      const SequenceView view = attention.step.sequences[index / sequence_tiles];
-      const int first = index % sequence_tiles * args.tile_queries;
-      tile = {index / sequence_tiles, view, heads, 0, first, min(first + args.tile_queries, view.rows * heads)};
-    } else {
-      tile = find_prompt_tile(attention, index, args.tile_queries, 0);
-    }
-    pages = tile.first < tile.end ? tile.position(tile.end - 1) / kPageTokens + 1 : 0;
-    split_pages = align_up(divide_up(max(pages, 1), args.splits), args.stage_pages);
-  }
-};
-
-__device__ __forceinline__ float* partial_of(const LatentArgs& args, int tile, int split, int query) {
-  return args.partial_sums + ((tile * args.splits + split) * args.tile_queries + query) * kPartialFloats;
-}
 
 // A bf16 page of the usual size takes far fewer instructions, with eight threads to a row.
 __device__ __forceinline__ void load_page(const PageLoader<HeadTiling<kDims>>& loader, std::byte* to, int64_t keys,
@@ -242,7 +201,7 @@ __global__ void __launch_bounds__(kWarps* kWarpLanes) latent_kernel(const __grid
   const Attention& attention = args.attention;
   // Later tokens see more keys, so they go first.
   const int index = static_cast<int>(gridDim.x - 1 - blockIdx.x);
-  const Work work(args, index);
+  const LatentWork work(args, index);
   const QueryTile& tile = work.tile;
   const int first_page = static_cast<int>(blockIdx.y) * work.split_pages;
   const int end_page = min(first_page + work.split_pages, work.pages);
@@ -307,60 +266,35 @@ __global__ void __launch_bounds__(kWarps* kWarpLanes) latent_kernel(const __grid
   summer.write(args, tile, index);
 }
 
-// A block takes 128 dimensions of one query, and each of its warps some of the splits.
-__global__ void __launch_bounds__(kWarps* kWarpLanes) merge_splits_kernel(const __grid_constant__ LatentArgs args) {
-  __shared__ float4 sums[kWarps][kWarpLanes];
-  __shared__ float2 weights[kWarps];
-  allow_next_kernel();
-  const Attention& attention = args.attention;
-  const int index = static_cast<int>(blockIdx.x);
-  const int own = static_cast<int>(blockIdx.y);
-  const int dim = 4 * (static_cast<int>(blockIdx.z) * kWarpLanes + lane_index());
-  const Work work(args, index);
-  const int query = work.tile.first + own;
-  const int splits = divide_up(work.pages, work.split_pages);
-  await_earlier_kernels();
-  if (query >= work.tile.end) return;
-  Partial partial;
-  partial.merge_stored(warp_index(), block_warps(), splits, dim / 4, kMaxLatentRank / 4,
-                       [&](int split) { return reinterpret_cast<const float4*>(partial_of(args, index, split, own)); });
-  sums[warp_index()][lane_index()] = partial.sums;
-  if (lane_index() == 0) weights[warp_index()] = {partial.most, partial.total};
-  __syncthreads();
-  if (warp_index() != 0) return;
-  for (int warp = 1; warp < block_warps(); ++warp) partial.merge(sums[warp][lane_index()], weights[warp]);
-  partial.write(attention, work.tile.row(query), work.tile.head(query), dim);
-}
-
 template <class S>
-bool launch_if_it_fits(Launcher& launcher, const Attention& attention, const PartialSums& partial_sums, bool decoding) {
-  if (S::kBytes > launcher.limits().block_shared_bytes) return false;
-  const int heads = attention.math.q_heads;
-  const int tiles =
-      decoding ? attention.step.decoding * divide_up(heads, S::kQueries) : prompt_tiles(attention, S::kQueries);
-  const int64_t room = partial_sums.capacity / (int64_t{tiles} * S::kQueries * kPartialFloats);
-  const int wanted = std::max(launcher.limits().multiprocessors / tiles, decoding ? attention.step.least_splits : 1);
-  const auto splits = static_cast<int>(std::max<int64_t>(std::min<int64_t>(wanted, room), 1));
-  const LatentArgs args{attention, decoding, S::kQueries, S::kPages, splits, partial_sums.data};
-  launcher.launch(latent_kernel<S>, {dim3(tiles, splits), kWarps * kWarpLanes, S::kBytes}, args);
-  if (splits == 1) return true;
-  const dim3 blocks(tiles, decoding ? std::min(heads, S::kQueries) : S::kQueries, kMaxLatentRank / (4 * kWarpLanes));
-  launcher.launch(merge_splits_kernel, {blocks, std::min(divide_up(splits, 8), int{kWarps}) * kWarpLanes}, args);
-  return true;
+LatentArgs launch_splits(Launcher& launcher, const Attention& attention, const PartialSums& partial_sums,
+                         bool decoding) {
+  const LatentArgs args = plan_splits(launcher.limits(), attention, partial_sums, decoding, S::kQueries, S::kPages);
+  launcher.launch(latent_kernel<S>, {dim3(args.tiles, args.splits), kWarps * kWarpLanes, S::kBytes}, args);
+  return args;
 }
 
-void attend(Launcher& launcher, const Attention& core, const PartialSums& partial_sums, bool decoding) {
+// In the largest shape that suits and fits.
+LatentArgs attend(Launcher& launcher, const Attention& core, const PartialSums& partial_sums, bool decoding) {
+  const int room = launcher.limits().block_shared_bytes;
   const bool few = decoding && core.math.q_heads <= Shape<2, 4>::kQueries;
-  if (!few && launch_if_it_fits<Shape<4, 4>>(launcher, core, partial_sums, decoding)) return;
-  if (launch_if_it_fits<Shape<2, 4>>(launcher, core, partial_sums, decoding)) return;
-  launch_if_it_fits<Shape<1, 2>>(launcher, core, partial_sums, decoding);  // on any GPU since Ampere
+  if (!few && Shape<4, 4>::kBytes <= room) return launch_splits<Shape<4, 4>>(launcher, core, partial_sums, decoding);
+  if (Shape<2, 4>::kBytes <= room) return launch_splits<Shape<2, 4>>(launcher, core, partial_sums, decoding);
+  return launch_splits<Shape<1, 2>>(launcher, core, partial_sums, decoding);  // on any GPU since Ampere
 }
 
 }  // namespace
 
-void attend_latent(Launcher& launcher, const Attention& core, const PartialSums& partial_sums) {
-  if (core.step.decoding != 0) attend(launcher, core, partial_sums, true);
-  if (core.step.prompts != 0) attend(launcher, core, partial_sums, false);
+void attend_latent(Launcher& launcher, const LatentAttention& latent, const PartialSums& partial_sums) {
+  const StepView& step = latent.core.step;
+  if (step.decoding != 0) {
+    const std::optional<LatentArgs> few = decode_few_heads(launcher, latent.core, partial_sums);
+    const LatentArgs args = few ? *few : attend(launcher, latent.core, partial_sums, true);
+    if (step.prompts == 0 && merge_and_expand(launcher, args, latent)) return;
+    merge_splits(launcher, args);
+  }
+  if (step.prompts != 0) merge_splits(launcher, attend(launcher, latent.core, partial_sums, false));
+  expand_outputs(launcher, latent);
 }
 
 }  // namespace nibble::cuda

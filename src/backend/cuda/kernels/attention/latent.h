@@ -19,8 +19,8 @@ struct LatentAttention {
 // Writes the core's queries, and the cache.
 void absorb_queries(Launcher& launcher, const LatentAttention& latent);
 
-// For every row, in place of attend_plain().
-void attend_latent(Launcher& launcher, const Attention& core, const PartialSums& partial_sums);
+// For every row, in place of attend_plain() and expand_outputs().
+void attend_latent(Launcher& launcher, const LatentAttention& latent, const PartialSums& partial_sums);
 
 void expand_outputs(Launcher& launcher, const LatentAttention& latent);
 

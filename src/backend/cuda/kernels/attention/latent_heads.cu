@@ -13,6 +13,7 @@ namespace {
 constexpr int kMaxWarps = 8;
 constexpr int kStageRows = 16;
 constexpr int kStages = 3;
+constexpr int kRotatedHeads = kMaxWarps * kWarpLanes / kMaxLatentRopeDim;  // by a block at once
 
 struct HeadRows {
   Rows rows;
@@ -25,6 +26,7 @@ struct HeadArgs {
   const MatrixView* matrices = nullptr;
   HeadRows input;
   HeadRows output;
+  int row_blocks = 0;        // that prepare a row
   int preparing_blocks = 0;  // these come first
   int head_blocks = 0;       // that share a matrix
   int slices = 0;            // that share the rows
@@ -36,56 +38,95 @@ __device__ __forceinline__ void write_cache(const CacheView& cache, int64_t inde
   if (cache.type == CacheType::float32) as<float>(cache.data + 4 * index) = value;
 }
 
-// Caches a row's latent and key, and rotates the end of each of its queries.
-__device__ __forceinline__ void prepare_row(const LatentAttention& latent, int row) {
-  __shared__ float2 turns[kMaxLatentRopeDim];
+// A thread's dimension of the rotated part of a key or query. Past its end comes padding, which is zero.
+struct RotatedDim {
+  int at = thread_index() % kMaxLatentRopeDim;
+  int own;
+  int partner;
+  float2 turn;
+  bool exists;
+  bool pads;  // the dimension rope_dim further on
+
+  __device__ __forceinline__ RotatedDim(const LatentAttention& latent, int position)
+      : own(min(at, latent.math.rope_dim - 1)),
+        partner(min(rope_partner(latent.math.rotary, own), latent.math.rope_dim - 1)),
+        turn(rope_turn(latent.math.rotary, latent.core.frequencies, own, position)),
+        exists(at < latent.math.rope_dim),
+        pads(latent.math.cached_dim() + at < latent.core.math.head_dim) {}
+
+  __device__ __forceinline__ float rotated(const Rows& rows, int row, int first) const {
+    return load(rows, row, first + own) * turn.x + load(rows, row, first + partner) * turn.y;
+  }
+};
+
+__device__ __forceinline__ void cache_row(const LatentAttention& latent, int row, int sequence, int position) {
+  constexpr int kThreads = kMaxWarps * kWarpLanes;
+  constexpr int kThreadDims = kMaxLatentRank / kThreads;
   const Attention& core = latent.core;
   const LatentMath& math = latent.math;
-  const int sequence = core.step.sequence_of_row[row];
-  const SequenceView view = core.step.sequences[sequence];
-  if (view.rows == 0) return await_earlier_kernels();
-  const int position = view.first_position + row - view.first_row;
   const HeadPages pages(core, sequence, 0);
   const int64_t slot =
       pages.slot_index(core, pages.table[position / kPageTokens], HeadKind::key, position % kPageTokens);
-  if (thread_index() < math.rope_dim) {
-    turns[thread_index()] = rope_turn(math.rotary, core.frequencies, thread_index(), position);
+  const RotatedDim dim(latent, position);
+  float values[kThreadDims];
+#pragma unroll
+  for (int i = 0; i < kThreadDims; ++i) {
+    values[i] = core.k_norm.weight[min(i * kThreads + thread_index(), math.rank - 1)];
   }
-  // Loops stay rolled, as code that runs once is fetched more slowly than it runs. So their inputs are warmed first.
-  if (thread_index() * 8 < math.rank) warm_line(core.k_norm.weight + thread_index() * 8);
   await_earlier_kernels();
-  const float* latents = &as<float>(latent.latents.at(row, 0));
-  if (thread_index() * 8 < math.cached_dim()) warm_line(latents + thread_index() * 8);
-  for (int index = thread_index(); index < 8 * math.heads; index += block_threads()) {
+  const Rows latents{latent.latents.data, latent.latents.stride, true};
+  const float key = dim.rotated(latents, row, math.rank);
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < kThreadDims; ++i) {
+    const int at = i * kThreads + thread_index();
+    const float value = at < math.rank ? load(latents, row, at) : 0;
+    squares += value * value;
+    values[i] *= value;
+  }
+  const float factor = norm_factor(core.k_norm, block_sum(squares), math.rank);
+#pragma unroll
+  for (int i = 0; i < kThreadDims; ++i) {
+    const int at = i * kThreads + thread_index();
+    if (at < math.rank) write_cache(core.cache, slot + at, values[i] * factor);
+  }
+  if (thread_index() != dim.at) return;
+  if (dim.exists) write_cache(core.cache, slot + math.rank + dim.at, key);
+  if (dim.pads) write_cache(core.cache, slot + math.cached_dim() + dim.at, 0);
+}
+
+// So many blocks share the row's heads.
+__device__ __forceinline__ void rotate_queries(const LatentAttention& latent, int row, int position, int block,
+                                               int blocks) {
+  const Attention& core = latent.core;
+  const LatentMath& math = latent.math;
+  const RotatedDim dim(latent, position);
+  await_earlier_kernels();
+  for (int index = thread_index(); index < 8 * math.heads && blocks == 1; index += block_threads()) {
     warm_line(
         latent.queries.at(row, index / 8 * math.query_dim() + math.free_dim + min(index % 8 * 8, math.rope_dim - 1)));
   }
-  float squares = 0;
 #pragma unroll 1
-  for (int at = thread_index(); at < math.rank; at += block_threads()) squares += latents[at] * latents[at];
-  const float factor = norm_factor(core.k_norm, block_sum(squares), math.rank);
-#pragma unroll 1
-  for (int at = thread_index(); at < math.rank; at += block_threads()) {
-    write_cache(core.cache, slot + at, latents[at] * factor * core.k_norm.weight[at]);
+  for (int head = block * kRotatedHeads + thread_index() / kMaxLatentRopeDim; head < math.heads;
+       head += blocks * kRotatedHeads) {
+    const float query = dim.rotated(latent.queries, row, head * math.query_dim() + math.free_dim);
+    const int first = head * core.math.head_dim + dim.at;
+    if (dim.exists) store(core.queries, row, first + math.rank, query);
+    if (dim.pads) store(core.queries, row, first + math.cached_dim(), 0);
   }
-  // The padding becomes zeros.
-  const int tail_lanes =
-      core.math.head_dim - math.rank <= kMaxLatentRopeDim ? kMaxLatentRopeDim : 2 * kMaxLatentRopeDim;
-  const int at = thread_index() % tail_lanes;
-  if (math.rank + at >= core.math.head_dim) return;
-  const int own = min(at, math.rope_dim - 1);
-  const int partner = min(rope_partner(math.rotary, own), math.rope_dim - 1);
-  const float2 turn = at < math.rope_dim ? turns[at] : float2{};
-  if (thread_index() == at) {
-    write_cache(core.cache, slot + math.rank + at,
-                latents[math.rank + own] * turn.x + latents[math.rank + partner] * turn.y);
-  }
-#pragma unroll 2
-  for (int head = thread_index() / tail_lanes; head < math.heads; head += block_threads() / tail_lanes) {
-    const int first = head * math.query_dim() + math.free_dim;
-    store(core.queries, row, head * core.math.head_dim + math.rank + at,
-          load(latent.queries, row, first + own) * turn.x + load(latent.queries, row, first + partner) * turn.y);
-  }
+}
+
+// A row's first block caches its latent and key, and the others rotate the ends of its queries.
+__device__ __forceinline__ void prepare_row(const HeadArgs& args) {
+  const StepView& step = args.latent.core.step;
+  const int row = static_cast<int>(blockIdx.x) / args.row_blocks;
+  const int block = static_cast<int>(blockIdx.x) % args.row_blocks;
+  const int sequence = step.sequence_of_row[row];
+  const SequenceView view = step.sequences[sequence];
+  if (view.rows == 0) return await_earlier_kernels();
+  const int position = view.first_position + row - view.first_row;
+  if (block == 0) return cache_row(args.latent, row, sequence, position);
+  rotate_queries(args.latent, row, position, block - 1, args.row_blocks - 1);
 }
 
 struct HeadTask {
@@ -104,7 +145,7 @@ struct HeadTask {
 __global__ void __launch_bounds__(kMaxWarps* kWarpLanes) plain_heads_kernel(const __grid_constant__ HeadArgs args) {
   allow_next_kernel();
   if (static_cast<int>(blockIdx.x) < args.preparing_blocks) {
-    return prepare_row(args.latent, static_cast<int>(blockIdx.x));
+    return prepare_row(args);
   }
   await_earlier_kernels();
   const HeadTask task(args);
@@ -129,8 +170,9 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpLanes, kDims < kMaxHeadDim ? 2
   constexpr int kUnitSteps = unit_cols(CodeKind::bf16) / kStepCols;
   constexpr int kStageBytes = kStageRows * kDims * 2;
   allow_next_kernel();
+  warm_arguments(args);
   if (static_cast<int>(blockIdx.x) < args.preparing_blocks) {
-    return prepare_row(args.latent, static_cast<int>(blockIdx.x));
+    return prepare_row(args);
   }
   const HeadTask task(args);
   const MatrixView matrix = args.matrices[task.head];
@@ -208,7 +250,10 @@ HeadRows absorbed(const LatentAttention& latent) {
 
 void absorb_queries(Launcher& launcher, const LatentAttention& latent) {
   const HeadRows queries{latent.queries, latent.math.query_dim(), latent.math.free_dim};
-  multiply_heads(launcher, {latent, latent.key_ups, queries, absorbed(latent), latent.core.step.rows});
+  const int rows = latent.core.step.rows;
+  // With a few rows nothing matters but ending soon, so no thread has more than one head.
+  const int row_blocks = 1 + (rows <= 4 ? divide_up(latent.math.heads, int{kRotatedHeads}) : 1);
+  multiply_heads(launcher, {latent, latent.key_ups, queries, absorbed(latent), row_blocks, rows * row_blocks});
 }
 
 void expand_outputs(Launcher& launcher, const LatentAttention& latent) {

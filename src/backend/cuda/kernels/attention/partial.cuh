@@ -21,11 +21,10 @@ struct Partial {
   }
 
   // Every `leap`th split from `first`. stored(split) gives its sums, and after `quads` of them its most and total.
-  template <class Stored>
+  // Loading a batch before merging any of it overlaps the waits.
+  template <int kBatch = 8, class Stored>
   __device__ __forceinline__ void merge_stored(int first, int leap, int splits, int quad, int quads,
                                                const Stored& stored) {
-    // Loading a batch before merging any of it overlaps the waits.
-    constexpr int kBatch = 8;
     for (; first < splits; first += kBatch * leap) {
       float4 others[kBatch];
       float2 weights[kBatch];
@@ -40,6 +39,12 @@ struct Partial {
         if (first + i * leap < splits) merge(others[i], weights[i]);
       }
     }
+  }
+
+  // With the lane `distance` away.
+  __device__ __forceinline__ void merge_lanes(int distance) {
+    const auto theirs = [&](float value) { return __shfl_xor_sync(kAllLanes, value, distance); };
+    merge({theirs(sums.x), theirs(sums.y), theirs(sums.z), theirs(sums.w)}, {theirs(most), theirs(total)});
   }
 
   // This comes before the splits are merged, as the gates are then still in the multiprocessor's cache.

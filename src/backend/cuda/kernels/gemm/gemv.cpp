@@ -12,22 +12,6 @@ constexpr int64_t kMaxSmallBytes = 8 << 20;
 
 int pass_rows(const Product& product) { return product.matrices.routed() ? 1 : product.rows; }
 
-// Gives each job blocks in proportion to its tiles, and returns the most tiles that a block then has.
-int deal_blocks(GemvArgs& args, int blocks) {
-  const Matrices& matrices = args.product.matrices;
-  const int jobs = matrices.jobs();
-  int total = 0;
-  for (int job = 0; job < jobs; ++job) total += matrices.views[job].tiles();
-  blocks = std::max(blocks, jobs);
-  // Rounding may ask for a few more blocks than there are, and a second wave would double the time.
-  for (int tiles = divide_up(total, blocks);; ++tiles) {
-    for (int job = 0; job < jobs; ++job) {
-      args.first_block[job + 1] = args.first_block[job] + divide_up(matrices.views[job].tiles(), tiles);
-    }
-    if (args.first_block[jobs] <= blocks) return matrices.paired ? 2 * tiles : tiles;
-  }
-}
-
 struct GemvPlan {
   GemvArgs args;
   LaunchShape shape;  // without threads if the product does not fit
@@ -40,7 +24,8 @@ GemvPlan plan_gemv(const GpuLimits& limits, const Product& product) {
   int tiles = 0;
   for (int index = 0; index < matrices.count; ++index) tiles += matrices.views[index].tiles();
   const int wave = std::max(limits.multiprocessors / args.passes, 1);
-  const int block_tiles = deal_blocks(args, wave * divide_up(tiles, wave * kMaxBlockTiles));
+  const int block_tiles = deal_blocks(matrices, wave * divide_up(tiles, wave * kMaxBlockTiles), args.first_block) *
+                          (matrices.paired ? 2 : 1);
 
   args.sums_at = kGemvInputAt + args.rows * (matrix.cols + kGemvRowPadding) * 2;
   args.rings_at = align_up(args.sums_at + (block_tiles + kMaxGemvWarps) * args.rows * kTileRows * 4, 128);
@@ -64,6 +49,20 @@ GemvPlan plan_gemv(const GpuLimits& limits, const Product& product) {
 }
 
 }  // namespace
+
+int deal_blocks(const Matrices& matrices, int blocks, JobBlocks& first_block) {
+  const int jobs = matrices.jobs();
+  int total = 0;
+  for (int job = 0; job < jobs; ++job) total += matrices.views[job].tiles();
+  blocks = std::max(blocks, jobs);
+  // Rounding may ask for a few more blocks than there are, and a second wave would double the time.
+  for (int tiles = divide_up(total, blocks);; ++tiles) {
+    for (int job = 0; job < jobs; ++job) {
+      first_block[job + 1] = first_block[job] + divide_up(matrices.views[job].tiles(), tiles);
+    }
+    if (first_block[jobs] <= blocks) return tiles;
+  }
+}
 
 bool gemv_fits(const GpuLimits& limits, const Product& product) {
   return pass_rows(product) <= kMaxGemvRows && plan_gemv(limits, product).shape.threads != 0;

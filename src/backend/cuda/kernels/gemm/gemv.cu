@@ -1,11 +1,8 @@
 #include "backend/cuda/kernels/gemm/gemv.h"
-#include "backend/cuda/kernels/gemm/product_io.cuh"
+#include "backend/cuda/kernels/gemm/gemv_unit.cuh"
 
 namespace nibble::cuda {
 namespace {
-
-// The input is multiplied by 2 to this power to meet raw codes, or their products would underflow.
-constexpr int kInputBoost = 80;
 
 // A block's share of the product. One thread works it out early, and gathers here all that the block will need once
 // its input is ready: a first look at a kernel's arguments, or at an expert, is a trip to memory.
@@ -34,11 +31,6 @@ struct SharedState {
 static_assert(sizeof(SharedState) <= kGemvInputAt);
 
 __device__ __forceinline__ SharedState& shared_state() { return as<SharedState>(dynamic_shared()); }
-
-// Exact below a million, in a tenth of the instructions.
-__device__ __forceinline__ int small_quotient(int dividend, int divisor) {
-  return static_cast<int>(__fdividef(static_cast<float>(dividend) + 0.5F, static_cast<float>(divisor)));
-}
 
 // Leaves no tiles in a block that has nothing to do.
 __device__ __forceinline__ void find_work(const GemvArgs& args, BlockWork& work) {
@@ -196,12 +188,9 @@ __device__ __forceinline__ void stage_row(const BlockWork& work, int row) {
   const int32_t* order = input.staged ? nullptr : matrix.column_order;
   const int width = input_width(input, matrix);
   const int stride = 8 * block_threads();
-  const uint32_t boost = bf16_pair_power_of_two(raw_exponent(matrix.layout.codes) != 0 ? kInputBoost : 0);
+  const uint32_t boost = input_boost(matrix.layout.codes);
   std::byte* staged = dynamic_shared() + kGemvInputAt + row * (matrix.cols + kGemvRowPadding) * 2;
-  const auto put = [&](int col, uint4 pairs) {
-    as<uint4>(staged + 2 * col) = {multiply_bf16(pairs.x, boost), multiply_bf16(pairs.y, boost),
-                                   multiply_bf16(pairs.z, boost), multiply_bf16(pairs.w, boost)};
-  };
+  const auto put = [&](int col, uint4 pairs) { as<uint4>(staged + 2 * col) = boosted(pairs, boost); };
   const std::byte* source = input.rows.at(work.source_rows[row], 0);
   int col = 8 * thread_index();
   if (order == nullptr && !input.rows.float32 && !input.norm.enabled) {
@@ -236,42 +225,9 @@ __device__ __forceinline__ float* tile_sums(const GemvArgs& args, int side, int 
          (side * shared_state().work.tiles + tile + warp) * args.rows * kTileRows;
 }
 
-// Scales are applied to each group's sum, in float32. `input` is the lane's address for load_matrices().
-template <class F>
-__device__ __forceinline__ void multiply_unit(UnitReader<F> reader, uint32_t input, float (&sums)[4]) {
-  uint32_t b[4];
-#pragma unroll
-  for (int group = 0; group < F::kGroups; ++group) {
-    const float2 scales = reader.scales(group);
-    float group_sums[4] = {};
-    // The tensor cores have time to spare, and take off the zero points too.
-    float zero_sums[4] = {};
-    uint32_t zeros[4] = {};
-    if constexpr (F::kInteger) {
-      zeros[0] = zeros[2] = reader.negated_zero(group, 0);
-      zeros[1] = zeros[3] = reader.negated_zero(group, 1);
-    }
-#pragma unroll
-    for (int step = group * F::kGroupSteps; step < (group + 1) * F::kGroupSteps; ++step) {
-      if (step % 2 == 0) load_matrices(b, input + step * kStepCols * 2);
-      uint32_t a[4];
-      reader.read_step(step, a);
-      mma(group_sums, a, b[step % 2 * 2], b[step % 2 * 2 + 1]);
-      if constexpr (F::kInteger) mma(zero_sums, zeros, b[step % 2 * 2], b[step % 2 * 2 + 1]);
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      sums[i] += (F::kInteger ? group_sums[i] + zero_sums[i] : group_sums[i]) * (i < 2 ? scales.x : scales.y);
-    }
-  }
-}
-
 template <class F, bool kBulk>
 __device__ __forceinline__ void multiply_run(const GemvArgs& args, const Run& run, const LaneDecoding& decoding,
                                              Ring<kBulk>& ring) {
-  constexpr int kShortfall = F::kRawExponent == 0 ? 0 : -F::kRawExponent - kInputBoost;
-  constexpr float kFirstFactor = power_of_two(kShortfall);
-  constexpr float kSecondFactor = power_of_two(kShortfall - F::kSecondRowShift);
   const BlockWork& work = shared_state().work;
   const int lane = lane_index();
   // The operand has room for eight rows. The spare ones repeat the last.
@@ -291,7 +247,7 @@ __device__ __forceinline__ void multiply_run(const GemvArgs& args, const Run& ru
     for (int i = 0; i < 2; ++i) {
       const int row = lane % 4 * 2 + i;
       float* to = tile_sums(args, run.side, tile, run.warp) + row * kTileRows + lane / 4 * 2;
-      if (row < args.rows) *reinterpret_cast<float2*>(to) = {sums[i] * kFirstFactor, sums[i + 2] * kSecondFactor};
+      if (row < args.rows) *reinterpret_cast<float2*>(to) = unboosted<F>(sums[i], sums[i + 2]);
     }
   }
 }

@@ -2,7 +2,7 @@
 
 #include "backend/cuda/kernels/gemm/products.h"
 
-// The product for a few rows, where nothing matters but streaming the weights and starting soon.
+// The streaming product for a few rows, where nothing matters but reading the weights and starting soon.
 //
 // A block owns some whole tiles, so that no sum crosses blocks. It deals their units out evenly, and each warp streams
 // its run of them through a ring of its own in shared memory. The rings are filled while the kernel before still runs.
@@ -30,6 +30,9 @@ struct GemvArgs {
   bool bulk = false;
   bool small = false;  // it needs little of the bandwidth, and leaves room for the next kernel beside it
 };
+
+// Gives each job blocks in proportion to its tiles, and returns the most tiles of a matrix that a block then has.
+int deal_blocks(const Matrices& matrices, int blocks, JobBlocks& first_block);
 
 // The number of warps is even.
 void launch_gemv(Launcher& launcher, const GemvArgs& args, const LaunchShape& shape);

@@ -17,6 +17,8 @@ struct ExpertChoice {
   int choices = 0;  // the router's, and any one that every token takes
   int32_t* expert_of_row = nullptr;
   float* weight_of_row = nullptr;
+
+  constexpr int all_experts() const { return router.experts + choices - router.top_k; }
 };
 
 void choose_experts(Launcher& launcher, const ExpertChoice& choice);

@@ -112,11 +112,7 @@ __global__ void __launch_bounds__(kPrepareWarps* kWarpLanes, 3)
     const int dim = part < 2 ? index % kKeyDims : (index - 2 * kKeyDims) % value_stride;
     float results[kChunkTokens] = {};
     if (dim < (part < 2 ? math.key_dim : math.value_dim)) {
-      convolve_chunk(sequence,
-                     part == 0   ? k_columns(math, key_head)
-                     : part == 1 ? q_columns(math, key_head)
-                                 : v_columns(math, head),
-                     dim, start, results);
+      convolve_chunk(sequence, part_columns(math, part, key_head, head), dim, start, results);
     }
     if (part < 2) {
 #pragma unroll

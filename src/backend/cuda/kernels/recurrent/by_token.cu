@@ -107,11 +107,7 @@ __global__ void __launch_bounds__(kThreads, kKeyDims < kMaxStateKeyDim ? 2 : 1)
     Channel channel{.at = {kAbsent}};
     float4* history = nullptr;
     if (dim < (part < 2 ? math.key_dim : math.value_dim)) {
-      channel.open(sequence,
-                   part == 0   ? k_columns(math, key_head)
-                   : part == 1 ? q_columns(math, key_head)
-                               : v_columns(math, head),
-                   dim);
+      channel.open(sequence, part_columns(math, part, key_head, head), dim);
       // One token replaces only an input that no other block needs any more.
       if (view.rows == 1 && (part == 2 || head == key_head * math.ratio())) {
         history = &sequence.history(StateTable::after, channel.at.channel);
@@ -178,11 +174,7 @@ __global__ void __launch_bounds__(kThreads) save_histories_kernel(const __grid_c
   const int head = within / dims;
   const StateSequence sequence{layer, layer.step.decoding + static_cast<int>(blockIdx.y)};
   Channel channel;
-  channel.open(sequence,
-               part == 0   ? q_columns(math, head)
-               : part == 1 ? k_columns(math, head)
-                           : v_columns(math, head),
-               within % dims);
+  channel.open(sequence, part_columns(math, part, head, head), within % dims);
   const auto history_at = [&](int end) {
     const auto input = [&](int slot) { return channel.input(sequence, history_position(kMaxTaps, slot, end)); };
     return float4{input(0), input(1), input(2), input(3)};

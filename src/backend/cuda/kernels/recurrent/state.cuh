@@ -60,6 +60,11 @@ struct StateTile {
   }
 };
 
+// Parts 0, 1 and 2 are a key head's k and q, and a value head's v.
+__device__ __forceinline__ HeadColumns part_columns(const RecurrentMath& math, int part, int key_head, int value_head) {
+  return part == 0 ? k_columns(math, key_head) : part == 1 ? q_columns(math, key_head) : v_columns(math, value_head);
+}
+
 // One channel of the convolution, for one sequence.
 struct Channel {
   HeadColumns at;
@@ -97,7 +102,7 @@ struct Channel {
     float sum = bias;
 #pragma unroll
     for (int i = 0; i < kMaxTaps; ++i) sum = fmaf(filter[i], inputs[i], sum);
-    return __fdividef(sum, 1 + fast_exp2(-kLog2E * sum));
+    return times_sigmoid(sum, sum);
   }
 
   // For a channel in shared memory, which takes the input into its history.
@@ -123,8 +128,7 @@ struct HeadOutput {
     for (int i = 0; i < kLaneDims; ++i) {
       const int inside = min(dim(i), layer.math.value_dim - 1);
       const float z = load(layer.projected, row, first + inside);
-      factors[i] =
-          __fdividef(layer.math.sigmoid_gate ? 1 : z, 1 + fast_exp2(-kLog2E * z)) * norm_weight(layer.norm, inside);
+      factors[i] = times_sigmoid(layer.math.sigmoid_gate ? 1 : z, z) * norm_weight(layer.norm, inside);
     }
   }
 
