@@ -110,6 +110,12 @@ NIBBLE_ANY_DEVICE float expert_weight(const RouterMath& router, float score, flo
   return score * router.scale * (factors == nullptr ? 1 : factors[expert]);
 }
 
+// From the best row of a drafter's head. A drafter's non-finite logits only make a bad draft.
+NIBBLE_ANY_DEVICE int32_t draft_token(int32_t best, const float* offsets) {
+  if (best == kNonFiniteLogits) return 0;
+  return best + (offsets == nullptr ? 0 : static_cast<int32_t>(offsets[best]));
+}
+
 // Of any kind but the token.
 NIBBLE_ANY_DEVICE int embed_key(EmbedKey kind, int position, int second_segment) {
   if (kind == EmbedKey::position) return position;

@@ -5,8 +5,8 @@
 
 namespace nibble {
 
-// Runs steps, each as a forward() and then a sample(). Neither looks at its argument once it has returned. Failures are
-// Errors, and are final.
+// Runs steps. One of the model's own pass is a forward(), and then any number of sample() on the same logits. Neither
+// looks at its argument once it has returned. Failures are Errors, and are final.
 class ModelRunner {
  public:
   virtual ~ModelRunner() = default;
@@ -17,6 +17,8 @@ class ModelRunner {
   virtual void sample(const Sampling& sampling) = 0;
   // Waits for the last sample(), and is valid until the next. Only rank 0 gets anything.
   virtual StepOutput output() = 0;
+  // By their numbers, on rank 0. An asynchronous device has them only after the next output().
+  virtual std::span<const int32_t> drafts() = 0;
 };
 
 }  // namespace nibble

@@ -55,8 +55,16 @@ ModelHeaders find_model(const Options& options) {
           })};
 }
 
-PlanOptions plan_options(const std::filesystem::path& folder, const Options& options) {
+PlanOptions plan_options(const std::filesystem::path& folder, const Options& options, bool downloads) {
   PlanOptions plan = options.model.plan;
+  if (const std::optional<DrafterLocation>& drafter = options.model.drafter) {
+    plan.find_drafter = [&drafter, whole = downloads && !plan.random_weights] {
+      ModelHeaders files =
+          whole ? ModelHeaders{.folder = resolve_model(drafter->location)} : resolve_headers(drafter->location);
+      if (!drafter->subfolder.empty()) files.folder /= drafter->subfolder;
+      return files;
+    };
+  }
   plan.task.find_tokens = [folder, &options](const std::vector<std::string>& words) {
     const ChatModel text(tokenizer_folder(folder, options));
     std::vector<int> tokens;
@@ -74,9 +82,10 @@ PlanOptions plan_options(const std::filesystem::path& folder, const Options& opt
 }
 
 LoadPlan plan_or_refuse(const std::filesystem::path& folder, const Options& options) {
-  LoadPlan plan = plan_load(folder, plan_options(folder, options));
+  LoadPlan plan = plan_load(folder, plan_options(folder, options, true));
   plan.findings.throw_problems();
   for (const Finding& note : plan.findings.notes.items()) log_info("{}", note.text());
+  if (plan.options.speculation) log_info("speculative decoding: {}", plan.describe_drafting());
   return plan;
 }
 
@@ -124,7 +133,7 @@ RunningModel::RunningModel(const LoadPlan& plan, const ModelOptions& options)
     : model_(plan, options.placement, options.memory),
       engine_(model_, memory(),
               {plan.spec->vocab, options.prefix_caching, options.priority_scheduling, options.seed.value_or(0),
-               options.step_timeout}) {}
+               options.step_timeout, plan.options.speculation}) {}
 
 int follow(const Options& options, const MpiLaunch& launch) {
   set_log_level(LogLevel::error);

@@ -17,8 +17,9 @@ void settle_placement(ModelOptions& options, Command command);
 // if they are to be random.
 ModelHeaders find_model(const Options& options);
 
-// With the means to look up the words that a reranker answers with. The options must outlive it.
-PlanOptions plan_options(const std::filesystem::path& folder, const Options& options);
+// With the means to find any drafter, and to look up the words that a reranker answers with. The options must outlive
+// it. Without `downloads`, only the drafter's headers are fetched.
+PlanOptions plan_options(const std::filesystem::path& folder, const Options& options, bool downloads);
 // Throws the plan's problems, and logs its notes.
 LoadPlan plan_or_refuse(const std::filesystem::path& folder, const Options& options);
 

@@ -55,6 +55,7 @@ Engine::Engine(ModelRunner& model, const MemoryPlan& memory, const EngineOptions
       options_(options),
       context_(memory.limits.context),
       scheduler_(memory, options.prefix_caching),
+      speculator_(options.speculation, model, scheduler_, options.vocab),
       builder_(options.vocab),
       watchdog_(std::chrono::duration<double>(options.step_timeout), [this] { give_up_on_step(); }),
       thread_([this] { work(); }) {}
@@ -110,7 +111,7 @@ bool Engine::take_mail(bool wait) {
   bool stopping = false;
   {
     std::unique_lock lock(mutex_);
-    stats_ = scheduler_.stats();
+    stats_ = current_stats();
     if (wait) mail_.wait(lock, [&] { return stopping_ || !arrivals_.empty() || !cancellations_.empty(); });
     stats_.waiting += static_cast<int>(arrivals_.size());
     arrivals.swap(arrivals_);
@@ -146,18 +147,31 @@ void Engine::work() {
 
 // A GPU never waits for this thread. A step is sent while the one before still runs, and takes that one's tokens on the
 // device. What its rows want back follows once those tokens are committed, as grammars and penalties depend on them.
+//
+// Drafts are the exception: a step that has them follows the commit of the last one, and its own comes before the next.
 void Engine::run_steps() {
   Batch in_flight;
   while (take_mail(scheduler_.sequences().empty() && in_flight.empty())) {
     watchdog_.begin();
+    if (in_flight.has_drafts()) commit(in_flight);
+    if (const int drafts = speculator_.choose(); drafts != 0) {
+      commit(in_flight);
+      speculator_.ask(drafts);
+    }
     Batch batch = scheduler_.schedule();
     resume_late_sequences(batch.empty() && in_flight.empty());
     start_first_masks(batch);
+    speculator_.draft(batch);
     if (!batch.empty()) model_.forward(batch.step);
     commit(in_flight);
-    if (!batch.empty()) sample(batch);
+    deliver();
+    if (!batch.empty()) {
+      sample(batch);
+      if (model_.asynchronous() && !batch.has_drafts()) speculator_.follow(batch);
+    }
     in_flight = std::move(batch);
     if (!model_.asynchronous()) commit(in_flight);
+    deliver();
     watchdog_.end();
   }
 }
@@ -205,47 +219,66 @@ void Engine::resume_late_sequences(bool wait) {
   });
 }
 
-void Engine::sample(Batch& batch) {
+// A grammar or a penalty depends on the token before, so such a sequence has one row sampled at a time. The others have
+// all of theirs at once. Nothing then has to be undone when a draft is refused.
+void Engine::sample(Batch& batch, bool again) {
   builder_.clear();
   const auto deadline = std::chrono::steady_clock::now() + kMaxMaskWait;
   for (Chunk& chunk : batch.chunks) {
     Sequence& sequence = *chunk.sequence;
     const int scores_end = chunk.end_position - (chunk.yields_token ? 1 : 0);
     for (int position = chunk.end_position - chunk.outputs; position < scores_end; ++position) {
-      builder_.add_score(sequence.tokens[position + 1], *sequence.request().prompt_logprobs);
+      if (again) {
+        builder_.add_unused();
+      } else {
+        builder_.add_score(sequence.tokens[position + 1], *sequence.request().prompt_logprobs);
+      }
     }
-    if (chunk.yields_token) add_next_token(chunk, deadline);
+    for (int row = 0; chunk.yields_token && row <= chunk.drafts; ++row) {
+      const bool due = chunk.open && row == chunk.sampled && (row == chunk.taken || !sequence.samples_in_order());
+      if (due && add_next_token(chunk, deadline)) {
+        ++chunk.sampled;
+      } else {
+        builder_.add_unused();
+      }
+    }
   }
   model_.sample(builder_.sampling());
 }
 
-// A sequence whose mask is late loses this row, and sits steps out until the mask is there.
-void Engine::add_next_token(Chunk& chunk, std::chrono::steady_clock::time_point deadline) {
+// False if it added no row. A sequence whose mask is late loses the row, and sits steps out until the mask is there.
+bool Engine::add_next_token(Chunk& chunk, std::chrono::steady_clock::time_point deadline) {
   Sequence& sequence = *chunk.sequence;
-  if (sequence.done || sequence.request().max_tokens == 0) return builder_.add_unused();
+  if (sequence.done) return false;
+  if (sequence.request().max_tokens == 0) {
+    builder_.add_unused();
+    return true;
+  }
   if (sequence.filter && !sequence.has_mask_by(deadline)) {
-    Scheduler::take_back(chunk);
+    if (chunk.taken == 0) Scheduler::take_back(sequence);
     sequence.mask_is_late = true;
     late_.push_back(chunk.sequence);
-    return builder_.add_unused();
+    return false;
   }
-  const auto add = [&] {
-    builder_.add_next_token(sequence, sequence.filter ? sequence.mask.get() : std::span<const uint32_t>());
-  };
-  if (!on_behalf_of(*sequence.shared, add)) builder_.add_unused();
+  return on_behalf_of(*sequence.shared, [&] {
+    builder_.add_next_token(sequence, sequence.filter ? sequence.mask.get() : std::span<const uint32_t>(),
+                            chunk.sampled - chunk.taken);
+  });
 }
 
 // Takes in what the batch's step gave, and leaves the batch empty.
 void Engine::commit(Batch& batch) {
   if (batch.empty()) return;
-  const StepOutput output = model_.output();
-  if (output.pooled.empty()) {
-    commit_tokens(batch, output);
-  } else {
+  if (const StepOutput output = model_.output(); !output.pooled.empty()) {
     commit_pooled(batch, output.pooled);
+  } else {
+    for (bool more = commit_tokens(batch, output, false); more; more = commit_tokens(batch, model_.output(), true)) {
+      sample(batch, true);
+    }
+    speculator_.follow(batch);
+    speculator_.learn(batch);
   }
   batch = {};
-  deliver();
 }
 
 void Engine::commit_pooled(const Batch& batch, std::span<const float> rows) {
@@ -262,26 +295,50 @@ void Engine::commit_pooled(const Batch& batch, std::span<const float> rows) {
   }
 }
 
-void Engine::commit_tokens(const Batch& batch, const StepOutput& output) {
+bool Engine::commit_tokens(Batch& batch, const StepOutput& output, bool again) {
   size_t row = 0;
-  for (const Chunk& chunk : batch.chunks) {
+  for (Chunk& chunk : batch.chunks) {
     RequestState& shared = *chunk.sequence->shared;
-    for (int position = chunk.end_position - chunk.outputs; position < chunk.end_position; ++position, ++row) {
-      const bool scores = !chunk.yields_token || position + 1 < chunk.end_position;
-      // The prompt's scores also serve the other choices.
-      if ((chunk.sequence->done || chunk.taken_back) && !scores) continue;
-      if (output.tokens[row].token == kNonFiniteLogits) {
-        fail_request(shared,
-                     fmt::format("the model gave non-finite logits at position {}. {}", position, kDeepCheckAdvice));
-        continue;
-      }
-      on_behalf_of(shared, [&] {
+    const int scores_end = chunk.end_position - (chunk.yields_token ? 1 : 0);
+    // The prompt's scores also serve the other choices.
+    for (int position = chunk.end_position - chunk.outputs; position < scores_end; ++position, ++row) {
+      if (again || !is_finite(*chunk.sequence, output.tokens[row], position)) continue;
+      on_behalf_of(shared,
+                   [&] { shared.prompt_scores.push_back(scored_token(output, builder_.sampling().rows[row], row)); });
+    }
+    if (!chunk.yields_token) continue;
+    take_tokens(batch, chunk, output, row);
+    row += 1 + chunk.drafts;
+  }
+  return std::ranges::any_of(batch.chunks, &Chunk::open);
+}
+
+// Of the rows that were sampled, as far as each draft is accepted. The chunk stays open if the last one was.
+void Engine::take_tokens(const Batch& batch, Chunk& chunk, const StepOutput& output, size_t first_row) {
+  Sequence& sequence = *chunk.sequence;
+  chunk.open = chunk.open && chunk.taken < chunk.sampled && !sequence.done;
+  for (; chunk.open && chunk.taken < chunk.sampled; ++chunk.taken) {
+    const size_t row = first_row + chunk.taken;
+    bool accepted = false;
+    if (is_finite(sequence, output.tokens[row], chunk.end_position - 1 + chunk.taken)) {
+      on_behalf_of(*sequence.shared, [&] {
         ScoredToken token = scored_token(output, builder_.sampling().rows[row], row);
-        if (!scores) return advance(chunk.sequence, {.token = std::move(token)});
-        shared.prompt_scores.push_back(std::move(token));
+        if (chunk.taken != 0) scheduler_.keep_draft(sequence);
+        accepted = speculator_.accepts(batch, chunk, token.token);
+        advance(chunk.sequence, {.token = std::move(token), .drafted = accepted});
       });
     }
+    chunk.accepted += accepted ? 1 : 0;
+    chunk.open = accepted && !sequence.done;
   }
+}
+
+// If not, that fails the request.
+bool Engine::is_finite(const Sequence& sequence, const SampledToken& token, int position) {
+  if (token.token != kNonFiniteLogits) return true;
+  fail_request(*sequence.shared,
+               fmt::format("the model gave non-finite logits at position {}. {}", position, kDeepCheckAdvice));
+  return false;
 }
 
 void Engine::advance(const std::shared_ptr<Sequence>& sequence, Progress progress) {
@@ -303,6 +360,7 @@ void Engine::advance(const std::shared_ptr<Sequence>& sequence, Progress progres
   if (sequence->filter && !progress.finish) {
     sequence->mask = mask_workers_.start(sequence->filter, sequence->tokens.back());
   }
+  if (progress.token) speculator_.advance(*sequence, progress.finish.has_value());
   if (outbox_.emplace_back(sequence, std::move(progress)).second.finish) scheduler_.retire(*sequence);
 }
 
@@ -317,11 +375,17 @@ void Engine::fail_request(const RequestState& request, const std::string& error,
   }
 }
 
+EngineStats Engine::current_stats() const {
+  EngineStats stats = scheduler_.stats();
+  stats.drafts = speculator_.stats();
+  return stats;
+}
+
 void Engine::deliver() {
   {
     // Whoever hears that a request is over finds its pages free.
     const std::scoped_lock lock(mutex_);
-    stats_ = scheduler_.stats();
+    stats_ = current_stats();
   }
   // A listener that cannot pass on a token hears next that its request has failed.
   for (size_t index = 0; index < outbox_.size(); ++index) {

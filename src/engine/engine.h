@@ -13,6 +13,7 @@
 #include "backend/model_runner.h"
 #include "engine/sampling/sampling_builder.h"
 #include "engine/scheduler.h"
+#include "engine/speculation/speculator.h"
 #include "engine/watchdog.h"
 #include "parallel/exit_deadline.h"
 
@@ -24,6 +25,7 @@ struct EngineOptions {
   bool priority_scheduling = false;
   uint64_t seed = 0;        // for requests that have none
   double step_timeout = 0;  // in seconds; 0 is none. A step that takes longer ends the process
+  Speculation speculation;
 };
 
 // Throws what Generator::submit() is to throw.
@@ -60,10 +62,13 @@ class Engine final : public Generator {
   void run_steps();
   void start_first_masks(const Batch& batch);
   void resume_late_sequences(bool wait);
-  void sample(Batch& batch);
-  void add_next_token(Chunk& chunk, std::chrono::steady_clock::time_point deadline);
+  void sample(Batch& batch, bool again = false);
+  bool add_next_token(Chunk& chunk, std::chrono::steady_clock::time_point deadline);
   void commit(Batch& batch);
-  void commit_tokens(const Batch& batch, const StepOutput& output);
+  // Whether any drafts are left to verify.
+  bool commit_tokens(Batch& batch, const StepOutput& output, bool again);
+  void take_tokens(const Batch& batch, Chunk& chunk, const StepOutput& output, size_t first_row);
+  bool is_finite(const Sequence& sequence, const SampledToken& token, int position);
   void commit_pooled(const Batch& batch, std::span<const float> rows);
   void advance(const std::shared_ptr<Sequence>& sequence, Progress progress);
   // Ends every choice.
@@ -71,12 +76,14 @@ class Engine final : public Generator {
   template <class Work>
   bool on_behalf_of(const RequestState& request, const Work& work);
   void give_up_on_step();
+  EngineStats current_stats() const;
   void deliver();
 
   ModelRunner& model_;
   EngineOptions options_;
   int context_;
   Scheduler scheduler_;
+  Speculator speculator_;
   SamplingBuilder builder_;
   MaskWorkers mask_workers_;
   std::vector<std::shared_ptr<Sequence>> late_;  // whose masks are

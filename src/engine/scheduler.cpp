@@ -14,11 +14,6 @@ constexpr int kMaxFailedAdmissions = 8;  // in a step, as each looks up a whole 
 
 int64_t priority_of(const Sequence& sequence) { return sequence.request().priority; }
 
-// Positions whose logits are still needed must be computed.
-std::span<const int32_t> reusable_tokens(const Sequence& sequence) {
-  return std::span(sequence.tokens).first(sequence.scores_prompt() ? sequence.shared->scored : sequence.length() - 1);
-}
-
 int rows_left(const Sequence& sequence) {
   return sequence.length() - std::max(sequence.computed, sequence.cached) - sequence.rows;
 }
@@ -34,7 +29,14 @@ int scored_rows(const Sequence& sequence, int end) {
 Scheduler::Scheduler(const MemoryPlan& memory, bool prefix_caching)
     : limits_(memory.limits),
       whole_prompts_(memory.whole_prompts),
+      recurrent_(memory.layout.state_pages != 0),
       cache_(memory.layout, memory.pages, prefix_caching && !whole_prompts_) {}
+
+// Positions whose logits are still needed must be computed.
+std::span<const int32_t> Scheduler::reusable_tokens(const Sequence& sequence) const {
+  return cache_.tokens_behind(sequence.tokens,
+                              sequence.scores_prompt() ? sequence.shared->scored : sequence.length() - 1);
+}
 
 void Scheduler::add(std::shared_ptr<Sequence> sequence) {
   sequence->pages = cache_.new_tables(sequence->request().cache_salt);
@@ -46,8 +48,7 @@ void Scheduler::add(std::shared_ptr<Sequence> sequence) {
 
 void Scheduler::retire(Sequence& sequence) {
   if (sequence.running) {
-    cache_.publish(sequence.pages,
-                   std::span(sequence.tokens).first(std::min<size_t>(sequence.computed, sequence.tokens.size())));
+    cache_.publish(sequence.pages, cache_.tokens_behind(sequence.tokens, sequence.computed));
     --running_;
   }
   sequence.done = true;
@@ -63,6 +64,7 @@ Batch Scheduler::schedule() {
   admitting_ = totals_.preemptions == earlier_preemptions || running_ == 0;
   promised_pages_ = 0;
   for (const std::shared_ptr<Sequence>& sequence : line_) promised_pages_ += pages_promised(*sequence);
+  grant_drafts();
 
   // The first in line must fit in the rest.
   const Budget held_back{std::min(budget_.rows / 2, whole_prompts_ ? budget_.rows - limits_.context : budget_.rows),
@@ -87,6 +89,21 @@ void Scheduler::keep_running() {
     if (!sequence->running) continue;
     sequence->rows = 1;
     budget_ = {budget_.rows - 1, budget_.outputs - 1};
+  }
+}
+
+void Scheduler::grant_drafts() {
+  int room = room_for_drafts(limits_.tokens - budget_.rows);
+  for (const std::shared_ptr<Sequence>& sequence : line_) {
+    const int behind = rows_left(*sequence);  // drafts that were accepted, and that its recurrent state lacks
+    const int wanted = std::min(std::exchange(sequence->drafting.wanted, 0), room - behind);
+    if (sequence->rows == 0 || wanted <= 0) continue;
+    const int end = cache_.extend_sparing(sequence->pages, sequence->length() + wanted, promised_pages_);
+    if (end <= sequence->length()) continue;
+    sequence->rows += behind;
+    sequence->drafts = end - sequence->length();
+    room -= behind + sequence->drafts;
+    budget_ = {budget_.rows - behind - sequence->drafts, budget_.outputs - sequence->drafts};
   }
 }
 
@@ -204,8 +221,9 @@ int64_t Scheduler::pages_promised(const Sequence& sequence) const {
 
 void Scheduler::preempt(Sequence& sequence) {
   promised_pages_ -= pages_promised(sequence);
-  budget_ = {budget_.rows + sequence.rows, budget_.outputs + std::min(sequence.rows, 1)};
-  sequence.rows = 0;
+  budget_ = {budget_.rows + sequence.rows + sequence.drafts,
+             budget_.outputs + std::min(sequence.rows, 1) + sequence.drafts};
+  sequence.rows = sequence.drafts = 0;
   release(sequence);
   if (!std::exchange(sequence.running, false)) return;
   --running_;
@@ -244,18 +262,21 @@ Batch Scheduler::launch() {
     step.add_sequence(known.subspan(sequence.computed), sequence.computed);
     step.sequences.back().second_segment = sequence.request().second_segment;
     if (end > std::ssize(known)) step.add_fed_row(sequence.output_row);
+    const bool yields_token = end == sequence.length();
+    const int drafts = yields_token ? sequence.drafts : 0;
+    sequence.drafts = 0;
+    step.add_draft_rows(drafts);
     cache_.add_to(sequence.pages, step);
 
-    const bool yields_token = end == sequence.length();
     const int outputs = scored_rows(sequence, end) + (yields_token ? 1 : 0);
-    for (int back = outputs; back > 0; --back) {
+    for (int back = outputs + drafts; back > 0; --back) {
       step.output_rows.push_back(static_cast<int32_t>(step.tokens.size()) - back);
     }
-    batch.chunks.push_back({line_[place], end, outputs, yields_token});
+    batch.chunks.push_back({line_[place], end, outputs, yields_token, drafts});
 
     sequence.computed = end;
     sequence.shared->scored = std::max(sequence.shared->scored, end);
-    cache_.publish(sequence.pages, known);
+    cache_.publish(sequence.pages, cache_.tokens_behind(sequence.tokens, end));
     if (!yields_token) continue;
     ++sequence.uncommitted;
     sequence.output_row = static_cast<int>(step.output_rows.size()) - 1;
@@ -274,10 +295,16 @@ void Scheduler::fork_choices(size_t place) {
   }
 }
 
-void Scheduler::take_back(Chunk& chunk) {
-  chunk.taken_back = true;
-  --chunk.sequence->computed;
-  --chunk.sequence->uncommitted;
+void Scheduler::take_back(Sequence& sequence) {
+  --sequence.computed;
+  --sequence.uncommitted;
+}
+
+// A recurrent state cannot forget, so it takes in no draft. Those that are accepted are computed again in the next
+// step.
+void Scheduler::keep_draft(Sequence& sequence) const {
+  ++sequence.uncommitted;
+  if (!recurrent_) ++sequence.computed;
 }
 
 EngineStats Scheduler::stats() const {

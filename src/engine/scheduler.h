@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <vector>
 
@@ -8,20 +9,30 @@
 
 namespace nibble {
 
-// One sequence's part of a step. Its last `outputs` positions get logits.
+// One sequence's part of a step. Its last `outputs` positions get logits, and so do any drafts, whose rows follow.
 struct Chunk {
   std::shared_ptr<Sequence> sequence;
   int end_position = 0;
   int outputs = 0;
   bool yields_token = false;  // from the last of them; the others score the prompt
-  bool taken_back = false;    // that token is not wanted after all
+  int drafts = 0;
+
+  // The engine's. They count the row that yields the token, and then those of the drafts.
+  bool open = yields_token;  // the next row is wanted
+  int sampled = 0;
+  int taken = 0;
+  int accepted = 0;
+  int first_draft = 0;  // in Batch::drafts
 };
 
 struct Batch {
   std::vector<Chunk> chunks;
-  Step step;
+  Step step;                    // with a sequence for each chunk. The Speculator fills in the rows of drafts
+  std::vector<int32_t> drafts;  // their tokens, or else their numbers on the device
+  bool followed = false;        // by a drafter's pass
 
   bool empty() const { return chunks.empty(); }
+  bool has_drafts() const { return !drafts.empty(); }
 };
 
 // Continuous batching with chunked prefill. Sequences stand in line by priority, and then by arrival.
@@ -30,6 +41,8 @@ struct Batch {
 // the rest to those with the least left to compute, so that a short one need not wait for a long one. Much shorter
 // ones may also pass a prompt that waits for pages. When pages run out, the last in line gives up its own, and is
 // computed again later.
+//
+// Drafts come before prompts, but take at most half of the spare rows, and no page that anyone needs.
 //
 // Where prompts must stay whole, each gets all its rows or none.
 class Scheduler {
@@ -46,7 +59,14 @@ class Scheduler {
   Batch schedule();
 
   // Before the next step is scheduled: the chunk's last position will be computed again.
-  static void take_back(Chunk& chunk);
+  static void take_back(Sequence& sequence);
+  // Likewise: the row of its next draft counts, as that was accepted.
+  void keep_draft(Sequence& sequence) const;
+  // The most in a step, beside so many sequences that decode.
+  int room_for_drafts(int sequences) const {
+    const int outputs = std::max(limits_.output_rows - limits_.sequences, (limits_.output_rows - sequences) / 2);
+    return std::min((limits_.tokens - sequences) / 2, outputs);
+  }
 
   EngineStats stats() const;
 
@@ -58,7 +78,9 @@ class Scheduler {
     bool spent() const { return rows == 0 || outputs == 0; }
   };
 
+  std::span<const int32_t> reusable_tokens(const Sequence& sequence) const;
   void keep_running();
+  void grant_drafts();
   // Gives the length of the longest sequence that may pass those in line.
   int serve_in_order();
   void serve_shortest(int longest_passing);
@@ -83,6 +105,7 @@ class Scheduler {
 
   StepLimits limits_;
   bool whole_prompts_;
+  bool recurrent_;
   PagedCache cache_;
   std::vector<std::shared_ptr<Sequence>> line_;
   int running_ = 0;

@@ -9,6 +9,8 @@
 #include "engine/request.h"
 #include "engine/sampling/mask_workers.h"
 #include "engine/sampling/penalties.h"
+#include "engine/speculation/draft_policy.h"
+#include "engine/speculation/lookup.h"
 
 namespace nibble {
 
@@ -28,6 +30,16 @@ struct RequestState {
   std::vector<ScoredToken> prompt_scores;
 };
 
+// The Speculator's notes on a sequence.
+struct DraftState {
+  int wanted = 0;  // for the step that is being planned
+  Acceptance acceptance;
+  int state_row = kAbsent;  // the row that gave its last token, if that was in the last step
+  TokenIndex index;
+  std::optional<SaltKey> salt;
+  std::vector<int32_t> proposal;  // from a lookup
+};
+
 // One choice of a request, on its way through the engine.
 struct Sequence {
   std::shared_ptr<RequestState> shared;
@@ -43,6 +55,7 @@ struct Sequence {
   int uncommitted = 0;          // further tokens, of steps in flight
   int output_row = 0;           // of the last of those, in its step
   bool done = false;
+  DraftState drafting;
 
   // The scheduler's.
   bool running = false;
@@ -50,6 +63,7 @@ struct Sequence {
   int computed = 0;  // positions in the cache, once the step in flight is over
   int cached = 0;    // while it waits: positions that the prefix cache had at the last look
   int rows = 0;      // in the step that is being planned
+  int drafts = 0;    // likewise, after those rows
   std::optional<double> queue_seconds;
 
   const Request& request() const { return shared->request; }
@@ -63,6 +77,8 @@ struct Sequence {
   bool sits_out() const {
     return mask_is_late || (uncommitted > 0 && generated() + uncommitted >= request().max_tokens);
   }
+  // Whether a token can be sampled only once the one before it is known.
+  bool samples_in_order() const { return filter != nullptr || request().sampling.penalizes(); }
   bool scores_prompt() const { return request().prompt_logprobs && shared->scored < prompt_length() - 1; }
 };
 

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "models/sentence_transformers.h"
+#include "models/spec_builder.h"
 
 namespace nibble {
 namespace {
@@ -14,10 +15,7 @@ bool has_architecture(const Config& model, std::string_view ending) {
 }
 
 void add_head_matrix(ModelSpec& spec, const std::string& name, int64_t rows) {
-  const int64_t cols = spec.decoder.hidden;
-  spec.decoder.head = static_cast<MatrixId>(spec.matrices.size());
-  spec.matrices.push_back(
-      {.role = name, .rows = rows, .cols = cols, .places = {{name, {rows, cols}}}, .beside_stack = true});
+  spec.decoder.head = add_matrix(spec, name, rows, spec.decoder.hidden, true);
 }
 
 // Embedders such as Qwen3's call themselves causal language models, and only modules.json tells them apart.

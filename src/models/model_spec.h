@@ -32,7 +32,7 @@ struct MatrixSpec {
   int64_t rows = 0;
   int64_t cols = 0;
   std::vector<Place> places;  // the first that exists is taken
-  int copies = 1;             // one for each expert
+  int copies = 1;             // one for each expert; none if a drafter borrows its target's
   bool beside_stack = false;  // its name lies outside the decoder's prefix
   bool needs_bias = false;    // a stored bias is used in any case
   bool refuses_bias = false;  // the way that it is applied has no place for one
@@ -45,6 +45,7 @@ struct VectorSpec {
   float offset = 0;
   float factor = 1;
   bool filters = false;  // stored as [channels, 1, taps]
+  bool integers = false;
 };
 
 // An RMSNorm.
@@ -229,6 +230,37 @@ struct StackSpec {
   bool needs_whole_prompts() const { return is_encoder() || (pooler && pooler->kind != Pooling::last); }
 };
 
+enum class DraftMethod : uint8_t { none, ngram, suffix, draft_model, assistant, eagle3, mtp, dflash };
+
+// What ties a drafter's stack to its target. Without a head of its own it has the target's.
+// docs/speculative-decoding.md has each method's formulas.
+struct DrafterSpec {
+  DraftMethod method = DraftMethod::draft_model;
+  int usual_drafts = 0;  // if its config says
+
+  // The target's state is tap_projection(taps_norm(its residual streams as they enter these layers, side by side)).
+  // Without taps it is the input of the target's head.
+  std::vector<int> taps;
+  std::vector<NormSpec> tap_norms;  // one for each, or none
+  std::optional<NormSpec> taps_norm;
+  MatrixId tap_projection = kAbsent;
+
+  // The layers read input_projection(token_norm(embedding), state_norm(state)). EAGLE's attention reads the pair
+  // itself.
+  std::optional<NormSpec> token_norm;
+  std::optional<NormSpec> state_norm;
+  MatrixId input_projection = kAbsent;
+  bool normed_residual = false;  // EAGLE's starts as the state, with or without its norm
+  // The next draft's state is output_projection(the final norm of the last layer's output).
+  bool normed_output = true;
+  MatrixId output_projection = kAbsent;
+  VectorId token_offsets = kAbsent;  // from each row of a smaller head to its token
+
+  // DFlash's.
+  int mask_token = 0;
+  bool context_passes_norm = false;  // each layer's own, on its way to the keys and values
+};
+
 // Tensors that a checkpoint may hold and the model does not need.
 struct Unneeded {
   std::string prefix;
@@ -239,6 +271,8 @@ struct ModelSpec {
   std::string family;
   std::string wrapper;                  // the model_type of a multimodal model around the decoder, if there is one
   std::string layers_name = "layers.";  // what a layer's number follows
+  std::optional<std::string> prefix;    // of its names, if the plan need not find it
+  bool shares_files = false;            // with another spec, which accounts for all the other tensors
   TaskRules task;
   int vocab = 0;
   int64_t max_context = 0;
@@ -251,6 +285,7 @@ struct ModelSpec {
   std::vector<Unneeded> unneeded;
 
   StackSpec decoder;
+  std::optional<DrafterSpec> drafter;  // if that stack drafts for another model
 };
 
 }  // namespace nibble

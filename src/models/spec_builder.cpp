@@ -34,6 +34,28 @@ int size_up_to(const Config& value, int limit) {
   return value.size();
 }
 
+MatrixId add_matrix(ModelSpec& spec, const std::string& name, int64_t rows, int64_t cols, bool beside_stack) {
+  spec.matrices.push_back(
+      {.role = name, .rows = rows, .cols = cols, .places = {{name, {rows, cols}}}, .beside_stack = beside_stack});
+  return static_cast<MatrixId>(spec.matrices.size()) - 1;
+}
+
+NormSpec add_norm(ModelSpec& spec, const std::string& module, int64_t size) {
+  const NormSpec like = *spec.decoder.final_norm;
+  spec.vectors.push_back({{module + ".weight"}, size, spec.vectors[like.weight].offset});
+  return {static_cast<VectorId>(spec.vectors.size()) - 1, like.epsilon};
+}
+
+void rename_weights(ModelSpec& spec, std::string_view from, std::string_view to) {
+  const auto rename = [&](std::string& name) {
+    if (name.starts_with(from)) name.replace(0, from.size(), to);
+  };
+  for (MatrixSpec& matrix : spec.matrices) {
+    for (Place& place : matrix.places) rename(place.module);
+  }
+  for (VectorSpec& vector : spec.vectors) std::ranges::for_each(vector.names, rename);
+}
+
 SpecBuilder::SpecBuilder(Config config, std::string layers_name)
     : config_(std::move(config)),
       layers_(size_up_to(config_["num_hidden_layers"], kMaxLayers)),
@@ -195,17 +217,19 @@ AttentionSpec SpecBuilder::attention(const AttentionOptions& options) {
 
   const std::string at = options.module + ".";
   const int64_t hidden = spec_.decoder.hidden;
+  const int64_t inputs = options.inputs != 0 ? options.inputs : hidden;
   int64_t fused_row = 0;
   int fused_part = 0;
   const auto projection = [&](const std::string& name, int64_t rows, bool bias) {
     if (rows == 0) return kAbsent;
-    std::vector<Place> places = {{at + name, {rows, hidden}}};
-    if (math.kv_source == KvSource::projected && math.gate == OutputGate::none) {
-      const ModuleShape shape{.rows = math.projected_width(), .cols = hidden, .parts = 3, .part = fused_part++};
+    std::vector<Place> places = {{at + name, {rows, inputs}}};
+    if (math.kv_source == KvSource::projected && math.gate != OutputGate::after_query && fused_part < 3) {
+      const int64_t fused_rows = math.projected_width() - math.gate_width();
+      const ModuleShape shape{.rows = fused_rows, .cols = inputs, .parts = 3, .part = fused_part++};
       places.insert(options.fused ? places.begin() : places.end(), {at + "qkv_proj", shape, fused_row});
     }
     fused_row += rows;
-    return add_matrix(name, rows, hidden, std::move(places), bias);
+    return add_matrix(name, rows, inputs, std::move(places), bias);
   };
   attention.q = projection("q_proj", math.q_width(), options.qkv_bias);
   attention.k = projection("k_proj", math.k_width(), options.qkv_bias);

@@ -24,6 +24,7 @@ struct AttentionOptions {
   int q_heads = 0;
   int kv_heads = 0;
   int head_dim = 0;
+  int inputs = 0;
   bool head_norms = false;  // q_norm and k_norm
   bool qkv_bias = false;
   bool output_bias = false;
@@ -56,6 +57,13 @@ struct MlpNames {
 
 // Refuses a size above one of nibble's limits.
 int size_up_to(const Config& value, int limit);
+
+// These add weights, by their whole names, to a spec that has been built.
+MatrixId add_matrix(ModelSpec& spec, const std::string& name, int64_t rows, int64_t cols, bool beside_stack = false);
+// Of the same kind as its final norm.
+NormSpec add_norm(ModelSpec& spec, const std::string& module, int64_t size);
+// Changes how the names of its weights begin.
+void rename_weights(ModelSpec& spec, std::string_view from, std::string_view to);
 
 // The parts that families share.
 class SpecBuilder {

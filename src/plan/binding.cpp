@@ -31,13 +31,13 @@ class Binder {
     binding_.kv_scales.resize(spec_.decoder.layers.size());
     if (fp8_cache) bind_kv_scales();
     account_for_the_missing();
+    for (const Tensor& tensor : ledger_.store().tensors()) {
+      if (ledger_.used(tensor)) binding_.stored_bytes += std::ssize(tensor.bytes);
+    }
+    if (spec_.shares_files) return std::move(binding_);
     if (findings_.ok()) findings_.attempt([&] { format_.finish(); });
     account_for_the_rest();
     account_for_absentees();
-    for (const SetAside& entry : binding_.set_aside) {
-      findings_.notes.add(fmt::format("set aside: {} ({} tensor{}, {}, such as {})", entry.reason, entry.tensors,
-                                      entry.tensors == 1 ? "" : "s", format_bytes(entry.bytes), entry.example));
-    }
     return std::move(binding_);
   }
 
@@ -143,7 +143,12 @@ class Binder {
   Plane read_vector(const VectorSpec& vector) {
     for (const std::string& name : vector.names) {
       if (const Tensor* tensor = ledger_.take(prefix_ + name)) {
-        return (vector.filters ? Grid::of(*tensor).flattened() : Grid::of(*tensor)).float_list(vector.size);
+        const Grid grid = Grid::of(*tensor);
+        if (!vector.integers) return (vector.filters ? grid.flattened() : grid).float_list(vector.size);
+        if (!is_integer(grid.dtype()) || grid.rows != vector.size || grid.cols != 1) {
+          grid.refuse(fmt::format("it must be a list of {} integers", vector.size));
+        }
+        return grid.numbers();
       }
     }
     refuse_missing(prefix_ + vector.names.front());
@@ -251,10 +256,7 @@ class Binder {
           spec_.wrapper);
     }
     for (const Tensor& tensor : ledger_.store().tensors()) {
-      if (ledger_.used(tensor)) {
-        binding_.stored_bytes += std::ssize(tensor.bytes);
-        continue;
-      }
+      if (ledger_.used(tensor)) continue;
       if (const std::string_view reason = reason_to_set_aside(tensor.name); !reason.empty()) {
         set_aside(tensor, reason);
       } else if (!already_refused(tensor.name)) {

@@ -7,11 +7,15 @@
 #include "checkpoint/text_config.h"
 #include "checkpoint/weight_files.h"
 #include "formats/format.h"
+#include "models/drafters/drafters.h"
 #include "models/families.h"
 #include "plan/pruned_experts.h"
+#include "plan/tensor_names.h"
 
 namespace nibble {
 namespace {
+
+constexpr int kUsualDrafts = 4;
 
 bool has_safetensors(const std::filesystem::path& folder) {
   std::error_code ignored;
@@ -48,6 +52,131 @@ uint64_t fingerprint_of(const Config& model, const LoadPlan& plan) {
   return digest;
 }
 
+// Reads the headers, unless there are none and the weights are to be random. False if a file is at fault, whose tensors
+// would all be reported as missing.
+bool open_store(const std::filesystem::path& folder, LoadPlan& plan) {
+  if (plan.options.random_weights && !has_safetensors(folder)) return true;
+  const size_t earlier_problems = plan.findings.problems.items().size();
+  plan.store = std::make_unique<TensorStore>(folder, plan.findings);
+  return plan.findings.problems.items().size() == earlier_problems;
+}
+
+// As far as the spec and the files allow.
+void bind_and_split(const std::filesystem::path& folder, const Config& model, bool readable, LoadPlan& plan) {
+  const PlanOptions& options = plan.options;
+  Findings& findings = plan.findings;
+  std::unique_ptr<Format> format;
+  findings.attempt([&] {
+    const QuantSettings settings = find_quant_settings(folder, model, findings);
+    plan.quantization = describe(settings);
+    format = open_format(settings, findings.notes);
+    if (!plan.store && !settings.method.empty()) {
+      readable = false;
+      plan.store = std::make_unique<TensorStore>(folder, findings);  // for its complaint
+    }
+    if (options.must_be_quantized && settings.method.empty()) {
+      fail(
+          "--quantization was given, but the checkpoint is unquantized, and nibble does not quantize at load. Drop "
+          "the flag");
+    }
+  });
+  if (!plan.spec) return;
+  if (format && !plan.store) {
+    plan.binding = imagine_weights(*plan.spec);
+  } else if (format && readable) {
+    fit_pruned_experts(*plan.spec, *plan.store, findings.notes);
+    plan.binding = bind_weights(*plan.spec, *plan.store, *format, options.fp8_cache, findings);
+    if (options.ranks > 1) plan.fingerprint = fingerprint_of(model, plan);
+  }
+  findings.attempt([&] { plan.shards = split_model(*plan.spec, options.ranks, options.expert_parallel); });
+}
+
+void note_set_aside(LoadPlan& plan) {
+  if (!plan.binding) return;
+  for (const SetAside& entry : plan.binding->set_aside) {
+    plan.findings.notes.add(fmt::format("set aside: {} ({} tensor{}, {}, such as {})", entry.reason, entry.tensors,
+                                        entry.tensors == 1 ? "" : "s", format_bytes(entry.bytes), entry.example));
+  }
+}
+
+// vLLM's name for Gemma's assistant is mtp, and a flag that names only a model says draft_model.
+DraftMethod settle_method(DraftMethod asked, const Config& config) {
+  const DraftMethod found = detect_draft_method(config);
+  if (asked == DraftMethod::draft_model || (asked == DraftMethod::mtp && found == DraftMethod::assistant)) return found;
+  if (asked != found && found != DraftMethod::draft_model) {
+    fail("the method is {}, but its config.json describes {}", name_of(asked), name_of(found));
+  }
+  return asked;
+}
+
+// Without one that was named, it is the MTP layer in the model's own `folder`.
+void plan_drafter(const std::filesystem::path& folder, const Config& model, const LoadPlan& target, LoadPlan& plan) {
+  const auto& find = target.options.find_drafter;
+  const ModelHeaders files = find ? find() : ModelHeaders{.folder = folder};
+  const Config config = find ? read_model_config(files.folder, {}) : model;
+  const DraftMethod method = settle_method(target.options.speculation.method, config);
+  if (!open_store(files.folder, plan)) return;
+  const auto stores = [&](std::string_view part) {
+    if (!plan.store) return method == DraftMethod::mtp;
+    return std::ranges::any_of(plan.store->tensors(),
+                               [&](const Tensor& tensor) { return tensor.name.find(part) != std::string::npos; });
+  };
+  plan.spec = describe_drafter(method, {config, *target.spec, stores});
+  bind_and_split(files.folder, config, true, plan);
+  note_set_aside(plan);
+}
+
+void add_drafter(const std::filesystem::path& folder, const Config& model, LoadPlan& plan) {
+  const PlanOptions& options = plan.options;
+  plan.drafter = std::make_unique<LoadPlan>(LoadPlan{.options = {.ranks = options.ranks,
+                                                                 .expert_parallel = options.expert_parallel,
+                                                                 .random_weights = options.random_weights}});
+  LoadPlan& drafter = *plan.drafter;
+  drafter.findings.attempt([&] { plan_drafter(folder, model, plan, drafter); });
+  for (const auto list : {&Findings::problems, &Findings::notes}) {
+    for (const Finding& finding : (drafter.findings.*list).items()) {
+      (plan.findings.*list).add("the drafter: " + finding.text());
+    }
+  }
+  if (!drafter.spec) return;
+  const DrafterSpec& spec = *drafter.spec->drafter;
+  Speculation& speculation = plan.options.speculation;
+  speculation.method = spec.method;
+  speculation.mask_token = spec.mask_token;
+  if (speculation.drafts == 0) speculation.drafts = std::min(spec.usual_drafts, kMaxDrafts);
+  plan.fingerprint += mix_bits(drafter.fingerprint + speculation.layer_bits + mix_bits(speculation.head_bits));
+  if (spec.method == DraftMethod::mtp && !options.find_drafter && plan.binding) {
+    std::erase_if(plan.binding->set_aside, [](const SetAside& entry) { return entry.reason == kDraftLayers; });
+  }
+}
+
+void settle_speculation(const std::filesystem::path& folder, const Config& model, LoadPlan& plan) {
+  Speculation& speculation = plan.options.speculation;
+  if (plan.spec->decoder.pooler) {
+    plan.findings.notes.add("--speculative-config has no effect: this model generates nothing");
+    speculation = {};
+    return;
+  }
+  if (!speculation.looks_up()) add_drafter(folder, model, plan);
+  if (speculation.drafts == 0) speculation.drafts = kUsualDrafts;
+  plan.fingerprint += mix_bits(speculation.drafts);
+  if (speculation.synthetic_length != 0) {
+    plan.findings.notes.add("rejection_sample_method is synthetic, so replies are nonsense. It is only for timing");
+  }
+}
+
+ModelSpec describe_served_model(const std::filesystem::path& folder, const Config& model, LoadPlan& plan) {
+  if (const Config target = model["speculators_config"]["verifier"]["name_or_path"]) {
+    fail("this is a drafter for {0}. Serve that, and name this one with --spec-model", printable(target.text()));
+  }
+  ModelSpec spec = describe_model(model);
+  add_head(spec, folder, model, plan.options.task, plan.findings.notes);
+  if (spec.decoder.is_encoder() && std::exchange(plan.options.fp8_cache, false)) {
+    plan.findings.notes.add("--kv-cache-dtype has no effect: an encoder keeps no cache");
+  }
+  return spec;
+}
+
 }  // namespace
 
 LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& options) {
@@ -61,45 +190,20 @@ LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& optio
   if (!findings.attempt(name_other_layouts)) return plan;
 
   Config model;
-  std::optional<QuantSettings> settings;
-  std::unique_ptr<Format> format;
-  if (findings.attempt([&] { model = read_model_config(folder, options.overrides); })) {
-    findings.attempt([&] {
-      ModelSpec spec = describe_model(model);
-      add_head(spec, folder, model, options.task, findings.notes);
-      plan.spec = std::move(spec);
-    });
-    if (plan.spec && plan.spec->decoder.is_encoder() && std::exchange(plan.options.fp8_cache, false)) {
-      findings.notes.add("--kv-cache-dtype has no effect: an encoder keeps no cache");
-    }
-    findings.attempt([&] {
-      settings = find_quant_settings(folder, model, findings);
-      plan.quantization = describe(*settings);
-      format = open_format(*settings, findings.notes);
-      if (options.must_be_quantized && settings->method.empty()) {
-        fail(
-            "--quantization was given, but the checkpoint is unquantized, and nibble does not quantize at load. Drop "
-            "the flag");
-      }
-    });
-  }
-
-  if (options.random_weights && plan.spec && format && settings->method.empty() && !has_safetensors(folder)) {
-    plan.binding = imagine_weights(*plan.spec);
-  } else {
-    // With a file unread, its tensors would all be reported as missing.
-    const size_t earlier_problems = findings.problems.items().size();
-    plan.store = std::make_unique<TensorStore>(folder, findings);
-    if (plan.spec && format && findings.problems.items().size() == earlier_problems) {
-      fit_pruned_experts(*plan.spec, *plan.store, findings.notes);
-      plan.binding = bind_weights(*plan.spec, *plan.store, *format, plan.options.fp8_cache, findings);
-      if (options.ranks > 1) plan.fingerprint = fingerprint_of(model, plan);
-    }
-  }
-  if (plan.spec) {
-    findings.attempt([&] { plan.shards = split_model(*plan.spec, options.ranks, options.expert_parallel); });
-  }
+  const bool has_config = findings.attempt([&] { model = read_model_config(folder, options.overrides); });
+  if (has_config) findings.attempt([&] { plan.spec = describe_served_model(folder, model, plan); });
+  const bool readable = open_store(folder, plan);
+  if (has_config) bind_and_split(folder, model, readable, plan);
+  if (plan.spec && options.speculation) settle_speculation(folder, model, plan);
+  note_set_aside(plan);
   return plan;
+}
+
+std::string LoadPlan::describe_drafting() const {
+  const Speculation& speculation = options.speculation;
+  if (!speculation) return "";
+  return fmt::format("{}, {}{} draft{} a step", name_of(speculation.method), speculation.adaptive ? "up to " : "",
+                     speculation.drafts, speculation.drafts == 1 ? "" : "s");
 }
 
 }  // namespace nibble

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -8,9 +9,11 @@
 
 #include "base/findings.h"
 #include "checkpoint/config.h"
+#include "checkpoint/hub/resolve.h"
 #include "models/head.h"
 #include "plan/binding.h"
 #include "plan/sharding.h"
+#include "plan/speculation.h"
 
 namespace nibble {
 
@@ -22,6 +25,8 @@ struct PlanOptions {
   bool fp8_cache = false;
   bool random_weights = false;
   bool must_be_quantized = false;
+  Speculation speculation;
+  std::function<ModelHeaders()> find_drafter;  // if one was named
 };
 
 // What will be loaded from where, worked out from configs and headers alone. `check` prints it and `serve` carries
@@ -34,7 +39,11 @@ struct LoadPlan {
   std::unique_ptr<TensorStore> store;  // backends may use its files in place
   std::optional<Binding> binding;
   std::vector<RankShard> shards;
-  uint64_t fingerprint = 0;  // of the config, the headers and the options
+  uint64_t fingerprint = 0;           // of the config, the headers and the options
+  std::unique_ptr<LoadPlan> drafter;  // whose findings are among these
+
+  // "ngram, up to 4 drafts a step"; empty without drafting.
+  std::string describe_drafting() const;
 };
 
 LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& options);

@@ -1,432 +1,161 @@
 #include "plan/lowering.h"
 
-#include <algorithm>
-#include <cmath>
-#include <map>
-#include <numbers>
-
-#include "base/numbers.h"
-#include "quant/encoding_choice.h"
+#include "plan/stack_lowering.h"
 
 namespace nibble {
 namespace {
 
-// Every layer uses the same few buffers.
-enum class Role : uint8_t {
-  residual,
-  branch,        // a block's output, before it joins the residual stream
-  merged,        // the sum of two branches that have norms of their own
-  router,        // its logits, or a classifier's
-  layer_inputs,  // for all layers, side by side
-  layer_work,
-  gates,         // of a recurrent layer
-  mean_squares,  // of norms that span ranks
-  latents,       // what attention or experts narrow their input to
-  projected,     // q, k, v and gate
-  attended,
-  hidden,  // inside an MLP
-};
-
-class Lowering {
+// A drafter's part in each pass. It starts in the model's own, which leaves it a state for every row.
+class DrafterLowering {
  public:
-  Lowering(const LoadPlan& plan, const StackSpec& stack, const LoweringOptions& options)
-      : plan_(plan), stack_(stack), options_(options), shard_(plan.shards[options.rank]) {}
+  DrafterLowering(const LoadPlan& plan, const LoweringOptions& options, ProgramInMaking& making, StackLowering& target)
+      : plan_(*plan.drafter),
+        speculation_(plan.options.speculation),
+        making_(making),
+        target_(target),
+        own_(plan_, options, making) {
+    own_.draft_for(target, speculation_.layer_bits);
+  }
 
-  Program finish() {
-    size_t matrices = 0;
-    for (const MatrixShard& part : shard_) matrices += part.copies.count;
-    program_.matrices.reserve(matrices);  // with experts, they can be hundreds of thousands
-    const bool rounds = plan_.spec->trained_in_bf16 && options_.fast;
-    const float scale = rounds ? bf16_to_float(float_to_bf16(stack_.embedding_scale)) : stack_.embedding_scale;
-    const MatrixRef table = embed(stack_.embedding, scale, stack_.embedding_norm ? branch_ : residual_);
-    if (stack_.embedding_norm) {
-      add(AddOp{branch_, stack_.hidden, norm(stack_.embedding_norm), stack_.hidden, residual_, false});
+  // As the model's residual stream enters that layer, or leaves the last.
+  void tap(int layer) {
+    const int width = target_.stack().hidden;
+    for (int index = 0; index < std::ssize(spec_.taps); ++index) {
+      if (spec_.taps[index] != layer) continue;
+      copy(target_.residual(), width, spec_.tap_norms.empty() ? std::nullopt : own_.norm(spec_.tap_norms[index]),
+           own_.buffer(BufferRole::taps, std::ssize(spec_.taps) * width), index * width);
     }
-    if (stack_.learned_positions) add_positions(*stack_.learned_positions);
-    if (stack_.layer_inputs) prepare_layer_inputs(*stack_.layer_inputs);
-    for (layer_ = 0; layer_ < std::ssize(stack_.layers); ++layer_) {
-      for (const BlockSpec& block : stack_.layers[layer_]) {
-        std::visit([&](const auto& body) { lower(block, body); }, block.body);
-        if (block.post_norm) layer_norm(*block.post_norm);
-      }
-    }
-    if (stack_.pooler) {
-      pool(*stack_.pooler);
+  }
+
+  // After the model's logits.
+  void finish() {
+    if (spec_.method == DraftMethod::draft_model) return add_draft_model();
+    if (spec_.taps.empty()) {
+      copy(target_.residual(), state_width_, target_.norm(target_.stack().final_norm), state());
     } else {
-      add_logits(table);
+      own_.project(own_.buffer(BufferRole::taps, 0), spec_.taps_norm, {spec_.tap_projection}, state());
     }
-    return std::move(program_);
+    if (spec_.method == DraftMethod::dflash) return add_block_drafter();
+    if (speculation_.shifts_tokens()) {
+      making_.ops = &making_.program.follow_ops;
+      own_.fill_cache(0, pair_token_and_state(false), true);
+    }
+    add_chain_drafter();
   }
 
  private:
-  void add_logits(MatrixRef table) {
-    add(LogitsOp{.input = residual_,
-                 .norm = *norm(stack_.final_norm),
-                 .head = plan_.binding->head_is_embedding ? table : matrix(stack_.head),
-                 .cap = stack_.logit_cap,
-                 .first_token = static_cast<int>(shard_[stack_.head].rows.first),
-                 .vocab = plan_.spec->vocab});
-  }
-
-  // The head takes every row, and not just the pooled one, as that costs next to nothing and needs no op of its own.
-  void pool(const PoolerSpec& pooler) {
-    BufferRef rows = residual_;
-    if (stack_.final_norm) {
-      add(AddOp{residual_, stack_.hidden, norm(stack_.final_norm), stack_.hidden, rows = branch_, false});
+  // It computes every row that the model does, for its cache's sake.
+  void add_draft_model() {
+    for (std::vector<Op>* ops : {&making_.program.ops, &making_.program.draft_ops}) {
+      making_.ops = ops;
+      own_.embed_tokens();
+      run_layers();
     }
-    if (pooler.labels.empty()) return add(PoolOp{rows, stack_.hidden, pooler.kind});
-    if (pooler.dense != kAbsent) {
-      const BufferRef squashed = buffer(Role::hidden, stack_.hidden);
-      add(GatedOp{rows, std::nullopt, kAbsent, matrix(pooler.dense), Activation::tanh, squashed});
-      rows = squashed;
+    add_draft();
+  }
+
+  // The context's keys and values come from the model's state alone.
+  void add_block_drafter() {
+    copy(state(), state_width_, own_.norm(spec_.state_norm), own_.residual());
+    for (int layer = 0; layer < std::ssize(stack_.layers); ++layer) {
+      own_.fill_cache(layer, own_.residual(), spec_.context_passes_norm);
     }
-    const auto width = static_cast<int>(pooler.labels.size());
-    ProjectOp logits{.input = rows, .output = buffer(Role::router, width)};
-    for (const int label : pooler.labels) logits.matrices.push_back(packed(stack_.head, 0, {label, 1}));
-    add(logits);
-    add(PoolOp{logits.output, width, pooler.kind});
+    making_.ops = &making_.program.draft_ops;
+    embedder().look_up_tokens(own_.residual());
+    run_layers();
+    add_draft();
   }
 
-  void lower(const BlockSpec& block, const AttentionSpec& attention) {
-    const HeadShard heads =
-        split_heads(attention.math.q_heads, attention.math.kv_heads, plan_.options.ranks, options_.rank);
-    AttentionMath math = attention.math;
-    math.q_heads = static_cast<int>(heads.q.count);
-    math.kv_heads = static_cast<int>(heads.kv.count);
-    // No later step reads an encoder's keys and values, so each layer writes over those of the first.
-    const bool reuses = math.mask.kind == MaskKind::bidirectional && layer_ != 0;
-    if (math.kv_source != KvSource::other_layer && !reuses) {
-      cache_of_layer_[layer_] = static_cast<CacheRef>(program_.caches.size());
-      program_.caches.push_back({math.kv_heads, math.head_dim, math.mask, plan_.options.fp8_cache, layer_});
+  void add_chain_drafter() {
+    making_.ops = &making_.program.draft_ops;
+    const BufferRef input = pair_token_and_state(true);
+    if (spec_.input_projection == kAbsent) {
+      copy(state(), state_width_, spec_.normed_residual ? own_.norm(spec_.state_norm) : std::nullopt, own_.residual(),
+           0, true);
     }
-    const AttentionOp op{.projected = buffer(Role::projected, math.projected_width()),
-                         .math = math,
-                         .q_norm = norm(attention.norms_span_heads ? std::nullopt : attention.q_norm),
-                         .k_norm = norm(attention.norms_span_heads ? std::nullopt : attention.k_norm),
-                         .v_norm = norm(attention.v_norm),
-                         .frequencies = constant(attention.rope.frequencies_for(options_.context)),
-                         .sinks = vector(attention.sinks, {heads.q}),
-                         .cache = cache_of_layer_.at(reuses ? 0 : attention.cache_layer),
-                         .output = buffer(Role::attended, math.output_width())};
-    project(residual_, block.norm, {attention.q, attention.k, attention.v, attention.gate}, op.projected);
-    if (attention.norms_span_heads) {
-      const auto span = [&](const NormSpec& spec, int first, Range own, int all, int holders, int column) {
-        const Range part = own.times(math.head_dim);
-        return NormSpan{first,  static_cast<int>(part.count),         1, {vector(spec.weight, {part}), spec.epsilon},
-                        column, 1 / static_cast<float>(all * holders)};
-      };
-      normalize(op.projected,
-                {span(*attention.q_norm, 0, heads.q, attention.math.q_width(), 1, 0),
-                 span(*attention.k_norm, math.q_width(), heads.kv, attention.math.k_width(), heads.kv_holders, 1)},
-                plan_.options.ranks > 1 ? 2 : 0);
+    run_layers(input);
+    if (spec_.output_projection != kAbsent) {
+      own_.project(own_.residual(), stack_.final_norm, {spec_.output_projection}, state());
+    } else {
+      copy(own_.residual(), state_width_, spec_.normed_output ? own_.norm(stack_.final_norm) : std::nullopt, state());
     }
-    add(op);
-    close(block, op.output, attention.output);
+    add_draft();
   }
 
-  void lower(const BlockSpec& block, const LatentAttentionSpec& attention) {
-    LatentMath math = attention.math;
-    math.heads = static_cast<int>(shard_[attention.output].cols.count / math.value_dim);
-    const int q_rank = attention.q_down == kAbsent ? 0 : static_cast<int>(shard_[attention.q_down].rows.count);
-    LatentAttentionOp op{.queries = buffer(Role::projected, int64_t{math.heads} * math.query_dim()),
-                         .latents = buffer(Role::latents, q_rank + math.cached_dim()),
-                         .first_latent = q_rank,
-                         .math = math,
-                         .norm = *norm(attention.kv_norm),
-                         .frequencies = constant(attention.rope.frequencies_for(options_.context)),
-                         .cache = static_cast<CacheRef>(program_.caches.size()),
-                         .output = buffer(Role::attended, int64_t{math.heads} * math.value_dim)};
-    program_.caches.push_back({.kv_heads = 1,
-                               .head_dim = math.cached_dim(),
-                               .fp8 = plan_.options.fp8_cache,
-                               .layer = layer_,
-                               .latent_rank = math.rank});
-    const Range rows = shard_[attention.kv_up].rows;
-    for (int64_t first = rows.first; first < rows.end(); first += math.free_dim + math.value_dim) {
-      op.key_ups.push_back(decoded(attention.kv_up, {first, math.free_dim}, MatrixForm::transposed));
-      op.value_ups.push_back(decoded(attention.kv_up, {first + math.free_dim, math.value_dim}, MatrixForm::decoded));
-    }
-    project(residual_, block.norm, {attention.q_down, attention.kv_down}, op.latents);
-    project(q_rank == 0 ? residual_ : op.latents, q_rank == 0 ? block.norm : attention.q_norm, {attention.q},
-            op.queries);
-    add(op);
-    close(block, op.output, attention.output);
+  // Gives the first attention's input.
+  BufferRef pair_token_and_state(bool gathered) {
+    const int token_width = embedder().stack().hidden;
+    const BufferRef pair = own_.buffer(BufferRole::taps, token_width + state_width_);
+    const BufferRef embedding = own_.buffer(BufferRole::branch, token_width);
+    embedder().look_up_tokens(embedding);
+    copy(embedding, token_width, own_.norm(spec_.token_norm), pair);
+    copy(state(), state_width_, own_.norm(spec_.state_norm), pair, token_width, gathered);
+    if (spec_.input_projection == kAbsent) return pair;
+    own_.project(pair, std::nullopt, {spec_.input_projection}, own_.residual());
+    return own_.residual();
   }
 
-  void lower(const BlockSpec& block, const RecurrentSpec& spec) {
-    const RecurrentShard shard = split_recurrent(spec, plan_.options.ranks, options_.rank);
-    const RecurrentMath& math = shard.math;
-    const RecurrentOp op{.projected = buffer(Role::projected, math.projected_width()),
-                         .gates = buffer(Role::gates, math.gates_width()),
-                         .math = math,
-                         .filters = vector(spec.filters, shard.channels, math.taps),
-                         .filter_bias = vector(spec.filter_bias, shard.channels),
-                         .log_rates = vector(spec.log_rates, {shard.heads.q}),
-                         .step_bias = vector(spec.step_bias, {shard.heads.q}),
-                         .skips = vector(spec.skips, {shard.heads.q}),
-                         .norm = math.delta() ? norm(spec.norm) : std::nullopt,
-                         .first_block = program_.state.blocks,
-                         .output = buffer(Role::attended, math.value_width())};
-    const StateLayout layout(math);
-    program_.state = {op.first_block + layout.blocks(), layout.block_floats() * int{sizeof(float)}};
-    project_runs(block.norm, shard.projected, op.projected);
-    project_runs(block.norm, shard.gates, op.gates);
-    add(op);
-    if (!math.delta()) {
-      const NormSpan span{.run = math.ratio() * math.value_dim,
-                          .runs = math.key_heads,
-                          .norm = {vector(spec.norm.weight, {shard_[spec.output].cols}), spec.norm.epsilon},
-                          .mean_column = static_cast<int>(shard.heads.kv.first),
-                          .share = 1 / static_cast<float>(spec.math.ratio() * math.value_dim)};
-      normalize(op.output, {span}, plan_.options.ranks > spec.math.key_heads ? spec.math.key_heads : 0);
-    }
-    close(block, op.output, spec.output);
+  void run_layers(BufferRef first_input = kAbsent) {
+    for (int layer = 0; layer < std::ssize(stack_.layers); ++layer)
+      own_.run_layer(layer, layer == 0 ? first_input : kAbsent);
   }
 
-  void lower(const BlockSpec& block, const MlpSpec& mlp) { close(block, open_mlp(block, mlp), mlp.down); }
-
-  // The shared expert's first half comes just before the router, so that a GPU can run the two side by side.
-  void lower(const BlockSpec& block, const MoeSpec& moe) {
-    const bool normed_apart = moe.experts_output_norm || moe.shared_output_norm;
-    const BufferRef output = !normed_apart && adds_in_place(block) ? residual_ : branch_;
-    const BufferRef shared = moe.shared && !shared_is_alike(moe) ? open_mlp(block, *moe.shared) : kAbsent;
-    route(block, moe, shared, output);
-    if (!normed_apart) {
-      if (shared != kAbsent && moe.shared_gate == kAbsent) {
-        project(shared, std::nullopt, {moe.shared->down}, output, true);
-      }
-      if (output == residual_) return;
-      all_reduce(branch_);
-      return join(block, branch_);
-    }
-    const BufferRef merged = buffer(Role::merged, stack_.hidden);
-    all_reduce(branch_);
-    add(AddOp{branch_, stack_.hidden, norm(moe.experts_output_norm), stack_.hidden, merged, false});
-    if (moe.shared) {
-      project(shared, std::nullopt, {moe.shared->down}, branch_);
-      all_reduce(branch_);
-      add(AddOp{branch_, stack_.hidden, norm(moe.shared_output_norm), stack_.hidden, merged});
-    }
-    join(block, merged);
+  void add_draft() {
+    LogitsOp logits = (stack_.head == kAbsent ? target_ : own_).logits(speculation_.head_bits);
+    logits.norm = *own_.norm(stack_.final_norm);
+    logits.cap = 0;  // which changes no order
+    own_.add(DraftOp{logits, own_.vector(spec_.token_offsets)});
   }
 
-  void lower(const BlockSpec& block, const LayerInputSpec& input) {
-    const int width = stack_.layer_inputs->width;
-    const BufferRef work = buffer(Role::layer_work, width);
-    project(residual_, block.norm, {input.gate}, work);
-    add(ModulateOp{work, width, input.activation, buffers_.at(Role::layer_inputs), layer_ * width});
-    project(work, std::nullopt, {input.projection}, branch_);
-    join(block, branch_);
+  void copy(BufferRef from, int width, const std::optional<Norm>& norm, BufferRef to, int first = 0,
+            bool gathered = false) {
+    own_.add(AddOp{.input = from,
+                   .width = width,
+                   .norm = norm,
+                   .norm_width = width,
+                   .output = to,
+                   .accumulate = false,
+                   .first_output = first,
+                   .gathered = gathered});
   }
 
-  MatrixRef embed(MatrixId id, float scale, BufferRef output) {
-    const MatrixRef table = matrix(id);
-    add(EmbedOp{table, static_cast<int>(shard_[id].rows.first), scale, output});
-    all_reduce(output);
-    return table;
-  }
-
-  // Every rank holds these small tables whole.
-  void add_positions(const LearnedPositionsSpec& spec) {
-    add(EmbedOp{matrix(spec.positions), -spec.first_position, 1, residual_, EmbedKey::position, true});
-    add(EmbedOp{matrix(spec.segments), 0, 1, residual_, EmbedKey::segment, true});
-    layer_norm(spec.norm);
-  }
-
-  void layer_norm(const LayerNormSpec& spec) {
-    add(LayerNormOp{residual_, stack_.hidden, {vector(spec.weight), spec.epsilon}, vector(spec.bias)});
-  }
-
-  void prepare_layer_inputs(const LayerInputsSpec& inputs) {
-    const auto width = static_cast<int>(shard_[inputs.table].cols.count);
-    const BufferRef all = buffer(Role::layer_inputs, width);
-    const BufferRef work = buffer(Role::layer_work, width);
-    embed(inputs.table, std::sqrt(static_cast<float>(inputs.width)), all);
-    project(residual_, std::nullopt, {inputs.projection}, work);
-    add(AddOp{work, width, norm(inputs.norm), inputs.width, all, true, constant({1 / std::numbers::sqrt2_v<float>})});
-  }
-
-  // Gives the input of its down projection.
-  BufferRef open_mlp(const BlockSpec& block, const MlpSpec& mlp) {
-    const BufferRef hidden = buffer(Role::hidden, shard_[mlp.down].cols.count);
-    add(GatedOp{residual_, norm(block.norm), matrix(mlp.gate), matrix(mlp.up), mlp.activation, hidden});
-    return hidden;
-  }
-
-  // Whether the shared expert can run as one more of the routed ones, which saves its own products.
-  bool shared_is_alike(const MoeSpec& moe) const {
-    const auto alike = [&](MatrixId shared, MatrixId routed) {
-      if (shared == kAbsent || routed == kAbsent) return shared == routed;
-      const auto encoding = [&](MatrixId id) {
-        return planned_encoding(cut_matrix(plan_.binding->matrices[id][0], shard_[id].rows, shard_[id].cols),
-                                column_multiple_);
-      };
-      return encoding(shared) == encoding(routed);
-    };
-    const bool apart = moe.experts_norm || moe.experts_output_norm || moe.shared_output_norm ||
-                       moe.shared_gate != kAbsent || moe.to_latent != kAbsent || moe.math.weighs_input;
-    return !apart && moe.math.top_k < kMaxTopK && moe.math.experts < kMaxExperts &&
-           moe.shared->activation == moe.experts.activation && alike(moe.shared->gate, moe.experts.gate) &&
-           alike(moe.shared->up, moe.experts.up) && alike(moe.shared->down, moe.experts.down);
-  }
-
-  // It also finishes a shared expert that has a gate, or that has not been opened.
-  void route(const BlockSpec& block, const MoeSpec& moe, BufferRef shared, BufferRef output) {
-    const BufferRef logits = buffer(Role::router, moe.math.experts + (moe.shared_gate == kAbsent ? 0 : 1));
-    project(residual_, moe.router_norm ? moe.router_norm : block.norm, {moe.router, moe.shared_gate}, logits);
-    MoeOp op{.input = residual_,
-             .width = stack_.hidden,
-             .norm = norm(moe.experts_norm ? moe.experts_norm : block.norm),
-             .router_logits = logits,
-             .router = moe.math,
-             .selection_bias = vector(moe.selection_bias),
-             .expert_factors = vector(moe.expert_factors),
-             .experts = std::vector<std::optional<Expert>>(moe.math.experts),
-             .activation = moe.experts.activation,
-             .output = output,
-             .accumulate = output == residual_};
-    const Range own = shard_[moe.experts.down].copies;
-    for (auto n = static_cast<int>(own.first); n < own.end(); ++n) {
-      op.experts[n] = {matrix(moe.experts.gate, n), matrix(moe.experts.up, n), matrix(moe.experts.down, n)};
-    }
-    if (moe.shared && shared == kAbsent) {
-      op.experts.emplace_back(Expert{matrix(moe.shared->gate), matrix(moe.shared->up), matrix(moe.shared->down)});
-    }
-    if (moe.shared_gate != kAbsent) {
-      op.shared = buffer(Role::merged, stack_.hidden);
-      project(shared, std::nullopt, {moe.shared->down}, op.shared);
-    }
-    if (moe.to_latent == kAbsent) return add(std::move(op));
-
-    op.width = static_cast<int>(shard_[moe.to_latent].rows.count);
-    op.input = buffer(Role::latents, op.width);
-    op.norm = std::nullopt;
-    op.output = buffer(Role::merged, op.width);
-    op.accumulate = false;
-    project(residual_, block.norm, {moe.to_latent}, op.input);
-    add(op);
-    project(op.output, std::nullopt, {moe.from_latent}, output, output == residual_);
-  }
-
-  // With any `shared_means`, the ranks first sum so many mean squares.
-  void normalize(BufferRef values, const std::vector<NormSpan>& spans, int shared_means) {
-    if (shared_means == 0) return add(NormOp{values, spans});
-    const BufferRef means = buffer(Role::mean_squares, shared_means);
-    add(MeanSquareOp{values, spans, means});
-    all_reduce(means);
-    add(NormOp{values, spans, means});
-  }
-
-  // Whether a block's last product can add straight to the residual stream.
-  bool adds_in_place(const BlockSpec& block) const {
-    return plan_.options.ranks == 1 && !block.output_norm && block.scalar == kAbsent && stack_.branch_scale == 1;
-  }
-
-  // Ends a block with a product of which each rank has some columns.
-  void close(const BlockSpec& block, BufferRef input, MatrixId id) {
-    if (adds_in_place(block)) return project(input, std::nullopt, {id}, residual_, true);
-    project(input, std::nullopt, {id}, branch_);
-    all_reduce(branch_);
-    join(block, branch_);
-  }
-
-  void join(const BlockSpec& block, BufferRef output) {
-    add(AddOp{output, stack_.hidden, norm(block.output_norm), stack_.hidden, residual_, true, vector(block.scalar),
-              stack_.branch_scale});
-  }
-
-  void project(BufferRef input, const std::optional<NormSpec>& input_norm, std::initializer_list<MatrixId> ids,
-               BufferRef output, bool accumulate = false) {
-    ProjectOp op{.input = input, .norm = norm(input_norm), .output = output, .accumulate = accumulate};
-    for (const MatrixId id : ids) {
-      if (id != kAbsent) op.matrices.push_back(matrix(id));
-    }
-    add(std::move(op));
-  }
-
-  void project_runs(const std::optional<NormSpec>& input_norm, const std::vector<RowsShard>& runs, BufferRef output) {
-    ProjectOp op{.input = residual_, .norm = norm(input_norm), .output = output};
-    for (const RowsShard& run : runs) op.matrices.push_back(packed(run.matrix, 0, run.rows));
-    add(std::move(op));
-  }
-
-  void all_reduce(BufferRef values) {
-    if (plan_.options.ranks > 1) add(AllReduceOp{values});
-  }
-
-  void add(Op op) { program_.ops.push_back(std::move(op)); }
-
-  BufferRef buffer(Role role, int64_t width) {
-    const auto [entry, fresh] = buffers_.try_emplace(role, static_cast<BufferRef>(program_.buffers.size()));
-    if (fresh) {
-      program_.buffers.push_back(
-          {.float32 = role != Role::projected && role != Role::attended && role != Role::hidden});
-    }
-    int& most = program_.buffers[entry->second].width;
-    most = std::max(most, static_cast<int>(width));
-    return entry->second;
-  }
-
-  MatrixRef matrix(MatrixId id, int expert = 0) {
-    return id == kAbsent ? kAbsent : packed(id, expert, shard_[id].rows);
-  }
-
-  MatrixRef packed(MatrixId id, int expert, Range rows) {
-    const QuantMatrix part = cut_matrix(plan_.binding->matrices[id][expert], rows, shard_[id].cols);
-    program_.matrices.push_back(
-        {planned_encoding(part, column_multiple_), part.has_transforms(), id, expert, rows, shard_[id].cols});
-    return static_cast<MatrixRef>(program_.matrices.size()) - 1;
-  }
-
-  MatrixRef decoded(MatrixId id, Range rows, MatrixForm form) {
-    const Range cols = shard_[id].cols;
-    Encoding encoding{.codes = options_.costs == nullptr ? CodeKind::f32 : options_.costs->decoded_codes(),
-                      .rows = rows.count,
-                      .inputs = cols.count};
-    if (form == MatrixForm::transposed) std::swap(encoding.rows, encoding.inputs);
-    encoding.cols = round_up(encoding.inputs, column_multiple_);
-    program_.matrices.push_back({encoding, false, id, 0, rows, cols, form});
-    return static_cast<MatrixRef>(program_.matrices.size()) - 1;
-  }
-
-  // Ops that share a vector get the same reference, by which a backend sees that their inputs agree.
-  VectorRef vector(VectorId id, std::vector<Range> parts = {}, int taps = 1) {
-    if (id == kAbsent) return kAbsent;
-    if (parts.empty()) parts = {{0, plan_.spec->vectors[id].size}};
-    for (Range& part : parts) part = part.times(taps);
-    const auto [entry, fresh] = vectors_.try_emplace(id, static_cast<VectorRef>(program_.vectors.size()));
-    if (fresh) program_.vectors.push_back({{}, id, std::move(parts), taps});
-    return entry->second;
-  }
-
-  VectorRef constant(std::vector<float> values) {
-    if (values.empty()) return kAbsent;
-    program_.vectors.push_back({std::move(values)});
-    return static_cast<VectorRef>(program_.vectors.size()) - 1;
-  }
-
-  std::optional<Norm> norm(const std::optional<NormSpec>& spec) {
-    return spec ? std::optional(Norm{vector(spec->weight), spec->epsilon}) : std::nullopt;
-  }
+  StackLowering& embedder() { return plan_.spec->matrices[stack_.embedding].copies == 0 ? target_ : own_; }
+  BufferRef state() { return own_.buffer(BufferRole::state, state_width_); }
 
   const LoadPlan& plan_;
-  const StackSpec& stack_;
-  LoweringOptions options_;
-  int column_multiple_ = options_.costs == nullptr ? 2 : options_.costs->column_multiple();
-  const RankShard& shard_;
-  Program program_;
-  std::map<Role, BufferRef> buffers_;
-  std::map<VectorId, VectorRef> vectors_;
-  std::map<int, CacheRef> cache_of_layer_;
-  BufferRef residual_ = buffer(Role::residual, stack_.hidden);
-  BufferRef branch_ = buffer(Role::branch, stack_.hidden);
-  int layer_ = 0;
+  const DrafterSpec& spec_ = *plan_.spec->drafter;
+  const StackSpec& stack_ = plan_.spec->decoder;
+  const Speculation& speculation_;
+  ProgramInMaking& making_;
+  StackLowering& target_;
+  StackLowering own_;
+  int state_width_ = spec_.taps.empty() ? target_.stack().hidden : stack_.hidden;
 };
 
 }  // namespace
 
 Program lower(const LoadPlan& plan, const LoweringOptions& options) {
-  return Lowering(plan, plan.spec->decoder, options).finish();
+  ProgramInMaking making{.fp8_cache = plan.options.fp8_cache};
+  size_t matrices = 0;
+  for (const MatrixShard& part : plan.shards[options.rank]) matrices += part.copies.count;
+  making.program.matrices.reserve(matrices);  // with experts, they can be hundreds of thousands
+  StackLowering model(plan, options, making);
+  std::optional<DrafterLowering> drafter;
+  if (plan.drafter) drafter.emplace(plan, options, making, model);
+
+  const StackSpec& stack = model.stack();
+  model.embed_tokens();
+  for (int layer = 0; layer <= std::ssize(stack.layers); ++layer) {
+    if (drafter) drafter->tap(layer);
+    if (layer < std::ssize(stack.layers)) model.run_layer(layer);
+  }
+  if (stack.pooler) {
+    model.pool(*stack.pooler);
+  } else {
+    model.add(model.logits());
+  }
+  if (drafter) drafter->finish();
+  return std::move(making.program);
 }
 
 }  // namespace nibble

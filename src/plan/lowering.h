@@ -13,7 +13,7 @@ struct LoweringOptions {
   bool fast = false;
 };
 
-// One rank's program for the decoder of a plan that has no problems.
+// One rank's program for a plan that has no problems, with any drafter's passes.
 Program lower(const LoadPlan& plan, const LoweringOptions& options);
 
 }  // namespace nibble

@@ -12,7 +12,8 @@ constexpr int64_t kGiB = int64_t{1} << 30;
 constexpr int64_t kUsualCpuCacheBytes = 4 * kGiB;
 constexpr int64_t kLargeGpuBytes = 60 * kGiB;
 constexpr int kRowsBesideWholePrompt = 128;  // so that a query need not wait for a queue of the longest passages
-constexpr int kMinOutputRows = 64;           // a scored prompt advances by this many tokens a step, at least
+constexpr int kMaxDraftRows = 256;  // in a step. Larger batches gain little from drafts, and each takes a row of logits
+constexpr int kMinOutputRows = 64;  // a scored prompt advances by this many tokens a step, at least
 
 // The largest value from 1 to `most` that is acceptable, or 0.
 template <class Predicate>
@@ -39,6 +40,8 @@ class MemoryPlanner {
         options_(options),
         result_{.budget = budget, .whole_prompts = spec_.decoder.needs_whole_prompts()} {
     for (int rank = 0; rank < plan.options.ranks; ++rank) ranks_.push_back(measure_rank(rank));
+    result_.layout.lookback = plan.options.speculation.starts_at_state() ? 1 : 0;
+    result_.layout.lookahead = plan.options.speculation.shifts_tokens() ? 1 : 0;
   }
 
   MemoryPlan finish(Findings& findings) {
@@ -82,11 +85,14 @@ class MemoryPlanner {
     return rank;
   }
 
+  int drafts() const { return plan_.options.speculation.drafts; }
+
   // What so many sequences can hold, if they share no page.
   int64_t pages_for(int64_t sequences, int64_t context, int64_t step_tokens) const {
     const CacheLayout& layout = result_.layout;
     const int64_t windows = std::ranges::count_if(layout.groups, [](const Mask& mask) { return mask.span != 0; });
-    return sequences * (layout.pages_held(context) + windows) + windows * ceil_div(step_tokens, kPageTokens);
+    return sequences * (layout.pages_held(context, 1 + 2 * drafts()) + windows) +
+           windows * ceil_div(step_tokens, kPageTokens);
   }
 
   StepLimits limits_for(int64_t context) const {
@@ -98,7 +104,8 @@ class MemoryPlanner {
     const auto tokens = static_cast<int>(std::min(std::max<int64_t>(wanted, least), context * sequences));
     return {.tokens = tokens,
             .sequences = std::min(sequences, tokens),
-            .output_rows = std::min(std::max(sequences, kMinOutputRows), tokens),
+            .output_rows =
+                std::min(std::max(sequences + std::min(sequences * drafts(), kMaxDraftRows), kMinOutputRows), tokens),
             .context = static_cast<int>(context),
             .cache_groups = result_.layout.tables(),
             .table_entries = pages_for(sequences, context, tokens) +

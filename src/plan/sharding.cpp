@@ -33,10 +33,9 @@ class Splitter {
   }
 
   RankShard split(const StackSpec& stack) {
-    const Range tokens = even_part(spec_.vocab, ranks_, rank_);
-    take_rows(stack.embedding, tokens);
-    if (!stack.pooler) take_rows(stack.head, tokens);
-    if (stack.layer_inputs) take_rows(stack.layer_inputs->table, tokens);
+    take_tokens(stack.embedding);
+    if (!stack.pooler) take_tokens(stack.head);
+    if (stack.layer_inputs) take_tokens(stack.layer_inputs->table);
     for (size_t n = 0; n < stack.layers.size(); ++n) {
       // The longer parts go round, so that no rank gathers them all.
       part_ = static_cast<int>((rank_ + n) % ranks_);
@@ -48,6 +47,10 @@ class Splitter {
  private:
   void take_rows(MatrixId id, Range rows) {
     if (id != kAbsent) shard_[id].rows = rows;
+  }
+
+  void take_tokens(MatrixId id) {
+    if (id != kAbsent) take_rows(id, even_part(spec_.matrices[id].rows, ranks_, rank_));
   }
 
   void split(const AttentionSpec& attention) {

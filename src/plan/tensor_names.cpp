@@ -37,6 +37,7 @@ bool lies_outside_language_model(std::string_view name, std::string_view prefix)
 }  // namespace
 
 std::string find_decoder_prefix(const TensorStore& store, const ModelSpec& spec) {
+  if (spec.prefix) return *spec.prefix;
   // A tower of an unknown name can have more tensors than the decoder, but no table of tokens beside them.
   std::map<std::string_view, std::pair<bool, int64_t>> uses;
   for (const Tensor& tensor : store.tensors()) {
@@ -87,11 +88,10 @@ std::string_view reason_never_needed(std::string_view name, std::string_view pre
   if (local.starts_with(spec.layers_name)) {
     std::from_chars(local.data() + spec.layers_name.size(), local.data() + local.size(), layer);
   }
-  if (is_draft_module(name) || layer >= spec.decoder.layers.size()) {
-    return "draft layers and layers beyond num_hidden_layers";
-  }
-  const auto unneeded =
-      std::ranges::find_if(spec.unneeded, [&](const Unneeded& entry) { return local.starts_with(entry.prefix); });
+  if (is_draft_module(name) || layer >= spec.decoder.layers.size()) return kDraftLayers;
+  const auto unneeded = std::ranges::find_if(spec.unneeded, [&](const Unneeded& entry) {
+    return local.starts_with(entry.prefix) || name.starts_with(entry.prefix);
+  });
   return unneeded == spec.unneeded.end() ? std::string_view() : unneeded->reason;
 }
 

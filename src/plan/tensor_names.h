@@ -9,6 +9,8 @@
 // What a tensor's name alone tells.
 namespace nibble {
 
+inline constexpr std::string_view kDraftLayers = "draft layers and layers beyond num_hidden_layers";
+
 // What precedes "layers.N." in the decoder's names. Re-saving a model changes it, so the config cannot say.
 std::string find_decoder_prefix(const TensorStore& store, const ModelSpec& spec);
 

@@ -7,6 +7,7 @@
 #include <prometheus/text_serializer.h>
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "base/error.h"
@@ -70,6 +71,19 @@ struct Metrics::State {
     Labels with_reason = labels;
     with_reason["finished_reason"] = reason;
     return finishes.Add(with_reason);
+  }
+
+  // They exist only with speculative decoding.
+  void raise_draft_counters(const std::string& verb, const std::vector<int64_t>& by_position) {
+    const std::string name = fmt::format("spec_decode_num_{}_tokens", verb);
+    raise_to(counter(name + "_total", fmt::format("Drafts that were {}.", verb)),
+             std::reduce(by_position.begin(), by_position.end()));
+    for (size_t position = 0; position < by_position.size(); ++position) {
+      Labels with_position = labels;
+      with_position["position"] = std::to_string(position);
+      raise_to(counters(name + "_per_pos_total", "The same, by their place in a step.").Add(with_position),
+               by_position[position]);
+    }
   }
 
   const Generator& generator;
@@ -174,6 +188,14 @@ void Metrics::refresh() {
   raise_to(state_->prefix_queries, stats.prefix_queried_tokens);
   raise_to(state_->prefix_hits, stats.prefix_hit_tokens);
   raise_to(state_->preemptions, stats.preemptions);
+  if (const DraftStats& drafts = stats.drafts; !drafts.verified.empty()) {
+    raise_to(state_->counter("spec_decode_num_drafts_total", "Steps of a sequence that had drafts."),
+             drafts.verified.front());
+    raise_to(state_->counter("spec_decode_num_draft_tokens_total", "Tokens drafted."),
+             std::reduce(drafts.verified.begin(), drafts.verified.end()));
+    state_->raise_draft_counters("verified", drafts.verified);
+    state_->raise_draft_counters("accepted", drafts.accepted);
+  }
   const EngineStats before = std::exchange(state_->scraped, stats);
   std::vector<double> new_steps(stats.steps_by_size.size());
   std::ranges::transform(stats.steps_by_size, before.steps_by_size, new_steps.begin(), std::minus());

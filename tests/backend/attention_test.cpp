@@ -60,6 +60,7 @@ class AttentionRun {
       Sequence& sequence = sequences_[chunk.sequence];
       if (step.sequences.size() < 2) move_last_page(sequence, step);
       place(sequence, rig_.random_step(chunk.rows).tokens, step);
+      step.sequences.back().drafts = chunk.drafts;
       for (int token = 0; token < chunk.rows; ++token) rows.emplace_back(&sequence, sequence.length++);
     }
     rig_->forward(step);
@@ -214,6 +215,11 @@ TEST_P(Ops, BidirectionalAttention) {
     layer.math.mask.kind = MaskKind::bidirectional;
     layer.math.rotary = {};
     check(target(), "bidirectional", layer, whole);
+  }
+  for (const int span : {0, 24}) {
+    PlainAttention layer = layer_of(8, 2, 32);
+    layer.math.mask = {MaskKind::bidirectional, span};
+    check(target(), "blocks after a context", layer);
   }
 }
 

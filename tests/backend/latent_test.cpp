@@ -69,6 +69,7 @@ class LatentRun {
     for (const Chunk& chunk : chunks) {
       Sequence& sequence = sequences_[chunk.sequence];
       step.add_sequence(rig_.random_step(chunk.rows).tokens, sequence.length);
+      step.sequences.back().drafts = chunk.drafts;
       for (int token = 0; token < chunk.rows; ++token) rows.emplace_back(&sequence, sequence.length++);
       while (std::ssize(sequence.pages) * kPageTokens < sequence.length) {
         sequence.pages.push_back(free_pages_.back());

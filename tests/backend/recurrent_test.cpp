@@ -160,12 +160,16 @@ class RecurrentRun {
       place(step, rig_.random_step(chunk.rows).tokens, length,
             {before, before ^ (length % 3 == 1 ? 1 : 0), kStatesEach * chunk.sequence + 2});
       const int snapshot_end = (length / kPageTokens + 1 + chunk.rows / 40) * kPageTokens;
-      if (snapshot_end <= length + chunk.rows) step.sequences.back().snapshot_end = snapshot_end;
+      step.sequences.back().drafts = chunk.drafts;
+      if (snapshot_end <= step.sequences.back().kept_end()) step.sequences.back().snapshot_end = snapshot_end;
     }
     std::vector<Row> wanted;
     run(step, [&](size_t index, const auto& advance) {
       Sequence& sequence = sequences_[chunks[index].sequence];
+      const int kept_end = step.sequences[index].kept_end();
+      if (sequence.state.length == kept_end) return wanted.push_back(advance(sequence.drafting));
       wanted.push_back(sequence.last = advance(sequence.state));
+      if (sequence.state.length == kept_end) sequence.drafting = sequence.state;
       if (sequence.state.length == step.sequences[index].snapshot_end) sequence.snapshot = sequence.state;
     });
     ASSERT_TRUE(results_match(wanted));
@@ -179,6 +183,7 @@ class RecurrentRun {
   struct Sequence {
     PlainRecurrent::State state;
     PlainRecurrent::State snapshot;
+    PlainRecurrent::State drafting;
     int place = 0;
     Row last;
   };
@@ -192,8 +197,8 @@ class RecurrentRun {
         place(step, rig_.random_step(1 + placed.rows % 4).tokens, placed.snapshot_end, {first + 2, first + 3, 0});
         continue;
       }
-      const int end = placed.first_position + placed.rows;
-      place(step, {&earlier.tokens[placed.first_row + placed.rows - 1], 1}, end - 1,
+      const int end = placed.kept_end();
+      place(step, {&earlier.tokens[placed.first_row + placed.rows - placed.drafts - 1], 1}, end - 1,
             {first + sequences_[chunks[index].sequence].place, first + 3, 0});
       step.sequences.back().absorbed = end;
     }

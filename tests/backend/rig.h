@@ -43,7 +43,7 @@ class CpuOps : public Ops {};
 void run_case(const std::string& name, const std::function<void()>& body);
 
 // These cross the kernels' regimes. Sizes come back, as a GPU replays what it recorded for a size.
-inline const std::vector<int> kBatches = {1, 2, 7, 16, 17, 33, 64, 130, 600, 1, 7, 5, 1, 16, 3, 4, 6, 64};
+inline const std::vector<int> kBatches = {1, 2, 7, 16, 17, 33, 64, 130, 600, 1, 7, 5, 1, 16, 3, 4, 6, 64, 8};
 
 // Normally distributed.
 std::vector<float> random_floats(int64_t count, uint64_t seed, float deviation = 1, float mean = 0);

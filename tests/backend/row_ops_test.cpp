@@ -257,11 +257,11 @@ TEST(BindOps, NamesAnOpThatTheBackendLacks) {
     int width = 0;
     void run(const AddOp& op) { width += op.width; }
   } runner;
-  std::vector<Op> ops = {AddOp{.width = 3}, AddOp{.width = 4}};
-  for (const auto& call : bind_ops(ops, runner, "an abacus")) call();
+  Program program{.ops = {AddOp{.width = 3}, AddOp{.width = 4}}};
+  BoundOps(program, runner, "an abacus").run(Pass::model);
   EXPECT_EQ(runner.width, 7);
-  ops.emplace_back(MoeOp{});
-  EXPECT_TRUE(fails_with([&] { bind_ops(ops, runner, "an abacus"); }, {"'mixture of experts'", "an abacus"}));
+  program.draft_ops.emplace_back(MoeOp{});
+  EXPECT_TRUE(fails_with([&] { BoundOps(program, runner, "an abacus"); }, {"'mixture of experts'", "an abacus"}));
 }
 
 TEST_P(Ops, DescribesItsDevice) {

@@ -119,7 +119,12 @@ def test_flags_that_cannot_change_results_are_accepted_with_a_note():
     ("flags", "fragment"),
     [
         ("--enable-lora", "LoRA"),
-        ("--speculative-config.method ngram", "speculative"),
+        ("--speculative-config.method medusa", "no method 'medusa'"),
+        ("--spec-tokens 3", "needs the drafter's `model`"),
+        ("-sc.method ngram -sc.rejection_sample_method fly", "only exactly"),
+        ("-sc.method ngram -sc.prompt_lookup_min 4 -sc.prompt_lookup_max 2", "prompt_lookup_max"),
+        ("-sc.method ngram -sc.num_speculative_tokens 33", "limit is 32"),
+        ("-sc.method ngram -sc.parallel_drafting true", "parallel_drafting"),
         ("-pp 2", "pipeline"),
         ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace"),
         ("--masked-token-ids 1 2", "logit_bias"),

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <future>
 #include <map>
+#include <numeric>
 #include <random>
 
 #include "base/numbers.h"
@@ -31,7 +32,7 @@ int32_t next_token(const std::vector<Mask>& groups, int position, FunctionRef<ui
 }
 
 // Keeps its entries in real pages of one pool, so any page that is wrong, lost or shared too early changes the output.
-// A row with a temperature gets its best token plus a random number.
+// A row with a temperature gets its best token plus a random number. It is its own draft model, with some slips.
 class PagedModel final : public ModelRunner {
  public:
   PagedModel(MemoryPlan memory, bool asynchronous)
@@ -39,6 +40,7 @@ class PagedModel final : public ModelRunner {
 
   bool asynchronous() const override { return asynchronous_; }
   StepOutput output() override { return {sampled_}; }
+  std::span<const int32_t> drafts() override { return drafts_; }
 
   void forward(const Step& sent) override {
     auto step = deserialize<Step>(serialize(sent));
@@ -49,9 +51,14 @@ class PagedModel final : public ModelRunner {
     if (std::ranges::count(step.tokens, kFatal) != 0) fail("the device fell off the bus");
     if (std::ranges::count(step.tokens, kStuck) != 0) std::this_thread::sleep_for(std::chrono::minutes(1));
     for (const PageCopy& copy : step.copies) pages_.at(copy.to) = pages_.at(copy.from);
-    for (const TokenFeed& feed : step.feeds) step.tokens.at(feed.row) = sampled_.at(feed.output).token;
+    for (const TokenFeed& feed : step.feeds) {
+      step.tokens.at(feed.row) = feed.drafted != 0 ? drafts_.at(feed.output) : sampled_.at(feed.output).token;
+    }
     best_.clear();
     for (const StepSequence& sequence : step.sequences) run(step, sequence);
+    if (step.pass != Pass::draft) return;
+    drafts_.resize(step.first_draft);
+    for (const int32_t best : best_) drafts_.push_back(best % 5 == 0 ? 1 : best);
   }
 
   void sample(const Sampling& sent) override {
@@ -94,7 +101,7 @@ class PagedModel final : public ModelRunner {
       for (const int32_t page : state(which)) pages_.at(page).fill(entry++);
     };
     // A recurrent model's state is its last entry.
-    const bool recurrent = memory_.layout.state_pages != 0;
+    const bool recurrent = memory_.layout.state_pages != 0 && step.pass == Pass::model;
     uint64_t entry = 0;
     if (recurrent && sequence.absorbed != 0) {
       entry = pages_.at(state(StateTable::before)[0])[0];
@@ -109,7 +116,7 @@ class PagedModel final : public ModelRunner {
       const int32_t token = step.tokens[sequence.first_row + i];
       if (position >= sequence.absorbed) entry = entry_for(entry, token);
       if (position + 1 == sequence.snapshot_end) save(StateTable::snapshot, entry);
-      if (recurrent && i + 1 == sequence.rows) save(StateTable::after, entry);
+      if (recurrent && position + 1 == sequence.kept_end()) save(StateTable::after, entry);
       for (size_t g = 0; g < groups.size(); ++g) slot(g, position) = entry + g;
       if (std::ranges::count(step.output_rows, sequence.first_row + i) == 0) continue;
       best_.push_back(token == kPoison ? kNonFiniteLogits : next_token(groups, position, entry_at));
@@ -120,6 +127,7 @@ class PagedModel final : public ModelRunner {
   bool asynchronous_;
   std::vector<std::array<uint64_t, kPageTokens>> pages_;
   std::vector<int32_t> best_;
+  std::vector<int32_t> drafts_;
   std::vector<SampledToken> sampled_;
 };
 
@@ -150,10 +158,11 @@ class Rig {
  public:
   // With no spare pages, the cache holds just one sequence of the longest length.
   explicit Rig(const std::vector<Mask>& masks, int spare_pages = 200, bool asynchronous = true,
-               bool prefix_caching = true, double step_timeout = 0, int state_pages = 0)
-      : memory_(plan_for(masks, spare_pages, state_pages)),
+               bool prefix_caching = true, double step_timeout = 0, int state_pages = 0,
+               const Speculation& speculation = {})
+      : memory_(plan_for(masks, spare_pages, state_pages, speculation.drafts)),
         model_(memory_, asynchronous),
-        engine_(model_, memory_, {kVocab, prefix_caching, true, 0, step_timeout}) {}
+        engine_(model_, memory_, {kVocab, prefix_caching, true, 0, step_timeout, speculation}) {}
 
   Engine& engine() { return engine_; }
 
@@ -203,8 +212,9 @@ class Rig {
   }
 
  private:
-  static MemoryPlan plan_for(const std::vector<Mask>& masks, int spare_pages, int state_pages) {
-    MemoryPlan memory{.limits = {.tokens = 40, .sequences = 6, .output_rows = 8, .context = 300}, .layout = {masks}};
+  static MemoryPlan plan_for(const std::vector<Mask>& masks, int spare_pages, int state_pages, int drafts) {
+    MemoryPlan memory{.limits = {.tokens = 40, .sequences = 6, .output_rows = 8 + 3 * drafts, .context = 300},
+                      .layout = {masks}};
     memory.layout.state_pages = state_pages;
     memory.pages = static_cast<int>(memory.layout.pages_held(300, 40)) + state_pages + spare_pages;
     return memory;
@@ -225,17 +235,27 @@ std::vector<int32_t> prompt_of(int length, int salt = 0) {
   return prompt;
 }
 
-TEST(Engine, AnswersDoNotDependOnBatchingCachingForkingOrPreemption) {
+Speculation speculation_for(uint32_t seed) {
+  const bool looks_up = seed % 7 < 2;
+  return {.method = looks_up ? DraftMethod::suffix : DraftMethod::draft_model,
+          .drafts = seed % 11 == 0 ? 18 : 3,
+          .adaptive = seed % 4 == 1,
+          .shortest_match = 1,
+          .longest_match = 6,
+          .corpus_tokens = looks_up ? 1000 : 0};
+}
+
+TEST(Engine, AnswersDoNotDependOnBatchingCachingForkingPreemptionOrDrafts) {
   const std::vector<std::vector<Mask>> models = {{kCausal},
                                                  {kSliding},
                                                  {kCausal, kSliding, kSliding},
                                                  {kSliding, kChunked, kCausal},
                                                  {kCausal, {MaskKind::sliding, 1}}};
   EngineStats totals;
-  for (uint32_t seed = 0; seed < 240; ++seed) {
+  for (uint32_t seed = 0; seed < 480; ++seed) {
     std::mt19937 random(seed);
     Rig rig(models[seed % 5], std::array{0, 5, 200}[seed % 3], seed / 15 % 2 == 0, seed / 30 % 4 != 3, 0,
-            seed < 120 ? 0 : 3);
+            seed % 240 < 120 ? 0 : 3, seed < 240 ? Speculation{} : speculation_for(seed));
     std::vector<std::pair<Request, std::future<std::vector<Outcome>>>> running;
     for (int i = 0; i < 30; ++i) {
       const int length = 1 + static_cast<int>(random() % (i % 10 == 0 ? 299 : 200));
@@ -265,11 +285,28 @@ TEST(Engine, AnswersDoNotDependOnBatchingCachingForkingOrPreemption) {
     }
     const EngineStats stats = rig.engine().stats();
     EXPECT_EQ(stats.cache_usage, 0);
-    totals.preemptions += stats.preemptions;
-    totals.prefix_hit_tokens += stats.prefix_hit_tokens;
+    totals.add_totals(stats);
   }
   EXPECT_GT(totals.preemptions, 0);
   EXPECT_GT(totals.prefix_hit_tokens, 0);
+  EXPECT_GT(totals.drafts.accepted.at(5), 0);
+}
+
+// The model drafts four tokens in five rightly.
+TEST(Engine, AcceptedDraftsSaveSteps) {
+  for (const bool filtered : {false, true}) {
+    Rig rig({kCausal}, 200, true, true, 0, 0, {.method = DraftMethod::draft_model, .drafts = 4, .adaptive = false});
+    Request request{.prompt = prompt_of(20), .max_tokens = 200};
+    if (filtered) request.filters = {std::make_shared<ScriptedFilter>([](int) {})};
+    EXPECT_EQ(rig.run(request).tokens, rig.expected(request).tokens);
+    const EngineStats stats = rig.engine().stats();
+    EXPECT_GT(stats.drafts.accepted.back(), 0);
+    if (!filtered) {
+      EXPECT_EQ(std::reduce(stats.steps_by_size.begin(), stats.steps_by_size.end()) +
+                    std::reduce(stats.drafts.accepted.begin(), stats.drafts.accepted.end()),
+                200);
+    }
+  }
 }
 
 TEST(Engine, AWindowNeedsOnlyItsOwnPagesForTheLongestSequence) {

@@ -2,12 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <numeric>
 #include <random>
 
 #include "quant/decode_source.h"
 #include "quant/encoding_choice.h"
-#include "quant/repacker.h"
+#include "quant/rounded_source.h"
 
 namespace nibble::testing {
 namespace {
@@ -54,6 +55,31 @@ TEST(Plane, AZeroPointOfZeroBorrowedFromItsNeighbour) {
 TEST(Plane, SixBitFloatsHaveTheirPublishedRange) {
   EXPECT_EQ(fields_of({31 | 33 << 6}, 6, 2, FieldOrder::stream, Element::e2m3), (Floats{7.5, -0.125}));
   EXPECT_EQ(fields_of({31 | 33 << 6}, 6, 2, FieldOrder::stream, Element::e3m2), (Floats{28, -0.0625}));
+}
+
+TEST(RoundedSource, MovesNoWeightByMoreThanAStep) {
+  constexpr int64_t kRows = 5;
+  constexpr int64_t kCols = 200;
+  std::vector<float> weights(kRows * kCols);
+  for (int64_t at = kCols; at < std::ssize(weights); ++at) weights[at] = std::sin(static_cast<float>(at * at));
+  const QuantMatrix matrix{.rows = {kRows},
+                           .cols = {kCols},
+                           .codes = {.data = reinterpret_cast<const std::byte*>(weights.data()),
+                                     .line_stride = 4 * kCols,
+                                     .word_stride = 4,
+                                     .bits = 32,
+                                     .word_bytes = 4}};
+  for (const int bits : {4, 8}) {
+    const std::vector<float> rounded =
+        decode_rows(RoundedSource(matrix, rounded_encoding(kRows, kCols, bits, 32)), 0, kRows);
+    const double step = 2.0 / (1 << bits);
+    double squares = 0;
+    for (size_t at = 0; at < weights.size(); ++at) {
+      ASSERT_NEAR(rounded[at], weights[at], at < kCols ? 0 : 1.5 * step);
+      squares += std::pow(rounded[at] - weights[at], 2);
+    }
+    EXPECT_LT(std::sqrt(squares / kRows / kCols), step / 2);
+  }
 }
 
 // Random matrices in every packing that a reader can describe, and in many that no producer writes.

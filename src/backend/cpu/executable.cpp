@@ -19,7 +19,7 @@ class CpuExecutable final : public Executable {
         max_rows_(limits.tokens),
         recurrent_(context_, limits.cache_groups),
         row_scratch_(device.pool.size()),
-        ops_(bind_ops(storage_.program.ops, *this, "a CPU")) {
+        ops_(storage_.program, *this, "a CPU") {
     for (const BufferShape& shape : storage_.program.buffers) {
       storage_.buffers.emplace_back().fit<float>(int64_t{shape.width} * max_rows_);
     }
@@ -33,13 +33,14 @@ class CpuExecutable final : public Executable {
     if (rows_ > max_rows_) fail("A step has {} tokens, but only {} were reserved.", rows_, max_rows_);
     step_ = &step;
     for (const PageCopy& copy : step.copies) copy_page(copy);
-    for (const auto& op : ops_) op();
+    ops_.run(step.pass);
   }
 
   void sample(const Sampling& sampling) override {
     output_ = pooled_ ? StepOutput{.pooled = *pooled_} : head_.sample(sampling);
   }
   StepOutput output() override { return output_; }
+  std::span<const int32_t> drafts() override { return drafts_; }
 
   std::vector<float> read(BufferRef buffer, int width) override {
     std::vector<float> values(static_cast<size_t>(rows_) * width);
@@ -146,10 +147,10 @@ class CpuExecutable final : public Executable {
     const float scale = op.scale == kAbsent ? 1 : *context_.values(op.scale);
     context_.for_each(rows_, op.width, [&](int64_t row, int thread) {
       auto* added = row_scratch_[thread].fit<float>(op.width);
-      for (int col = 0; col < op.width; col += run) {
-        context_.normalize(op.norm, context_.row(op.input, row) + col, run, op.factor, added + col);
-      }
-      float* output = context_.row(op.output, row);
+      const float* input = context_.row(op.input, op.gathered ? step_->state_rows[row] : row);
+      for (int col = 0; col < op.width; col += run)
+        context_.normalize(op.norm, input + col, run, op.factor, added + col);
+      float* output = context_.row(op.output, row) + op.first_output;
       if (!op.accumulate) std::fill_n(output, op.width, 0.0F);
       for (int col = 0; col < op.width; ++col) output[col] = (output[col] + added[col]) * scale;
     });
@@ -168,6 +169,15 @@ class CpuExecutable final : public Executable {
   }
 
   void run(const LogitsOp& op) { head_.run(op, step_->output_rows); }
+
+  void run(const DraftOp& op) {
+    head_.run(op.logits, step_->output_rows);
+    const float* offsets = context_.values(op.token_offsets);
+    drafts_.resize(step_->first_draft);
+    for (const SampledToken& best : head_.sample({std::vector<SamplingRow>(step_->output_rows.size())}).tokens) {
+      drafts_.push_back(draft_token(best.token, offsets));
+    }
+  }
 
   void run(const PoolOp& op) {
     std::vector<float>& pooled = pooled_.emplace(step_->output_rows.size() * op.width);
@@ -206,11 +216,12 @@ class CpuExecutable final : public Executable {
   LmHead head_{context_, matmul_, comm_};
   std::vector<Product> products_;
   std::vector<Memory> row_scratch_;  // for each thread
-  std::vector<std::function<void()>> ops_;
+  BoundOps ops_;
   const Step* step_ = nullptr;
   int rows_ = 0;
   std::optional<std::vector<float>> pooled_;
   StepOutput output_;
+  std::vector<int32_t> drafts_;
 };
 
 }  // namespace

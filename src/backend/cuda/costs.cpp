@@ -17,8 +17,8 @@ constexpr int64_t kUsualEditBytes = 16 << 10;
 
 int64_t step_bytes(const StepLimits& limits) {
   const int64_t sequence_words =
-      int64_t{limits.sequences} * (int64_t{sizeof(SequenceView)} / kWordBytes + limits.cache_groups);
-  return (1 + 4 * int64_t{limits.tokens} + sequence_words + limits.table_entries) * kWordBytes;
+      int64_t{limits.sequences + 1} * (int64_t{sizeof(SequenceView)} / kWordBytes + limits.cache_groups);
+  return (2 + 5 * int64_t{limits.tokens} + sequence_words + limits.table_entries) * kWordBytes;
 }
 
 }  // namespace

@@ -50,12 +50,10 @@ class CudaExecutable final : public Executable {
         limits_(limits),
         sizes_(device.costs.scratch_sizes(work_shape(program_), limits)),
         storage_(allocate_storage(device, program_, matrices, limits)),
-        ops_(bind_ops(program_.ops, *this, "CUDA")) {
-    for (const Op& op : program_.ops) {
-      if (const auto* moe = std::get_if<MoeOp>(&op)) expert_sets_.try_emplace(moe, gpu_, storage_, *moe);
-      if (const auto* pool = std::get_if<PoolOp>(&op))
-        pooler_.emplace(gpu_, device.all_reduce, pool->width, limits.output_rows);
-    }
+        ops_(program_, *this, "CUDA") {
+    for (const MoeOp* moe : program_.all<MoeOp>()) expert_sets_.try_emplace(moe, gpu_, storage_, *moe);
+    for (const PoolOp* pool : program_.all<PoolOp>())
+      pooler_.emplace(gpu_, device.all_reduce, pool->width, limits.output_rows);
   }
 
   ~CudaExecutable() override { cudaSetDevice(gpu_.index()); }
@@ -69,17 +67,12 @@ class CudaExecutable final : public Executable {
     // The upload comes between these and the ops, which would otherwise start early and read the pages too soon.
     for (const PageCopy& copy : step.copies) copy_page(copy);
     own_rows_ = static_cast<int>(step.tokens.size());
-    const auto launch_all = [&] {
-      for (const auto& op : ops_) op();
-    };
-    const bool only_decodes = std::ssize(step.sequences) == own_rows_ && std::ssize(step.output_rows) == own_rows_;
-    if (!only_decodes || !device_.graphs || (device_.all_reduce != nullptr && !device_.all_reduce->can_be_recorded())) {
-      step_ = uploader_.upload(step, own_rows_);
-      return launch_all();
-    }
-    const int padded = std::min({graph_rows(own_rows_), limits_.tokens, limits_.sequences, limits_.output_rows});
-    step_ = uploader_.upload(step, std::max(padded, own_rows_));
-    graphs_.run(gpu_.stream(), {rows(), step_.view.least_splits}, launch_all, [&] {
+    sampler_.begin_step();
+    const auto launch_all = [&] { ops_.run(step.pass); };
+    const bool records = device_.graphs && (device_.all_reduce == nullptr || device_.all_reduce->can_be_recorded());
+    step_ = uploader_.upload(step, records);
+    if (!records || step_.view.prompts != 0) return launch_all();
+    graphs_.run(gpu_.stream(), step_.shape(step.pass), launch_all, [&] {
       if (device_.all_reduce != nullptr) device_.all_reduce->finish_allocating();
     });
   }
@@ -94,6 +87,8 @@ class CudaExecutable final : public Executable {
     gpu_.select();
     return pooler_ ? pooler_->output() : sampler_.output();
   }
+
+  std::span<const int32_t> drafts() override { return sampler_.drafts(); }
 
   std::vector<float> read(BufferRef buffer, int width) override {
     gpu_.select();
@@ -169,8 +164,9 @@ class CudaExecutable final : public Executable {
   void run(const AddOp& op) {
     const int run_width = op.norm ? op.norm_width : op.width;
     add_rows(gpu_.launcher(),
-             {storage_.buffers[op.input], storage_.norm(op.norm), op.width, run_width, storage_.buffers[op.output],
-              op.accumulate, storage_.values(op.scale), op.factor},
+             {storage_.buffers[op.input], storage_.norm(op.norm), op.width, run_width,
+              storage_.buffers[op.output].from_column(op.first_output), op.accumulate, storage_.values(op.scale),
+              op.factor, op.gathered ? step_.state_rows : nullptr},
              rows());
   }
 
@@ -186,11 +182,13 @@ class CudaExecutable final : public Executable {
 
   void run(const LogitsOp& op) {
     if (step_.outputs == 0) return;
-    const Operand* head = storage_.matrices[op.head];
-    const ProductInput input{
-        .rows = storage_.buffers[op.input], .norm = storage_.norm(op.norm), .row_map = step_.output_rows};
-    const Rows logits = sampler_.logits_for(op, head->output_width, step_.outputs);
-    matmul_.side_by_side({input, {logits}, step_.outputs}, std::array{head});
+    multiply_head(op, sampler_.logits_for(op, storage_.matrices[op.head]->output_width, step_.outputs));
+  }
+
+  void run(const DraftOp& op) {
+    const Rows logits = sampler_.draft_logits(storage_.matrices[op.logits.head]->output_width);
+    multiply_head(op.logits, logits);
+    sampler_.draft(op, logits, storage_.values(op.token_offsets), step_.first_draft, step_.outputs);
   }
 
   void run(const PoolOp& op) { pooler_->run(op, storage_, step_); }
@@ -198,6 +196,13 @@ class CudaExecutable final : public Executable {
  private:
   bool plain() const { return device_.precision == Precision::float32; }
   int rows() const { return step_.view.rows; }
+
+  void multiply_head(const LogitsOp& op, const Rows& logits) {
+    const Operand* head = storage_.matrices[op.head];
+    const ProductInput input{
+        .rows = storage_.buffers[op.input], .norm = storage_.norm(op.norm), .row_map = step_.output_rows};
+    matmul_.side_by_side({input, {logits}, step_.outputs}, std::array{head});
+  }
 
   SpanNorm span_norm(const NormSpan& span, BufferRef values, BufferRef means) const {
     return {storage_.buffers[values].from_column(span.first),
@@ -228,13 +233,13 @@ class CudaExecutable final : public Executable {
   ScratchSizes sizes_;
   Storage storage_;
   std::map<const MoeOp*, ExpertSet> expert_sets_;
-  StepUploader uploader_{gpu_, limits_.cache_groups, sizes_.step};
+  StepUploader uploader_{gpu_, limits_, sizes_.step};
   Matmul matmul_{gpu_, device_.precision, sizes_};
   Moe moe_{gpu_, device_.precision, matmul_, sizes_};
   Sampler sampler_{gpu_, device_.all_reduce, limits_.output_rows, sizes_};
   std::optional<Pooler> pooler_;
   Mixers mixers_{gpu_, device_.precision, program_, storage_, matmul_, sizes_};
-  std::vector<std::function<void()>> ops_;
+  BoundOps ops_;
   Graphs graphs_;
   UploadedStep step_;
   int own_rows_ = 0;  // without padding

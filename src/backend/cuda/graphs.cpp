@@ -1,7 +1,5 @@
 #include "backend/cuda/graphs.h"
 
-#include "backend/cuda/layout.h"
-
 namespace nibble::cuda {
 namespace {
 
@@ -22,11 +20,6 @@ Owned<cudaGraph_t, cudaGraphDestroy> record(cudaStream_t stream, FunctionRef<voi
 }
 
 }  // namespace
-
-int graph_rows(int rows) {
-  if (rows <= 4) return rows;
-  return align_up(rows, rows <= 16 ? 4 : rows <= 64 ? 8 : rows <= 128 ? 16 : 32);
-}
 
 void Graphs::run(cudaStream_t stream, const Shape& shape, FunctionRef<void()> launches, FunctionRef<void()> recorded) {
   const auto [entry, first_time] = graphs_.try_emplace(shape);

@@ -1,21 +1,18 @@
 #pragma once
 
+#include <array>
 #include <map>
-#include <utility>
 
 #include "backend/cuda/gpu.h"
 #include "base/function_ref.h"
 
 namespace nibble::cuda {
 
-// Batches share graphs by being padded to one of a few sizes.
-int graph_rows(int rows);
-
 // CUDA graphs. Records the launches of each shape of step, and replays them. What it does depends only on the steps so
 // far, so every rank records and replays together, as NCCL requires.
 class Graphs {
  public:
-  using Shape = std::pair<int, int>;
+  using Shape = std::array<int, 7>;
 
   // `recorded` is called between making a graph and its first launch.
   void run(cudaStream_t stream, const Shape& shape, FunctionRef<void()> launches, FunctionRef<void()> recorded);

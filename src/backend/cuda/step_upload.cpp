@@ -4,26 +4,51 @@
 #include <bit>
 #include <cstring>
 
+#include "backend/cuda/layout.h"
 #include "base/error.h"
 
 namespace nibble::cuda {
 namespace {
 
+// With any padding.
+struct Counts {
+  int rows = 0;
+  int sequences = 0;
+  int outputs = 0;
+};
+
+int padded(int count, int most) {
+  const int multiple = count <= 8 ? 1 : count <= 16 ? 4 : count <= 64 ? 8 : count <= 128 ? 16 : 32;
+  return std::max(count, std::min(align_up(count, multiple), most));
+}
+
+Counts padded(const Counts& own, const StepLimits& limits) {
+  const bool all_outputs = own.outputs == own.rows;
+  const int most_rows = all_outputs ? std::min(limits.tokens, limits.output_rows) : limits.tokens;
+  const int sequences = padded(own.sequences, std::min(limits.sequences, most_rows));
+  const int rows = own.rows == own.sequences ? sequences : padded(own.rows, most_rows);
+  return {rows, sequences, all_outputs ? rows : padded(own.outputs, std::min(rows, limits.output_rows))};
+}
+
 // Where each array starts, in words. The sequences come first.
 struct Offsets {
   int64_t live_rows = 0;
+  int64_t first_draft = 0;
   int64_t tokens = 0;
   int64_t feeds = 0;
+  int64_t state_rows = 0;
   int64_t sequence_of_row = 0;
   int64_t output_rows = 0;
   int64_t table_starts = 0;
   int64_t pages = 0;
 
   Offsets(int64_t rows, int64_t sequences, int64_t groups)
-      : live_rows(sequences * int64_t{sizeof(SequenceView) / 4}),
-        tokens(live_rows + 1),
+      : live_rows((sequences + 1) * int64_t{sizeof(SequenceView) / 4}),
+        first_draft(live_rows + 1),
+        tokens(first_draft + 1),
         feeds(tokens + rows),
-        sequence_of_row(feeds + rows),
+        state_rows(feeds + rows),
+        sequence_of_row(state_rows + rows),
         output_rows(sequence_of_row + rows),
         table_starts(output_rows + rows),
         pages(table_starts + groups * sequences) {}
@@ -46,70 +71,75 @@ int least_splits(std::span<const StepSequence* const> decoding) {
 
 }  // namespace
 
-StepUploader::StepUploader(Gpu& gpu, int cache_groups, int64_t bytes)
-    : gpu_(gpu),
-      cache_groups_(cache_groups),
-      capacity_(bytes / 4),
-      pinned_(allocate_pinned(bytes)),
-      device_(gpu.allocate(bytes)),
-      sent_(make_event()) {}
+StepUploader::StepUploader(Gpu& gpu, const StepLimits& limits, int64_t bytes)
+    : gpu_(gpu), limits_(limits), capacity_(bytes / 4), device_(gpu.allocate(bytes)) {
+  for (Staging& staging : stagings_) staging.bytes = allocate_pinned(bytes);
+}
 
-UploadedStep StepUploader::upload(const Step& step, int rows) {
+UploadedStep StepUploader::upload(const Step& step, bool for_graphs) {
   constexpr const char* kDoing = "sending a step";
   order_.clear();
   for (const StepSequence& sequence : step.sequences) order_.push_back(&sequence);
-  const auto prompts = std::ranges::stable_partition(order_, [](const StepSequence* one) { return one->rows == 1; });
-  const int own_rows = static_cast<int>(step.tokens.size());
-  const int padding = rows - own_rows;
-  const int sequences = static_cast<int>(order_.size()) + padding;
-  const Offsets at(rows, sequences, cache_groups_);
+  const auto prompts =
+      std::ranges::stable_partition(order_, [](const StepSequence* one) { return one->rows == 1 || one->drafts != 0; });
+  const Counts own{static_cast<int>(step.tokens.size()), static_cast<int>(order_.size()),
+                   static_cast<int>(step.output_rows.size())};
+  const auto [rows, sequences, outputs] = for_graphs && prompts.empty() ? padded(own, limits_) : own;
+  const Offsets at(rows, sequences, limits_.cache_groups);
   const int64_t end = at.pages + std::ssize(step.pages);
   if (end > capacity_) {
     fail("a step of {} tokens, {} sequences and {} pages is larger than the GPU was prepared for", rows, sequences,
          step.pages.size());
   }
 
-  check(cudaEventSynchronize(sent_.get()), kDoing);
-  auto* words = reinterpret_cast<int32_t*>(pinned_.get());
+  Staging& staging = stagings_[turn_++ % stagings_.size()];
+  check(cudaEventSynchronize(staging.sent.get()), kDoing);
+  auto* words = reinterpret_cast<int32_t*>(staging.bytes.get());
+  std::fill_n(words, at.pages, 0);
+  words[at.live_rows] = own.rows;
+  words[at.first_draft] = step.first_draft;
   std::ranges::copy(step.tokens, words + at.tokens);
-  std::fill_n(words + at.tokens + own_rows, padding, 0);
-  words[at.live_rows] = own_rows;
   std::fill_n(words + at.feeds, rows, kAbsent);
-  for (const TokenFeed& feed : step.feeds) words[at.feeds + feed.row] = feed.output;
+  for (const TokenFeed& feed : step.feeds)
+    words[at.feeds + feed.row] = feed.output + feed.drafted * limits_.output_rows;
+  std::ranges::copy(step.state_rows, words + at.state_rows);
+  std::fill_n(words + at.sequence_of_row, rows, sequences);
   std::ranges::copy(step.output_rows, words + at.output_rows);
   std::ranges::copy(step.pages, words + at.pages);
-  int32_t prompt_rows = 0;
+
+  const auto* sent = reinterpret_cast<const int32_t*>(device_);
+  StepView view{.sequences = reinterpret_cast<const SequenceView*>(device_),
+                .sequence_of_row = sent + at.sequence_of_row,
+                .table_starts = sent + at.table_starts,
+                .pages = sent + at.pages,
+                .rows = rows,
+                .decoding = sequences - static_cast<int>(prompts.size()),
+                .prompts = static_cast<int>(prompts.size()),
+                .least_splits = least_splits({order_.begin(), prompts.begin()})};
   for (int index = 0; index < sequences; ++index) {
-    const bool pads = index >= std::ssize(order_);
-    const StepSequence none{.first_row = rows - sequences + index};
-    const StepSequence& sequence = pads ? none : *order_[index];
-    const SequenceView view{sequence.first_row, sequence.rows,         sequence.first_position, prompt_rows,
-                            sequence.absorbed,  sequence.snapshot_end, sequence.second_segment};
-    std::memcpy(pinned_.get() + index * sizeof(view), &view, sizeof(view));
-    std::fill_n(words + at.sequence_of_row + sequence.first_row, pads ? 1 : sequence.rows, index);
-    if (sequence.rows > 1) prompt_rows += sequence.rows;
-    for (int64_t group = 0; group < cache_groups_; ++group) {
-      const PageTable table = pads ? PageTable{} : step.tables[sequence.first_table + group];
+    const StepSequence padding{.first_row = own.rows + index - own.sequences};
+    const StepSequence& sequence = index < own.sequences ? *order_[index] : padding;
+    const SequenceView seen{sequence.first_row, sequence.rows,         sequence.first_position, view.prompt_rows,
+                            sequence.absorbed,  sequence.snapshot_end, sequence.second_segment, sequence.drafts};
+    std::memcpy(staging.bytes.get() + index * sizeof(seen), &seen, sizeof(seen));
+    if (index >= own.sequences) continue;
+    std::fill_n(words + at.sequence_of_row + sequence.first_row, sequence.rows, index);
+    if (index < view.decoding) view.width = std::max(view.width, sequence.rows);
+    if (index >= view.decoding) view.prompt_rows += sequence.rows;
+    for (int64_t group = 0; group < limits_.cache_groups; ++group) {
+      const PageTable& table = step.tables[sequence.first_table + group];
       words[at.table_starts + group * sequences + index] = table.start - table.first_page;
     }
   }
   check(cudaMemcpyAsync(device_, words, end * 4, cudaMemcpyHostToDevice, gpu_.stream()), kDoing);
-  check(cudaEventRecord(sent_.get(), gpu_.stream()), kDoing);
-
-  const auto* sent = reinterpret_cast<const int32_t*>(device_);
-  const int outputs = static_cast<int>(step.output_rows.size()) + padding;
-  return {.view = {.sequences = reinterpret_cast<const SequenceView*>(device_),
-                   .sequence_of_row = sent + at.sequence_of_row,
-                   .table_starts = sent + at.table_starts,
-                   .pages = sent + at.pages,
-                   .rows = rows,
-                   .decoding = sequences - static_cast<int>(prompts.size()),
-                   .prompts = static_cast<int>(prompts.size()),
-                   .least_splits = least_splits({order_.begin(), prompts.begin()})},
+  check(cudaEventRecord(staging.sent.get(), gpu_.stream()), kDoing);
+  return {.view = view,
           .live_rows = sent + at.live_rows,
+          .first_draft = sent + at.first_draft,
           .tokens = sent + at.tokens,
           .feeds = sent + at.feeds,
-          .output_rows = outputs == rows ? nullptr : sent + at.output_rows,
+          .state_rows = sent + at.state_rows,
+          .output_rows = own.outputs == own.rows ? nullptr : sent + at.output_rows,
           .outputs = outputs};
 }
 

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "backend/cuda/gpu.h"
+#include "backend/cuda/graphs.h"
 #include "backend/cuda/kernels/step_view.h"
 #include "backend/step.h"
 
@@ -12,27 +14,41 @@ namespace nibble::cuda {
 struct UploadedStep {
   StepView view;
   const int32_t* live_rows = nullptr;  // how many do not just pad the step
+  const int32_t* first_draft = nullptr;
   const int32_t* tokens = nullptr;
-  const int32_t* feeds = nullptr;        // for each row, an output row of the step before, or kAbsent
+  const int32_t* feeds = nullptr;  // for each row, its token's place in Sampler::sampled(), or kAbsent
+  const int32_t* state_rows = nullptr;
   const int32_t* output_rows = nullptr;  // null if every row has an output
   int outputs = 0;
+
+  // Steps without prompts that agree in this have the same launches.
+  Graphs::Shape shape(Pass pass) const {
+    return {static_cast<int>(pass),        view.rows, view.decoding, view.width, view.least_splits, outputs,
+            output_rows == nullptr ? 1 : 0};
+  }
 };
 
 // Sends all that kernels must know about a step in one copy.
 class StepUploader {
  public:
-  StepUploader(Gpu& gpu, int cache_groups, int64_t bytes);
+  StepUploader(Gpu& gpu, const StepLimits& limits, int64_t bytes);
 
-  // Any `rows` beyond the step's own are padding, each a decoding sequence with an output.
-  UploadedStep upload(const Step& step, int rows);
+  // With `for_graphs`, a step without prompts is padded to one of a few shapes.
+  UploadedStep upload(const Step& step, bool for_graphs);
 
  private:
+  struct Staging {
+    PinnedBytes bytes;
+    Event sent = make_event();
+  };
+
   Gpu& gpu_;
-  int cache_groups_;
+  StepLimits limits_;
   int64_t capacity_;  // in words
-  PinnedBytes pinned_;
+  // They take turns, so that a drafter's short steps can queue up.
+  std::array<Staging, 3> stagings_;
+  size_t turn_ = 0;
   std::byte* device_;
-  Event sent_;
   std::vector<const StepSequence*> order_;
 };
 

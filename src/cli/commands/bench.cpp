@@ -17,15 +17,26 @@ constexpr int kWarmSteps = 4;  // of the full batch, which a GPU spends on recor
 constexpr int kMinStepTokens = 256;
 
 // Early sequences decode while later ones are still in prefill, so they need room for that too.
-int decode_allowance(const BenchOptions& options, int batch, int depth, int step_tokens) {
-  return options.decode_tokens + kWarmSteps + 2 +
-         static_cast<int>(int64_t{batch - 1} * depth / std::max(step_tokens - batch, 1) + 1);
+int decode_allowance(const Options& options, int batch, int depth, int step_tokens) {
+  const Speculation& speculation = options.model.plan.speculation;
+  const int drafts = speculation && speculation.drafts == 0 ? kMaxDrafts : speculation.drafts;
+  const int prefill_rows = std::max((step_tokens - batch) / (speculation ? 2 : 1), 1);
+  return (1 + drafts) * (options.bench.decode_tokens + kWarmSteps + 2 +
+                         static_cast<int>(int64_t{batch - 1} * depth / prefill_rows + 1));
 }
 
-double median_of(int repeats, FunctionRef<double()> measure) {
-  std::vector<double> values(repeats);
+struct DecodeRate {
+  double tokens_per_second = 0;
+  double steps_per_second = 0;
+
+  bool operator<(const DecodeRate& other) const { return tokens_per_second < other.tokens_per_second; }
+};
+
+template <class Measure>
+auto median_of(int repeats, const Measure& measure) {
+  std::vector<decltype(measure())> values(repeats);
   std::ranges::generate(values, measure);
-  std::ranges::sort(values);
+  std::sort(values.begin(), values.end());
   return values[values.size() / 2];
 }
 
@@ -40,7 +51,7 @@ double bytes_per_step(const LoadPlan& plan, RunningModel& model, int batch, int 
 
 class Meter {
  public:
-  Meter(Generator& generator, const BenchOptions& options, int step_tokens)
+  Meter(Generator& generator, const Options& options, int step_tokens)
       : generator_(generator), options_(options), step_tokens_(step_tokens) {}
 
   double seconds_to_first_token(int prompt_tokens) {
@@ -53,19 +64,21 @@ class Meter {
   }
 
   // Timed by the sequence that starts last, so that every step has the whole batch.
-  double seconds_per_step(int batch, int depth) {
+  DecodeRate decode_rate(int batch, int depth) {
     struct Timing {
       std::promise<std::string> finished;
       bool over = false;
       int steps = 0;
+      int64_t tokens = 0;
       Stopwatch stopwatch;
       double seconds = 0;
     };
     const auto timing = std::make_shared<Timing>();
-    const auto listen = [timing, timed = options_.decode_tokens](bool last, const Progress& progress) {
+    const auto listen = [timing, timed = options_.bench.decode_tokens](bool last, const Progress& progress) {
       if (timing->over) return;
-      if (last && ++timing->steps == kWarmSteps) timing->stopwatch = {};
-      timing->seconds = timing->stopwatch.seconds() / timed;
+      if (timing->steps >= kWarmSteps) ++timing->tokens;
+      if (last && !progress.drafted && ++timing->steps == kWarmSteps) timing->stopwatch = {};
+      timing->seconds = timing->stopwatch.seconds();
       timing->over = timing->steps == kWarmSteps + timed || progress.finish;
       if (!timing->over) return;
       const bool cut_short = timing->steps < kWarmSteps + timed && progress.error.empty();
@@ -87,12 +100,12 @@ class Meter {
     for (const RequestId id : ids) generator_.cancel(id);
     if (!error.empty()) throw Error(error);
     seconds_to_first_token(1);  // waits out the step in flight
-    return timing->seconds;
+    return {static_cast<double>(timing->tokens) / timing->seconds, options_.bench.decode_tokens / timing->seconds};
   }
 
  private:
   Request random_request(int prompt_tokens, int max_tokens) {
-    Request request{.max_tokens = max_tokens, .sampling = {.temperature = options_.temperature}};
+    Request request{.max_tokens = max_tokens, .sampling = {.temperature = options_.bench.temperature}};
     for (int i = 0; i < prompt_tokens; ++i) {
       request.prompt.push_back(static_cast<int32_t>(mix_bits(++draws_) % generator_.vocab_size()));
     }
@@ -100,7 +113,7 @@ class Meter {
   }
 
   Generator& generator_;
-  const BenchOptions& options_;
+  const Options& options_;
   int step_tokens_;
   uint64_t draws_ = 0;
 };
@@ -116,17 +129,17 @@ void print_table(const Json& report) {
       report.contains("peak_gpu_bytes")
           ? fmt::format(", {} on the GPU with {} of KV cache", bytes("peak_gpu_bytes"), bytes("cache_bytes"))
           : "");
-  std::cout << fmt::format("bandwidth    {:.1f} GB/s, reading\n\n{:9}{:>7}{:>9}{:>12}{:>22}\n",
+  std::cout << fmt::format("bandwidth    {:.1f} GB/s, reading\n\n{:9}{:>7}{:>9}{:>12}{:>22}{:>16}\n",
                            report["read_bytes_per_second"].get<double>() / 1e9, "", "batch", "tokens", "tokens/s",
-                           "share of bandwidth");
+                           "share of bandwidth", "tokens a step");
   for (const Json& row : report["prefill"]) {
     std::cout << fmt::format("{:9}{:7}{:9}{:12.1f}\n", "prefill", 1, row["tokens"].get<int>(),
                              row["tokens_per_second"].get<double>());
   }
   for (const Json& row : report["decode"]) {
-    std::cout << fmt::format("{:9}{:7}{:9}{:12.1f}{:21.0f}%\n", "decode", row["batch"].get<int>(),
+    std::cout << fmt::format("{:9}{:7}{:9}{:12.1f}{:21.0f}%{:16.2f}\n", "decode", row["batch"].get<int>(),
                              row["depth"].get<int>(), row["tokens_per_second"].get<double>(),
-                             100 * row["bandwidth_share"].get<double>());
+                             100 * row["bandwidth_share"].get<double>(), row["tokens_per_step"].get<double>());
   }
 }
 
@@ -142,7 +155,7 @@ void size_for_bench(Options& options) {
     sequences = std::max(sequences, batch);
     const int step_tokens = memory.step_tokens != 0 ? memory.step_tokens : kMinStepTokens + batch;
     for (const int depth : bench.depths) {
-      context = std::max<int64_t>(context, int64_t{depth} + decode_allowance(bench, batch, depth, step_tokens));
+      context = std::max<int64_t>(context, int64_t{depth} + decode_allowance(options, batch, depth, step_tokens));
     }
   }
   if (memory.context == 0) memory.context = std::min<int64_t>(context, Config::kMaxSize);
@@ -163,7 +176,7 @@ int bench(const Options& options) {
                  {"load_seconds", launch.seconds()},
                  {"prefill", Json::array()},
                  {"decode", Json::array()}};
-  Meter meter(model.generator(), bench, memory.limits.tokens);
+  Meter meter(model.generator(), options, memory.limits.tokens);
   meter.seconds_to_first_token(1);
   report["first_token_seconds"] = launch.seconds();
 
@@ -173,12 +186,13 @@ int bench(const Options& options) {
   }
   for (const int batch : bench.batches) {
     for (const int depth : bench.depths) {
-      const double seconds = median_of(bench.repeats, [&] { return meter.seconds_per_step(batch, depth); });
+      const DecodeRate rate = median_of(bench.repeats, [&] { return meter.decode_rate(batch, depth); });
       const double bytes = bytes_per_step(plan, model, batch, depth + kWarmSteps + bench.decode_tokens / 2);
       report["decode"].push_back({{"batch", batch},
                                   {"depth", depth},
-                                  {"tokens_per_second", batch / seconds},
-                                  {"bytes_per_second", bytes / seconds}});
+                                  {"tokens_per_second", rate.tokens_per_second},
+                                  {"tokens_per_step", rate.tokens_per_second / rate.steps_per_second / batch},
+                                  {"bytes_per_second", bytes * rate.steps_per_second}});
     }
   }
 

@@ -93,6 +93,14 @@ class TextWriter {
       text_ += fmt::format("{}  {}, {:.2f} bits per weight\n", painted(kBold, "Weights"),
                            format_bytes(plan_.binding->stored_bytes), bits_per_weight(*plan_.binding));
     }
+    if (!plan_.options.speculation || !plan_.findings.ok()) return;
+    const LoadPlan* drafter = plan_.drafter.get();
+    text_ +=
+        fmt::format("{}   {}{}\n", painted(kBold, "Drafts"), plan_.describe_drafting(),
+                    drafter == nullptr
+                        ? ""
+                        : fmt::format("; {} parameters, {}, {}", describe_parameters(drafter->binding->parameters),
+                                      format_bytes(drafter->binding->stored_bytes), printable(drafter->quantization)));
   }
 
   void write_precision() {
@@ -199,6 +207,7 @@ Json document_of(const CheckReport& report) {
       {"parameters", plan.binding ? Json(plan.binding->parameters) : Json()},
       {"weight_bytes", plan.binding ? plan.binding->stored_bytes : 0},
       {"bits_per_weight", plan.binding ? Json(bits_per_weight(*plan.binding)) : Json()},
+      {"speculation", plan.options.speculation && plan.findings.ok() ? Json(plan.describe_drafting()) : Json()},
       {"precision", precision},
       {"set_aside", set_aside},
       {"memory", report.memory ? to_json(*report.memory, report.device) : Json()},

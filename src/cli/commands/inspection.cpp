@@ -37,8 +37,9 @@ void check_text(const ModelHeaders& headers, const Options& options, LoadPlan& p
 }  // namespace
 
 void inspect(const ModelHeaders& headers, const Options& options, CheckReport& report) {
-  report.plan =
-      plan_load(headers.folder, headers.tokenizer_on_hub ? options.model.plan : plan_options(headers.folder, options));
+  PlanOptions planning = plan_options(headers.folder, options, options.check.deep);
+  if (headers.tokenizer_on_hub) planning.task.find_tokens = nullptr;
+  report.plan = plan_load(headers.folder, planning);
   LoadPlan& plan = report.plan;
   Findings& findings = plan.findings;
   // The ranks of mpirun may be on other machines, whose memory is not known here.
@@ -55,7 +56,9 @@ void inspect(const ModelHeaders& headers, const Options& options, CheckReport& r
   if (options.command != Command::bench) findings.attempt([&] { check_text(headers, options, plan); });
   if (options.check.deep && !plan.options.random_weights) {
     ThreadPool pool(options.model.placement.threads != 0 ? options.model.placement.threads : usable_cores());
-    check_values(*plan.spec, *plan.binding, pool, findings);
+    for (const LoadPlan* part : {&plan, plan.drafter.get()}) {
+      if (part != nullptr && part->binding) check_values(*part->spec, *part->binding, pool, findings);
+    }
   }
 }
 

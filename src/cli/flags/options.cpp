@@ -11,6 +11,7 @@
 #include "cli/flags/flags.h"
 #include "cli/flags/help.h"
 #include "cli/flags/parser.h"
+#include "cli/flags/speculation_flags.h"
 #include "cli/flags/values.h"
 #include "cli/flags/vllm_flags.h"
 
@@ -293,6 +294,8 @@ std::optional<Options> read_options(const CommandFacts& facts, const std::vector
   add_task_flags(flags, options.model.plan.task);
   add_device_flags(flags, options.model);
   add_memory_flags(flags, options.model);
+  SpeculationFlags speculation;
+  speculation.add_to(flags);
   add_text_flags(facts.command != Command::bench ? flags : serving_flags, options.text);
   add_unimplemented_flags(flags, options);
 
@@ -315,6 +318,7 @@ std::optional<Options> read_options(const CommandFacts& facts, const std::vector
     return options;
   }
   take_positionals(words.positionals, flags, facts.name);
+  speculation.apply(options);
   check_unimplemented_variables(options);
   options.api.model_root = options.model.location.model;
   if (options.api.model_names.empty()) options.api.model_names = {options.api.model_root};

@@ -15,9 +15,15 @@ namespace nibble {
 
 enum class Command : uint8_t { serve, run, check, compare, bench };
 
+struct DrafterLocation {
+  ModelLocation location;
+  std::string subfolder;
+};
+
 // What every command needs in order to load a model.
 struct ModelOptions {
   ModelLocation location;
+  std::optional<DrafterLocation> drafter;
   PlanOptions plan;
   Placement placement;
   bool choose_device = true;  // a GPU if there is one

@@ -100,8 +100,6 @@ inline constexpr auto kIgnoredFlags = std::to_array<VllmSettings>({
 // In these two, the reason follows "nibble has no".
 inline constexpr auto kLackedFlags = std::to_array<VllmSettings>({
     {"LoRA adapters", "enable-lora lora-modules=... default-mm-loras= max-loras=1 max-lora-rank=16"},
-    {"speculative decoding",
-     "speculative-config= speculative-model= num-speculative-tokens= spec-method= spec-model= spec-tokens="},
     {"pipeline stages; use --tensor-parallel-size", "pipeline-parallel-size=1"},
     {"data-parallel replicas; start one server for each",
      "data-parallel-size=1 data-parallel-size-local=1 data-parallel-rank=0 data-parallel-start-rank=0 "

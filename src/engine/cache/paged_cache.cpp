@@ -23,9 +23,9 @@ PageTables PagedCache::new_tables(std::string_view salt) {
 }
 
 void PagedCache::hash_pages(PageTables& own, std::span<const int32_t> tokens) {
-  for (size_t page = own.keys.size() - 1; page < tokens.size() / kPageTokens; ++page) {
-    own.keys.push_back(
-        hasher_->extend(own.keys.back(), std::as_bytes(tokens.subspan(page * kPageTokens, kPageTokens))));
+  for (int64_t page = std::ssize(own.keys) - 1; page < full_pages(tokens); ++page) {
+    own.keys.push_back(hasher_->extend(
+        own.keys.back(), std::as_bytes(tokens.subspan(page * kPageTokens, kPageTokens + layout_.lookahead))));
   }
 }
 
@@ -43,14 +43,14 @@ int PagedCache::reusable_pages(const PageTables& own, int pages, bool with_state
 int PagedCache::find_prefix(PageTables& own, std::span<const int32_t> tokens) {
   if (!hasher_) return 0;
   hash_pages(own, tokens);
-  return reusable_pages(own, static_cast<int>(tokens.size() / kPageTokens), true) * kPageTokens;
+  return reusable_pages(own, full_pages(tokens), true) * kPageTokens;
 }
 
 int PagedCache::reuse_prefix(PageTables& own, std::span<const int32_t> tokens) {
   const int length = find_prefix(own, tokens);
   share(own, length, [&](size_t group, int page) { return *pool_.find({own.keys[page + 1], group}); });
   if (!hasher_ || !states_.exists()) return length;
-  const int seen = own.tables.empty() ? 0 : reusable_pages(own, static_cast<int>(tokens.size() / kPageTokens), false);
+  const int seen = own.tables.empty() ? 0 : reusable_pages(own, full_pages(tokens), false);
   states_.resume(own.state, own.keys, length, seen * kPageTokens);
   return length;
 }
@@ -76,7 +76,7 @@ void PagedCache::share(PageTables& own, int length, FunctionRef<int32_t(size_t, 
 void PagedCache::trim(PageTables& own, int position) {
   for (size_t group = 0; group < own.tables.size(); ++group) {
     PageTables::Table& table = own.tables[group];
-    const int passed = first_page(group, position) - table.first;
+    const int passed = std::max(first_page(group, position - layout_.lookback) - table.first, 0);
     for (const int32_t page : std::span(table.pages).first(passed)) pool_.release(page);
     table.pages.erase(table.pages.begin(), table.pages.begin() + passed);
     table.first += passed;
@@ -84,10 +84,9 @@ void PagedCache::trim(PageTables& own, int position) {
 }
 
 int PagedCache::extend(PageTables& own, int end, std::vector<PageCopy>& copies) {
-  const auto has_room = [&] { return pool_.available() >= std::ssize(own.tables); };
   if (!states_.allocate(own.state)) return 0;
   if (own.borrows_last) {
-    if (!has_room()) return 0;
+    if (pool_.available() < std::ssize(own.tables)) return 0;
     for (PageTables::Table& table : own.tables) {
       const PageCopy& copy = copies.emplace_back(PageCopy{table.pages.back(), pool_.allocate()});
       pool_.release(copy.from);
@@ -95,7 +94,11 @@ int PagedCache::extend(PageTables& own, int end, std::vector<PageCopy>& copies) 
     }
     own.borrows_last = false;
   }
-  for (; own.end * kPageTokens < end && has_room(); ++own.end) {
+  return extend_sparing(own, end, 0);
+}
+
+int PagedCache::extend_sparing(PageTables& own, int end, int64_t spared) {
+  for (; own.end * kPageTokens < end && pool_.available() - spared >= std::ssize(own.tables); ++own.end) {
     for (PageTables::Table& table : own.tables) table.pages.push_back(pool_.allocate());
   }
   return std::min(end, own.end * kPageTokens);
@@ -110,7 +113,7 @@ void PagedCache::publish(PageTables& own, std::span<const int32_t> computed) {
   if (!hasher_) return;
   hash_pages(own, computed);
   states_.publish(own.state, own.keys);
-  for (; own.published < std::ssize(computed) / kPageTokens; ++own.published) {
+  for (; own.published < full_pages(computed); ++own.published) {
     for (size_t group = 0; group < own.tables.size(); ++group) {
       const PageTables::Table& table = own.tables[group];
       // The shortest of windows can pass a page before its last token is known.

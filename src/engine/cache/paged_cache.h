@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -39,6 +40,11 @@ class PagedCache {
 
   PageTables new_tables(std::string_view salt);
 
+  // What the calls below take as the tokens of a sequence's first positions. Pages may depend on one more.
+  std::span<const int32_t> tokens_behind(std::span<const int32_t> all, int positions) const {
+    return all.first(std::min<size_t>(positions + layout_.lookahead, all.size()));
+  }
+
   // How many of the tokens are cached.
   int find_prefix(PageTables& own, std::span<const int32_t> tokens);
   // Gives empty tables those pages, and returns the same.
@@ -50,6 +56,8 @@ class PagedCache {
   void trim(PageTables& own, int position);
   // Takes pages for the positions before `end`, as far as there are any, and returns how far that is.
   int extend(PageTables& own, int end, std::vector<PageCopy>& copies);
+  // Likewise, but it leaves so many pages to others.
+  int extend_sparing(PageTables& own, int end, int64_t spared);
   // Once every sequence of a step has been extended. Gives the end that this one may have.
   int plan_snapshot(PageTables& own, int end, int prompt_length) {
     return states_.plan_snapshot(own.state, own.keys, end, prompt_length);
@@ -70,6 +78,9 @@ class PagedCache {
  private:
   int first_page(size_t group, int position) const {
     return layout_.groups[group].first_visible(position) / kPageTokens;
+  }
+  int full_pages(std::span<const int32_t> tokens) const {
+    return std::max(static_cast<int>(tokens.size()) - layout_.lookahead, 0) / kPageTokens;
   }
   // Of the first so many pages, how many can be reused.
   int reusable_pages(const PageTables& own, int pages, bool with_state) const;

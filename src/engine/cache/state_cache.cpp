@@ -90,7 +90,7 @@ void StateCache::add_to(StatePages& state, Step& step) {
   const bool takes_snapshot = !state.unpublished.empty() && state.latest > state.absorbed;
   step.add_table(0, takes_snapshot ? std::span(state.unpublished) : std::span<int32_t>());
   sequence.snapshot_end = takes_snapshot ? state.latest : 0;
-  sequence.absorbed = std::exchange(state.absorbed, sequence.first_position + sequence.rows);
+  sequence.absorbed = std::exchange(state.absorbed, sequence.kept_end());
   give_up(state.borrowed);
 }
 

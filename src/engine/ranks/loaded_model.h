@@ -25,6 +25,7 @@ class LoadedModel final : public ModelRunner {
   void forward(const Step& step) override;
   void sample(const Sampling& sampling) override;
   StepOutput output() override;
+  std::span<const int32_t> drafts() override { return leader_->drafts(); }
 
  private:
   void start_followers(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options,

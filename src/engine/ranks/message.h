@@ -7,17 +7,24 @@
 #include "base/numbers.h"
 #include "parallel/communicator.h"
 
-// How a Step or a Sampling goes to the other ranks: each list that its fields() names, as a length and then the bytes.
+// How a Step or a Sampling goes to the other ranks: the bytes of all that its fields() names, each list after its
+// length.
 namespace nibble {
 
 template <class Message>
 Bytes serialize(const Message& message) {
   Bytes bytes;
-  const auto append = [&]<class Item>(const std::vector<Item>& list) {
+  const auto put = [&]<class Item>(std::span<const Item> items) {
     static_assert(std::is_trivially_copyable_v<Item>);
-    const size_t size = list.size();
-    for (const auto part : {std::as_bytes(std::span(&size, 1)), std::as_bytes(std::span(list))}) {
-      bytes.insert(bytes.end(), part.begin(), part.end());
+    bytes.insert(bytes.end(), std::as_bytes(items).begin(), std::as_bytes(items).end());
+  };
+  const auto append = [&]<class Field>(const Field& field) {
+    if constexpr (std::is_scalar_v<Field>) {
+      put(std::span(&field, 1));
+    } else {
+      const size_t size = field.size();
+      put(std::span(&size, 1));
+      put(std::span(field));
     }
   };
   std::apply([&](const auto&... lists) { (append(lists), ...); }, Message::fields(message));
@@ -28,12 +35,18 @@ template <class Message>
 Message deserialize(const Bytes& bytes) {
   Message message;
   const std::byte* next = bytes.data();
-  const auto take = [&](auto& list) {
-    list.resize(load_unaligned<size_t>(next));
-    const std::span<std::byte> items = std::as_writable_bytes(std::span(list));
-    next += sizeof(size_t);
+  const auto fill = [&](std::span<std::byte> items) {
     std::copy_n(next, items.size(), items.begin());
     next += items.size();
+  };
+  const auto take = [&]<class Field>(Field& field) {
+    if constexpr (std::is_scalar_v<Field>) {
+      fill(std::as_writable_bytes(std::span(&field, 1)));
+    } else {
+      field.resize(load_unaligned<size_t>(next));
+      next += sizeof(size_t);
+      fill(std::as_writable_bytes(std::span(field)));
+    }
   };
   std::apply([&](auto&... lists) { (take(lists), ...); }, Message::fields(message));
   return message;

@@ -8,6 +8,18 @@
 #include "plan/lowering.h"
 
 namespace nibble {
+namespace {
+
+// A message's last byte.
+constexpr std::byte kStep{0};
+constexpr std::byte kSampling{1};
+
+void send(Communicator& comm, Bytes message, std::byte kind) {
+  message.push_back(kind);
+  comm.all_gather(message);
+}
+
+}  // namespace
 
 Rank::Rank(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options, const RankInfo& info)
     : plan_(plan),
@@ -59,24 +71,24 @@ void Rank::load(Precision precision) {
 }
 
 void Rank::forward(const Step& step) {
-  if (comm_ != nullptr) comm_->all_gather(serialize(step));
+  if (comm_ != nullptr) send(*comm_, serialize(step), kStep);
   executable_->forward(step);
 }
 
 void Rank::sample(const Sampling& sampling) {
   // Only this rank chooses tokens, so the others need no edits or masks.
-  if (comm_ != nullptr) comm_->all_gather(serialize(Sampling{sampling.rows}));
+  if (comm_ != nullptr) send(*comm_, serialize(Sampling{sampling.rows}), kSampling);
   executable_->sample(sampling);
 }
 
-// Steps and samplings come in turn, until a message is empty.
+// Until a message is empty.
 void Rank::follow() {
-  Bytes message;
-  const auto receive = [&] { return !(message = std::move(comm_->all_gather({}).front())).empty(); };
-  while (receive()) {
-    executable_->forward(deserialize<Step>(message));
-    if (!receive()) return;
-    executable_->sample(deserialize<Sampling>(message));
+  for (Bytes message; !(message = std::move(comm_->all_gather({}).front())).empty();) {
+    if (message.back() == kStep) {
+      executable_->forward(deserialize<Step>(message));
+    } else {
+      executable_->sample(deserialize<Sampling>(message));
+    }
   }
 }
 

@@ -29,6 +29,7 @@ class Rank final : public ModelRunner {
   void forward(const Step& step) override;
   void sample(const Sampling& sampling) override;
   StepOutput output() override { return executable_->output(); }
+  std::span<const int32_t> drafts() override { return executable_->drafts(); }
 
   // On the other ranks: runs steps until rank 0 calls dismiss().
   void follow();

@@ -5,7 +5,7 @@
 
 #include "quant/dense_source.h"
 #include "quant/random_source.h"
-#include "quant/repacker.h"
+#include "quant/rounded_source.h"
 
 namespace nibble {
 namespace {
@@ -42,6 +42,7 @@ Weights::Weights(const LoadPlan& plan, int rank, Program& program, Backend& back
   }
   if (plan.options.random_weights) return;
   for (KvCache& cache : program.caches) {
+    if (cache.layer == kAbsent) continue;
     cache.key_scale = read_kv_scale(plan.binding->kv_scales[cache.layer].key);
     cache.value_scale = read_kv_scale(plan.binding->kv_scales[cache.layer].value);
   }
@@ -50,7 +51,12 @@ Weights::Weights(const LoadPlan& plan, int rank, Program& program, Backend& back
 void Weights::load_matrices(Program& program, Backend& backend, ThreadPool& pool) {
   const ModelSpec& spec = *plan_.spec;
   const auto find = [&](MatrixId id) {
-    return std::ranges::find(program.matrices, id, &ProgramMatrix::source) - program.matrices.begin();
+    return std::ranges::find(program.matrices, std::pair(id, false),
+                             [](const ProgramMatrix& matrix) { return std::pair(matrix.source, matrix.of_drafter); }) -
+           program.matrices.begin();
+  };
+  const auto layer_of = [&](const ProgramMatrix& matrix) {
+    return plan_of(matrix.of_drafter).spec->matrices[matrix.source].layer;
   };
   const int64_t repeated =
       !plan_.binding->head_is_embedding && head_repeats_embedding() ? find(spec.decoder.head) : kAbsent;
@@ -59,8 +65,7 @@ void Weights::load_matrices(Program& program, Backend& backend, ThreadPool& pool
   for (MatrixRef ref = 0; ref < std::ssize(matrices_); ++ref) {
     ProgramMatrix& matrix = program.matrices[ref];
     if (ref == repeated) continue;
-    if (pending >= kBatchWeights &&
-        spec.matrices[matrix.source].layer != spec.matrices[jobs.back().matrix->source].layer) {
+    if (pending >= kBatchWeights && layer_of(matrix) != layer_of(*jobs.back().matrix)) {
       load(jobs, backend, pool);
       pending = 0;
     }
@@ -90,11 +95,16 @@ bool Weights::head_repeats_embedding() const {
 void Weights::prepare(Job& job, int column_multiple) const {
   const MatrixId id = job.matrix->source;
   const ProgramMatrix& part = *job.matrix;
-  const QuantMatrix matrix = cut_matrix(plan_.binding->matrices[id][part.expert], part.rows, part.cols);
+  const QuantMatrix matrix =
+      cut_matrix(plan_of(part.of_drafter).binding->matrices[id][part.expert], part.rows, part.cols);
   Transforms transforms;
   if (plan_.options.random_weights) {
     job.source = std::make_unique<RandomSource>(part.encoding, int64_t{id} * kMaxExperts + part.expert);
     if (part.has_transforms) transforms = {.input = stand_in(matrix.cols), .output = stand_in(matrix.rows)};
+  } else if (part.form == MatrixForm::rounded) {
+    auto rounded = std::make_unique<RoundedSource>(matrix, part.encoding);
+    job.bias = rounded->values().bias();
+    job.source = std::move(rounded);
   } else if (part.form != MatrixForm::packed) {
     job.source = std::make_unique<DenseSource>(matrix, part.encoding, part.form == MatrixForm::transposed);
   } else {
@@ -125,14 +135,15 @@ void Weights::load(std::vector<Job>& jobs, Backend& backend, ThreadPool& pool) {
 }
 
 std::vector<float> Weights::read_vector(const ProgramVector& vector) const {
-  const VectorSpec& spec = plan_.spec->vectors[vector.source];
+  const LoadPlan& plan = plan_of(vector.of_drafter);
+  const VectorSpec& spec = plan.spec->vectors[vector.source];
   std::vector<float> values;
   for (int tap = 0; tap < vector.taps; ++tap) {
     for (const Range part : vector.parts) {
       const Range own{part.first + tap, part.count / vector.taps};
       for (const float value : plan_.options.random_weights
                                    ? std::vector<float>(own.count, 1 - spec.offset)
-                                   : read_finite(plan_.binding->vectors[vector.source], own, vector.taps)) {
+                                   : read_finite(plan.binding->vectors[vector.source], own, vector.taps)) {
         values.push_back((value + spec.offset) * spec.factor);
       }
     }

@@ -21,6 +21,7 @@ class Weights {
  private:
   struct Job;
 
+  const LoadPlan& plan_of(bool drafter) const { return drafter ? *plan_.drafter : plan_; }
   void load_matrices(Program& program, Backend& backend, ThreadPool& pool);
   void prepare(Job& job, int column_multiple) const;
   void load(std::vector<Job>& jobs, Backend& backend, ThreadPool& pool);

@@ -17,9 +17,7 @@ std::span<const LogitEdit> Penalties::update(const SamplingParams& params, std::
     }
     if (params.repetition_penalty == 1) counted_ = prompt_length;
   }
-  const bool penalizes =
-      params.presence_penalty != 0 || params.frequency_penalty != 0 || params.repetition_penalty != 1;
-  for (; penalizes && counted_ < std::ssize(tokens); ++counted_) {
+  for (; params.penalizes() && counted_ < std::ssize(tokens); ++counted_) {
     Entry& entry = entry_for(tokens[counted_]);
     LogitEdit& edit = edits_[entry.edit];
     edit.repetition_penalty = params.repetition_penalty;

@@ -31,16 +31,17 @@ void SamplingBuilder::add_unused() {
 void SamplingBuilder::add_score(int32_t token, int alternatives) { add({.given_token = token}, alternatives); }
 
 // The row depends on the sequence alone, so that a seed gives the same tokens in any company.
-void SamplingBuilder::add_next_token(Sequence& sequence, std::span<const uint32_t> allowed) {
+void SamplingBuilder::add_next_token(Sequence& sequence, std::span<const uint32_t> allowed, int ahead) {
+  const int generated = sequence.generated() + ahead;
   const Request& request = sequence.request();
   const SamplingParams& params = request.sampling;
   SamplingRow row{.temperature = params.temperature < kGreedyBelow ? 0 : params.temperature,
                   .top_p = params.top_p,
                   .top_k = params.top_k,
                   .min_p = params.min_p,
-                  .random = mix_bits(sequence.seed) + sequence.generated()};
+                  .random = mix_bits(sequence.seed) + generated};
   const std::span<const int32_t> forbidden =
-      std::span(request.stop_tokens).first(sequence.generated() < request.min_tokens ? request.stop_tokens.size() : 0);
+      std::span(request.stop_tokens).first(generated < request.min_tokens ? request.stop_tokens.size() : 0);
   if (!allowed.empty() || !forbidden.empty()) row.first_mask_word = add_mask(allowed, forbidden);
 
   const std::span<const LogitEdit> edits = sequence.penalties.update(params, sequence.tokens, sequence.prompt_length());

@@ -17,7 +17,8 @@ class SamplingBuilder {
   void add_unused();
   void add_score(int32_t token, int alternatives);
   // `allowed` is as a TokenFilter gives it. Throws an Error, with no row added, if that leaves no token.
-  void add_next_token(Sequence& sequence, std::span<const uint32_t> allowed);
+  // `ahead` is the number of drafts between the sequence's last token and this one.
+  void add_next_token(Sequence& sequence, std::span<const uint32_t> allowed, int ahead = 0);
 
  private:
   void add(SamplingRow row, std::optional<int> alternatives);

@@ -1,8 +1,7 @@
-#include "models/families.h"
-#include "models/spec_builder.h"
+#include "base/error.h"
+#include "models/drafters/parts.h"
 
 #include <cmath>
-#include <map>
 
 namespace nibble {
 
@@ -19,6 +18,14 @@ AttentionOptions attention_options(const SpecBuilder& builder, const Config& con
     if (options.kv_source == KvSource::v_from_k) options.kv_heads = config["num_global_key_value_heads"].size_or(0);
   }
   return options;
+}
+
+const AttentionSpec* last_of_type(const StackSpec& stack, const AttentionOptions& options) {
+  const AttentionSpec* last = nullptr;
+  for (const AttentionSpec* attention : stack.bodies<AttentionSpec>()) {
+    if ((attention->math.mask.span == 0) == (options.layer_type == kFullAttention)) last = attention;
+  }
+  return last;
 }
 
 MoeSpec experts_beside(const MlpSpec& mlp, SpecBuilder& builder, const Config& config) {
@@ -52,9 +59,8 @@ LayerInputsSpec layer_inputs(SpecBuilder& builder, const Config& config) {
   return inputs;
 }
 
-}  // namespace
-
-ModelSpec describe_gemma4(const Config& stored) {
+// An assistant's layers all read the caches of its `target`.
+ModelSpec describe_stack(const Config& stored, const StackSpec* target) {
   const Config config = with_defaults(stored, R"({"head_dim": 256, "hidden_activation": "gelu_pytorch_tanh",
       "max_position_embeddings": 131072, "tie_word_embeddings": true, "sliding_window": 512,
       "rope_parameters": {"sliding_attention": {"rope_theta": 1e4},
@@ -72,27 +78,25 @@ ModelSpec describe_gemma4(const Config& stored) {
   }
 
   const int64_t first_sharing = builder.layers() - config["num_kv_shared_layers"].integer_or(0);
-  std::map<std::string, int> last_of_type;
   for (int n = 0; n < builder.layers(); ++n) {
     builder.add_layer();
-    const bool shares = n >= first_sharing;
+    const bool shares = target != nullptr || n >= first_sharing;
     AttentionOptions options = attention_options(builder, config, n);
+    const AttentionSpec* writer = shares ? last_of_type(target != nullptr ? *target : decoder, options) : nullptr;
     if (shares) {
-      if (!last_of_type.contains(options.layer_type)) {
-        config["num_kv_shared_layers"].refuse("then no layer writes the keys that others read");
-      }
-      const AttentionMath& writer = decoder.bodies<AttentionSpec>()[last_of_type[options.layer_type]]->math;
-      options.kv_heads = writer.kv_heads;
-      options.head_dim = writer.head_dim;
+      if (writer == nullptr) config["num_kv_shared_layers"].refuse("then no layer writes the keys that others read");
+      options.kv_heads = writer->math.kv_heads;
+      options.head_dim = writer->math.head_dim;
       options.kv_source = KvSource::other_layer;
       for (const char* unused : {"self_attn.k_", "self_attn.v_"}) {
         builder.set_aside(unused, "keys and values of layers that read an earlier layer's");
       }
-    } else {
-      last_of_type[options.layer_type] = n;
     }
     AttentionSpec attention = builder.attention(options);
-    attention.cache_layer = last_of_type[options.layer_type];
+    if (shares) {
+      attention.cache_layer = writer->cache_layer;
+      attention.math.mask = writer->math.mask;
+    }
     attention.math.score_scale = 1;
     if (!shares) attention.v_norm = builder.weightless_norm();
     builder.add_block("input_layernorm", attention, "post_attention_layernorm");
@@ -110,6 +114,35 @@ ModelSpec describe_gemma4(const Config& stored) {
     decoder.layers.back().back().scalar = builder.vector({"layer_scalar"}, 1);
   }
   return builder.finish();
+}
+
+}  // namespace
+
+ModelSpec describe_gemma4(const Config& config) { return describe_stack(config, nullptr); }
+
+// Its table of tokens is only its head.
+ModelSpec describe_gemma4_assistant(const DrafterSource& source) {
+  const StackSpec& target = source.target.decoder;
+  if (!source.target.family.starts_with("gemma4")) {
+    fail("it is an assistant for Gemma 4, and this is a {} model", source.target.family);
+  }
+  require_equal("hidden size", source.config["backbone_hidden_size"].size(), target.hidden);
+  ModelSpec spec = describe_stack(
+      with_defaults(source.config["text_config"].or_else(source.config), R"({"hidden_size_per_layer_input": 0})"),
+      &target);
+  StackSpec& stack = spec.decoder;
+  require_equal("vocabulary", spec.vocab, source.target.vocab);
+  if (stack.layer_inputs) fail("nibble runs no assistant that has per-layer inputs");
+  spec.matrices[stack.embedding].copies = 0;
+  spec.head_may_be_tied = false;
+  stack.head = add_matrix(spec, "embed_tokens", spec.vocab, stack.hidden);
+  spec.matrices.back().places.front().shape.kind = ModuleClass::embedding;
+  spec.unneeded.push_back({"masked_embedding.", "centroids, as every token is scored"});
+  spec.unneeded.push_back({"lm_head.", "a copy of the tied head"});
+  spec.drafter = {
+      .input_projection = add_matrix(spec, "pre_projection", stack.hidden, int64_t{2} * target.hidden, true),
+      .output_projection = add_matrix(spec, "post_projection", target.hidden, stack.hidden, true)};
+  return spec;
 }
 
 }  // namespace nibble

@@ -103,7 +103,7 @@ int64_t CacheLayout::pages_held(int64_t length, int64_t step_tokens) const {
   int64_t pages = state_pages;
   for (const Mask& mask : groups) {
     // A window need not start on a page's border.
-    const int64_t window = ceil_div(mask.span - 1 + step_tokens, kPageTokens) + 1;
+    const int64_t window = ceil_div(mask.span - 1 + lookback + step_tokens, kPageTokens) + 1;
     pages += mask.span == 0 ? all : std::min(all, window);
   }
   return pages;

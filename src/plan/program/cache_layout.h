@@ -24,6 +24,8 @@ struct CacheLayout {
   std::vector<Place> places;  // by CacheRef
   int planes = 1;
   int state_pages = 0;
+  int lookback = 0;   // 1 if a drafter starts from the last position that was computed
+  int lookahead = 0;  // 1 if a drafter's keys and values at a position depend on the next token
 
   // That a step has for each sequence.
   int tables() const { return static_cast<int>(groups.size()) + (state_pages == 0 ? 0 : kStateTables); }

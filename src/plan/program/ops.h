@@ -61,7 +61,7 @@ struct GatedOp {
 };
 
 // Paged attention: normalizes and rotates each head, writes keys and values to their pages, attends, and applies the
-// gate.
+// gate. With no q heads, it only writes the pages.
 struct AttentionOp {
   static constexpr std::string_view kName = "attention";
   BufferRef projected = kAbsent;
@@ -184,6 +184,8 @@ struct AddOp {
   bool accumulate = true;
   VectorRef scale = kAbsent;  // of one value
   float factor = 1;
+  int first_output = 0;   // column
+  bool gathered = false;  // each row reads the input's row that Step::state_rows names
 };
 
 // values = activation(values) * factors[first_factor...], between float32 buffers
@@ -214,6 +216,13 @@ struct LogitsOp {
   int vocab = 0;        // of all the ranks together
 };
 
+// Takes the best token of each output row as a draft. Drafts are numbered from Step::first_draft.
+struct DraftOp {
+  static constexpr std::string_view kName = "drafting";
+  LogitsOp logits;
+  VectorRef token_offsets = kAbsent;  // or one to add for each of the whole head's rows
+};
+
 // In place of logits. Each output row is the last of its sequence, and stands for all that sequence's rows in the step.
 struct PoolOp {
   static constexpr std::string_view kName = "pooling";
@@ -223,6 +232,6 @@ struct PoolOp {
 };
 
 using Op = std::variant<EmbedOp, ProjectOp, GatedOp, AttentionOp, LatentAttentionOp, RecurrentOp, MoeOp, MeanSquareOp,
-                        NormOp, LayerNormOp, AddOp, ModulateOp, AllReduceOp, LogitsOp, PoolOp>;
+                        NormOp, LayerNormOp, AddOp, ModulateOp, AllReduceOp, LogitsOp, DraftOp, PoolOp>;
 
 }  // namespace nibble

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -24,6 +25,7 @@ struct BufferShape {
 
 enum class MatrixForm : uint8_t {
   packed,
+  rounded,     // dense, and quantized at load
   decoded,     // dense, with its transforms folded in
   transposed,  // likewise
 };
@@ -37,6 +39,7 @@ struct ProgramMatrix {
   Range rows;
   Range cols;
   MatrixForm form = MatrixForm::packed;
+  bool of_drafter = false;  // whose spec the source is in
 };
 
 struct ProgramVector {
@@ -44,6 +47,7 @@ struct ProgramVector {
   int source = kAbsent;       // one of a spec's vectors
   std::vector<Range> parts;   // of it, joined
   int taps = 1;               // stored [channels, taps], it is loaded as [taps, channels]
+  bool of_drafter = false;
 };
 
 // One layer's keys and values.
@@ -52,7 +56,7 @@ struct KvCache {
   int head_dim = 0;
   Mask mask;
   bool fp8 = false;  // E4M3, at either precision
-  int layer = 0;
+  int layer = 0;     // kAbsent for a drafter's
   // Loaded. An FP8 cache holds each key and value divided by these, and saturates.
   float key_scale = 1;
   float value_scale = 1;
@@ -67,6 +71,15 @@ struct KvCache {
   constexpr int part_heads() const { return (kv_heads + parts - 1) / parts; }
 };
 
+// A drafter's ops share the model's buffers, and can use its matrices and caches.
+enum class Pass : uint8_t {
+  model,
+  follow,  // on the same rows, once each one's next token is known: fills the cache of a drafter that reads those
+  draft,
+};
+
+inline constexpr int kPasses = 3;
+
 struct Program {
   std::vector<BufferShape> buffers;
   std::vector<ProgramMatrix> matrices;
@@ -74,6 +87,22 @@ struct Program {
   std::vector<KvCache> caches;
   StateShape state;
   std::vector<Op> ops;
+  std::vector<Op> follow_ops;
+  std::vector<Op> draft_ops;
+
+  std::array<const std::vector<Op>*, kPasses> passes() const { return {&ops, &follow_ops, &draft_ops}; }
+
+  // The ops of one kind, in every pass.
+  template <class Kind>
+  std::vector<const Kind*> all() const {
+    std::vector<const Kind*> found;
+    for (const std::vector<Op>* pass : passes()) {
+      for (const Op& op : *pass) {
+        if (const Kind* wanted = std::get_if<Kind>(&op)) found.push_back(wanted);
+      }
+    }
+    return found;
+  }
 };
 
 // The memory of all the caches. Each page has a slot in every plane, so that one layer's pages lie close together.

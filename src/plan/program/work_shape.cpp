@@ -12,6 +12,8 @@ void raise(Value& most, int64_t value) {
   most = static_cast<Value>(std::max<int64_t>(most, value));
 }
 
+bool has_fewer_heads(const LatentMath& one, const LatentMath& other) { return one.heads < other.heads; }
+
 }  // namespace
 
 WorkShape work_shape(const Program& program) {
@@ -22,6 +24,11 @@ WorkShape work_shape(const Program& program) {
   }
   const auto encoding = [&](MatrixRef matrix) {
     return matrix == kAbsent ? Encoding{} : program.matrices[matrix].encoding;
+  };
+  const auto measure_head = [&](const LogitsOp& op) {
+    raise(work.hidden, encoding(op.head).inputs);
+    raise(work.vocab, encoding(op.head).rows);
+    raise(work.whole_vocab, op.vocab);
   };
   const Overloaded measure{
       [&](const ProjectOp& op) {
@@ -35,7 +42,7 @@ WorkShape work_shape(const Program& program) {
         raise(work.q_width, op.math.output_width());
         raise(work.head_dim, op.math.head_dim);
       },
-      [&](const LatentAttentionOp& op) { work.latent = op.math; },
+      [&](const LatentAttentionOp& op) { work.latent = std::max(work.latent, op.math, has_fewer_heads); },
       [&](const RecurrentOp& op) { work.recurrent = op.math; },
       [&](const MoeOp& op) {
         raise(work.hidden, op.width);
@@ -48,14 +55,13 @@ WorkShape work_shape(const Program& program) {
                 std::max({encoding(expert->gate).rows, encoding(expert->up).rows, encoding(expert->down).cols}));
         }
       },
-      [&](const LogitsOp& op) {
-        raise(work.hidden, encoding(op.head).inputs);
-        raise(work.vocab, encoding(op.head).rows);
-        raise(work.whole_vocab, op.vocab);
-      },
+      measure_head,
+      [&](const DraftOp& op) { measure_head(op.logits); },
       [&](const PoolOp& op) { raise(work.pooled_width, op.width); },
       [](const auto& /*needs_no_scratch*/) {}};
-  for (const Op& op : program.ops) std::visit(measure, op);
+  for (const std::vector<Op>* ops : program.passes()) {
+    for (const Op& op : *ops) std::visit(measure, op);
+  }
   return work;
 }
 

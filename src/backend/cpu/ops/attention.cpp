@@ -40,7 +40,7 @@ void Attention::run(const AttentionOp& op, const Step& step) {
   step_ = &step;
   context_.for_each_row(step, op.math.projected_width(),
                         [&](const StepSequence& sequence, int token) { prepare_row(op, sequence, token); });
-  attend_in_place(op, step, context_.row(op.output, 0), context_.stride(op.output));
+  if (op.math.q_heads != 0) attend_in_place(op, step, context_.row(op.output, 0), context_.stride(op.output));
 }
 
 void Attention::attend_in_place(const AttentionOp& op, const Step& step, float* rows, int64_t stride) {

@@ -17,6 +17,7 @@ void LmHead::run(const LogitsOp& op, std::span<const int32_t> output_rows) {
   op_ = op;
   matrix_ = context_.matrix(op.head);
   rows_ = static_cast<int>(output_rows.size());
+  has_best_ = has_logits_ = false;
   const int64_t width = matrix_->input_width();
   auto* inputs = inputs_.fit<float>(rows_ * width);
   context_.for_each(rows_, width, [&](int64_t row, int) {
@@ -27,12 +28,17 @@ void LmHead::run(const LogitsOp& op, std::span<const int32_t> output_rows) {
 StepOutput LmHead::sample(const Sampling& sampling) {
   if (sampling.rows.empty()) return {};
   best_.resize(rows_);
-  logits_.assign(rows_, {});
+  logits_.resize(rows_);
   const bool all_greedy = std::ranges::none_of(sampling.rows, &SamplingRow::needs_all_logits);
-  used_sketch_ = std::exchange(warm_, true) && all_greedy && find_best_by_sketch();
-  if (!used_sketch_) compute_logits();
+  if (!has_best_ || !(all_greedy || has_logits_)) {
+    used_sketch_ = std::exchange(warm_, true) && all_greedy ? find_best_by_sketch() : nullptr;
+    if (used_sketch_ == nullptr) compute_logits();
+    if (comm_ != nullptr) join_best();
+    has_best_ = true;
+    has_logits_ = !all_greedy;
+  }
   if (comm_ != nullptr) {
-    join_ranks(sampling);
+    join_logits(sampling);
     if (comm_->rank() != 0) return {};
   }
 
@@ -53,8 +59,8 @@ StepOutput LmHead::sample(const Sampling& sampling) {
   return {tokens_, top_logprobs_, wanted_logits_};
 }
 
-// Rank 0 gets every rank's best tokens, but logits only for the rows that need them.
-void LmHead::join_ranks(const Sampling& sampling) {
+// On rank 0.
+void LmHead::join_best() {
   for (BestToken& best : best_) best.token += best.token == kNonFiniteLogits ? 0 : op_.first_token;
   for (const Bytes& part : comm_->gather(std::as_bytes(std::span(best_)))) {
     for (int row = 0; row < rows_; ++row) {
@@ -63,22 +69,29 @@ void LmHead::join_ranks(const Sampling& sampling) {
       if (theirs.token == kNonFiniteLogits || theirs.logit > best_[row].logit) best_[row] = theirs;
     }
   }
+}
+
+// Only for the rows that need them.
+void LmHead::join_logits(const Sampling& sampling) {
+  const int64_t own = matrix_->output_width();
   for (int row = 0; row < rows_; ++row) {
     if (!sampling.rows[row].needs_all_logits()) continue;
+    const std::span part_of_row(results_.data() + row * own * sizeof(float), own * sizeof(float));
     float* whole = joined_.fit<float>(int64_t{rows_} * op_.vocab) + int64_t{row} * op_.vocab;
     auto* end = reinterpret_cast<std::byte*>(whole);
-    for (const Bytes& part : comm_->gather(std::as_bytes(logits_[row]))) end = std::ranges::copy(part, end).out;
+    for (const Bytes& part : comm_->gather(part_of_row)) end = std::ranges::copy(part, end).out;
     logits_[row] = std::span(whole, op_.vocab);
   }
 }
 
 void LmHead::after_looking_up(const CpuMatrix& table, int64_t row) const {
-  if (used_sketch_ && &table == matrix_) sketch_->after_reading(table.weights, row);
+  if (used_sketch_ != nullptr && &table == matrix_) used_sketch_->after_reading(table.weights, row);
 }
 
 double LmHead::share_read() const {
-  if (!used_sketch_) return 1;
-  return static_cast<double>(sketch_->matrix->weights.slab_bytes) / static_cast<double>(matrix_->weights.slab_bytes);
+  if (used_sketch_ == nullptr) return 1;
+  return static_cast<double>(used_sketch_->matrix->weights.slab_bytes) /
+         static_cast<double>(matrix_->weights.slab_bytes);
 }
 
 float* LmHead::multiply(const CpuMatrix& matrix) {
@@ -111,18 +124,20 @@ void LmHead::compute_logits() {
   });
 }
 
-bool LmHead::find_best_by_sketch() {
-  if (!sketch_) sketch_ = make_sketch(context_, *matrix_);
-  if (!sketch_) return false;
+// Null if that did not find them all.
+const Sketch* LmHead::find_best_by_sketch() {
+  std::optional<Sketch>& sketch = sketches_[matrix_];
+  if (!sketch) sketch = make_sketch(context_, *matrix_);
+  if (!sketch) return nullptr;
   const int64_t vocab = matrix_->output_width();
   const int64_t width = matrix_->input_width();
-  const float* estimates = multiply(*sketch_->matrix);
+  const float* estimates = multiply(*sketch->matrix);
   const auto* inputs = reinterpret_cast<const float*>(inputs_.data());
   std::atomic<bool> found = true;
   context_.pool.for_each(rows_, [&](int64_t row, int) {
     // Past this many, one pass over the whole head costs less.
     const int64_t most_candidates = vocab / 8 / rows_;
-    const std::optional<BestToken> best = rescore(context_.kernels, *matrix_, *sketch_, inputs + row * width,
+    const std::optional<BestToken> best = rescore(context_.kernels, *matrix_, *sketch, inputs + row * width,
                                                   std::span(estimates + row * vocab, vocab), op_.cap, most_candidates);
     if (best) {
       best_[row] = *best;
@@ -130,7 +145,7 @@ bool LmHead::find_best_by_sketch() {
       found = false;
     }
   });
-  return found;
+  return found ? &*sketch : nullptr;
 }
 
 }  // namespace nibble::cpu

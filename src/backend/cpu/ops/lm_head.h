@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <span>
 #include <vector>
 
@@ -17,7 +18,7 @@ class LmHead {
   LmHead(const Context& context, Matmul& matmul, Communicator* comm);
 
   void run(const LogitsOp& op, std::span<const int32_t> output_rows);
-  // Valid until the next call.
+  // Valid until the next call, which may be for the same rows.
   StepOutput sample(const Sampling& sampling);
 
   // A tied embedding is the head too.
@@ -29,17 +30,20 @@ class LmHead {
  private:
   float* multiply(const CpuMatrix& matrix);
   void compute_logits();
-  bool find_best_by_sketch();
-  void join_ranks(const Sampling& sampling);
+  const Sketch* find_best_by_sketch();
+  void join_best();
+  void join_logits(const Sampling& sampling);
 
   const Context& context_;
   Matmul& matmul_;
   Communicator* comm_;
   LogitsOp op_;
   const CpuMatrix* matrix_ = nullptr;
-  std::optional<Sketch> sketch_;
-  bool warm_ = false;  // the first token does not wait for a sketch to be made
-  bool used_sketch_ = false;
+  std::map<const CpuMatrix*, std::optional<Sketch>> sketches_;  // a drafter may have a head of its own
+  bool warm_ = false;                                           // the first token does not wait for a sketch to be made
+  const Sketch* used_sketch_ = nullptr;
+  bool has_best_ = false;
+  bool has_logits_ = false;
   int rows_ = 0;
   Memory inputs_;  // normalized
   Memory results_;

@@ -1,6 +1,7 @@
 #include "backend/cpu/ops/recurrent.h"
 
 #include <array>
+#include <utility>
 
 #include "backend/formulas.h"
 
@@ -41,7 +42,7 @@ class SequenceWork {
                                 bias == nullptr ? nullptr : bias + at.channel, convolved(position, at), count);
     }
     for (const auto& [table, end] :
-         {std::pair(StateTable::after, end_), {StateTable::snapshot, sequence_.snapshot_end}}) {
+         {std::pair(StateTable::after, sequence_.kept_end()), {StateTable::snapshot, sequence_.snapshot_end}}) {
       for (int row = 0; row < taps && end != 0; ++row) {
         const float* kept = input(history_position(taps, row, end));
         for_each_piece(table, row, at.channel, count,
@@ -50,7 +51,7 @@ class SequenceWork {
     }
   }
 
-  void recur(int head) const {
+  void recur(int head, Memory& scratch) const {
     StateChunk chunk;
     chunk.delta = math_.delta();
     chunk.key_stride = layout_.key_stride;
@@ -65,7 +66,13 @@ class SequenceWork {
       }
     }
     for (int first = sequence_.first_position, end = 0; first < end_; first = end) {
-      end = std::min(end_, (first / kChunkTokens + 1) * kChunkTokens);
+      end = std::min(first < sequence_.kept_end() ? sequence_.kept_end() : end_,
+                     (first / kChunkTokens + 1) * kChunkTokens);
+      // Drafts advance only a copy.
+      for (int64_t tile = 0; tile < chunk.tiles && first == sequence_.kept_end(); ++tile) {
+        float* copy = scratch.fit<float>(int64_t{chunk.tiles} * layout_.block_floats()) + tile * layout_.block_floats();
+        std::copy_n(std::exchange(chunk.state[tile], copy), layout_.block_floats(), copy);
+      }
       advance(chunk, head, first, end - first);
       for (int tile = 0; tile < chunk.tiles && end == sequence_.snapshot_end; ++tile) {
         std::copy_n(chunk.state[tile], layout_.block_floats(), block(StateTable::snapshot, head * chunk.tiles + tile));
@@ -178,8 +185,8 @@ void Recurrent::run(const RecurrentOp& op, const Step& step) {
     if (key_part < 0) return work(task / parts).convolve(v_columns(math, part), math.value_dim);
     work(task / parts).convolve((key_part % 2 == 0 ? q_columns : k_columns)(math, key_part / 2), math.key_dim);
   });
-  context_.pool.for_each(sequences * math.value_heads, [&](int64_t task, int) {
-    work(task / math.value_heads).recur(static_cast<int>(task % math.value_heads));
+  context_.pool.for_each(sequences * math.value_heads, [&](int64_t task, int thread) {
+    work(task / math.value_heads).recur(static_cast<int>(task % math.value_heads), draft_states_[thread]);
   });
 }
 

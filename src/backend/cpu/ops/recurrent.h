@@ -7,7 +7,8 @@ namespace nibble::cpu {
 // Delta nets and Mamba-2, as two parallel jobs: the convolution by runs of channels, and the recurrence by heads.
 class Recurrent {
  public:
-  Recurrent(const Context& context, int tables) : context_(context), tables_(tables) {}
+  Recurrent(const Context& context, int tables)
+      : context_(context), tables_(tables), draft_states_(context.pool.size()) {}
 
   void run(const RecurrentOp& op, const Step& step);
 
@@ -17,6 +18,7 @@ class Recurrent {
   const Context& context_;
   int tables_;
   Memory convolved_;
+  std::vector<Memory> draft_states_;  // for each thread
 };
 
 }  // namespace nibble::cpu

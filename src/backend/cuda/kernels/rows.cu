@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kMaxAddThreads, 2) add_kernel(const __grid_con
   const int row = static_cast<int>(blockIdx.x);
   const int first = static_cast<int>(blockIdx.y) * args.run_width;
   const int width = min(args.run_width, args.width - first);
-  const float* input = &as<float>(args.input.at(row, first));
+  const float* input = &as<float>(args.input.at(args.row_map == nullptr ? row : args.row_map[row], first));
   float* output = &as<float>(args.output.at(row, first));
   const auto column = [](int i) { return i * block_threads() + thread_index(); };
   float weighted[kHeld];

@@ -26,6 +26,7 @@ struct Addition {
   bool accumulate = false;
   const float* scale = nullptr;  // or none
   float factor = 1;
+  const int32_t* row_map = nullptr;  // or the input's row for each row
 };
 
 // One NormSpan.

@@ -13,12 +13,15 @@ struct SequenceView {
   int32_t absorbed = 0;
   int32_t snapshot_end = 0;
   int32_t second_segment = 0;
+  int32_t drafts = 0;
 
   constexpr int end() const { return first_position + rows; }
+  constexpr int kept_end() const { return end() - drafts; }
   constexpr int row_of(int position) const { return first_row + position - first_position; }
 };
 
-// A step's sequences: first those that decode one token, and then the prompts.
+// A step's sequences: first those that decode, which have one row or else drafts, and then the prompts. Rows that only
+// pad the step belong to a sequence after them all, which has no rows.
 struct StepView {
   const SequenceView* sequences = nullptr;
   const int32_t* sequence_of_row = nullptr;
@@ -26,7 +29,9 @@ struct StepView {
   const int32_t* pages = nullptr;
   int rows = 0;
   int decoding = 0;
+  int width = 1;  // the most rows of any that decodes
   int prompts = 0;
+  int prompt_rows = 0;
   int least_splits = 1;  // of a decoding sequence's keys; more if one is much longer than the rest
 
   // A cache group's is indexed by position / kPageTokens.

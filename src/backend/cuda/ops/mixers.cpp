@@ -14,9 +14,7 @@ Mixers::Mixers(Gpu& gpu, Precision precision, const Program& program, const Stor
       matmul_(matmul),
       scratch_(gpu, sizes.mixer),
       counters_(reinterpret_cast<uint32_t*>(gpu.allocate_zeros(kAttentionCounters * sizeof(uint32_t)))) {
-  for (const Op& op : program.ops) {
-    const auto* latent = std::get_if<LatentAttentionOp>(&op);
-    if (latent == nullptr) continue;
+  for (const LatentAttentionOp* latent : program.all<LatentAttentionOp>()) {
     std::vector<MatrixView> views;
     for (const std::vector<MatrixRef>* matrices : {&latent->key_ups, &latent->value_ups}) {
       for (const MatrixRef matrix : *matrices) views.push_back(storage.matrices[matrix]->view);
@@ -39,9 +37,13 @@ void Mixers::run(const AttentionOp& op, const StepView& step) {
       .queries = matmul_.activations(scratch_, step.rows, op.math.q_heads * head_stride(op.math.head_dim)),
       .output = storage_.buffers[op.output]};
   Launcher& launcher = gpu_.launcher();
-  if (plain_ || step.prompts != 0) prepare_heads(launcher, attention, plain_);
+  const bool prepares_all = plain_ || step.width > 1 || op.math.q_heads == 0;
+  if (prepares_all || step.prompts != 0) prepare_heads(launcher, attention, prepares_all);
+  if (op.math.q_heads == 0) return;
   if (plain_) return attend_plain(launcher, attention);
-  if (step.decoding != 0) attend_decode(launcher, attention, matmul_.partial_sums(), counters_);
+  if (step.decoding != 0) {
+    (step.width > 1 ? attend_verify : attend_decode)(launcher, attention, matmul_.partial_sums(), counters_);
+  }
   if (step.prompts != 0) attend_prefill(launcher, attention);
 }
 
@@ -87,9 +89,8 @@ void Mixers::run(const RecurrentOp& op, const StepView& step) {
                             .output = storage_.buffers[op.output]};
   Launcher& launcher = gpu_.launcher();
   recur_by_token(launcher, recurrent, plain_);
-  if (step.prompts == 0) return;
-  if (!plain_) {
-    const int chunks = ChunkLayout::chunks_for(step.rows - step.decoding, step.prompts);
+  if (!plain_ && step.prompts != 0) {
+    const int chunks = ChunkLayout::chunks_for(step.prompt_rows, step.prompts);
     recur_by_chunk(launcher, recurrent, scratch_.take(chunks * ChunkLayout(op.math).bytes));
   }
   save_histories(launcher, recurrent);

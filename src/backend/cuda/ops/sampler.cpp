@@ -1,6 +1,7 @@
 #include "backend/cuda/ops/sampler.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 
@@ -27,8 +28,9 @@ Sampler::Sampler(Gpu& gpu, AllReduce* all_reduce, int max_rows, const ScratchSiz
       joined_(gpu.allocate(sizes.joined_logits)),
       so_far_(allocate_array<BestSoFar>(gpu, max_rows)),
       best_(allocate_array<BestToken>(gpu, int64_t{max_rows} * shard_.ranks)),
-      sampled_(allocate_array<float>(gpu, max_rows)),
-      tokens_(allocate_pinned(max_rows * int64_t{sizeof(SampledToken)})) {
+      sampled_(allocate_array<float>(gpu, int64_t{3} * max_rows)),  // padding rows leave drafts too
+      tokens_(allocate_pinned(max_rows * int64_t{sizeof(SampledToken)})),
+      drafts_(allocate_pinned(max_rows * int64_t{2 * sizeof(int32_t)})) {
   reserve({sizes.sampling, max_rows * kUsualLogprobs * int64_t{sizeof(TopLogprob)}});
 }
 
@@ -76,8 +78,8 @@ void Sampler::sample(const Sampling& sampling) {
     reserve(sizes_of(sampling));
     SampleArgs args{.logits = shard_.logits, .best = best_, .ranks = shard_.ranks, .sampled = sampled_};
     const int whole_rows = upload(sampling, args);
-    find_best(gpu_.launcher(), {shard_, op_.cap, so_far_, best_}, rows);
-    if (shard_.ranks > 1) join_ranks(args, rows, whole_rows);
+    if (!std::exchange(has_best_, true)) find_best_tokens(shard_, op_.cap, rows);
+    if (shard_.ranks > 1 && whole_rows != 0) join_logits(args, rows, whole_rows);
     if (leads()) {
       args.results = reinterpret_cast<SampledToken*>(tokens_.get());
       args.top_logprobs = reinterpret_cast<TopLogprob*>(top_logprobs_.get());
@@ -120,10 +122,22 @@ int Sampler::upload(const Sampling& sampling, SampleArgs& args) {
   return whole_rows;
 }
 
-// Ranks exchange their best tokens, but logits only for the rows that need them.
-void Sampler::join_ranks(SampleArgs& args, int rows, int joined_rows) {
-  all_reduce_->sum(best_, int64_t{2} * rows * shard_.ranks);
-  if (joined_rows == 0) return;
+void Sampler::find_best_tokens(const LogitShard& shard, float cap, int rows) {
+  find_best(gpu_.launcher(), {shard, cap, so_far_, best_}, rows);
+  if (shard.ranks > 1) all_reduce_->sum(best_, int64_t{2} * rows * shard.ranks);
+}
+
+void Sampler::draft(const DraftOp& op, const Rows& logits, const float* token_offsets, const int32_t* first_draft,
+                    int rows) {
+  find_best_tokens({logits, op.logits.first_token, logits.stride, shard_.rank, shard_.ranks}, 0, rows);
+  choose_drafts(gpu_.launcher(),
+                {best_, shard_.ranks, token_offsets, first_draft, sampled_ + max_rows_,
+                 reinterpret_cast<int32_t*>(drafts_.get())},
+                rows);
+}
+
+// Ranks exchange logits only for the rows that need them.
+void Sampler::join_logits(SampleArgs& args, int rows, int joined_rows) {
   args.logits = {joined_, op_.vocab, true};
   spread_logits(gpu_.launcher(), shard_, args.tasks, args.logits, rows);
   all_reduce_->sum(joined_, int64_t{joined_rows} * op_.vocab);

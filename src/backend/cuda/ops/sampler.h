@@ -17,10 +17,18 @@ class Sampler {
 
   // Where the head is to put `tokens` logits for each row.
   Rows logits_for(const LogitsOp& op, int tokens, int rows);
+  void begin_step() { has_best_ = false; }
   void sample(const Sampling& sampling);
   StepOutput output();
 
-  // On the GPU of every rank: the token of each row of the last sample().
+  // Likewise for a drafter's head, whose best tokens become drafts.
+  Rows draft_logits(int tokens) const { return {shard_.logits.data, tokens, true}; }
+  void draft(const DraftOp& op, const Rows& logits, const float* token_offsets, const int32_t* first_draft, int rows);
+  std::span<const int32_t> drafts() const {
+    return {reinterpret_cast<const int32_t*>(drafts_.get()), size_t{1} * max_rows_};
+  }
+
+  // On the GPU of every rank: the token of each row of the last sample(), and after max_rows of them the drafts.
   const float* sampled() const { return sampled_; }
 
  private:
@@ -35,7 +43,8 @@ class Sampler {
   Sizes sizes_of(const Sampling& sampling) const;
   void reserve(const Sizes& needed);
   int upload(const Sampling& sampling, SampleArgs& args);
-  void join_ranks(SampleArgs& args, int rows, int joined_rows);
+  void find_best_tokens(const LogitShard& shard, float cap, int rows);
+  void join_logits(SampleArgs& args, int rows, int joined_rows);
   void fetch_logits(const Rows& logits);
 
   Gpu& gpu_;
@@ -47,6 +56,7 @@ class Sampler {
   BestSoFar* so_far_;
   BestToken* best_;
   float* sampled_;
+  bool has_best_ = false;  // and the logits have been capped
   std::vector<RowTask> tasks_;
   // The upload has a stream of its own, so that it passes while the step's ops still run.
   Stream upload_stream_ = make_stream();
@@ -55,8 +65,9 @@ class Sampler {
   Sizes reserved_;
   PinnedBytes staged_;
   DeviceBytes received_;
-  // The kernel writes the first two itself, which saves a copy.
+  // Kernels write all but the logits themselves, which saves a copy.
   PinnedBytes tokens_;
+  PinnedBytes drafts_;
   PinnedBytes top_logprobs_;
   PinnedBytes logits_;
   StepOutput output_;

@@ -37,7 +37,7 @@ struct Attention {
   Rows output;
 };
 
-// How many zeroed counters attend_decode() needs. It leaves them zero.
+// How many zeroed counters attend_decode() and attend_verify() need. They leave them zero.
 inline constexpr int kAttentionCounters = 8192;
 
 // Normalizes and rotates, and writes the queries and the cache, for the prompts' rows or for all.
@@ -49,7 +49,10 @@ void attend_plain(Launcher& launcher, const Attention& attention);
 // For the prompts' rows, once they are prepared.
 void attend_prefill(Launcher& launcher, const Attention& attention);
 
-// For the decoding rows, which it prepares itself.
+// For decoding sequences that have drafts, once they are prepared.
+void attend_verify(Launcher& launcher, const Attention& attention, const PartialSums& partial_sums, uint32_t* counters);
+
+// For those of one row, which it prepares itself.
 void attend_decode(Launcher& launcher, const Attention& attention, const PartialSums& partial_sums, uint32_t* counters);
 
 }  // namespace nibble::cuda

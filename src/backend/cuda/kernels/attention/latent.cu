@@ -225,8 +225,8 @@ __global__ void __launch_bounds__(kWarps* kWarpLanes) latent_kernel(const __grid
     load_page(loader, to, keys, slots, thread_index() % kPageThreads, kPageThreads);
   };
   int64_t next_keys = find_keys(first_page);
-  // Only the last page is new, unless it shares pages that a prompt in this very step is still filling.
-  if (attention.step.prompts > 0 || first_page + own_page == work.pages - 1) {
+  // Only the last page is new, unless it has drafts or shares pages that a prompt in this very step is still filling.
+  if (attention.step.prompts > 0 || attention.step.width > 1 || first_page + own_page == work.pages - 1) {
     for (int at = thread_index() % kPageThreads * kLineBytes;
          at < kPageTokens * attention.math.head_dim * 2 && attention.cache.type == CacheType::bf16;
          at += kPageThreads * kLineBytes) {
@@ -277,7 +277,7 @@ LatentArgs launch_splits(Launcher& launcher, const Attention& attention, const P
 // In the largest shape that suits and fits.
 LatentArgs attend(Launcher& launcher, const Attention& core, const PartialSums& partial_sums, bool decoding) {
   const int room = launcher.limits().block_shared_bytes;
-  const bool few = decoding && core.math.q_heads <= Shape<2, 4>::kQueries;
+  const bool few = decoding && decoding_queries(core) <= Shape<2, 4>::kQueries;
   if (!few && Shape<4, 4>::kBytes <= room) return launch_splits<Shape<4, 4>>(launcher, core, partial_sums, decoding);
   if (Shape<2, 4>::kBytes <= room) return launch_splits<Shape<2, 4>>(launcher, core, partial_sums, decoding);
   return launch_splits<Shape<1, 2>>(launcher, core, partial_sums, decoding);  // on any GPU since Ampere
@@ -290,7 +290,7 @@ void attend_latent(Launcher& launcher, const LatentAttention& latent, const Part
   if (step.decoding != 0) {
     const std::optional<LatentArgs> few = decode_few_heads(launcher, latent.core, partial_sums);
     const LatentArgs args = few ? *few : attend(launcher, latent.core, partial_sums, true);
-    if (step.prompts == 0 && merge_and_expand(launcher, args, latent)) return;
+    if (step.prompts == 0 && step.width == 1 && merge_and_expand(launcher, args, latent)) return;
     merge_splits(launcher, args);
   }
   if (step.prompts != 0) merge_splits(launcher, attend(launcher, latent.core, partial_sums, false));

@@ -304,7 +304,7 @@ std::optional<LatentArgs> launch_if_it_fits(Launcher& launcher, const Attention&
 
 std::optional<LatentArgs> decode_few_heads(Launcher& launcher, const Attention& core, const PartialSums& partial_sums) {
   const int groups = divide_up(core.math.q_heads, int{kGroupQueries});
-  if (core.cache.type != CacheType::bf16 || groups > kMaxGroups) return std::nullopt;
+  if (core.cache.type != CacheType::bf16 || groups > kMaxGroups || core.step.width > 1) return std::nullopt;
   if (groups <= 2) return launch_if_it_fits<2>(launcher, core, partial_sums);
   if (groups == 3) return launch_if_it_fits<3>(launcher, core, partial_sums);
   return launch_if_it_fits<kMaxGroups>(launcher, core, partial_sums);

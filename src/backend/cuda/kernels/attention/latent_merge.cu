@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kMaxResidentThreads, 2)
 
 void merge_splits(Launcher& launcher, const LatentArgs& args) {
   if (args.splits == 1) return;
-  const int queries = args.decoding ? std::min(args.attention.math.q_heads, args.tile_queries) : args.tile_queries;
+  const int queries = args.decoding ? std::min(decoding_queries(args.attention), args.tile_queries) : args.tile_queries;
   const dim3 blocks(args.tiles, queries, kMaxLatentRank / (4 * kWarpLanes));
   launcher.launch(merge_splits_kernel, {blocks, std::min(divide_up(args.splits, 8), int{kWarps}) * kWarpLanes}, args);
 }

@@ -25,10 +25,13 @@ struct LatentArgs {
   constexpr int split_pages(int pages) const { return align_up(divide_up(std::max(pages, 1), splits), stage_pages); }
 };
 
+// The most that a decoding sequence has.
+constexpr int decoding_queries(const Attention& core) { return core.math.q_heads * core.step.width; }
+
 inline LatentArgs plan_splits(const GpuLimits& limits, const Attention& core, const PartialSums& partial_sums,
                               bool decoding, int tile_queries, int stage_pages) {
-  const int tiles =
-      decoding ? core.step.decoding * divide_up(core.math.q_heads, tile_queries) : prompt_tiles(core, tile_queries);
+  const int tiles = decoding ? core.step.decoding * divide_up(decoding_queries(core), tile_queries)
+                             : prompt_tiles(core, tile_queries);
   const int64_t room = partial_sums.capacity / (int64_t{tiles} * tile_queries * kPartialFloats);
   const int wanted = std::max(limits.multiprocessors / tiles, decoding ? core.step.least_splits : 1);
   auto splits = static_cast<int>(std::max<int64_t>(std::min<int64_t>(wanted, room), 1));
@@ -49,7 +52,7 @@ struct LatentWork {
     const Attention& attention = args.attention;
     if (args.decoding) {
       const int heads = attention.math.q_heads;
-      const int sequence_tiles = divide_up(heads, args.tile_queries);
+      const int sequence_tiles = divide_up(decoding_queries(attention), args.tile_queries);
       const SequenceView view = attention.step.sequences[index / sequence_tiles];
       const int first = index % sequence_tiles * args.tile_queries;
       tile = {index / sequence_tiles, view, heads, 0, first, min(first + args.tile_queries, view.rows * heads)};
@@ -65,7 +68,7 @@ __device__ __forceinline__ float* partial_of(const LatentArgs& args, int tile, i
   return args.partial_sums + ((tile * args.splits + split) * args.tile_queries + query) * kPartialFloats;
 }
 
-// For the decoding rows, unless they have too many heads or the cache is not bf16.
+// For the decoding rows, unless they have drafts or too many heads, or the cache is not bf16.
 std::optional<LatentArgs> decode_few_heads(Launcher& launcher, const Attention& core, const PartialSums& partial_sums);
 
 // Does nothing if there is one split, which has written the output itself.

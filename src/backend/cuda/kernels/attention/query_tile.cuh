@@ -22,7 +22,7 @@ struct QueryTile {
 // Those of all the prompts, each with room for a last, partial one.
 inline int prompt_tiles(const Attention& attention, int tile_queries) {
   const StepView& step = attention.step;
-  return (step.rows - step.decoding) * (attention.math.q_heads / attention.math.kv_heads) / tile_queries + step.prompts;
+  return step.prompt_rows * (attention.math.q_heads / attention.math.kv_heads) / tile_queries + step.prompts;
 }
 
 __device__ __forceinline__ QueryTile find_prompt_tile(const Attention& attention, int tile, int tile_queries,

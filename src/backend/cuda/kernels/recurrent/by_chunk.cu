@@ -311,7 +311,7 @@ template <int kKeyDims>
 void launch_chunks(Launcher& launcher, const ChunkArgs& args) {
   const Recurrent& layer = args.layer;
   const StepView& step = layer.step;
-  const dim3 chunks(ChunkLayout::chunks_for(step.rows - step.decoding, step.prompts), layer.math.key_heads);
+  const dim3 chunks(ChunkLayout::chunks_for(step.prompt_rows, step.prompts), layer.math.key_heads);
   launcher.launch(prepare_chunks_kernel<kKeyDims>,
                   {chunks, kPrepareWarps * kWarpLanes, 2 * kChunkTokens * kKeyDims * 4}, args);
   const dim3 tiles(divide_up(layer.layout.head_tiles, kScanWarps), layer.math.value_heads, step.prompts);

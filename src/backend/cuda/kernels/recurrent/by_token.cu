@@ -156,11 +156,11 @@ __global__ void __launch_bounds__(kThreads, kKeyDims < kMaxStateKeyDim ? 2 : 1)
         ys[col + lane_index() % 4] = lane_index() % 4 == 0 ? y.x + skip * value.x : y.y + skip * value.y;
       }
       if (position + 1 == view.snapshot_end) tile.save(layer, sequence.block(StateTable::snapshot, tile_index));
+      if (position + 1 == view.kept_end()) tile.save(layer, after);
     }
     __syncthreads();
     if (finishes) output.write(layer, row, head, [&](int dim) { return ys[dim]; });
   }
-  if (has_tile) tile.save(layer, after);
 }
 
 __global__ void __launch_bounds__(kThreads) save_histories_kernel(const __grid_constant__ Recurrent layer) {
@@ -172,7 +172,8 @@ __global__ void __launch_bounds__(kThreads) save_histories_kernel(const __grid_c
   const int within = at - part * math.key_width();
   const int dims = part < 2 ? math.key_dim : math.value_dim;
   const int head = within / dims;
-  const StateSequence sequence{layer, layer.step.decoding + static_cast<int>(blockIdx.y)};
+  const StateSequence sequence{layer, layer.step.decoding + layer.step.prompts - 1 - static_cast<int>(blockIdx.y)};
+  if (sequence.view.rows <= 1) return;
   Channel channel;
   channel.open(sequence, part_columns(math, part, head, head), within % dims);
   const auto history_at = [&](int end) {
@@ -183,7 +184,7 @@ __global__ void __launch_bounds__(kThreads) save_histories_kernel(const __grid_c
   if (view.snapshot_end != 0) {
     sequence.history(StateTable::snapshot, channel.at.channel) = history_at(view.snapshot_end);
   }
-  sequence.history(StateTable::after, channel.at.channel) = history_at(view.end());
+  sequence.history(StateTable::after, channel.at.channel) = history_at(view.kept_end());
 }
 
 }  // namespace
@@ -198,7 +199,10 @@ void recur_by_token(Launcher& launcher, const Recurrent& recurrent, bool prompts
 }
 
 void save_histories(Launcher& launcher, const Recurrent& recurrent) {
-  const dim3 blocks(divide_up(recurrent.math.channels(), kThreads), recurrent.step.prompts);
+  const StepView& step = recurrent.step;
+  const dim3 blocks(divide_up(recurrent.math.channels(), kThreads),
+                    step.prompts + (step.width > 1 ? step.decoding : 0));
+  if (blocks.y == 0) return;
   launcher.launch(save_histories_kernel, {blocks, kThreads}, recurrent);
 }
 

@@ -33,7 +33,7 @@ void recur_by_token(Launcher& launcher, const Recurrent& recurrent, bool prompts
 // For the prompts, on the tensor cores. `chunks` is scratch, as ChunkLayout sizes it.
 void recur_by_chunk(Launcher& launcher, const Recurrent& recurrent, std::byte* chunks);
 
-// For the prompts, after either of those: until then, several blocks need the old history.
+// For the sequences of several rows, after either of those: until then, several blocks need the old history.
 void save_histories(Launcher& launcher, const Recurrent& recurrent);
 
 }  // namespace nibble::cuda

@@ -50,6 +50,18 @@ __global__ void __launch_bounds__(kSearchThreads) find_best_kernel(const __grid_
   }
 }
 
+__global__ void choose_drafts_kernel(const __grid_constant__ DraftChoice args) {
+  begin_kernel();
+  const int row = static_cast<int>(blockIdx.x);
+  BestToken best = args.best[row * args.ranks];
+  for (int rank = 1; rank < args.ranks; ++rank) {
+    if (const BestToken theirs = args.best[row * args.ranks + rank]; theirs.logit > best.logit) best = theirs;
+  }
+  const int32_t token = draft_token(static_cast<int32_t>(best.token), args.token_offsets);
+  args.on_gpu[*args.first_draft + row] = static_cast<float>(token);
+  args.on_host[*args.first_draft + row] = token;
+}
+
 struct SpreadArgs {
   LogitShard shard;
   const RowTask* tasks = nullptr;
@@ -75,6 +87,10 @@ void find_best(Launcher& launcher, const Argmax& argmax, int rows) {
   const int blocks = std::min(divide_up(argmax.shard.tokens, kSearchThreads * kLogitsPerThread),
                               divide_up(8 * launcher.limits().multiprocessors, rows));
   launcher.launch(find_best_kernel, {dim3(rows, blocks), kSearchThreads}, argmax);
+}
+
+void choose_drafts(Launcher& launcher, const DraftChoice& choice, int rows) {
+  launcher.launch(choose_drafts_kernel, {dim3(rows), 1}, choice);
 }
 
 void spread_logits(Launcher& launcher, const LogitShard& shard, const RowTask* tasks, const Rows& whole, int rows) {

@@ -39,6 +39,19 @@ struct Argmax {
 // Also caps the logits, in place.
 void find_best(Launcher& launcher, const Argmax& argmax, int rows);
 
+struct DraftChoice {
+  const BestToken* best = nullptr;
+  int ranks = 1;
+  const float* token_offsets = nullptr;
+  const int32_t* first_draft = nullptr;
+  // By the drafts' numbers.
+  float* on_gpu = nullptr;
+  int32_t* on_host = nullptr;
+};
+
+// Every rank comes to the same, as they only compare numbers.
+void choose_drafts(Launcher& launcher, const DraftChoice& choice, int rows);
+
 struct RowTask {
   SamplingRow row;
   int logits_row = kAbsent;  // where all its logits are, if it needs them

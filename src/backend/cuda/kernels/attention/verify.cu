@@ -1,0 +1,79 @@
+#include "backend/cuda/kernels/attention/query_tile.cuh"
+#include "backend/cuda/kernels/attention/split_kv.cuh"
+
+// Attention for a token and its drafts, which share each read of the cache.
+namespace nibble::cuda {
+namespace {
+
+template <class Tiling>
+__global__ void __launch_bounds__(kMaxSplitWarps* kWarpLanes, Tiling::kDims <= 128 ? 2 : 1)
+    verify_kernel(const __grid_constant__ SplitArgs args) {
+  allow_next_kernel();
+  warm_arguments(args);
+  const Attention& attention = args.attention;
+  const Mask& mask = attention.math.mask;
+  const int sequence = static_cast<int>(blockIdx.z);
+  const SequenceView view = attention.step.sequences[sequence];
+  const int ratio = attention.math.q_heads / attention.math.kv_heads;
+  const BlockPlace<Tiling> place(args);
+  const int first = place.tile * kWarpQueries;
+  const QueryTile tile{sequence, view, ratio, place.kv_head, first, min(first + kWarpQueries, view.rows * ratio)};
+  const auto seen_by = [&](int query) {
+    return PositionRange{mask.first_visible(tile.position(query)), mask.last_visible(tile.position(query), view.end())};
+  };
+  const PositionRange keys{seen_by(first).first, seen_by(tile.end - 1).last};
+  const KeySplit split(place.part, keys);
+  if (first >= tile.end || split.first_page >= split.end_page) {
+    // Another block does the waiting that keeps later kernels in order, and this one makes room for them.
+    if (blockIdx.x == 0) await_earlier_kernels();
+    return;
+  }
+
+  const PageLoader<Tiling> loader{attention, {attention, sequence, place.kv_head}, place.part};
+  std::byte* buffer = SharedLayout<Tiling>::page(warp_index());
+  const auto fetch = [&](int page) {
+    if (page < split.end_page) loader.load(buffer, page, keys, lane_index(), kWarpLanes);
+    commit_copies();
+  };
+  const int first_page = split.first_page + warp_index();
+  // Only an old page may be fetched early, and a prompt in this very step may be filling even that.
+  if (attention.step.prompts > 0 || first_page >= view.first_position / kPageTokens) await_earlier_kernels();
+  fetch(first_page);
+  await_earlier_kernels();
+  if (warp_index() == 0) {
+    load_queries<Tiling::kDims, kWarpQueries>(attention, tile, 0, dynamic_shared());
+    commit_copies();
+    await_copies<0>();
+  }
+  __syncthreads();
+
+  const PositionRange low = seen_by(first + lane_index() / 4);
+  const PositionRange high = seen_by(first + lane_index() / 4 + 8);
+  WarpAttention<Tiling> state;
+  for (int page = first_page; page < split.end_page; page += block_warps()) {
+    await_copies<0>();
+    __syncwarp();
+    const int start = page * kPageTokens;
+    state.template attend<1>(shared_address(dynamic_shared()), shared_address(buffer),
+                             {{low.first - start, low.last - start}, {high.first - start, high.last - start}},
+                             attention);
+    __syncwarp();
+    fetch(page + block_warps());
+  }
+  state.finish();
+  publish(state, tile.end - first);
+  __syncthreads();
+  merge_and_write<Tiling>(args, split, tile.end - first,
+                          [&](int query) { return int2{tile.row(first + query), tile.head(first + query)}; });
+}
+
+}  // namespace
+
+void attend_verify(Launcher& launcher, const Attention& attention, const PartialSums& partial_sums,
+                   uint32_t* counters) {
+  with_head_tiling(attention.math.head_dim, [&]<class Tiling>(Tiling) {
+    launch_split_kv<Tiling>(launcher, verify_kernel<Tiling>, attention, partial_sums, counters);
+  });
+}
+
+}  // namespace nibble::cuda
