@@ -58,11 +58,12 @@ DRAFTERS: dict[str, tuple[Json, int, float]] = {
 }
 
 TEXT = (
-    "The harbour town woke slowly on market days. Fishermen carried their crates up the stone steps before sunrise, and the "
-    "baker opened her shutters when the church bell struck six. By eight the square was full of stalls selling cheese, rope, "
-    "apples and second-hand books. Children ran between the carts while their parents argued about the price of herring. At "
-    "noon the ferry arrived from the islands, bringing sheep, letters and a few tired visitors who asked the way to the inn. "
-    "When the tide turned, the boats went out again, and the square was left to the gulls."
+    "The harbour town woke slowly on market days. Fishermen carried their crates up the stone steps before sunrise, "
+    "and the baker opened her shutters when the church bell struck six. By eight the square was full of stalls "
+    "selling cheese, rope, apples and second-hand books. Children ran between the carts while their parents argued "
+    "about the price of herring. At noon the ferry arrived from the islands, bringing sheep, letters and a few tired "
+    "visitors who asked the way to the inn. When the tide turned, the boats went out again, and the square was left "
+    "to the gulls."
 )
 
 
@@ -112,9 +113,8 @@ def time_ngram(command: list[str]) -> None:
         pairs = [(edit_text(plain, edit), edit_text(drafting, edit)) for edit in edits * 3]
     ratios = [ours[0] / theirs[0] for theirs, ours in pairs]
     same = sum(ours[1] == theirs[1] for theirs, ours in pairs)
-    print(
-        f"ngram: {statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f}); {same} of {len(pairs)} replies are the same"
-    )
+    print(f"ngram: {statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})")
+    print(f"{same} of {len(pairs)} replies are the same")
 
 
 def main() -> None:

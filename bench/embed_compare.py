@@ -85,9 +85,8 @@ def main() -> int:
         fast = ask(port, sample, args.rerank)
         # A reranker's scores count as one vector.
         cosine = ((fast * expected).sum(-1) / np.linalg.norm(fast, axis=-1) / np.linalg.norm(expected, axis=-1)).min()
-        print(
-            f"float32: worst error {error:.1e}. Fast: worst error {np.abs(fast - expected).max():.1e}, least cosine {cosine:.6f}"
-        )
+        print(f"float32: worst error {error:.1e}")
+        print(f"fast: worst error {np.abs(fast - expected).max():.1e}, least cosine {cosine:.6f}")
         ratios = []
         for _ in range(args.rounds):
             ours, theirs = seconds_of(lambda: ask(port, texts, args.rerank)), seconds_of(lambda: ask_peer(texts))

@@ -66,8 +66,9 @@ MemoryPlan plan_memory_on(const FoundDevice& device, const LoadPlan& plan, const
                           Findings& findings) {
   const Placement& placement = options.placement;
   MemoryOptions memory = options.memory;
-  if (options.inherits_context && plan.spec->decoder.pooler)
+  if (options.inherits_context && plan.spec->decoder.pooler) {
     memory.context = std::min(memory.context, plan.spec->default_context);
+  }
   return plan_memory(plan, *device_costs(placement.device, placement.precision),
                      memory_budget(placement, device.memory, host_memory(), 0, options.plan.ranks), memory, findings);
 }
@@ -105,8 +106,9 @@ DeviceShares share_devices(const Options& all, std::span<const LoadPlan* const> 
   for (const auto& [name, claimed] : claims) {
     std::vector<MemoryRange> ranges(claimed.size());
     std::ranges::transform(claimed, ranges.begin(), &Claim::range);
-    for (size_t index = 0; const int64_t bytes : share_memory(ranges, result.capacity[name]))
+    for (size_t index = 0; const int64_t bytes : share_memory(ranges, result.capacity[name])) {
       limit_to(claimed[index++].model, bytes);
+    }
   }
   for (size_t model = 0; DeviceShares::Share & share : result.shares) {
     for (const auto& [name, ranks] : devices_of(share.options)) {

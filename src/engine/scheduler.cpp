@@ -93,17 +93,19 @@ void Scheduler::keep_running() {
 }
 
 void Scheduler::grant_drafts() {
-  int room = room_for_drafts(limits_.tokens - budget_.rows);
+  const int sequences = limits_.tokens - budget_.rows;
+  Budget room{spare_rows(sequences), spare_outputs(sequences)};
   for (const std::shared_ptr<Sequence>& sequence : line_) {
     const int behind = rows_left(*sequence);  // drafts that were accepted, and that its recurrent state lacks
-    const int wanted = std::min(std::exchange(sequence->drafting.wanted, 0), room - behind);
+    const int wanted = std::min({std::exchange(sequence->drafting.wanted, 0), room.rows - behind, room.outputs});
     if (sequence->rows == 0 || wanted <= 0) continue;
     const int end = cache_.extend_sparing(sequence->pages, sequence->length() + wanted, promised_pages_);
     if (end <= sequence->length()) continue;
     sequence->rows += behind;
     sequence->drafts = end - sequence->length();
-    room -= behind + sequence->drafts;
-    budget_ = {budget_.rows - behind - sequence->drafts, budget_.outputs - sequence->drafts};
+    for (Budget* left : {&room, &budget_}) {
+      *left = {left->rows - behind - sequence->drafts, left->outputs - sequence->drafts};
+    }
   }
 }
 

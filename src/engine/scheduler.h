@@ -62,10 +62,9 @@ class Scheduler {
   static void take_back(Sequence& sequence);
   // Likewise: the row of its next draft counts, as that was accepted.
   void keep_draft(Sequence& sequence) const;
-  // The most in a step, beside so many sequences that decode.
-  int room_for_drafts(int sequences) const {
-    const int outputs = std::max(limits_.output_rows - limits_.sequences, (limits_.output_rows - sequences) / 2);
-    return std::min((limits_.tokens - sequences) / 2, outputs);
+  // The most in a step, beside so many sequences that decode, and the rows that they have left to compute.
+  int room_for_drafts(int sequences, int rows) const {
+    return std::min(spare_rows(sequences) - (rows - sequences), spare_outputs(sequences));
   }
 
   EngineStats stats() const;
@@ -80,6 +79,10 @@ class Scheduler {
 
   std::span<const int32_t> reusable_tokens(const Sequence& sequence) const;
   void keep_running();
+  int spare_rows(int sequences) const { return (limits_.tokens - sequences) / 2; }
+  int spare_outputs(int sequences) const {
+    return std::max(limits_.output_rows - limits_.sequences, (limits_.output_rows - sequences) / 2);
+  }
   void grant_drafts();
   // Gives the length of the longest sequence that may pass those in line.
   int serve_in_order();

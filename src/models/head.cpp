@@ -38,8 +38,9 @@ void score_by_tokens(ModelSpec& spec, const Config& model, const SentenceTransfo
     std::vector<std::string> words = {"no", "yes"};
     if (listed) words.clear();
     for (const Config& word : listed.items()) words.push_back(word.text());
-    if (words.empty() || words.size() > 2)
+    if (words.empty() || words.size() > 2) {
       listed.refuse("it must list a false word and a true one, or a true one alone");
+    }
     spec.task.answers_yes_or_no = words == std::vector<std::string>{"no", "yes"};
     labels = options.find_tokens ? options.find_tokens(words) : std::vector<int>(words.size());
   } else {

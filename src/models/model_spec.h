@@ -233,7 +233,6 @@ struct StackSpec {
 enum class DraftMethod : uint8_t { none, ngram, suffix, draft_model, assistant, eagle3, mtp, dflash };
 
 // What ties a drafter's stack to its target. Without a head of its own it has the target's.
-// docs/speculative-decoding.md has each method's formulas.
 struct DrafterSpec {
   DraftMethod method = DraftMethod::draft_model;
   int usual_drafts = 0;  // if its config says

@@ -34,8 +34,9 @@ std::vector<Config> list_modules(const std::filesystem::path& folder) {
 
 Config module_config(const std::filesystem::path& folder, const Config& module) {
   const std::filesystem::path file = std::filesystem::path(module["path"].text()) / "config.json";
-  if (file.is_absolute() || std::ranges::count(file, "..") != 0)
+  if (file.is_absolute() || std::ranges::count(file, "..") != 0) {
     module["path"].refuse("it must lie within the checkpoint");
+  }
   return Config::parse(read_text_file(folder / file), printable(file.string()));
 }
 

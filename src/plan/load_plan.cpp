@@ -122,6 +122,9 @@ void plan_drafter(const std::filesystem::path& folder, const Config& model, cons
                                [&](const Tensor& tensor) { return tensor.name.find(part) != std::string::npos; });
   };
   plan.spec = describe_drafter(method, {config, *target.spec, stores});
+  if (std::filesystem::exists(files.folder / "mask_embedding.pt")) {
+    plan.findings.notes.add("mask_embedding.pt is a pickle, which nibble does not read, so few drafts may be right");
+  }
   bind_and_split(files.folder, config, true, plan);
   note_set_aside(plan);
 }
@@ -144,6 +147,10 @@ void add_drafter(const std::filesystem::path& folder, const Config& model, LoadP
   speculation.method = spec.method;
   speculation.mask_token = spec.mask_token;
   if (speculation.drafts == 0) speculation.drafts = std::min(spec.usual_drafts, kMaxDrafts);
+  if (spec.method == DraftMethod::dflash && spec.usual_drafts != 0 && speculation.drafts > spec.usual_drafts) {
+    plan.findings.notes.add(
+        fmt::format("the drafter was made for {} drafts, so later ones may be poor", spec.usual_drafts));
+  }
   plan.fingerprint += mix_bits(drafter.fingerprint + speculation.layer_bits + mix_bits(speculation.head_bits));
   if (spec.method == DraftMethod::mtp && !options.find_drafter && plan.binding) {
     std::erase_if(plan.binding->set_aside, [](const SetAside& entry) { return entry.reason == kDraftLayers; });
@@ -168,6 +175,10 @@ void settle_speculation(const std::filesystem::path& folder, const Config& model
 ModelSpec describe_served_model(const std::filesystem::path& folder, const Config& model, LoadPlan& plan) {
   if (const Config target = model["speculators_config"]["verifier"]["name_or_path"]) {
     fail("this is a drafter for {0}. Serve that, and name this one with --spec-model", printable(target.text()));
+  }
+  if (const DraftMethod method = detect_draft_method(model); method != DraftMethod::draft_model) {
+    fail("this is a drafter ({}). Serve the model that it was made for, and name this one with --spec-model",
+         name_of(method));
   }
   ModelSpec spec = describe_model(model);
   add_head(spec, folder, model, plan.options.task, plan.findings.notes);

@@ -96,8 +96,9 @@ class DrafterLowering {
   }
 
   void run_layers(BufferRef first_input = kAbsent) {
-    for (int layer = 0; layer < std::ssize(stack_.layers); ++layer)
+    for (int layer = 0; layer < std::ssize(stack_.layers); ++layer) {
       own_.run_layer(layer, layer == 0 ? first_input : kAbsent);
+    }
   }
 
   void add_draft() {

@@ -41,8 +41,9 @@ void RoundedSource::read(int64_t first_row, int64_t rows, const RowBlock& block)
     if (encoding_.codes == CodeKind::int8) {
       std::memcpy(to, codes.data(), codes.size());
     } else {
-      for (size_t col = 0; col < codes.size(); col += 2)
+      for (size_t col = 0; col < codes.size(); col += 2) {
         *to++ = static_cast<std::byte>(codes[col] | codes[col + 1] << 4);
+      }
     }
   }
 }

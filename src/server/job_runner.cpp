@@ -150,8 +150,9 @@ void JobRunner::advance(uint64_t key, size_t index, Progress progress) {
     }
     const std::optional<FinishReason> reason = choice.processor.finish_reason();
     if (!reason) return;
-    if (engine_goes_on)
+    if (engine_goes_on) {
       active.model.generator.cancel_choice(active.ids[index / active.choices_per_prompt], choice_in_prompt);
+    }
     release(active, choice);
     choice.record.cut_short = reason == FinishReason::length && active.model.task.kind == ModelTask::generate;
     active.metrics.sequence_finished(choice.record);

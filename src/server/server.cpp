@@ -92,8 +92,9 @@ class Router final : public HttpHandler {
   bool tick() override {
     const Clock::time_point now = Clock::now();
     if (const double seconds = seconds_between(stats_logged_, now); options_.log_stats && seconds >= kLogStatsSeconds) {
-      for (ModelList::Entry& model : models_.entries())
+      for (ModelList::Entry& model : models_.entries()) {
         model.metrics.log_activity(seconds, models_.entries().size() > 1);
+      }
       stats_logged_ = now;
     }
     if (options_.stream_silence_seconds > 0) runner_.keep_alive(options_.stream_silence_seconds);

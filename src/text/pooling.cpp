@@ -50,8 +50,9 @@ PoolingInputs::PoolingInputs(const ChatModel& text, const Generator& generator, 
 void PoolingInputs::count(std::string_view text) {
   check_text_size(text, generator_, options_.field);
   bytes_ += text.size();
-  if (bytes_ > kMaxTextBytes)
+  if (bytes_ > kMaxTextBytes) {
     refuse(options_.field, "the inputs hold more than {} of text", format_bytes(kMaxTextBytes));
+  }
 }
 
 void PoolingInputs::add(Segments segments) {
@@ -104,8 +105,9 @@ int64_t PoolingInputs::suffix_tokens(std::span<const int32_t> prompt) const {
 
 void PoolingInputs::add_pair(std::string_view query, std::string_view document) {
   for (const std::string_view text : {query, document, std::string_view(options_.instruction)}) count(text);
-  if (!task_.decoder)
+  if (!task_.decoder) {
     return add(text_.tokenizer().encode_to_fit(task_.prompt + std::string(query), document, fitting_));
+  }
   if (!pair_form_) settle_pair_form(query);
   std::vector<int32_t> tokens = encode_pair(query, document);
   // The verdict follows the prompt's last words, so it is the document that loses its end.

@@ -47,9 +47,8 @@ def soak(server: Server, clients: int, seconds: float) -> None:
 
     with ThreadPoolExecutor(clients) as pool:
         counts = list(pool.map(client, range(clients)))
-    print(
-        f"{sum(counts)} requests, at least {min(counts)} for each client; {server.metric('model_loads_total'):.0f} loads"
-    )
+    loads = server.metric("model_loads_total")
+    print(f"{sum(counts)} requests, at least {min(counts)} for each client; {loads:.0f} loads")
     print("peak MiB in each quarter:", *(f"{peak:.0f}" for peak in peaks))
     assert peaks[3] <= MAX_GROWTH * peaks[1]
 

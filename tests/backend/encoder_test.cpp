@@ -77,13 +77,15 @@ void check_layer_norm(const Target& target, int width) {
 }
 
 TEST_P(Ops, LayerNorm) {
-  for (const int width : {384, 1024, 75, 5})
+  for (const int width : {384, 1024, 75, 5}) {
     run_case(std::to_string(width), [&] { check_layer_norm(target(), width); });
+  }
 }
 
 double pooled(Pooling kind, const std::vector<double>& column) {
-  if (kind == Pooling::mean)
+  if (kind == Pooling::mean) {
     return std::accumulate(column.begin(), column.end(), 0.0) / static_cast<double>(column.size());
+  }
   if (kind == Pooling::max) return std::ranges::max(column);
   return kind == Pooling::first ? column.front() : column.back();
 }

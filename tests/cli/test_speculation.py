@@ -154,7 +154,9 @@ def test_a_model_that_drafts_for_itself_is_right_even_under_tools_and_budgets(mo
 
     with Server(folder, *flags) as server:
         plain = answers(server)
-    with Server(folder, *flags, *drafting(FIXED | {"model": str(folder), "num_speculative_tokens": 3})) as server:
+    with Server(
+        folder, *flags, *drafting(FIXED | {"method": "draft_model", "model": str(folder), "num_speculative_tokens": 3})
+    ) as server:
         server.tokens(max_tokens=41)
         assert counts(server) == (10, 30)
         assert answers(server) == plain
@@ -164,7 +166,7 @@ def test_a_model_that_drafts_for_itself_is_right_even_under_tools_and_budgets(mo
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("model", ["plain-deepseek-v3", "plain-glm4-moe"])
 def test_an_mtp_layer_after_the_last(copy, model, device):
-    """It repeats the model's only layer and ignores the state, so it drafts as the model would without the first token."""
+    """It repeats the only layer and ignores the state, so it drafts as the model would without the first token."""
     checkpoint = copy(model).drop(r"layers\.[02]\.").rename(r"layers\.1\.", "layers.0.")
     checkpoint.config |= {"num_hidden_layers": 1, "first_k_dense_replace": 0, "num_nextn_predict_layers": 1}
     tensors, hidden = checkpoint.tensors, checkpoint.config["hidden_size"]
@@ -191,7 +193,7 @@ def test_an_mtp_layer_after_the_last(copy, model, device):
             run = next((n for n, draft in enumerate(drafts) if draft != reply[known + n]), len(drafts))
             steps, accepted, known = steps + 1, accepted + run, known + run + 1
     assert accepted > steps
-    config = FIXED | {"method": "deepseek_mtp", "num_speculative_tokens": 3}
+    config = FIXED | {"model": str(folder), "num_speculative_tokens": 3}
     with Server(folder, "--device", device, *drafting(config)) as server:
         assert server.tokens(prompt, max_tokens=90) == reply
         assert counts(server) == (steps, accepted)
@@ -252,8 +254,15 @@ def test_drafts_follow_the_table_of_batch_sizes():
         ] == [True, True, False]
 
 
+def test_a_recurrent_model_has_room_for_the_drafts_of_every_stream():
+    synthetic = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 4}
+    with Case("qwen3_5-mtp").serve("--max-num-batched-tokens", "2048", **synthetic) as server:
+        server.complete([[1, 5 + n] for n in range(64)], max_tokens=201, ignore_eos=True)
+        assert counts(server) == (64 * 50, 64 * 150)
+
+
 def test_a_drafter_that_never_helps_is_reported():
-    with Server(TINY, *drafting(FIXED | {"model": str(CHECKPOINTS / "plain-qwen3")})) as server:
+    with Server(TINY, *drafting({"model": str(CHECKPOINTS / "plain-qwen3")})) as server:
         server.tokens(max_tokens=100, temperature=2, seed=0)
         assert server.log().count("trained for another model") == 1
 
@@ -269,6 +278,12 @@ def test_a_drafter_that_never_helps_is_reported():
         ("plain-llama", {"model": CHECKPOINTS / "plain-qwen3_5-moe-text"}, "without recurrent layers"),
         ("plain-llama", {"method": "mtp"}, "no MTP layers in a llama model"),
         ("plain-glm4-moe", {"method": "mtp"}, "has no MTP layer"),
+        (
+            "plain-qwen3_5-moe-text",
+            {"method": "qwen3_5_mtp", "model": DRAFTERS / "qwen3_5-mtp"},
+            "number of layers is 3",
+        ),
+        ("../drafters/laguna-dflash", {}, "this is a drafter (dflash)"),
     ],
 )
 def test_a_wrong_pairing_is_refused_by_name(model, config, fragment):

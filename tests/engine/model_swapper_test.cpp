@@ -47,8 +47,9 @@ class Rig {
 
   std::string loaded() {
     std::string names;
-    for (size_t model = 0; model < engines_.size(); ++model)
+    for (size_t model = 0; model < engines_.size(); ++model) {
       names += (*this)[model].stats().loaded ? std::to_string(model) : "";
+    }
     return names;
   }
 

@@ -92,8 +92,9 @@ TEST(Scheduler, WholePromptsAreNeverCutAndAShortOneGoesAtOnce) {
   std::mt19937 random(1);
   Rig rig({{12, 32, {MaskKind::bidirectional}}}, kGiB, 16, true);
   std::vector<std::shared_ptr<Sequence>> all;
-  for (int i = 0; i < 200; ++i)
+  for (int i = 0; i < 200; ++i) {
     all.push_back(rig.add(i < 20 ? 4096 : 1000 + static_cast<int>(random() % 7000), 1, 0, 7));
+  }
   const auto query = rig.add(10, 1, 0, 7);
   EXPECT_EQ(rig.steps_to_first_token(*query), 1);
   for (const auto& next : all) {

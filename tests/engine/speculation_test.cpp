@@ -27,8 +27,9 @@ TEST(TokenIndex, FindsTheLatestOfTheLongestMatches) {
       Match plain;
       for (int length = shortest; length <= longest; ++length) {
         for (int end = length; end < std::ssize(text); ++end) {
-          if (std::equal(text.end() - length, text.end(), text.begin() + end - length))
+          if (std::equal(text.end() - length, text.end(), text.begin() + end - length)) {
             plain = {length, std::span(text).subspan(end)};
+          }
         }
       }
       const Match found = index.find(text, text, longest, [](int) { return true; });
@@ -94,8 +95,9 @@ TEST(DraftPolicy, ComesNearTheBestFixedNumber) {
   for (const double cost : {0.03, 0.15, 0.4, 1.0}) {
     for (const double acceptance : {0.0, 0.3, 0.6, 0.9}) {
       double best = 0;
-      for (int drafts = 0; drafts <= Simulation::kMostDrafts; ++drafts)
+      for (int drafts = 0; drafts <= Simulation::kMostDrafts; ++drafts) {
         best = std::max(best, Simulation::speedup(drafts, cost, acceptance));
+      }
       EXPECT_GT(Simulation().run(5000, cost, acceptance), (acceptance == 0 ? 0.98 : 0.92) * best)
           << cost << ", " << acceptance;
     }

@@ -148,8 +148,9 @@ class CpuExecutable final : public Executable {
     context_.for_each(rows_, op.width, [&](int64_t row, int thread) {
       auto* added = row_scratch_[thread].fit<float>(op.width);
       const float* input = context_.row(op.input, op.gathered ? step_->state_rows[row] : row);
-      for (int col = 0; col < op.width; col += run)
+      for (int col = 0; col < op.width; col += run) {
         context_.normalize(op.norm, input + col, run, op.factor, added + col);
+      }
       float* output = context_.row(op.output, row) + op.first_output;
       if (!op.accumulate) std::fill_n(output, op.width, 0.0F);
       for (int col = 0; col < op.width; ++col) output[col] = (output[col] + added[col]) * scale;

@@ -52,8 +52,9 @@ class CudaExecutable final : public Executable {
         storage_(allocate_storage(device, program_, matrices, limits)),
         ops_(program_, *this, "CUDA") {
     for (const MoeOp* moe : program_.all<MoeOp>()) expert_sets_.try_emplace(moe, gpu_, storage_, *moe);
-    for (const PoolOp* pool : program_.all<PoolOp>())
+    for (const PoolOp* pool : program_.all<PoolOp>()) {
       pooler_.emplace(gpu_, device.all_reduce, pool->width, limits.output_rows);
+    }
   }
 
   ~CudaExecutable() override { cudaSetDevice(gpu_.index()); }
@@ -71,8 +72,11 @@ class CudaExecutable final : public Executable {
     const auto launch_all = [&] { ops_.run(step.pass); };
     const bool records = device_.graphs && (device_.all_reduce == nullptr || device_.all_reduce->can_be_recorded());
     step_ = uploader_.upload(step, records);
-    if (!records || step_.view.prompts != 0) return launch_all();
-    graphs_.run(gpu_.stream(), step_.shape(step.pass), launch_all, [&] {
+    const Graphs::Shape shape = step_.shape(step.pass);
+    if (!records || step_.view.prompts != 0 || (step_.view.width > 1 && !graphs_.has_room_for(shape))) {
+      return launch_all();
+    }
+    graphs_.run(gpu_.stream(), shape, launch_all, [&] {
       if (device_.all_reduce != nullptr) device_.all_reduce->finish_allocating();
     });
   }

@@ -14,10 +14,14 @@ class Graphs {
  public:
   using Shape = std::array<int, 7>;
 
+  // Drafts can give steps thousands of shapes, and each graph takes memory. Plain decoding has a few dozen.
+  bool has_room_for(const Shape& shape) const { return graphs_.size() < kMaxShapes || graphs_.contains(shape); }
   // `recorded` is called between making a graph and its first launch.
   void run(cudaStream_t stream, const Shape& shape, FunctionRef<void()> launches, FunctionRef<void()> recorded);
 
  private:
+  static constexpr size_t kMaxShapes = 256;
+
   std::map<Shape, Owned<cudaGraphExec_t, cudaGraphExecDestroy>> graphs_;
 };
 

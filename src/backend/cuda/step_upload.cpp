@@ -100,8 +100,9 @@ UploadedStep StepUploader::upload(const Step& step, bool for_graphs) {
   words[at.first_draft] = step.first_draft;
   std::ranges::copy(step.tokens, words + at.tokens);
   std::fill_n(words + at.feeds, rows, kAbsent);
-  for (const TokenFeed& feed : step.feeds)
+  for (const TokenFeed& feed : step.feeds) {
     words[at.feeds + feed.row] = feed.output + feed.drafted * limits_.output_rows;
+  }
   std::ranges::copy(step.state_rows, words + at.state_rows);
   std::fill_n(words + at.sequence_of_row, rows, sequences);
   std::ranges::copy(step.output_rows, words + at.output_rows);
@@ -131,6 +132,7 @@ UploadedStep StepUploader::upload(const Step& step, bool for_graphs) {
       words[at.table_starts + group * sequences + index] = table.start - table.first_page;
     }
   }
+  if (for_graphs) view.width = static_cast<int>(std::bit_ceil(static_cast<unsigned>(view.width)));
   check(cudaMemcpyAsync(device_, words, end * 4, cudaMemcpyHostToDevice, gpu_.stream()), kDoing);
   check(cudaEventRecord(staging.sent.get(), gpu_.stream()), kDoing);
   return {.view = view,

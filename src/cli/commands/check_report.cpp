@@ -35,8 +35,9 @@ std::string describe_pooling(const ModelSpec& spec) {
   constexpr std::array kWays = {"the first token", "the last token", "the mean", "the maximum"};
   const char* way = kWays[static_cast<size_t>(spec.decoder.pooler->kind)];
   const TaskRules& task = spec.task;
-  if (task.kind == ModelTask::score)
+  if (task.kind == ModelTask::score) {
     return fmt::format("scores, from {}{}", way, task.activation ? ", through a sigmoid" : "");
+  }
   return fmt::format("embeddings of {} values, from {}{}", task.dimensions != 0 ? task.dimensions : task.width, way,
                      task.activation ? ", normalized" : "");
 }
@@ -84,8 +85,9 @@ class TextWriter {
           count_of(std::ssize(plan_.spec->decoder.layers), "layer"),
           plan_.binding ? fmt::format(", {} parameters", describe_parameters(plan_.binding->parameters)) : "");
     }
-    if (plan_.spec && plan_.spec->decoder.pooler)
+    if (plan_.spec && plan_.spec->decoder.pooler) {
       text_ += fmt::format("{}    {}\n", painted(kBold, "Gives"), describe_pooling(*plan_.spec));
+    }
     if (!plan_.quantization.empty()) {
       text_ += fmt::format("{}   {}\n", painted(kBold, "Format"), printable(plan_.quantization));
     }

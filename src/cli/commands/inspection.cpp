@@ -25,8 +25,9 @@ void check_text(const ModelHeaders& headers, const Options& options, LoadPlan& p
   const bool on_trust = !options.check.deep && folder == headers.folder &&
                         (headers.tokenizer_on_hub || looks_whole(folder / "tokenizer.json"));
   const ChatModel text(folder, options.text.chat, !on_trust);
-  if (plan.spec->task.kind == ModelTask::generate && !text.template_fault().empty())
+  if (plan.spec->task.kind == ModelTask::generate && !text.template_fault().empty()) {
     plan.findings.notes.add(text.template_fault());
+  }
   if (on_trust || options.text.skip_tokenizer) return;
   if (const int tokens = text.tokenizer().size(); folder != headers.folder && tokens > plan.spec->vocab) {
     plan.findings.notes.add(fmt::format("--tokenizer has {} tokens and the model only {}, so it may be another model's",

@@ -23,8 +23,9 @@ struct OpenedModel {
         defaults(generation_defaults(files.folder, options.text)),
         text(tokenizer_folder(files.folder, options), options.text.chat) {
     if (!options.text.skip_tokenizer) text.require_tokenizer();
-    if (plan.spec->task.kind == ModelTask::generate && !text.template_fault().empty())
+    if (plan.spec->task.kind == ModelTask::generate && !text.template_fault().empty()) {
       log_warning("{}", text.template_fault());
+    }
   }
 
   ServedModel served_by(Generator& generator, const MemoryPlan& memory) const {

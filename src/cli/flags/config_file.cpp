@@ -47,8 +47,9 @@ class YamlReader {
   FileSettings read_model(const YAML::Node& entry) {
     if (entry.IsScalar()) return {setting_of("model", entry)};
     FileSettings settings;
-    for (const auto& [key, node] : entry.IsMap() ? members(entry, 1) : Members())
+    for (const auto& [key, node] : entry.IsMap() ? members(entry, 1) : Members()) {
       settings.push_back(setting_of(key, node));
+    }
     const auto names_model = [](const FileSetting& setting) {
       return setting.key == "model" && !setting.values.empty();
     };

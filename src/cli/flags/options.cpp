@@ -306,14 +306,16 @@ std::optional<Options> read_options(const CommandFacts& facts, const std::vector
     return std::nullopt;
   }
   if (TaskOptions& task = options.model.plan.task; !serves(facts.command)) {
-    if (task.pools == true || task.wanted)
+    if (task.pools == true || task.wanted) {
       fail_usage("{} takes only models that generate text. `nibble serve` gives embeddings and scores", facts.name);
+    }
     task.pools = false;
   }
   if (serves(facts.command) && listed_model.empty() && !words.models.empty()) {
-    if (!words.positionals.empty())
+    if (!words.positionals.empty()) {
       fail_usage("the config file lists `models`, so {} must be listed there too",
                  printable(words.positionals.front()));
+    }
     lists = std::move(words.models);
     return options;
   }

@@ -221,8 +221,9 @@ ParsedWords parse_flags(const std::vector<std::string>& words, const FileSetting
     file = read_config_file(path);
     given.merge(read_settings(file.settings, path, flags, serving_flags, notes));
     for (const auto& [name, own] : read_settings(listed_model, path, flags, serving_flags, notes)) {
-      if (own.flag->group == kServerGroup)
+      if (own.flag->group == kServerGroup) {
         fail_usage("{}: {} is the whole server's, so it cannot stand in `models`", printable(path), name);
+      }
       given[name] = own;
     }
   }

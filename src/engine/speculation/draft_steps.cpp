@@ -63,8 +63,7 @@ class DraftSteps {
       const Chunk& chunk = batch_.chunks[index];
       const StepSequence& placed = batch_.step.sequences[index];
       for (int draft = 0; draft < chunk.drafts; ++draft) {
-        take_draft(batch_.step, placed.first_row + placed.rows - chunk.drafts + draft,
-                   batch_.drafts[chunk.first_draft + draft]);
+        take_draft(batch_.step, placed.yielding_row() + 1 + draft, batch_.drafts[chunk.first_draft + draft]);
       }
     }
   }
@@ -133,7 +132,7 @@ Step following_step(const Batch& batch) {
     }
     outputs += chunk.outputs + chunk.drafts;
     if (chunk.open && !chunk.sequence->done) {
-      step.feeds.push_back({placed.first_row + placed.rows - 1, outputs - 1});
+      step.feeds.push_back({placed.yielding_row(), outputs - 1});
     }
   }
   return step;

@@ -44,10 +44,12 @@ int Speculator::choose() {
   if (!speculation_) return 0;
   offers_.clear();
   int64_t tokens = 0;
+  int rows = 0;
   for (const std::shared_ptr<Sequence>& sequence : scheduler_.sequences()) {
     if (!decodes(*sequence)) continue;
     offers_.push_back({drafts_for(*sequence), sequence->drafting.acceptance.rate(acceptance_.rate(kHopedAcceptance))});
     tokens += sequence->length();
+    rows += sequence->length() - sequence->computed;
   }
   const auto sequences = static_cast<int>(offers_.size());
   if (sequences == 0) return 0;
@@ -58,9 +60,14 @@ int Speculator::choose() {
   // The scheduler would give all its room to those first in line.
   const auto takers =
       static_cast<int>(std::ranges::count_if(offers_, [](const DraftOffer& offer) { return offer.drafts > 0; }));
-  most = std::min(most, std::max(scheduler_.room_for_drafts(sequences) / std::max(takers, 1), 1));
-  if (!speculation_.adaptive) return most;
-  return takers == 0 ? 0 : policy_.choose(offers_, static_cast<int>(tokens / sequences), most);
+  const int share = std::max(scheduler_.room_for_drafts(sequences, rows), 0) / std::max(takers, 1);
+  if (!speculation_.adaptive) return std::min(most, std::max(share, 1));
+  most = std::min(most, share);
+  if (takers == 0 || most == 0) return 0;
+  // The policy would leave a drafter that is never right so idle that the warning took minutes.
+  const bool on_trial =
+      !speculation_.looks_up() && stats_.accepted.front() == 0 && stats_.verified.front() < kDraftsBeforeWarning;
+  return on_trial ? 1 : policy_.choose(offers_, static_cast<int>(tokens / sequences), most);
 }
 
 void Speculator::ask(int drafts) {
@@ -79,7 +86,7 @@ void Speculator::draft(Batch& batch) {
     const auto drafts = std::span(chunk.sequence->drafting.proposal).first(chunk.drafts);
     const StepSequence& placed = batch.step.sequences[index];
     std::ranges::copy(drafts, batch.drafts.begin() + chunk.first_draft);
-    std::ranges::copy(drafts, batch.step.tokens.begin() + placed.first_row + placed.rows - chunk.drafts);
+    std::ranges::copy(drafts, batch.step.tokens.begin() + placed.yielding_row() + 1);
   }
   if (!speculation_.looks_up() && batch.has_drafts()) run_drafter(model_, speculation_, batch);
 }
@@ -112,8 +119,9 @@ void Speculator::advance(Sequence& sequence, bool finished) {
   DraftState& own = sequence.drafting;
   const std::span<const int32_t> tokens = sequence.tokens;
   if (!own.proposal.empty()) observe(sequence, own.proposal.front() == tokens.back());
-  if (salt_hasher_ && !own.salt)
+  if (salt_hasher_ && !own.salt) {
     own.salt = salt_hasher_->extend({}, std::as_bytes(std::span(sequence.request().cache_salt)));
+  }
   if (finished) {
     if (own.salt) corpus_.add(tokens.subspan(sequence.prompt_length()), *own.salt);
     return;
@@ -129,8 +137,9 @@ void Speculator::advance(Sequence& sequence, bool finished) {
     drafts = match.continuation.size();
   }
   own.proposal.resize(std::min(drafts, static_cast<size_t>(match.length * speculation_.drafts_per_match)));
-  for (size_t at = 0; at < own.proposal.size(); ++at)
+  for (size_t at = 0; at < own.proposal.size(); ++at) {
     own.proposal[at] = match.continuation[at % match.continuation.size()];
+  }
 }
 
 void Speculator::learn(const Batch& batch) {
@@ -145,7 +154,7 @@ void Speculator::learn(const Batch& batch) {
                    (placed.rows == 1 || chunk.drafts != 0);
     tokens += chunk.end_position;
     if (chunk.taken == 0) continue;
-    chunk.sequence->drafting.state_row = placed.first_row + placed.rows - chunk.drafts + chunk.taken - 2;
+    chunk.sequence->drafting.state_row = placed.yielding_row() + chunk.taken - 1;
     for (int draft = 0; draft < chunk.drafts; ++draft) {
       ++stats_.verified[draft];
       stats_.accepted[draft] += draft < chunk.accepted ? 1 : 0;
@@ -154,8 +163,9 @@ void Speculator::learn(const Batch& batch) {
   }
   const double seconds = std::exchange(since_commit_, {}).seconds();
   const auto sequences = static_cast<int>(batch.chunks.size());
-  if (only_decoded)
+  if (only_decoded) {
     policy_.record(sequences, static_cast<int>(batch.drafts.size()), static_cast<int>(tokens / sequences), seconds);
+  }
   warn_if_useless();
 }
 

@@ -11,6 +11,8 @@ ModelSpec describe_dflash(const DrafterSource& source) {
   const bool laguna = config["model_type"].text_or("") == "laguna";
   if (laguna && config["gating"].text_or("per-head") != "per-head") config["gating"].refuse("it must be per-head");
   const Config causal = config["is_causal"].or_else(own["causal"]);
+  const bool causal_in_windows = !own["sliding_window_non_causal"].flag_or(false);
+  if (own["sample_from_anchor"].flag_or(false)) own["sample_from_anchor"].refuse("nibble does not implement that");
   const bool bias = config["attention_bias"].flag_or(false);
   SpecBuilder builder(config);
   for (int n = 0; n < builder.layers(); ++n) {
@@ -20,7 +22,9 @@ ModelSpec describe_dflash(const DrafterSource& source) {
                                                  .qkv_bias = bias,
                                                  .fused = laguna,
                                                  .gate = laguna ? OutputGate::per_head : OutputGate::none});
-    if (!causal.flag_or(attention.math.mask.span != 0)) attention.math.mask.kind = MaskKind::bidirectional;
+    if (!causal.flag_or(attention.math.mask.span != 0 && causal_in_windows)) {
+      attention.math.mask.kind = MaskKind::bidirectional;
+    }
     builder.add_block("input_layernorm", attention);
     builder.add_block("post_attention_layernorm", builder.mlp({"mlp"}, config["intermediate_size"].size()));
   }

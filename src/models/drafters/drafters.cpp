@@ -83,8 +83,9 @@ void add_ends(ModelSpec& spec, const DrafterSource& source) {
   stack.embedding_scale = source.target.decoder.embedding_scale;
   if (!source.stores("embed_tokens.")) spec.matrices[stack.embedding].copies = 0;
   const int rows = source.config["draft_vocab_size"].size_or(spec.vocab);
-  if (rows != spec.vocab || source.stores("lm_head."))
+  if (rows != spec.vocab || source.stores("lm_head.")) {
     stack.head = add_matrix(spec, "lm_head", rows, stack.hidden, true);
+  }
   if (spec.matrices[stack.embedding].copies == 0 || stack.head == kAbsent) {
     require_equal("hidden size", stack.hidden, source.target.decoder.hidden);
   }

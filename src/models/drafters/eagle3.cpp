@@ -9,8 +9,9 @@ ModelSpec describe_eagle3(const DrafterSource& source) {
                          ? source.config["eagle_config"].filled_from(source.config)
                          : source.config;
   if (config["num_hidden_layers"].size() != 1) config["num_hidden_layers"].refuse("nibble runs EAGLE-3 with one layer");
-  if (!own["use_aux_hidden_state"].flag_or(true))
+  if (!own["use_aux_hidden_state"].flag_or(true)) {
     own["use_aux_hidden_state"].refuse("nibble runs EAGLE-3 only with it");
+  }
   SpecBuilder builder(config);
   DrafterSpec& drafter = builder.spec().drafter.emplace();
   const int hidden = builder.spec().decoder.hidden;

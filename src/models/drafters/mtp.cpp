@@ -26,6 +26,9 @@ ModelSpec describe_mtp(const DrafterSource& source) {
   ModelSpec spec = describe_model(source.config.overlaid(one_layer, inner));
   const int hidden = spec.decoder.hidden;
   require_equal("hidden size", hidden, source.target.decoder.hidden);
+  require_equal("vocabulary", spec.vocab, source.target.vocab);
+  require_equal("number of layers", text["num_hidden_layers"].size(), std::ssize(source.target.decoder.layers));
+  if (spec.family != family) fail("it is a {} model, and this is a {} one", spec.family, family);
   spec.shares_files = true;
   spec.head_may_be_tied = false;
   spec.matrices[spec.decoder.embedding].copies = 0;

@@ -77,8 +77,9 @@ Job make_job(const ApiContext& api, std::string id, PoolingInputs& inputs, Pooli
 }
 
 void check_count(const char* field, size_t count) {
-  if (count == 0 || count > kMaxInputs)
+  if (count == 0 || count > kMaxInputs) {
     refuse(field, "'{}' has {} inputs, but must have from 1 to {}", field, count, kMaxInputs);
+  }
 }
 
 void read_embedding_inputs(const ApiContext& api, const Fields& fields, PoolingInputs& inputs) {
@@ -100,8 +101,9 @@ void read_embedding_inputs(const ApiContext& api, const Fields& fields, PoolingI
 }
 
 bool wants_base64(const Fields& fields) {
-  if (fields.text("embed_dtype").value_or("float32") != "float32")
+  if (fields.text("embed_dtype").value_or("float32") != "float32") {
     refuse("embed_dtype", "'embed_dtype' must be float32");
+  }
   if (fields.text("endianness") == "big") refuse("endianness", "'endianness' must be little or native");
   const std::string format = fields.text("encoding_format").value_or("float");
   if (format != "float" && format != "base64") refuse("encoding_format", "'encoding_format' must be float or base64");
@@ -144,8 +146,9 @@ Scorer add_pairs(const ApiContext& api, const Fields& fields, std::vector<std::s
                  std::span<const std::string> documents, PoolingInputs& inputs) {
   const TaskRules& task = api.model.task;
   const int document_tokens = fields.integer("max_tokens_per_doc", 0).value_or(0);
-  for (std::string& query : queries)
+  for (std::string& query : queries) {
     query = inputs.shortened(query, fields.integer("max_tokens_per_query", 0).value_or(0));
+  }
   if (task.kind == ModelTask::score) {
     for (size_t i = 0; i < documents.size(); ++i) {
       inputs.add_pair(queries[i % queries.size()], inputs.shortened(documents[i], document_tokens));

@@ -31,8 +31,9 @@ Json describe_model(const ServerStatus& status, const ServedModel& model, const 
 HttpResponse models(const ServerStatus& status) {
   Json body = {{"object", "list"}};
   for (const ModelList::Entry& entry : status.models.entries()) {
-    for (const std::string& name : entry.api.options.model_names)
+    for (const std::string& name : entry.api.options.model_names) {
       body["data"].push_back(describe_model(status, entry.api.model, name));
+    }
   }
   return {200, to_json_text(body)};
 }

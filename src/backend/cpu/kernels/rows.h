@@ -48,8 +48,9 @@ NIBBLE_INLINE Floats gelu(Floats x) {
   const Floats t = 1.0F / multiply_add(larger(-x, x), splat(0.2316419F), splat(1.0F));
   Floats series = splat(0.5307027F);
   NIBBLE_UNROLL
-  for (const float term : {-0.7265760F, 0.7107069F, -0.1422484F, 0.1274148F})
+  for (const float term : {-0.7265760F, 0.7107069F, -0.1422484F, 0.1274148F}) {
     series = multiply_add(series, t, splat(term));
+  }
   const Floats tail = series * t * exponential(-0.5F * x * x);
   return x * (x < 0 ? tail : 1.0F - tail);
 }

@@ -34,8 +34,9 @@ InputForm input_form(const Weights& weights, [[maybe_unused]] int tokens, bool m
     if (weights.codes == CodeKind::bf16 && has_bf16_dots()) return row_major_form(InputType::bf16, weights.cols);
 #endif
 #ifdef NIBBLE_INT16_DOTS
-    if (weights.scales == ScaleKind::none && tokens >= kMinInt16Tokens)
+    if (weights.scales == ScaleKind::none && tokens >= kMinInt16Tokens) {
       return row_major_form(InputType::int16, weights.cols);
+    }
 #endif
   }
   return row_major_form(InputType::f32, weights.cols);

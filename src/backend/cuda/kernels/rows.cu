@@ -104,8 +104,9 @@ __global__ void __launch_bounds__(kWarpLanes) layer_norm_kernel(const __grid_con
   for (int col = lane_index(); col < args.width; col += kWarpLanes) sum += values[col];
   const float mean = warp_sum(sum) / static_cast<float>(args.width);
   float squares = 0;
-  for (int col = lane_index(); col < args.width; col += kWarpLanes)
+  for (int col = lane_index(); col < args.width; col += kWarpLanes) {
     squares += (values[col] - mean) * (values[col] - mean);
+  }
   const float factor = norm_factor(args.norm, warp_sum(squares), args.width);
   for (int col = lane_index(); col < args.width; col += kWarpLanes) {
     values[col] = (values[col] - mean) * factor * norm_weight(args.norm, col) + args.bias[col];

@@ -29,7 +29,7 @@ struct StepView {
   const int32_t* pages = nullptr;
   int rows = 0;
   int decoding = 0;
-  int width = 1;  // the most rows of any that decodes
+  int width = 1;  // none that decodes has more rows
   int prompts = 0;
   int prompt_rows = 0;
   int least_splits = 1;  // of a decoding sequence's keys; more if one is much longer than the rest
