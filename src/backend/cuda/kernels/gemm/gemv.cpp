@@ -6,7 +6,6 @@ namespace nibble::cuda {
 namespace {
 
 constexpr int kMaxBlockTiles = 32;
-constexpr int kMaxStagedValues = 32768;
 constexpr int kMinWarps = 4;
 constexpr int kMinSlots = 2;
 constexpr int64_t kMaxSmallBytes = 8 << 20;
@@ -66,11 +65,7 @@ int deal_blocks(const Matrices& matrices, int blocks, JobBlocks& first_block) {
 }
 
 bool gemv_fits(const GpuLimits& limits, const Product& product) {
-  // Every block stages all the rows, which soon costs more than a GEMM's extra kernels.
-  const int rows = pass_rows(product);
-  const bool few =
-      rows <= kMaxGemvRows / 2 || (rows <= kMaxGemvRows && rows * product.matrices.views[0].cols <= kMaxStagedValues);
-  return few && plan_gemv(limits, product).shape.threads != 0;
+  return pass_rows(product) <= kMaxGemvRows && plan_gemv(limits, product).shape.threads != 0;
 }
 
 void multiply_gemv(Launcher& launcher, const Product& product, Settled settled) {

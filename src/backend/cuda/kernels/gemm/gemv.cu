@@ -309,12 +309,6 @@ __global__ void __launch_bounds__(kMaxGemvWarps* kWarpLanes, 2) gemv_kernel(cons
     shared_state().input_ready = true;
   }
   if (args.small) allow_next_kernel();
-  // Rows are staged one after another, so the later ones start on their way now.
-  for (int at = thread * kLineBytes; args.rows > 1 && work.input.rows.float32 && at < 4 * work.matrix[0].inputs;
-       at += block_threads() * kLineBytes) {
-#pragma unroll 1
-    for (int row = 1; row < args.rows; ++row) warm_line(work.input.rows.at(work.source_rows[row], 0) + at);
-  }
 #pragma unroll 1
   for (int row = 0; row < args.rows; ++row) stage_row(work, row);
   __syncthreads();

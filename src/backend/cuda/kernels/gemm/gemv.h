@@ -8,7 +8,7 @@
 // its run of them through a ring of its own in shared memory. The rings are filled while the kernel before still runs.
 namespace nibble::cuda {
 
-inline constexpr int kMaxGemvRows = 8;
+inline constexpr int kMaxGemvRows = 4;
 inline constexpr int kMaxGemvWarps = 16;
 inline constexpr int kMaxGemvSlots = 8;
 inline constexpr int kGemvRowPadding = 8;  // elements; it puts the input's rows in different banks
