@@ -108,6 +108,7 @@ template <int Tokens>
                                                     const InputForm& form, const std::byte* inputs, float* products) {
   Ints sums[Tokens][kPanelVectors] = {};
   const int64_t stride = form.token_bytes;
+#pragma GCC unroll 4
   for (const std::byte* end = inputs + 2 * form.cols; inputs < end; inputs += 4, panel += 4 * kPanelRows) {
     const auto input = [&](int token) { return splat(load<int32_t>(inputs + token * stride)); };
     const auto weight = [&](int vector) { return load<Ints>(panel + vector * sizeof(Ints)); };

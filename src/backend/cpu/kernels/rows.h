@@ -70,7 +70,12 @@ NIBBLE_INLINE Floats combine(Activation activation, Floats gate, Floats up) {
 }
 
 inline void activate(Activation activation, const float* gates, const float* ups, float* results, int64_t count) {
-  for (int64_t at = 0; at < count; at += kLanes) {
+  int64_t at = 0;
+  // An encoder spends long enough here for the choice and the bounds to matter.
+  for (; activation == Activation::gelu && at + kLanes <= count; at += kLanes) {
+    store(results + at, gelu(load<Floats>(gates + at)));
+  }
+  for (; at < count; at += kLanes) {
     const int64_t left = count - at;
     store_up_to(results + at, left, combine(activation, load_up_to(gates + at, left), load_up_to(ups + at, left)));
   }
