@@ -12,7 +12,7 @@ readonly BUILD_PACKAGES=(
   ca-certificates cmake g++ ninja-build pkgconf
   libboost-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libgtest-dev libhwloc-dev libpcre2-dev libsimdjson-dev
   libspdlog-dev libssl-dev libutfcpp-dev libyaml-cpp-dev nlohmann-json3-dev prometheus-cpp-dev zlib1g-dev
-  libopenmpi-dev openmpi-bin
+  libopenblas0-pthread libopenmpi-dev openmpi-bin
 )
 
 die() {

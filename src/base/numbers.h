@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 
@@ -36,6 +38,16 @@ inline float f16_to_float(uint16_t bits) {
 
 // Rounds to the nearest, ties to even.
 uint16_t float_to_f16(float value);
+
+// Rounds to the nearest, ties to even, and saturates.
+inline uint8_t float_to_e4m3(float value) {
+  const auto sign = static_cast<uint8_t>(std::bit_cast<uint32_t>(value) >> 24 & 0x80);
+  const float size = std::min(448.0F, std::fabs(value));
+  // Adding 2^14 leaves a whole number of the smallest steps in the low bits.
+  if (size < 0x1p-6F) return sign | static_cast<uint8_t>(std::bit_cast<uint32_t>(size + 0x1p14F));
+  const uint32_t bits = std::bit_cast<uint32_t>(size) - (120U << 23);
+  return sign | static_cast<uint8_t>((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20);
+}
 
 // The finite-only "fn" variant: 0x7F and 0xFF are NaN.
 float e4m3_to_float(uint8_t bits);

@@ -12,6 +12,11 @@
 namespace nibble {
 namespace {
 
+std::string numbered(std::string name, int expert) {
+  if (const size_t mark = name.rfind('#'); mark != std::string::npos) name.replace(mark, 1, std::to_string(expert));
+  return name;
+}
+
 class Binder {
  public:
   Binder(const ModelSpec& spec, const TensorStore& store, Format& format, Findings& findings)
@@ -19,9 +24,13 @@ class Binder {
 
   Binding bind(bool fp8_cache) {
     binding_.matrices.resize(spec_.matrices.size());
+    binding_.origins.resize(spec_.matrices.size());
     bind_ends();
     for (MatrixId id = 0; id < std::ssize(spec_.matrices); ++id) {
       if (id != spec_.decoder.embedding && id != spec_.decoder.head) bind_matrix(id, modules_of(spec_.matrices[id]));
+    }
+    for (const Tensor& tensor : ledger_.store().tensors()) {
+      binding_.uses.push_back(ledger_.used(tensor) ? TensorUse::matrix : TensorUse::vector);
     }
     for (const VectorSpec& vector : spec_.vectors) {
       Plane& plane = binding_.vectors.emplace_back();
@@ -69,11 +78,9 @@ class Binder {
   }
 
   Module module_at(const Place& place, int expert) {
-    std::string name = place.module;
-    if (const size_t mark = name.rfind('#'); mark != std::string::npos) name.replace(mark, 1, std::to_string(expert));
     ModuleShape shape = place.shape;
     shape.expert = expert;
-    return {ledger_, std::move(name), shape};
+    return {ledger_, numbered(place.module, expert), shape};
   }
 
   bool any_exists(const std::vector<Place>& places) {
@@ -90,6 +97,7 @@ class Binder {
 
     bind_matrix(spec_.decoder.embedding, tables);
     if (!tied) return bind_matrix(spec_.decoder.head, heads);
+    binding_.origins[spec_.decoder.head] = {heads, {0}};
     QuantMatrix& head =
         binding_.matrices[spec_.decoder.head].emplace_back(binding_.matrices[spec_.decoder.embedding].front());
     findings_.attempt([&] { format_.add_transforms(module_at(heads.front(), 0), head); });
@@ -99,6 +107,7 @@ class Binder {
   void bind_matrix(MatrixId id, const std::vector<Place>& places) {
     const MatrixSpec& wanted = spec_.matrices[id];
     binding_.matrices[id].resize(wanted.copies);
+    binding_.origins[id] = {places, std::vector<uint16_t>(wanted.copies)};
     binding_.parameters += wanted.rows * wanted.cols * wanted.copies;
     size_t usual = 0;  // where the last expert was
     for (int expert = 0; expert < wanted.copies; ++expert) {
@@ -108,6 +117,7 @@ class Binder {
           const Module module = module_at(places[index], expert);
           if (!module.exists()) continue;
           usual = index;
+          binding_.origins[id].taken[expert] = static_cast<uint16_t>(index);
           binding_.matrices[id][expert] = read_matrix(wanted, places[index], module);
           return;
         }
@@ -259,6 +269,8 @@ class Binder {
       if (ledger_.used(tensor)) continue;
       if (const std::string_view reason = reason_to_set_aside(tensor.name); !reason.empty()) {
         set_aside(tensor, reason);
+        binding_.uses[&tensor - ledger_.store().tensors().data()] =
+            reason_never_needed(tensor.name, prefix_, spec_).empty() ? TensorUse::format : TensorUse::unneeded;
       } else if (!already_refused(tensor.name)) {
         findings_.problems.add(
             fmt::format("{} ({}) is stored in {}, but a {} model with this config has no use for it, and ignoring it "
@@ -289,6 +301,8 @@ class Binder {
 };
 
 }  // namespace
+
+std::string MatrixOrigin::module(size_t place, int expert) const { return numbered(places[place].module, expert); }
 
 float read_kv_scale(const Tensor* scales) {
   if (scales == nullptr) return 1;

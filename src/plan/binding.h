@@ -29,11 +29,28 @@ struct KvScaleTensors {
 // The one scale that serves all of a tensor's heads; 1 if there is no tensor.
 float read_kv_scale(const Tensor* scales);
 
+// Where one of a spec's matrices was found.
+struct MatrixOrigin {
+  std::vector<Place> places;    // with their whole names
+  std::vector<uint16_t> taken;  // by expert
+
+  std::string module(size_t place, int expert) const;
+};
+
+enum class TensorUse : uint8_t {
+  matrix,
+  vector,
+  unneeded,  // by the model, such as a tower's
+  format,    // set aside by it, such as a scale for activations
+};
+
 // The tensors behind a spec's weights. They point into a TensorStore.
 struct Binding {
   std::vector<std::vector<QuantMatrix>> matrices;  // by MatrixId, then by expert
   std::vector<Plane> vectors;                      // by VectorId
   std::vector<KvScaleTensors> kv_scales;           // by layer
+  std::vector<MatrixOrigin> origins;               // by MatrixId
+  std::vector<TensorUse> uses;                     // in the store's order
   bool head_is_embedding = false;                  // the two are one matrix in memory
   int64_t stored_bytes = 0;                        // of the tensors that are used
   int64_t parameters = 0;

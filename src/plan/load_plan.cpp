@@ -46,6 +46,9 @@ uint64_t fingerprint_of(const Config& model, const LoadPlan& plan) {
   for (const bool option : {options.expert_parallel, options.fp8_cache, options.random_weights}) {
     digest = mix_bits(digest + (option ? 1 : 0));
   }
+  for (const std::optional<CodeKind> codes : {options.quantize, options.quantize_rest}) {
+    digest = mix_bits(digest + static_cast<uint64_t>(codes.value_or(CodeKind::bf16)));
+  }
   for (const Tensor& tensor : plan.store->tensors()) {
     digest += mix_bits(std::hash<std::string>()(tensor.name) + tensor.bytes.size());
   }
@@ -63,7 +66,7 @@ bool open_store(const std::filesystem::path& folder, LoadPlan& plan) {
 
 // As far as the spec and the files allow.
 void bind_and_split(const std::filesystem::path& folder, const Config& model, bool readable, LoadPlan& plan) {
-  const PlanOptions& options = plan.options;
+  PlanOptions& options = plan.options;
   Findings& findings = plan.findings;
   std::unique_ptr<Format> format;
   findings.attempt([&] {
@@ -74,10 +77,12 @@ void bind_and_split(const std::filesystem::path& folder, const Config& model, bo
       readable = false;
       plan.store = std::make_unique<TensorStore>(folder, findings);  // for its complaint
     }
-    if (options.must_be_quantized && settings.method.empty()) {
+    if (!settings.method.empty()) {
+      options.quantize.reset();
+    } else if (options.must_be_quantized && !options.quantize) {
       fail(
-          "--quantization was given, but the checkpoint is unquantized, and nibble does not quantize at load. Drop "
-          "the flag");
+          "--quantization names a format, but the checkpoint is unquantized. At load, nibble can make fp8, int8 or "
+          "int4");
     }
   });
   if (!plan.spec) return;
@@ -133,7 +138,8 @@ void add_drafter(const std::filesystem::path& folder, const Config& model, LoadP
   const PlanOptions& options = plan.options;
   plan.drafter = std::make_unique<LoadPlan>(LoadPlan{.options = {.ranks = options.ranks,
                                                                  .expert_parallel = options.expert_parallel,
-                                                                 .random_weights = options.random_weights}});
+                                                                 .random_weights = options.random_weights,
+                                                                 .quantize_rest = options.speculation.layer_codes}});
   LoadPlan& drafter = *plan.drafter;
   drafter.findings.attempt([&] { plan_drafter(folder, model, plan, drafter); });
   for (const auto list : {&Findings::problems, &Findings::notes}) {
@@ -151,7 +157,8 @@ void add_drafter(const std::filesystem::path& folder, const Config& model, LoadP
     plan.findings.notes.add(
         fmt::format("the drafter was made for {} drafts, so later ones may be poor", spec.usual_drafts));
   }
-  plan.fingerprint += mix_bits(drafter.fingerprint + speculation.layer_bits + mix_bits(speculation.head_bits));
+  plan.fingerprint +=
+      mix_bits(drafter.fingerprint + static_cast<uint64_t>(speculation.head_codes.value_or(CodeKind::bf16)));
   if (spec.method == DraftMethod::mtp && !options.find_drafter && plan.binding) {
     std::erase_if(plan.binding->set_aside, [](const SetAside& entry) { return entry.reason == kDraftLayers; });
   }
@@ -208,6 +215,27 @@ LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& optio
   if (plan.spec && options.speculation) settle_speculation(folder, model, plan);
   note_set_aside(plan);
   return plan;
+}
+
+bool is_worth_quantizing(const MatrixSpec& matrix) {
+  constexpr int64_t kMaxGateRows = 128;
+  const bool gate = matrix.rows <= kMaxGateRows && 8 * matrix.rows <= matrix.cols && matrix.role != "k_proj" &&
+                    matrix.role != "v_proj";
+  return matrix.places.front().shape.kind == ModuleClass::linear && matrix.role != "router" && !gate;
+}
+
+std::optional<CodeKind> LoadPlan::codes_at_load(MatrixId id, int expert) const {
+  const std::optional<CodeKind> codes = options.quantize ? options.quantize : options.quantize_rest;
+  const MatrixSpec& wanted = spec->matrices[id];
+  if (!codes || wanted.copies == 0) return std::nullopt;
+  const QuantMatrix& matrix = binding->matrices[id][expert];
+  // Latent attention decodes the one that refuses a bias.
+  if (!matrix.dense() || matrix.has_transforms() || !is_worth_quantizing(wanted) || wanted.refuses_bias) {
+    return std::nullopt;
+  }
+  if (id != spec->decoder.head) return codes;
+  if (!options.quantize_rest || spec->head_may_be_tied || spec->drafter || spec->decoder.pooler) return std::nullopt;
+  return options.quantize_rest == CodeKind::int4 ? CodeKind::int8 : options.quantize_rest;
 }
 
 std::string LoadPlan::describe_drafting() const {

@@ -24,7 +24,10 @@ struct PlanOptions {
   bool expert_parallel = false;
   bool fp8_cache = false;
   bool random_weights = false;
-  bool must_be_quantized = false;
+  bool must_be_quantized = false;         // unless it is quantized at load
+  std::optional<CodeKind> quantize;       // an unquantized checkpoint's layers
+  std::optional<CodeKind> quantize_rest;  // whatever any checkpoint has in 16 bits
+  bool keeps_layer_outputs = false;
   Speculation speculation;
   std::function<ModelHeaders()> find_drafter;  // if one was named
 };
@@ -42,9 +45,15 @@ struct LoadPlan {
   uint64_t fingerprint = 0;           // of the config, the headers and the options
   std::unique_ptr<LoadPlan> drafter;  // whose findings are among these
 
+  // What a matrix is quantized to at load, if anything.
+  std::optional<CodeKind> codes_at_load(MatrixId id, int expert = 0) const;
   // "ngram, up to 4 drafts a step"; empty without drafting.
   std::string describe_drafting() const;
 };
+
+// Tables of tokens, routers and gates are not: they are a small part of what a step reads, and their errors count for
+// more.
+bool is_worth_quantizing(const MatrixSpec& matrix);
 
 LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& options);
 

@@ -14,7 +14,7 @@ class DrafterLowering {
         making_(making),
         target_(target),
         own_(plan_, options, making) {
-    own_.draft_for(target, speculation_.layer_bits);
+    own_.draft_for(target);
   }
 
   // As the model's residual stream enters that layer, or leaves the last.
@@ -102,7 +102,7 @@ class DrafterLowering {
   }
 
   void add_draft() {
-    LogitsOp logits = (stack_.head == kAbsent ? target_ : own_).logits(speculation_.head_bits);
+    LogitsOp logits = (stack_.head == kAbsent ? target_ : own_).logits(speculation_.head_codes);
     logits.norm = *own_.norm(stack_.final_norm);
     logits.cap = 0;  // which changes no order
     own_.add(DraftOp{logits, own_.vector(spec_.token_offsets)});
@@ -148,7 +148,15 @@ Program lower(const LoadPlan& plan, const LoweringOptions& options) {
   model.embed_tokens();
   for (int layer = 0; layer <= std::ssize(stack.layers); ++layer) {
     if (drafter) drafter->tap(layer);
-    if (layer < std::ssize(stack.layers)) model.run_layer(layer);
+    if (layer == std::ssize(stack.layers)) break;
+    model.run_layer(layer);
+    if (!plan.options.keeps_layer_outputs) continue;
+    making.program.layer_outputs = model.buffer(BufferRole::taps, std::ssize(stack.layers) * stack.hidden);
+    model.add(AddOp{.input = model.residual(),
+                    .width = stack.hidden,
+                    .output = making.program.layer_outputs,
+                    .accumulate = false,
+                    .first_output = layer * stack.hidden});
   }
   if (stack.pooler) {
     model.pool(*stack.pooler);
@@ -156,6 +164,17 @@ Program lower(const LoadPlan& plan, const LoweringOptions& options) {
     model.add(model.logits());
   }
   if (drafter) drafter->finish();
+  return std::move(making.program);
+}
+
+Program lower_layer(const LoadPlan& plan, const LoweringOptions& options, int layer) {
+  ProgramInMaking making;
+  StackLowering model(plan, options, making);
+  if (layer == kAbsent) {
+    model.embed_tokens();
+  } else {
+    model.run_layer(layer);
+  }
   return std::move(making.program);
 }
 

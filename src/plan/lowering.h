@@ -16,4 +16,9 @@ struct LoweringOptions {
 // One rank's program for a plan that has no problems, with any drafter's passes.
 Program lower(const LoadPlan& plan, const LoweringOptions& options);
 
+// Only one layer, or with kAbsent the embedding. Its input and output are in kResidualBuffer. The layers must share
+// nothing else.
+Program lower_layer(const LoadPlan& plan, const LoweringOptions& options, int layer);
+inline constexpr BufferRef kResidualBuffer = 0;
+
 }  // namespace nibble

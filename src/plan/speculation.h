@@ -1,8 +1,10 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "models/model_spec.h"
+#include "quant/encoding.h"
 
 namespace nibble {
 
@@ -28,9 +30,9 @@ struct Speculation {
   double drafts_per_match = kMaxDrafts;  // for each token of the match
   int corpus_tokens = 0;                 // of finished replies
 
-  // To quantize a drafter to, if not 0.
-  int layer_bits = 0;
-  int head_bits = 0;
+  // To quantize a drafter to.
+  std::optional<CodeKind> layer_codes;
+  std::optional<CodeKind> head_codes;
   int mask_token = 0;
 
   explicit operator bool() const { return method != DraftMethod::none; }

@@ -9,11 +9,6 @@
 #include "quant/rounded_source.h"
 
 namespace nibble {
-namespace {
-
-constexpr int64_t kMinRoundedWeights = 4096;
-
-}  // namespace
 
 StackLowering::StackLowering(const LoadPlan& plan, const LoweringOptions& options, ProgramInMaking& making)
     : plan_(plan), options_(options), making_(making), whole_matrices_(shard_.size(), kAbsent) {}
@@ -57,12 +52,13 @@ void StackLowering::fill_cache(int layer, BufferRef input, bool with_norm) {
   add(op);
 }
 
-LogitsOp StackLowering::logits(int bits) {
+LogitsOp StackLowering::logits(std::optional<CodeKind> codes) {
   const MatrixId head = plan_.binding->head_is_embedding ? stack_.embedding : stack_.head;
   const Range rows = shard_[head].rows;
+  const QuantMatrix& stored = plan_.binding->matrices[head].front();
   return {.input = residual_,
           .norm = *norm(stack_.final_norm),
-          .head = is_rounded(head, bits) ? packed(head, 0, rows, bits) : stored(head),
+          .head = codes && stored.dense() && !stored.has_transforms() ? packed(head, 0, rows, codes) : matrix(head),
           .cap = stack_.logit_cap,
           .first_token = static_cast<int>(rows.first),
           .vocab = static_cast<int>(plan_.spec->matrices[head].rows)};
@@ -236,7 +232,7 @@ void StackLowering::lower(const BlockSpec& block, const LayerInputSpec& input) {
 }
 
 void StackLowering::embed(MatrixId id, float scale, BufferRef output) {
-  add(EmbedOp{stored(id), static_cast<int>(shard_[id].rows.first), scale, output});
+  add(EmbedOp{matrix(id), static_cast<int>(shard_[id].rows.first), scale, output});
   all_reduce(output);
 }
 
@@ -271,10 +267,7 @@ BufferRef StackLowering::open_mlp(const BlockSpec& block, const MlpSpec& mlp) {
 bool StackLowering::shared_is_alike(const MoeSpec& moe) const {
   const auto alike = [&](MatrixId shared, MatrixId routed) {
     if (shared == kAbsent || routed == kAbsent) return shared == routed;
-    const auto encoding = [&](MatrixId id) {
-      return planned_encoding(cut_matrix(plan_.binding->matrices[id][0], shard_[id].rows, shard_[id].cols),
-                              column_multiple_);
-    };
+    const auto encoding = [&](MatrixId id) { return encoding_of(id, 0, shard_[id].rows, plan_.codes_at_load(id)); };
     return encoding(shared) == encoding(routed);
   };
   const bool apart = moe.experts_norm || moe.experts_output_norm || moe.shared_output_norm ||
@@ -382,33 +375,26 @@ BufferRef StackLowering::buffer(BufferRole role, int64_t width) {
   return entry->second;
 }
 
-bool StackLowering::is_rounded(MatrixId id, int bits) const {
-  const QuantMatrix& matrix = plan_.binding->matrices[id].front();
-  return bits != 0 && matrix.dense() && !matrix.has_transforms() && plan_.spec->matrices[id].role != "router" &&
-         matrix.rows.count * matrix.cols.count >= kMinRoundedWeights;
-}
-
-// As it is stored, and only once.
-MatrixRef StackLowering::stored(MatrixId id) {
+// Passes share it.
+MatrixRef StackLowering::matrix(MatrixId id, int expert) {
+  if (id == kAbsent) return kAbsent;
+  if (expert != 0) return packed(id, expert, shard_[id].rows);
   if (whole_matrices_[id] == kAbsent) whole_matrices_[id] = packed(id, 0, shard_[id].rows);
   return whole_matrices_[id];
 }
 
-MatrixRef StackLowering::matrix(MatrixId id, int expert) {
-  if (id == kAbsent) return kAbsent;
-  if (expert != 0) return packed(id, expert, shard_[id].rows, bits_);
-  if (whole_matrices_[id] == kAbsent) whole_matrices_[id] = packed(id, 0, shard_[id].rows, bits_);
-  return whole_matrices_[id];
+Encoding StackLowering::encoding_of(MatrixId id, int expert, Range rows, std::optional<CodeKind> codes) const {
+  const Range cols = shard_[id].cols;
+  return codes ? rounded_encoding(rows.count, cols.count, *codes, column_multiple_)
+               : planned_encoding(cut_matrix(plan_.binding->matrices[id][expert], rows, cols), column_multiple_);
 }
 
-MatrixRef StackLowering::packed(MatrixId id, int expert, Range rows, int bits) {
-  const Range cols = shard_[id].cols;
-  const QuantMatrix part = cut_matrix(plan_.binding->matrices[id][expert], rows, cols);
-  const bool rounded = is_rounded(id, bits) && part.dense();
-  program_.matrices.push_back({rounded ? rounded_encoding(rows.count, cols.count, bits, column_multiple_)
-                                       : planned_encoding(part, column_multiple_),
-                               part.has_transforms(), id, expert, rows, cols,
-                               rounded ? MatrixForm::rounded : MatrixForm::packed, target_ != nullptr});
+// As the plan has it, unless it is to be quantized to these `codes`.
+MatrixRef StackLowering::packed(MatrixId id, int expert, Range rows, std::optional<CodeKind> codes) {
+  if (!codes) codes = plan_.codes_at_load(id, expert);
+  program_.matrices.push_back({encoding_of(id, expert, rows, codes),
+                               plan_.binding->matrices[id][expert].has_transforms(), id, expert, rows, shard_[id].cols,
+                               codes ? MatrixForm::rounded : MatrixForm::packed, target_ != nullptr});
   return static_cast<MatrixRef>(program_.matrices.size()) - 1;
 }
 

@@ -20,7 +20,7 @@ enum class BufferRole : uint8_t {
   projected,     // q, k, v and gate
   attended,
   hidden,  // inside an MLP
-  taps,    // of the model, side by side, or later a drafter's pair of embedding and state
+  taps,    // the model's layers' outputs, side by side; or later a drafter's pair of embedding and state
   state,   // what a drafter takes over from the model, or from its own last draft
 };
 
@@ -37,11 +37,8 @@ class StackLowering {
  public:
   StackLowering(const LoadPlan& plan, const LoweringOptions& options, ProgramInMaking& making);
 
-  // For a drafter. Its dense matrices are quantized to any `bits`, and it may read the caches of its target.
-  void draft_for(const StackLowering& target, int bits) {
-    target_ = &target;
-    bits_ = bits;
-  }
+  // For a drafter, which may read the caches of its target.
+  void draft_for(const StackLowering& target) { target_ = &target; }
 
   const StackSpec& stack() const { return stack_; }
   BufferRef residual() const { return residual_; }
@@ -53,8 +50,8 @@ class StackLowering {
   void run_layer(int layer, BufferRef attention_input = kAbsent);
   // Only as much of the layer as writes its keys and values.
   void fill_cache(int layer, BufferRef input, bool with_norm);
-  // With any `bits`, on a quantized copy of a dense head.
-  LogitsOp logits(int bits = 0);
+  // With any `codes`, on a quantized copy of a dense head.
+  LogitsOp logits(std::optional<CodeKind> codes = std::nullopt);
 
   void pool(const PoolerSpec& pooler);
   void project(BufferRef input, const std::optional<NormSpec>& input_norm, std::initializer_list<MatrixId> ids,
@@ -85,14 +82,13 @@ class StackLowering {
   void project_runs(const std::optional<NormSpec>& input_norm, const std::vector<RowsShard>& runs, BufferRef output);
   void all_reduce(BufferRef values);
   MatrixRef matrix(MatrixId id, int expert = 0);
-  MatrixRef packed(MatrixId id, int expert, Range rows, int bits = 0);
+  MatrixRef packed(MatrixId id, int expert, Range rows, std::optional<CodeKind> codes = std::nullopt);
+  Encoding encoding_of(MatrixId id, int expert, Range rows, std::optional<CodeKind> codes) const;
   MatrixRef decoded(MatrixId id, Range rows, MatrixForm form);
   VectorRef constant(std::vector<float> values);
   AttentionOp attention_op(const AttentionSpec& attention);
   BufferRef attend(const BlockSpec& block, const LatentAttentionSpec& attention);
   CacheRef own_cache(KvCache cache);
-  bool is_rounded(MatrixId id, int bits) const;
-  MatrixRef stored(MatrixId id);
 
   const LoadPlan& plan_;
   const StackSpec& stack_ = plan_.spec->decoder;
@@ -102,7 +98,6 @@ class StackLowering {
   ProgramInMaking& making_;
   Program& program_ = making_.program;
   const StackLowering* target_ = nullptr;
-  int bits_ = 0;
   std::vector<MatrixRef> whole_matrices_;  // by MatrixId, once they are in the program
   std::map<VectorId, VectorRef> vectors_;
   std::map<int, CacheRef> cache_of_layer_;

@@ -4,8 +4,8 @@
 
 namespace nibble {
 
-// Of a matrix that is quantized at load, to 4 or 8 bits.
-Encoding rounded_encoding(int64_t rows, int64_t inputs, int bits, int column_multiple);
+// Of a matrix that is quantized at load, to int4, int8 or fp8.
+Encoding rounded_encoding(int64_t rows, int64_t inputs, CodeKind codes, int column_multiple);
 
 // Quantizes a dense matrix while it is read, by rounding to the nearest code (RTN).
 class RoundedSource final : public MatrixSource {
@@ -19,6 +19,7 @@ class RoundedSource final : public MatrixSource {
 
  private:
   Repacker stored_;
+  std::string_view name_;
 };
 
 }  // namespace nibble

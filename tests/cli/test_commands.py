@@ -87,7 +87,7 @@ def test_compare_says_when_smoothing_makes_distances_meaningless(copy):
     smoothed = copy("plain-llama").change("input_layernorm", lambda norm: norm.map(lambda value: value / 2))
     smoothed.change(r"[qkv]_proj", lambda weights: weights.map(lambda value: value * 2))
     result = nibble("compare", smoothed.save(), TINY, *EXACT)
-    assert "KL divergence    0.0000" in result.stdout
+    assert "0.0000 ± 0.0000" in result.stdout
     assert "meaningless" in result.stdout
     assert "100%" in result.stderr
 

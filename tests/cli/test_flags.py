@@ -222,9 +222,9 @@ def test_a_model_from_a_flag_leaves_the_prompt_its_place():
     assert nibble("run", "--model", TINY, "some/prompt", "--max-tokens", "1", "--device", "cpu").returncode == 0
 
 
-def test_quantization_is_never_done_at_load():
+def test_a_named_format_needs_a_quantized_checkpoint():
     assert check(LAGUNA, "-q", "compressed-tensors")["ok"]
-    assert "does not quantize" in messages(check(TINY, "-q", "fp8")["problems"])
+    assert "is unquantized" in messages(check(TINY, "-q", "awq")["problems"])
 
 
 def test_overrides_reach_the_text_model_and_keep_their_nulls():

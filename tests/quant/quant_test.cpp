@@ -70,8 +70,9 @@ TEST(RoundedSource, MovesNoWeightByMoreThanAStep) {
                                      .bits = 32,
                                      .word_bytes = 4}};
   for (const int bits : {4, 8}) {
-    const std::vector<float> rounded =
-        decode_rows(RoundedSource(matrix, rounded_encoding(kRows, kCols, bits, 32)), 0, kRows);
+    const std::vector<float> rounded = decode_rows(
+        RoundedSource(matrix, rounded_encoding(kRows, kCols, bits == 4 ? CodeKind::int4 : CodeKind::int8, 32)), 0,
+        kRows);
     const double step = 2.0 / (1 << bits);
     double squares = 0;
     for (size_t at = 0; at < weights.size(); ++at) {

@@ -193,6 +193,10 @@ void download_model(const Repository& repository, const ModelCache& cache) {
   download_files(repository, cache, weight_files(repository.id(), repository.files(), snapshot), "weights");
 }
 
+void download_companions(const Repository& repository, const ModelCache& cache) {
+  download_files(repository, cache, companion_files(repository.files()), "licence and other files");
+}
+
 void download_headers(const Repository& repository, const fs::path& folder) {
   require_servable(repository.id(), repository.files());
   const std::vector<std::string> configs = config_files(repository.files());

@@ -9,6 +9,7 @@ namespace nibble::hub {
 
 // Puts what serving needs into the cache's snapshot of the repository's commit. Blobs are resumed and verified.
 void download_model(const Repository& repository, const ModelCache& cache);
+void download_companions(const Repository& repository, const ModelCache& cache);
 
 // Likewise for the configs, the tokenizer and the templates alone.
 void download_text(const Repository& repository, const ModelCache& cache);

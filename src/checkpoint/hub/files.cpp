@@ -64,6 +64,14 @@ std::vector<std::string> vocabulary_files(const FileNames& available) {
   return select(available, [](const std::string& name) { return std::ranges::count(kOlderVocabularies, name) > 0; });
 }
 
+std::vector<std::string> companion_files(const FileNames& available) {
+  return select(available, [](const std::string& name) {
+    return name.find('/') == std::string::npos &&
+           (name.starts_with("LICEN") || name.starts_with("NOTICE") || name.ends_with(".md") || name.ends_with(".py") ||
+            name.ends_with("processor_config.json") || std::ranges::count(kOlderVocabularies, name) > 0);
+  });
+}
+
 std::vector<std::string> served_files(const FileNames& available) {
   std::vector<std::string> names =
       select(available, [](const std::string& name) { return name.ends_with(".safetensors"); });

@@ -22,7 +22,10 @@ std::string tokenizer_file(const FileNames& available);
 // That one, or else the older files from which transformers can make it.
 std::vector<std::string> vocabulary_files(const FileNames& available);
 
-// All of those, and any safetensors.
+// What a copy of the model should keep besides: its licence and card, and the files of its processors and its code.
+std::vector<std::string> companion_files(const FileNames& available);
+
+// Configs, the vocabulary, and any safetensors.
 std::vector<std::string> served_files(const FileNames& available);
 
 // Throws, saying what `model` holds instead, unless there are a config.json and safetensors.

@@ -75,6 +75,7 @@ class HubModel {
   explicit HubModel(const ModelLocation& location, bool text_only = false)
       : id_(location.model),
         text_only_(text_only),
+        with_companions_(location.with_companions),
         revision_(checked_revision(location.revision)),
         http_(hub::read_settings(location.token, location.cache_folder)),
         cache_(http_.settings().cache_folder, id_),
@@ -96,6 +97,7 @@ class HubModel {
     if (repository_) {
       or_else_cached([&] {
         (text_only_ ? hub::download_text : hub::download_model)(*repository_, cache_);
+        if (with_companions_) hub::download_companions(*repository_, cache_);
         remember_revision();
       });
     }
@@ -204,6 +206,7 @@ class HubModel {
 
   std::string id_;
   bool text_only_;
+  bool with_companions_;
   std::string revision_;
   hub::HttpClient http_;
   hub::ModelCache cache_;

@@ -106,7 +106,7 @@ class TextWriter {
   }
 
   void write_precision() {
-    const std::vector<PrecisionLine> lines = precision_map(*plan_.spec, *plan_.binding);
+    const std::vector<PrecisionLine> lines = precision_map(plan_);
     size_t width = 0;
     for (const PrecisionLine& line : lines) width = std::max(width, line.matrices.size() + 1);
     text_ += fmt::format("\n{}\n", painted(kBold, "Precision"));
@@ -192,7 +192,7 @@ Json document_of(const CheckReport& report) {
   Json precision = Json::array();
   Json set_aside = Json::array();
   if (plan.binding) {
-    for (const PrecisionLine& line : precision_map(*plan.spec, *plan.binding)) {
+    for (const PrecisionLine& line : precision_map(plan)) {
       precision.push_back({{"matrices", line.matrices}, {"precision", line.precision}});
     }
     for (const SetAside& entry : plan.binding->set_aside) {

@@ -10,6 +10,7 @@ int run(const Options& options);
 int check(const Options& options);
 int compare(const Options& options);
 int bench(const Options& options);
+int write_checkpoint(const Options& options);  // quantize and convert
 
 // Unless the user chose otherwise, asks for just the context and the batch that the measurements need.
 void size_for_bench(Options& options);

@@ -5,7 +5,9 @@
 
 #include "base/os/thread_pool.h"
 #include "base/os/topology.h"
+#include "quant/decode_source.h"
 #include "quant/matrix_values.h"
+#include "quant/rounded_source.h"
 
 namespace nibble {
 namespace {
@@ -27,13 +29,18 @@ struct SquaredError {
   }
 };
 
-double relative_error(const QuantMatrix& quantized, const QuantMatrix& original) {
+double relative_error(const QuantMatrix& quantized, const QuantMatrix& original, std::optional<CodeKind> at_load = {}) {
+  std::optional<RoundedSource> rounded;
+  if (at_load) rounded.emplace(quantized, rounded_encoding(quantized.rows.count, quantized.cols.count, *at_load, 1));
   const MatrixValues ours(quantized);
   const MatrixValues theirs(original);
   const int64_t step = std::max<int64_t>(1, quantized.rows.count * quantized.cols.count / kSampledWeights) | 1;
   SquaredError error;
   for (int64_t row = 0; row < quantized.rows.count; row += step) {
-    for (int64_t col = 0; col < quantized.cols.count; ++col) error.add(ours.weight(row, col), theirs.weight(row, col));
+    const std::vector<float> loaded = rounded ? decode_rows(*rounded, row, 1) : std::vector<float>();
+    for (int64_t col = 0; col < quantized.cols.count; ++col) {
+      error.add(rounded ? loaded[col] : ours.weight(row, col), theirs.weight(row, col));
+    }
   }
   return error.relative();
 }
@@ -81,7 +88,7 @@ std::string find_caveat(const LoadPlan& quantized, const LoadPlan& original) {
 
 }  // namespace
 
-Distances measure_distances(const LoadPlan& quantized, const LoadPlan& original, size_t count) {
+Distances measure_distances(const LoadPlan& quantized, const LoadPlan& original) {
   require_same_shape(*quantized.spec, *original.spec);
   std::vector<MatrixDistance> all;
   std::vector<std::pair<size_t, size_t>> places;
@@ -100,12 +107,12 @@ Distances measure_distances(const LoadPlan& quantized, const LoadPlan& original,
   }
   ThreadPool(usable_cores()).for_each(std::ssize(all), [&](int64_t index, int /*thread*/) {
     const auto [id, copy] = places[index];
-    all[index].error = relative_error(quantized.binding->matrices[id][copy], original.binding->matrices[id][copy]);
+    all[index].error = relative_error(quantized.binding->matrices[id][copy], original.binding->matrices[id][copy],
+                                      quantized.codes_at_load(static_cast<MatrixId>(id), static_cast<int>(copy)));
   });
   std::ranges::stable_sort(all, std::greater(), &MatrixDistance::error);
-  std::erase_if(all, [](const MatrixDistance& distance) { return distance.error == 0; });
-  const double median = all.empty() ? 0 : all[all.size() / 2].error;
-  all.resize(std::min(all.size(), count));
+  const auto differing = std::ranges::find(all, 0, &MatrixDistance::error) - all.begin();
+  const double median = all[differing / 2].error;
   return {std::move(all), median, find_caveat(quantized, original)};
 }
 

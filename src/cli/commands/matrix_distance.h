@@ -13,12 +13,12 @@ struct MatrixDistance {
 };
 
 struct Distances {
-  std::vector<MatrixDistance> furthest;  // furthest first
-  double median = 0;
-  std::string caveat;  // why they say nothing of quality, if so
+  std::vector<MatrixDistance> all;  // furthest first
+  double median = 0;                // of those that differ
+  std::string caveat;               // why they say nothing of quality, if so
 };
 
 // Throws an Error unless the two have the same matrices.
-Distances measure_distances(const LoadPlan& quantized, const LoadPlan& original, size_t count);
+Distances measure_distances(const LoadPlan& quantized, const LoadPlan& original);
 
 }  // namespace nibble

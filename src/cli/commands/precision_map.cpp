@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <set>
 
+#include "quant/rounded_source.h"
+
 namespace nibble {
 namespace {
 
@@ -26,9 +28,13 @@ class Grouping {
   std::vector<Entry> groups_;
 };
 
-std::string describe_copies(const std::vector<QuantMatrix>& copies) {
+std::string describe_copies(const LoadPlan& plan, MatrixId id) {
   std::set<std::string> forms;
-  for (const QuantMatrix& matrix : copies) {
+  for (int expert = 0; const QuantMatrix& matrix : plan.binding->matrices[id]) {
+    if (const std::optional<CodeKind> codes = plan.codes_at_load(id, expert++); codes && matrix.codes) {
+      forms.insert(fmt::format("{} at load, from {}", describe(rounded_encoding(1, 1, *codes, 1)), matrix.describe()));
+      continue;
+    }
     forms.insert(!matrix.codes ? "unreadable"
                                : matrix.describe() +
                                      (matrix.rows.rotation_size + matrix.cols.rotation_size != 0 ? " rotated" : ""));
@@ -49,11 +55,12 @@ std::string describe_layers(const std::vector<int>& layers, bool with_noun) {
   return fmt::format("{}{}", !with_noun ? "" : layers.size() == 1 ? "layer " : "layers ", fmt::join(runs, ", "));
 }
 
-std::string describe_role(const ModelSpec& spec, const Binding& binding, const std::vector<MatrixId>& ids) {
+std::string describe_role(const LoadPlan& plan, const std::vector<MatrixId>& ids) {
+  const ModelSpec& spec = *plan.spec;
   Grouping<std::string, int> layers_by_form;
-  for (const MatrixId id : ids) layers_by_form.add(describe_copies(binding.matrices[id]), spec.matrices[id].layer);
+  for (const MatrixId id : ids) layers_by_form.add(describe_copies(plan, id), spec.matrices[id].layer);
   const auto& groups = layers_by_form.groups();
-  if (ids.front() == spec.decoder.head && binding.head_is_embedding) {
+  if (ids.front() == spec.decoder.head && plan.binding->head_is_embedding) {
     return groups.front().first + ", tied to embed_tokens";
   }
   if (groups.size() == 1 && (ids.size() == spec.decoder.layers.size() || groups.front().second.front() == kAbsent)) {
@@ -89,12 +96,13 @@ void add_absences(const ModelSpec& spec, std::vector<PrecisionLine>& lines) {
 
 }  // namespace
 
-std::vector<PrecisionLine> precision_map(const ModelSpec& spec, const Binding& binding) {
+std::vector<PrecisionLine> precision_map(const LoadPlan& plan) {
+  const ModelSpec& spec = *plan.spec;
   Grouping<std::string, MatrixId> ids_by_role;
   for (MatrixId id = 0; id < std::ssize(spec.matrices); ++id) ids_by_role.add(spec.matrices[id].role, id);
   Grouping<std::pair<std::string, std::string>, std::string> roles_by_look;
   for (const auto& [role, ids] : ids_by_role.groups()) {
-    roles_by_look.add({part_of(spec.matrices[ids.front()]), describe_role(spec, binding, ids)}, role);
+    roles_by_look.add({part_of(spec.matrices[ids.front()]), describe_role(plan, ids)}, role);
   }
   std::vector<PrecisionLine> lines;
   for (const auto& [look, roles] : roles_by_look.groups()) {

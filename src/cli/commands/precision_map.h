@@ -13,6 +13,6 @@ struct PrecisionLine {
 };
 
 // How each matrix is stored, with like matrices and runs of layers folded.
-std::vector<PrecisionLine> precision_map(const ModelSpec& spec, const Binding& binding);
+std::vector<PrecisionLine> precision_map(const LoadPlan& plan);
 
 }  // namespace nibble

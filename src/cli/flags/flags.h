@@ -31,6 +31,8 @@ struct Positional {
   std::string name;
   std::string help;
   std::function<void(const std::string&)> take;
+  bool required = false;
+  bool repeats = false;
 };
 
 // All that one command accepts. The parser and the help both work from it.
@@ -46,10 +48,18 @@ class Flags {
     return found == flags_.end() ? nullptr : &*found;
   }
 
-  // Only the first is required.
+  // A list takes all that remain.
   template <class Field>
-  void positional(const std::string& name, const std::string& help, Field& field) {
-    positionals_.push_back({name, help, [&field](const std::string& text) { field = text; }});
+  void positional(const std::string& name, const std::string& help, Field& field, bool required = false) {
+    constexpr bool kList = std::is_same_v<Field, Values>;
+    const auto take = [&field](const std::string& text) {
+      if constexpr (kList) {
+        field.push_back(text);
+      } else {
+        field = text;
+      }
+    };
+    positionals_.push_back({name, help, take, required, kList});
   }
 
   // The help lists the flags that follow under this title.

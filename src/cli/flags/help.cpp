@@ -20,8 +20,7 @@ std::string describe_flags(std::string_view command, const Flags& flags) {
   std::string usage = fmt::format("Usage: nibble {} [flags]", command);
   std::string lines = "\nArguments:\n";
   for (const Positional& positional : flags.positionals()) {
-    const bool required = &positional == &flags.positionals().front();
-    usage += required ? " " + positional.name : " [" + positional.name + "]";
+    usage += positional.required ? " " + positional.name : " [" + positional.name + "]";
     lines += help_line(positional.name, positional.help);
   }
   std::string_view group;

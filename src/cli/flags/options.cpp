@@ -48,9 +48,18 @@ void add_source_flags(Flags& flags, ModelOptions& model) {
                        {"auto", "dummy", "safetensors", "hf", "fastsafetensors", "runai_streamer", "bitsandbytes"});
         model.plan.random_weights = text == "dummy";
       });
-  flags.value("--quantization", "METHOD", "Never needed: the checkpoint's own format is used",
-              [&](const std::string& text) { model.plan.must_be_quantized = text != "None" && text != "none"; });
-  flags.toggle("--language-model-only", "Always so: vision and audio are set aside", [](bool) {});
+  flags.value("--quantization", "fp8|int8|int4", "Quantize a 16-bit model at load. A quantized one needs no flag",
+              [&](const std::string& text) {
+                model.plan.must_be_quantized = text != "None" && text != "none";
+                model.plan.quantize = parse_codes(text);
+              });
+  flags.value("--quantize-rest", "fp8|int8|int4", "Likewise for what a quantized model left in 16 bits, and its head",
+              [&](const std::string& text) {
+                require_one_of("--quantize-rest", text, {"fp8", "int8", "int4"});
+                model.plan.quantize_rest = parse_codes(text);
+              });
+  flags.enables("--language-model-only", "Write no towers or draft layers. Serving always sets towers aside",
+                model.language_model_only);
 }
 
 void add_task_flags(Flags& flags, TaskOptions& task) {
@@ -182,7 +191,34 @@ void add_server_flags(Flags& flags, ServerOptions& server) {
   flags.disables("--disable-uvicorn-access-log", "Log no line for each request", server.log_access);
 }
 
+void add_write_flags(Flags& flags, Command command, WriteOptions& write) {
+  flags.positional("OUT", "A new folder", write.folder, true);
+  flags.size("--max-shard-size", "Bytes in each file (5g)", write.shard_bytes, kMaxBytes);
+  if (command == Command::convert) {
+    return flags.value("--to", "compressed-tensors|gptq|awq|bf16", "Only bf16 changes a value (compressed-tensors)",
+                       [&](const std::string& text) {
+                         require_one_of("--to", write.format = text, {"compressed-tensors", "gptq", "awq", "bf16"});
+                       });
+  }
+  flags.value("--scheme", "NAME", "W4A16, W4A16_ASYM, W8A16, FP8 or NVFP4 (W4A16)", [&](const std::string& text) {
+    require_one_of("--scheme", lower_case(text), {"w4a16", "w4a16_asym", "w8a16", "fp8", "nvfp4"});
+    write.scheme = text;
+  });
+  flags.value("--group-size", "32|64|128", "Weights that share a scale, in the integer schemes (128)",
+              [&](const std::string& text) {
+                require_one_of("--group-size", text, {"32", "64", "128"});
+                write.group = std::stoi(text);
+              });
+  flags.number("--bits", "A mean to spend on 8-bit matrices among 4-bit ones, as in 4.5", write.bits, 4.0, 9.0);
+  flags.value("--text", "FILE", "To calibrate on, by GPTQ", [&](const std::string& text) {
+    if (text.empty()) fail_usage("--text is empty. Name a file");
+    write.text_file = text;
+  });
+  flags.size("--calibration-tokens", "The most to take of that text (64K)", write.calibration_tokens, Config::kMaxSize);
+}
+
 void add_own_flags(Flags& flags, Options& options) {
+  if (writes_checkpoint(options.command)) return add_write_flags(flags, options.command, options.write);
   if (options.command == Command::run) {
     flags.positional("PROMPT", "Without one, it chats", options.run.prompt);
     flags.size("--max-tokens", "The longest answer", options.run.max_tokens, Config::kMaxSize);
@@ -192,7 +228,8 @@ void add_own_flags(Flags& flags, Options& options) {
     flags.size("--device-memory", "Answer for GPUs with this much memory each", options.model.placement.device_memory,
                kMaxBytes);
   } else if (options.command == Command::compare) {
-    flags.positional("ORIGINAL", "Without it, only perplexity is measured", options.compare.original);
+    flags.positional("... ORIGINAL", "More candidates, then the original. Without it, only perplexity is measured",
+                     options.compare.others);
     flags.text("--text", "FILE", "In place of the built-in text", options.compare.text_file);
     flags.enables("--exact-original", "Run ORIGINAL in float32, whatever --dtype says", options.compare.exact_original);
   } else if (options.command == Command::bench) {
@@ -210,13 +247,15 @@ void add_own_flags(Flags& flags, Options& options) {
 
 void take_positionals(const std::vector<std::string>& words, const Flags& flags, std::string_view command) {
   const std::vector<Positional>& positionals = flags.positionals();
-  if (words.empty()) fail_usage("{} is required. `nibble {} --help` explains", positionals.front().name, command);
+  if (words.size() < positionals.size() && positionals[words.size()].required) {
+    fail_usage("{} is required. `nibble {} --help` explains", positionals[words.size()].name, command);
+  }
   for (size_t i = 0; i < words.size(); ++i) {
-    if (i == positionals.size()) {
+    if (i == positionals.size() && !positionals.back().repeats) {
       fail_usage("The following argument was not expected: {}. `nibble {} --help` explains", printable(words[i]),
                  command);
     }
-    positionals[i].take(words[i]);
+    positionals[std::min(i, positionals.size() - 1)].take(words[i]);
   }
 }
 
@@ -240,6 +279,11 @@ constexpr auto kCommands = std::to_array<CommandFacts>({
      "  nibble compare ./smollm2-w4a16 HuggingFaceTB/SmolLM2-135M-Instruct"},
     {Command::bench, "bench", "Measure speed and memory",
      "  nibble bench ./model --prompt-tokens 512,2048 --batch 1,8 --depth 512"},
+    {Command::quantize, "quantize", "Write a quantized checkpoint of a 16-bit model",
+     "  nibble quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-w4a16\n"
+     "  nibble quantize ./llama llama-4.5bit --text sample.txt --bits 4.5"},
+    {Command::convert, "convert", "Write a checkpoint again in another format",
+     "  nibble convert ./gemma-autoround gemma-ct --to compressed-tensors"},
 });
 
 void read_environment(Options& options) {
@@ -262,7 +306,7 @@ void read_environment(Options& options) {
 void print_overview() {
   std::cout
       << "nibble serves quantized language models as they are published.\n\nUsage: nibble COMMAND MODEL [flags]\n\n";
-  for (const CommandFacts& facts : kCommands) std::cout << fmt::format("  {:9}{}\n", facts.name, facts.summary);
+  for (const CommandFacts& facts : kCommands) std::cout << fmt::format("  {:10}{}\n", facts.name, facts.summary);
   std::cout << "\nMODEL is a folder or a Hub id. `nibble COMMAND --help` lists the flags, and `nibble --version` the "
                "devices.\n";
 }
@@ -277,7 +321,7 @@ std::optional<Options> read_options(const CommandFacts& facts, const std::vector
   read_environment(options);
   bool wants_help = false;
   Flags flags;
-  flags.positional("MODEL", "A folder or a Hub id", options.model.location.model);
+  flags.positional("MODEL", "A folder or a Hub id", options.model.location.model, true);
   flags.group("Options");
   flags.list("--help", Arity::none, "", "Print this; also -h", [&](const Flags::Values&) { wants_help = true; });
   flags.value("--log-level", "LEVEL", "DEBUG, INFO, WARNING or ERROR (VLLM_LOGGING_LEVEL, or INFO)",
@@ -305,7 +349,7 @@ std::optional<Options> read_options(const CommandFacts& facts, const std::vector
                              facts.examples);
     return std::nullopt;
   }
-  if (TaskOptions& task = options.model.plan.task; !serves(facts.command)) {
+  if (TaskOptions& task = options.model.plan.task; !serves(facts.command) && !writes_checkpoint(facts.command)) {
     if (task.pools == true || task.wanted) {
       fail_usage("{} takes only models that generate text. `nibble serve` gives embeddings and scores", facts.name);
     }
@@ -330,7 +374,9 @@ std::optional<Options> read_options(const CommandFacts& facts, const std::vector
 }  // namespace
 
 std::optional<Options> parse_options(std::vector<std::string> arguments) {
-  if (arguments.empty()) fail_usage("name a command: serve, run, check, compare or bench. --help explains them");
+  if (arguments.empty()) {
+    fail_usage("name a command: serve, run, check, compare, bench, quantize or convert. --help explains them");
+  }
   const std::string name = arguments.front();
   arguments.erase(arguments.begin());
   if (name == "--help" || name == "-h" || name == "help") {
@@ -343,7 +389,8 @@ std::optional<Options> parse_options(std::vector<std::string> arguments) {
   }
   const auto* facts = std::ranges::find_if(kCommands, [&](const CommandFacts& known) { return name == known.name; });
   if (facts == kCommands.end()) {
-    fail_usage("'{}' is not a command. They are serve, run, check, compare and bench", printable(name));
+    fail_usage("'{}' is not a command. They are serve, run, check, compare, bench, quantize and convert",
+               printable(name));
   }
 
   std::vector<FileSettings> listed;

@@ -13,7 +13,11 @@
 
 namespace nibble {
 
-enum class Command : uint8_t { serve, run, check, compare, bench };
+enum class Command : uint8_t { serve, run, check, compare, bench, quantize, convert };
+
+constexpr bool writes_checkpoint(Command command) {
+  return command == Command::quantize || command == Command::convert;
+}
 
 struct DrafterLocation {
   ModelLocation location;
@@ -29,6 +33,7 @@ struct ModelOptions {
   bool choose_device = true;  // a GPU if there is one
   MemoryOptions memory;
   bool inherits_context = false;  // from the flags for all of several models, which a pooling model need not reach
+  bool language_model_only = false;
   bool prefix_caching = true;
   bool priority_scheduling = false;  // lowest `priority` first, in place of first come, first served
   std::optional<uint64_t> seed;
@@ -55,9 +60,21 @@ struct CheckOptions {
 };
 
 struct CompareOptions {
-  std::string original;
+  std::vector<std::string> others;  // further candidates, and last the original
   std::string text_file;
   bool exact_original = false;
+};
+
+struct WriteOptions {
+  std::string folder;
+  int64_t shard_bytes = 5'000'000'000;
+  std::string format = "compressed-tensors";  // to convert to
+  // To quantize.
+  std::string scheme = "W4A16";
+  int group = 0;  // 0 is the scheme's own
+  double bits = 0;
+  std::string text_file;
+  int calibration_tokens = 65536;
 };
 
 struct BenchOptions {
@@ -79,6 +96,7 @@ struct Options {
   CheckOptions check;
   CompareOptions compare;
   BenchOptions bench;
+  WriteOptions write;
   bool json = false;
   std::vector<std::string> notes;  // on flags that were accepted and change nothing
   // If --config lists several models: these same options, with each one's own laid over them.

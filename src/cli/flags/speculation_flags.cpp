@@ -41,10 +41,11 @@ DraftMethod method_named(const std::string& name, bool has_model) {
 }
 
 // Any other name is that of the format which the drafter is already in.
-int bits_of(const Config& quantization) {
+std::optional<CodeKind> codes_of(const Config& quantization) {
   const std::string name = quantization.lowercase_or("");
-  if (name == "int4" || name == "nvfp4" || name == "mxfp4") return 4;
-  return name == "int8" || name.starts_with("fp8") || name == "mxfp8" ? 8 : 0;
+  return parse_codes(name == "nvfp4" || name == "mxfp4"      ? "int4"
+                     : name.find("fp8") != std::string::npos ? "fp8"
+                                                             : name);
 }
 
 void read_lookup(const Config& config, Speculation& speculation) {
@@ -119,18 +120,18 @@ void SpeculationFlags::apply(Options& options) const try {
   if (method.empty() && model == options.model.location.model) method = "mtp";
   Speculation speculation{.method = method_named(method, !model.empty()),
                           .drafts = drafts_ != 0 ? drafts_ : size_or(config_["num_speculative_tokens"], 0, kMaxDrafts),
-                          .layer_bits = bits_of(config_["quantization"])};
-  if (config_["quantization"] && speculation.layer_bits == 0) {
+                          .layer_codes = codes_of(config_["quantization"])};
+  if (config_["quantization"] && !speculation.layer_codes) {
     options.notes.emplace_back(
-        "--speculative-config: that quantization has no effect. A 16-bit drafter can take int4 or int8");
+        "--speculative-config: that quantization has no effect. A 16-bit drafter can take int4, int8 or fp8");
   }
   const Config head = config_["draft_lm_head_quantization"];
-  speculation.head_bits = head ? bits_of(head) : speculation.layer_bits;
-  if (head && speculation.head_bits == 0 && head.text() != "none") head.refuse("it must be int4, int8, fp8 or none");
+  speculation.head_codes = head ? codes_of(head) : speculation.layer_codes;
+  if (head && !speculation.head_codes && head.text() != "none") head.refuse("it must be int4, int8, fp8 or none");
   read_lookup(config_, speculation);
   read_verification(config_, speculation);
-  if (options.command == Command::compare) {
-    options.notes.emplace_back("--speculative-config has no effect: compare generates nothing");
+  if (options.command == Command::compare || writes_checkpoint(options.command)) {
+    options.notes.emplace_back("--speculative-config has no effect: this command generates nothing");
     return;
   }
   ModelOptions& own = options.model;

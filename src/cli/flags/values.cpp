@@ -52,6 +52,12 @@ void parse_device(std::string_view text, ModelOptions& options) {
   }
 }
 
+std::optional<CodeKind> parse_codes(std::string_view name) {
+  if (name == "int4") return CodeKind::int4;
+  if (name == "int8") return CodeKind::int8;
+  return name == "fp8" ? std::optional(CodeKind::fp8) : std::nullopt;
+}
+
 Config parse_json_flag(const std::string& flag, std::string_view text) {
   try {
     return Config::parse(text, flag);

@@ -31,6 +31,9 @@ std::vector<int> parse_counts(std::string_view flag, const std::vector<std::stri
 // auto, cpu, cuda, or cuda:0,1 with a GPU for each rank.
 void parse_device(std::string_view text, ModelOptions& options);
 
+// int4, int8 or fp8; nothing for any other name.
+std::optional<CodeKind> parse_codes(std::string_view name);
+
 Config parse_json_flag(const std::string& flag, std::string_view text);
 
 // Plain values, or one JSON list.

@@ -67,7 +67,13 @@ void Rank::load(Precision precision) {
   Program program = lower(plan_, {index(), &costs, memory_.limits.context, precision == Precision::fast});
   weights_.emplace(plan_, index(), program, *backend_, pool_);
   backend_->allocate_pool(memory_.layout.place(program.caches, costs, memory_.pages, program.state));
+  layer_outputs_ = program.layer_outputs;
   executable_ = backend_->compile(std::move(program), weights_->matrices(), memory_.limits);
+}
+
+std::vector<float> Rank::read_layer_outputs() {
+  const StackSpec& stack = plan_.spec->decoder;
+  return executable_->read(layer_outputs_, static_cast<int>(stack.layers.size()) * stack.hidden);
 }
 
 void Rank::forward(const Step& step) {

@@ -24,6 +24,8 @@ class Rank final : public ModelRunner {
   const MemoryPlan& memory() const { return memory_; }
   Backend& backend() { return *backend_; }
   const Executable& executable() const { return *executable_; }
+  // For the rows of the last step, if the plan keeps them.
+  std::vector<float> read_layer_outputs();
 
   bool asynchronous() const override { return executable_->asynchronous(); }
   void forward(const Step& step) override;
@@ -52,6 +54,7 @@ class Rank final : public ModelRunner {
   ThreadPool pool_;
   std::unique_ptr<Backend> backend_;
   MemoryPlan memory_;
+  BufferRef layer_outputs_ = kAbsent;
   std::optional<Weights> weights_;
   std::unique_ptr<Executable> executable_;
 };

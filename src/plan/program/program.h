@@ -89,6 +89,7 @@ struct Program {
   std::vector<Op> ops;
   std::vector<Op> follow_ops;
   std::vector<Op> draft_ops;
+  BufferRef layer_outputs = kAbsent;  // side by side, if they were asked for
 
   std::array<const std::vector<Op>*, kPasses> passes() const { return {&ops, &follow_ops, &draft_ops}; }
 

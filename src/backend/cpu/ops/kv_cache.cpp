@@ -1,23 +1,11 @@
 #include "backend/cpu/ops/kv_cache.h"
 
-#include <bit>
-
 namespace nibble::cpu {
 namespace {
 
 CacheType cache_type(const KvCache& cache, Precision precision) {
   if (cache.fp8) return CacheType::fp8;
   return precision == Precision::fast ? CacheType::bf16 : CacheType::f32;
-}
-
-// Rounds to the nearest, ties to even, and saturates.
-uint8_t float_to_e4m3(float value) {
-  const auto sign = static_cast<uint8_t>(std::bit_cast<uint32_t>(value) >> 24 & 0x80);
-  const float size = std::min(448.0F, std::fabs(value));
-  // Adding 2^14 leaves a whole number of the smallest steps in the low bits.
-  if (size < 0x1p-6F) return sign | static_cast<uint8_t>(std::bit_cast<uint32_t>(size + 0x1p14F));
-  const uint32_t bits = std::bit_cast<uint32_t>(size) - (120U << 23);
-  return sign | static_cast<uint8_t>((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20);
 }
 
 }  // namespace
