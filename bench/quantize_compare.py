@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -72,7 +73,7 @@ def main() -> None:
             command = [args.nibble, "quantize", args.model, folder / output, f"--group-size={args.group_size}", *flags]
             subprocess.run(command, check=True, stdout=sys.stderr)
 
-        ways = {
+        ways: dict[str, Callable[[], None]] = {
             "no-data": lambda: quantize("no-data"),
             "calibrated": lambda: quantize(
                 "calibrated", "--text", folder / "calibration", f"--calibration-tokens={2 * args.tokens}"
