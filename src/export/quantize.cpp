@@ -152,7 +152,7 @@ class Quantizer {
     constexpr int64_t kSampledRows = 128;
     const Rounder rounder(scheme_);
     const std::vector<float> weights = decode_module(module, pool_);
-    const int64_t group = scheme_.group == kOneGroupPerRow ? module.cols() : scheme_.group;
+    const int64_t group = scheme_.group;
     double error = 0;
     double size = 1e-30;
     for (int64_t row = 0; row < module.rows; row += ceil_div(module.rows, kSampledRows)) {
@@ -175,7 +175,7 @@ class Quantizer {
     double weights = 0;
     double bits = 0;
     for (const StoredModule* module : modules_) {
-      const int64_t groups = scheme_.group == kOneGroupPerRow ? 1 : module->cols() / scheme_.group;
+      const int64_t groups = module->cols() / scheme_.group;
       weights += static_cast<double>(module->rows * module->cols());
       bits += static_cast<double>(module->rows * (4 * module->cols() + groups * (scheme_.has_zeros ? 20 : 16)));
     }

@@ -1,7 +1,6 @@
 #include "export/rewrite.h"
 
 #include <algorithm>
-#include <array>
 #include <unordered_map>
 
 #include "base/log/log.h"
@@ -37,12 +36,6 @@ bool belongs_to(std::string_view tensor, const std::unordered_map<std::string_vi
   return false;
 }
 
-bool is_kv_scale(std::string_view tensor) {
-  return std::ranges::any_of(std::array{".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point",
-                                        ".output_scale", ".k_bias", ".v_bias"},
-                             [&](std::string_view ending) { return tensor.ends_with(ending); });
-}
-
 bool is_quantized(const Tensor& tensor) {
   const bool weights =
       tensor.name.ends_with("weight") || tensor.name.ends_with("weight_packed") || tensor.name.ends_with("blocks");
@@ -71,7 +64,7 @@ Rewrite::Rewrite(const LoadPlan& plan, std::span<const StoredModule> all, std::s
   int64_t dropped = 0;
   for (size_t index = 0; const Tensor& tensor : plan.store->tensors()) {
     const TensorUse use = plan.binding->uses[index++];
-    if (use == TensorUse::format || (use == TensorUse::unneeded && is_kv_scale(tensor.name))) {
+    if (use == TensorUse::format) {
       ++dropped;
     } else if (use != TensorUse::matrix || !belongs_to(tensor.name, sources)) {
       copy(tensor, use != TensorUse::unneeded);

@@ -1,7 +1,6 @@
 #include "export/stored_modules.h"
 
 #include <algorithm>
-#include <cmath>
 #include <unordered_map>
 
 #include "quant/decode_source.h"
@@ -53,9 +52,7 @@ std::vector<float> decode_module(const StoredModule& module, ThreadPool& pool) {
     });
     to += rows * module.cols();
   }
-  if (!std::ranges::all_of(weights, [](float weight) { return std::isfinite(weight); })) {
-    fail("{} has a weight that is not finite, so the checkpoint is damaged", module.source);
-  }
+  require_finite(weights, module.source);
   return weights;
 }
 

@@ -269,8 +269,9 @@ class Binder {
       if (ledger_.used(tensor)) continue;
       if (const std::string_view reason = reason_to_set_aside(tensor.name); !reason.empty()) {
         set_aside(tensor, reason);
-        binding_.uses[&tensor - ledger_.store().tensors().data()] =
-            reason_never_needed(tensor.name, prefix_, spec_).empty() ? TensorUse::format : TensorUse::unneeded;
+        const bool of_format =
+            reason_never_needed(tensor.name, prefix_, spec_).empty() || !reason_for_kv_cache(tensor.name).empty();
+        binding_.uses[&tensor - ledger_.store().tensors().data()] = of_format ? TensorUse::format : TensorUse::unneeded;
       } else if (!already_refused(tensor.name)) {
         findings_.problems.add(
             fmt::format("{} ({}) is stored in {}, but a {} model with this config has no use for it, and ignoring it "

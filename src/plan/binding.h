@@ -41,7 +41,7 @@ enum class TensorUse : uint8_t {
   matrix,
   vector,
   unneeded,  // by the model, such as a tower's
-  format,    // set aside by it, such as a scale for activations
+  format,    // set aside, and of no use in another: a scale for activations or the KV cache
 };
 
 // The tensors behind a spec's weights. They point into a TensorStore.

@@ -65,6 +65,17 @@ size_t name_distance(std::string_view stored, std::string_view wanted) {
   return std::min(unshared(stored), unshared(stored.substr(0, stored.rfind('.'))));
 }
 
+std::string_view reason_for_kv_cache(std::string_view name) {
+  if (ends_with_any(name, {".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point", "k_proj.output_scale",
+                           "v_proj.output_scale"})) {
+    return "KV-cache scales, which only --kv-cache-dtype fp8 uses";
+  }
+  if (ends_with_any(name, {"k_proj.k_bias", "v_proj.v_bias"})) {
+    return "offsets for quantizing the KV cache, which nibble does not centre";
+  }
+  return {};
+}
+
 std::string_view reason_never_needed(std::string_view name, std::string_view prefix, const ModelSpec& spec) {
   if (is_other_modality(name)) return "vision and audio; nibble serves text only";
   if (!spec.wrapper.empty() && lies_outside_language_model(name, prefix) && !is_draft_module(name)) {
@@ -73,13 +84,7 @@ std::string_view reason_never_needed(std::string_view name, std::string_view pre
   if (ends_with_any(name, {".inv_freq", ".cos_cached", ".sin_cached"})) {
     return "rotary tables, which follow from the config";
   }
-  if (ends_with_any(name, {".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point", "k_proj.output_scale",
-                           "v_proj.output_scale"})) {
-    return "KV-cache scales, which only --kv-cache-dtype fp8 uses";
-  }
-  if (ends_with_any(name, {"k_proj.k_bias", "v_proj.v_bias"})) {
-    return "offsets for quantizing the KV cache, which nibble does not centre";
-  }
+  if (const std::string_view reason = reason_for_kv_cache(name); !reason.empty()) return reason;
   if (spec.decoder.pooler && has_part_starting(name, {"lm_head.", "cls.", "score."})) {
     return "heads that this pooling model does not use";
   }

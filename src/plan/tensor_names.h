@@ -17,6 +17,9 @@ std::string find_decoder_prefix(const TensorStore& store, const ModelSpec& spec)
 // How many letters lie between the start and the end that the two share. `wanted` may be a module's name.
 size_t name_distance(std::string_view stored, std::string_view wanted);
 
+// Why a tensor for quantizing the KV cache is set aside, or empty for any other.
+std::string_view reason_for_kv_cache(std::string_view name);
+
 // Why no text decoder needs this tensor, or empty if that is not known.
 std::string_view reason_never_needed(std::string_view name, std::string_view prefix, const ModelSpec& spec);
 

@@ -1,10 +1,8 @@
 #include "quant/rounded_source.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
-#include "base/error.h"
 #include "quant/decode_source.h"
 #include "quant/rounder.h"
 
@@ -34,9 +32,7 @@ void RoundedSource::read(int64_t first_row, int64_t rows, const RowBlock& block)
   std::byte* to = block.codes;
   for (int64_t row = first_row; row < first_row + rows; ++row) {
     std::vector<float> weights = decode_rows(stored_, row, 1);
-    if (!std::ranges::all_of(weights, [](float weight) { return std::isfinite(weight); })) {
-      fail("{} has a weight that is not finite, so the checkpoint is damaged", name_);
-    }
+    require_finite(weights, name_);
     weights.resize(encoding_.cols);
     for (int64_t first = 0; first < encoding_.cols; first += group) {
       const auto own = std::span(weights).subspan(first, group);

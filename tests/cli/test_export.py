@@ -248,12 +248,27 @@ def test_a_gpu_rounds_as_the_cpu_does(codes):
     assert on_gpu == pytest.approx(on_cpu, abs=0.005)
 
 
+def test_check_shows_the_groups_that_each_matrix_gets_at_load():
+    shown = precision(TINY, "-q", "int8")
+    assert shown["mlp.up_proj"] == "int8 g64 at load, from bf16"
+    assert shown["mlp.down_proj"] == "int8 g128 at load, from bf16"
+
+
+def test_only_the_kv_cache_loses_its_scales(copy, tmp_path):
+    source = copy("ct-fp8-static-kv")
+    source.tensors["vision_tower.attn.v_bias"] = Tensor.of("F32", [2], [1, 2])
+    written = Checkpoint(write("convert", source.save(), tmp_path / "out"), tmp_path / "read").tensors
+    assert "vision_tower.attn.v_bias" in written
+    assert not written.keys() & set(source.named(r"\.[kv]_scale"))
+
+
 def test_the_rest_of_a_quantized_model_needs_its_own_flag():
     laguna = CHECKPOINTS / "seed-laguna-int4-int8-experts"
     stored, rest = precision(laguna), precision(laguna, "--quantize-rest", "int8")
     assert precision(laguna, "-q", "fp8") == stored
     assert (rest["experts"], rest["router"]) == (stored["experts"], stored["router"])
-    assert "at load" in rest["shared_expert"] and "at load" in rest["lm_head"]
+    for name in ("shared_expert.gate_proj", "shared_expert.up_proj", "shared_expert.down_proj", "lm_head"):
+        assert "at load" in rest[name]
     assert 0 < compare(laguna, laguna, "--quantize-rest", "int8")["layer_errors"][0] < 0.02
     both = precision(CHECKPOINTS / "plain-mistral", "-q", "int4", "--quantize-rest", "fp8")
     assert "int4" in both["mlp"] and "fp8" in both["lm_head"]

@@ -32,7 +32,8 @@ std::string describe_copies(const LoadPlan& plan, MatrixId id) {
   std::set<std::string> forms;
   for (int expert = 0; const QuantMatrix& matrix : plan.binding->matrices[id]) {
     if (const std::optional<CodeKind> codes = plan.codes_at_load(id, expert++); codes && matrix.codes) {
-      forms.insert(fmt::format("{} at load, from {}", describe(rounded_encoding(1, 1, *codes, 1)), matrix.describe()));
+      forms.insert(fmt::format("{} at load, from {}", describe(rounded_encoding(1, matrix.cols.count, *codes, 1)),
+                               matrix.describe()));
       continue;
     }
     forms.insert(!matrix.codes ? "unreadable"
