@@ -38,6 +38,9 @@ const std::map<std::string, Encoding> kFormats = {{"int4", {CodeKind::int4, Scal
                                                   {"mxfp4", {CodeKind::fp4, ScaleKind::e8m0, false, 32}},
                                                   {"nvfp4", {CodeKind::fp4, ScaleKind::e4m3, false, 16}},
                                                   {"fp8", {CodeKind::fp8, ScaleKind::f32}},
+                                                  {"fp8-w8a8", {CodeKind::fp8, ScaleKind::f32}},
+                                                  {"fp8-blocks-w8a8", {CodeKind::fp8, ScaleKind::f32, false, 128}},
+                                                  {"int8-w8a8", {CodeKind::int8, ScaleKind::f32}},
                                                   {"bf16", {CodeKind::bf16}}};
 
 // `run` starts kLayers layers, and `wait` waits for all that have been started.
@@ -59,7 +62,7 @@ enum class Part : uint8_t { all, qkv, o, gate_up, down };
 
 class Layers {
  public:
-  Layers(ThreadPool& pool, const Encoding& format, int max_tokens, bool fused, Part part)
+  Layers(ThreadPool& pool, const std::string& format, int max_tokens, bool fused, Part part)
       : backend_(open_cuda_backend({.pool = &pool})) {
     program_.buffers = {{kHidden, true}, {kHidden, true}, {kWidth}, {kWidth}, {kWidth}};
     program_.vectors = {{std::vector<float>(kHidden, 1)}};
@@ -101,11 +104,13 @@ class Layers {
     MatrixRef down;
   };
 
-  MatrixRef load(Encoding encoding, int rows, int cols) {
+  MatrixRef load(const std::string& format, int rows, int cols) {
+    Encoding encoding = kFormats.at(format);
     encoding.rows = rows;
     encoding.inputs = encoding.cols = cols;
     const RandomSource source(encoding, matrices_.size() + 1);
-    matrices_.push_back(backend_->load_matrices({{{&source}}})[0]);
+    matrices_.push_back(
+        backend_->load_matrices({{{.source = &source, .may_quantize_input = format.ends_with("w8a8")}}})[0]);
     program_.matrices.push_back({encoding});
     return static_cast<MatrixRef>(matrices_.size()) - 1;
   }
@@ -195,7 +200,7 @@ void time_cublas(const std::vector<int>& token_counts) {
     const double time = layer_microseconds(
         tokens, [&] { require(cudaGraphLaunch(replay, stream), "cudaGraphLaunch"); },
         [&] { require(cudaStreamSynchronize(stream), "cudaStreamSynchronize"); });
-    fmt::print("{:12} {:6} {:8.1f}\n", "cuBLAS bf16", tokens, time);
+    fmt::print("{:16} {:6} {:8.1f}\n", "cuBLAS bf16", tokens, time);
   }
 }
 
@@ -206,13 +211,13 @@ void time_format(ThreadPool& pool, const std::string& format, const std::vector<
   }
   std::vector<std::string> lines(token_counts.size());
   for (const auto& [fused, part] : columns) {
-    Layers layers(pool, kFormats.at(format), std::ranges::max(token_counts), fused, part);
+    Layers layers(pool, format, std::ranges::max(token_counts), fused, part);
     for (size_t index = 0; index < lines.size(); ++index) {
       lines[index] += fmt::format(" {:8.1f}", layers.time(token_counts[index]));
     }
   }
   for (size_t index = 0; index < lines.size(); ++index) {
-    fmt::print("{:12} {:6}{}\n", format, token_counts[index], lines[index]);
+    fmt::print("{:16} {:6}{}\n", format, token_counts[index], lines[index]);
   }
 }
 
@@ -237,7 +242,7 @@ int main(int argc, char** argv) try {
     const std::unique_ptr<Backend> backend = open_cuda_backend({.pool = &pool});
     fmt::print("{}, which reads {:.0f} GB/s\n", backend->name(), backend->measure_read_bandwidth() / 1e9);
   }
-  fmt::print("{:12} {:>6} {:>8} {:>8}{}\n", "", "tokens", "bare", "fused",
+  fmt::print("{:16} {:>6} {:>8} {:>8}{}\n", "", "tokens", "bare", "fused",
              each ? "      qkv        o  gate_up     down" : "");
   for (const std::string& format : formats) time_format(pool, format, token_counts, each);
   if (!no_cublas) time_cublas(token_counts);

@@ -158,7 +158,7 @@ void Engine::run_steps() {
       commit(in_flight);
       speculator_.ask(drafts);
     }
-    Batch batch = scheduler_.schedule();
+    Batch batch = scheduler_.schedule(options_.paces_steps ? &pacer_ : nullptr);
     resume_late_sequences(batch.empty() && in_flight.empty());
     start_first_masks(batch);
     speculator_.draft(batch);
@@ -276,7 +276,10 @@ void Engine::commit(Batch& batch) {
       sample(batch, true);
     }
     speculator_.follow(batch);
-    speculator_.learn(batch);
+    // On a GPU, a step that was sent early starts when the one before it ends.
+    const double seconds = std::exchange(since_commit_, {}).seconds();
+    speculator_.learn(batch, seconds);
+    pacer_.record(batch.step, std::min(seconds, batch.age.seconds()));
   }
   batch = {};
 }

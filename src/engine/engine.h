@@ -26,6 +26,7 @@ struct EngineOptions {
   uint64_t seed = 0;        // for requests that have none
   double step_timeout = 0;  // in seconds; 0 is none. A step that takes longer ends the process
   Speculation speculation;
+  bool paces_steps = false;  // by the clock, so that long prompts do not stall other streams
 };
 
 // Throws what Generator::submit() is to throw.
@@ -83,6 +84,8 @@ class Engine final : public Generator {
   EngineOptions options_;
   int context_;
   Scheduler scheduler_;
+  StepPacer pacer_;
+  Stopwatch since_commit_;
   Speculator speculator_;
   SamplingBuilder builder_;
   MaskWorkers mask_workers_;

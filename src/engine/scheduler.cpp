@@ -11,6 +11,7 @@ constexpr int kAnyLength = std::numeric_limits<int>::max();
 // A prompt that waits for pages is passed only by those so many times shorter.
 constexpr int kPassingRatio = 4;
 constexpr int kMaxFailedAdmissions = 8;  // in a step, as each looks up a whole prefix
+constexpr int kTileRows = 128;           // a GPU's products cost the same for a part of so many rows as for all
 
 int64_t priority_of(const Sequence& sequence) { return sequence.request().priority; }
 
@@ -56,7 +57,7 @@ void Scheduler::retire(Sequence& sequence) {
   line_.erase(std::ranges::find(line_, &sequence, &std::shared_ptr<Sequence>::get));
 }
 
-Batch Scheduler::schedule() {
+Batch Scheduler::schedule(const StepPacer* pacer) {
   budget_ = {limits_.tokens, limits_.output_rows};
   const int64_t earlier_preemptions = totals_.preemptions;
   keep_running();
@@ -65,6 +66,7 @@ Batch Scheduler::schedule() {
   promised_pages_ = 0;
   for (const std::shared_ptr<Sequence>& sequence : line_) promised_pages_ += pages_promised(*sequence);
   grant_drafts();
+  if (pacer != nullptr) pace(*pacer);
 
   // The first in line must fit in the rest.
   const Budget held_back{std::min(budget_.rows / 2, whole_prompts_ ? budget_.rows - limits_.context : budget_.rows),
@@ -107,6 +109,22 @@ void Scheduler::grant_drafts() {
       *left = {left->rows - behind - sequence->drafts, left->outputs - sequence->drafts};
     }
   }
+}
+
+void Scheduler::pace(const StepPacer& pacer) {
+  int decoding = 0;
+  int depth = 0;
+  for (const std::shared_ptr<Sequence>& sequence : line_) {
+    if (rows_left(*sequence) > 0) {
+      depth = std::max({depth, sequence->computed, sequence->cached});
+    } else if (sequence->rows != 0) {
+      ++decoding;
+    }
+  }
+  if (decoding == 0) return;
+  const int rows = pacer.prompt_rows(decoding, depth);
+  const int used = limits_.tokens - budget_.rows;
+  budget_.rows = std::min(budget_.rows, rows < 2 * kTileRows ? rows : rows - (used + rows) % kTileRows);
 }
 
 int Scheduler::serve_in_order() {

@@ -4,7 +4,9 @@
 #include <memory>
 #include <vector>
 
+#include "base/stopwatch.h"
 #include "engine/sequence.h"
+#include "engine/step_pacer.h"
 #include "plan/memory_plan.h"
 
 namespace nibble {
@@ -30,6 +32,7 @@ struct Batch {
   Step step;                    // with a sequence for each chunk. The Speculator fills in the rows of drafts
   std::vector<int32_t> drafts;  // their tokens, or else their numbers on the device
   bool followed = false;        // by a drafter's pass
+  Stopwatch age;
 
   bool empty() const { return chunks.empty(); }
   bool has_drafts() const { return !drafts.empty(); }
@@ -56,7 +59,8 @@ class Scheduler {
   const std::vector<std::shared_ptr<Sequence>>& sequences() const { return line_; }
 
   // Counts the step as computed. One earlier step may still be uncommitted: its sequences are taken to go on.
-  Batch schedule();
+  // While any sequence decodes, a pacer limits the rows of prompts.
+  Batch schedule(const StepPacer* pacer = nullptr);
 
   // Before the next step is scheduled: the chunk's last position will be computed again.
   static void take_back(Sequence& sequence);
@@ -84,6 +88,7 @@ class Scheduler {
     return std::max(limits_.output_rows - limits_.sequences, (limits_.output_rows - sequences) / 2);
   }
   void grant_drafts();
+  void pace(const StepPacer& pacer);
   // Gives the length of the longest sequence that may pass those in line.
   int serve_in_order();
   void serve_shortest(int longest_passing);

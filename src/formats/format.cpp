@@ -42,6 +42,7 @@ QuantMatrix Format::read(const Module& module, FindingList& notes) {
   std::optional<QuantMatrix> quantized = read_quantized(module);
   QuantMatrix matrix = quantized ? std::move(*quantized) : read_dense(module);
   if (const std::optional<Grid> bias = module.take("bias")) matrix.bias = bias->float_list(module.rows());
+  matrix.quantized_input = matrix.codes.bits == 8 && quantizes_input(module);
   add_transforms(module, matrix);
   note_contradiction(module, matrix, declared_bits(module), notes);
   note_doubts(module, matrix, notes);

@@ -37,6 +37,8 @@ class Format {
   virtual std::optional<QuantMatrix> read_quantized(const Module& module) = 0;
   // The bits that the config gives the module's weights: 16 if it leaves them alone, 0 if it does not say.
   virtual int declared_bits(const Module& module) const = 0;
+  // Whether the config has the module's activations quantized too, to the kind of its weights.
+  virtual bool quantizes_input(const Module& /*module*/) const { return false; }
 
   virtual void note_doubts(const Module& /*module*/, const QuantMatrix& /*matrix*/, FindingList& /*notes*/) const {}
 

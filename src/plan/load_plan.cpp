@@ -43,7 +43,7 @@ Config read_model_config(const std::filesystem::path& folder, const Config& over
 uint64_t fingerprint_of(const Config& model, const LoadPlan& plan) {
   const PlanOptions& options = plan.options;
   uint64_t digest = model.digest() + static_cast<uint64_t>(plan.spec->task.kind);
-  for (const bool option : {options.expert_parallel, options.fp8_cache, options.random_weights}) {
+  for (const bool option : {options.expert_parallel, options.fp8_cache, options.random_weights, options.w8a8}) {
     digest = mix_bits(digest + (option ? 1 : 0));
   }
   for (const std::optional<CodeKind> codes : {options.quantize, options.quantize_rest}) {

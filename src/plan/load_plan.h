@@ -24,6 +24,7 @@ struct PlanOptions {
   bool expert_parallel = false;
   bool fp8_cache = false;
   bool random_weights = false;
+  bool w8a8 = true;                       // a device may quantize activations where the checkpoint does
   bool must_be_quantized = false;         // unless it is quantized at load
   std::optional<CodeKind> quantize;       // an unquantized checkpoint's layers
   std::optional<CodeKind> quantize_rest;  // whatever any checkpoint has in 16 bits

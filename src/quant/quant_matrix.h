@@ -62,6 +62,8 @@ struct QuantMatrix {
   Plane bias;           // [outputs, 1]
   Plane input_factors;  // [inputs, 1]
 
+  bool quantized_input = false;  // the checkpoint was made for activations as narrow as its 8-bit codes
+
   bool dense() const { return !scales; }
   bool has_transforms() const { return input_factors || rows.rotation_size != 0 || cols.rotation_size != 0; }
 

@@ -1,6 +1,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "backend/cuda/kernels/gemm/gemm_ring.h"
 #include "backend/cuda/layout.h"
 #include "backend/cuda/loader.h"
 #include "backend/rig.h"
@@ -40,6 +41,24 @@ TEST(CudaLayout, GivesEveryCodeOfAUnitItsOwnBits) {
     }
     EXPECT_EQ(used, std::vector(used.size(), ~0U));
   }
+}
+
+// That is what a block may have on sm_86, sm_89 and sm_120.
+TEST(CudaLayout, LeavesEveryProductTwoStagesIn99KB) {
+  constexpr int kSharedBytes = 99 * 1024;
+  const auto ring_for = [](const Format& format) {
+    const cuda::StageContents contents{2 * cuda::unit_cols(format.codes),
+                                       cuda::unit_layout(MatrixSpec{format, 512, 2048}.encoding(kGpu)).bytes};
+    return cuda::GemmRing(false, contents, cuda::fit_tile_rows(false, contents, 2048, kSharedBytes), kSharedBytes);
+  };
+  for (int codes = 0; codes <= static_cast<int>(CodeKind::f32); ++codes) {
+    for (const Format& format : all_formats(static_cast<CodeKind>(codes))) {
+      // Its weights alone take two thirds.
+      EXPECT_GE(ring_for(format).stages, format.codes == CodeKind::f32 ? 1 : 2) << MatrixSpec{format}.name();
+      EXPECT_LE(ring_for(format).bytes(), kSharedBytes);
+    }
+  }
+  EXPECT_EQ(ring_for(kInt8).weights_at, 64 * 256);
 }
 
 TEST(CudaCosts, KeepWeightsAsSmallAsTheyAreStored) {

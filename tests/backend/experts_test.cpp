@@ -97,7 +97,8 @@ void check_steps(const Target& target, const ExpertsCase& test) {
                 rig.load(test.router.selection_bias), rig.load(test.router.expert_factors), experts, test.activation,
                 output.buffer, test.accumulate, shared_buffer});
 
-  const Rounding rounding = target.rounding();
+  Rounding rounding = target.rounding();
+  rounding.w8a8 = test.distinct[0].up.w8a8 && rig.uses_w8a8(test.batches[0] * router.top_k / router.experts);
   std::map<int32_t, Row> known;
   for (size_t index = 0; index < test.batches.size(); ++index) {
     Step step = rig.random_step(test.batches[index]);
@@ -250,6 +251,17 @@ TEST_P(Ops, ExpertsWithTransforms) {
   smoothed.down.transforms.input_factors = random_floats(64, 3, 0.3F, 1);
   check(target(), "rotations", {.router = {{4, 2}}, .distinct = {rotated, rotated}});
   check(target(), "input factors", {.router = {{4, 2}}, .distinct = {smoothed, expert_of(kNvfp4, 128, 64), smoothed}});
+}
+
+TEST_P(Ops, ExpertsW8A8) {
+  if (!target().gpu()) GTEST_SKIP() << "only a GPU has 8-bit tensor cores";
+  for (const Format& format : {kFp8, kFp8Blocks, Format{CodeKind::int8, ScaleKind::bf16}}) {
+    ExpertSpec expert = expert_of(format, 264, 200, true);
+    expert.gate.w8a8 = expert.up.w8a8 = expert.down.w8a8 = true;
+    check(target(), "many rows", {.router = {{8, 2}}, .distinct = {expert, expert}, .batches = {140, 600}});
+    check(target(), "some absent", {.router = {{8, 2}}, .distinct = {expert}, .present_one_in = 2, .batches = {600}});
+    check(target(), "few rows", {.router = {{8, 2}}, .distinct = {expert, expert}, .batches = {1, 33}});
+  }
 }
 
 void check_real(const Target& target, const ExpertSpec& expert, ExpertsCase test) {

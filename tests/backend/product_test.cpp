@@ -68,13 +68,14 @@ void check_steps(const Target& target, const ProductCase& test, const std::vecto
     rig.add(ProjectOp{input.buffer, norm, matrices, output.buffer, accumulate});
   }
 
-  std::map<bool, Memo> references;
+  std::map<std::pair<bool, bool>, Memo> references;
   for (size_t index = 0; index < batches.size(); ++index) {
-    const Rounding rounding = target.rounding(batches[index]);
+    Rounding rounding = target.rounding(batches[index]);
+    rounding.w8a8 = test.matrices[0].w8a8 && rig.uses_w8a8(batches[index]);
     const auto compute = [&, rounding](const Row& row) {
       return plain_product(test, loaded, normalize(row, plain_norm), rounding);
     };
-    Memo& reference = references.try_emplace(rounding.int16, compute).first->second;
+    Memo& reference = references.try_emplace({rounding.int16, rounding.w8a8}, compute).first->second;
     const Step step = rig.random_step(batches[index]);
     rig->forward(step);
     const Results given = rig.read(input);
@@ -153,6 +154,29 @@ TEST_P(Ops, Ungated) {
     check(target(), {.matrices = {{kFloat32, 1536, 384, false, true}}, .activation = activation, .input_size = 3});
     check(target(), {.matrices = {{kGptq, 75, 264}}, .activation = activation, .input_size = 20});
   }
+}
+
+TEST_P(Ops, ProjectW8A8) {
+  if (!target().gpu()) GTEST_SKIP() << "only a GPU has 8-bit tensor cores";
+  for (const Format& format : {kFp8, kFp8Blocks, Format{CodeKind::int8, ScaleKind::bf16}}) {
+    const auto spec = [&](int64_t rows, int64_t inputs, bool scattered = false, bool bias = false) {
+      return MatrixSpec{format, rows, inputs, scattered, bias, {}, true};
+    };
+    check(target(), {.matrices = {spec(131, 200, false, true), spec(17, 200)}, .norm = true});
+    check(target(), {.matrices = {spec(70, 640, true)}, .output = Output::float32, .input_size = 1e4F});
+    check(target(), {.matrices = {spec(75, 264), spec(75, 264)}, .activation = Activation::silu, .norm = true});
+    check(target(), {.matrices = {spec(4096, 14336)}, .narrow_input = true, .output = Output::accumulated}, {64, 1100});
+    check(target(), {.matrices = {spec(256, 17000)}, .norm = true}, {33, 130});
+  }
+}
+
+// These have a few more tiles than a GPU has multiprocessors, which then share some of them.
+TEST_P(Ops, ProjectUnevenWaves) {
+  if (!target().gpu()) GTEST_SKIP() << "only a GPU works in waves";
+  const std::vector batches = {1100, 520, 1650, 1100};
+  check(target(), {.matrices = {{kGptq, 4000, 1800, false, true}}, .output = Output::accumulated}, batches);
+  check(target(), {.matrices = {{kAwq, 5000, 1300}, {kAwq, 1100, 1300}, {kAwq, 1100, 1300}}, .norm = true}, batches);
+  check(target(), {.matrices = {{kNf4, 3700, 2000}, {kNf4, 3700, 2000}}, .activation = Activation::silu}, batches);
 }
 
 Rotation random_rotation(int size, int64_t before = 0, int64_t after = 0) {

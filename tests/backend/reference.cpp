@@ -61,11 +61,22 @@ double nearest_e4m3(double value) {
   return std::copysign(std::nearbyint(size / step) * step, value);
 }
 
-// A value near the middle of two fp8 numbers may rightly become either.
-Value through_fp8(Value value, double scale, const Rounding& rounding) {
+// A value near the middle of two codes may rightly become either.
+Value through_codes(Value value, double scale, const Rounding& rounding, double (*nearest)(double) = nearest_e4m3) {
   const double doubt = 3 * std::sqrt(rounded(value, rounding.attention).variance);
-  const double gap = nearest_e4m3((value.mean + doubt) / scale) - nearest_e4m3((value.mean - doubt) / scale);
-  return {nearest_e4m3(value.mean / scale) * scale, square(gap * scale / 3)};
+  const double gap = nearest((value.mean + doubt) / scale) - nearest((value.mean - doubt) / scale);
+  return {nearest(value.mean / scale) * scale, square(gap * scale / 3)};
+}
+
+void quantize_row(Row& row, CodeKind codes, const Rounding& rounding) {
+  const Value largest = std::ranges::max(row, {}, [](Value value) { return std::fabs(value.mean); });
+  const double scale = std::fabs(largest.mean) / (codes == CodeKind::fp8 ? 448 : 127);
+  for (Value& value : row) {
+    value.variance += largest.variance * square(value.mean / largest.mean);
+    value = through_codes(
+        value, scale, rounding,
+        codes == CodeKind::fp8 ? nearest_e4m3 : +[](double code) { return std::nearbyint(code); });
+  }
 }
 
 // The softmax of a query over the positions from `first`. Each weight's variance is relative.
@@ -203,13 +214,15 @@ Row PlainMatrix::multiply(const Row& input, const Rounding& rounding) const {
     padded[transforms_.input.before + at] = input[at] * Value{factor};
   }
   padded = rotate_runs(transforms_.input, padded, rounding);
+  if (rounding.w8a8) quantize_row(padded, encoding_.codes, rounding);
 
   double largest = 0;
   for (const Value& value : padded) largest = std::max(largest, std::fabs(value.mean));
   const double int8_variance = rounding.narrow_inputs && !encoding_.dense() ? uniform_variance(largest / 254) : 0;
   const double bf16_error = rounding.narrow_inputs && encoding_.codes == CodeKind::bf16 ? 0x1p-8 : 0;
-  // Of the input and the weight, and of a long float32 sum.
-  const double error = std::hypot(std::numbers::sqrt2 * rounding.operand, bf16_error, 0x1p-24 * std::sqrt(width));
+  // Of the input and the weight, and of a long sum, which FP8 tensor cores keep in 14 bits.
+  const double sum_error = rounding.w8a8 && encoding_.codes == CodeKind::fp8 ? 0x1p-13 : 0x1p-24;
+  const double error = std::hypot(std::numbers::sqrt2 * rounding.operand, bf16_error, sum_error * std::sqrt(width));
   // For each unit of a row's squared length.
   const double int16_variance = rounding.int16 && encoding_.dense() ? uniform_variance(0.5 / 32760) : 0;
   double input_squares = 0;
@@ -277,7 +290,7 @@ std::vector<PlainRouter::Choice> PlainRouter::choose(std::span<const float> logi
 void PlainAttention::remember(std::span<const float> projected, int position, const Rounding& rounding,
                               History& history) const {
   const auto cached = [&](Value value, double scale) {
-    return rounded(fp8 ? through_fp8(value, scale, rounding) : value, rounding.attention);
+    return rounded(fp8 ? through_codes(value, scale, rounding) : value, rounding.attention);
   };
   history.keys.resize(math.kv_heads);
   history.values.resize(math.kv_heads);
@@ -330,7 +343,7 @@ void PlainLatent::remember(std::span<const float> latent, int position, const Ro
   std::ranges::copy(place_head(rope, latent.last(math.rope_dim), std::nullopt, position, rounding),
                     std::back_inserter(key));
   for (Value& value : key) {
-    value = rounded(fp8_scale == 0 ? value : through_fp8(value, fp8_scale, rounding), rounding.attention);
+    value = rounded(fp8_scale == 0 ? value : through_codes(value, fp8_scale, rounding), rounding.attention);
   }
   history.keys.insert(history.keys.end(), key.begin(), key.end());
   history.latents.insert(history.latents.end(), key.begin(), key.begin() + math.rank);

@@ -28,6 +28,7 @@ struct Rounding {
   // The CPU's ways of rounding a product's inputs: to int8 for packed weights, and to bf16 for bf16 ones.
   bool narrow_inputs = false;
   bool int16 = false;  // both sides of a dense product, each row scaled to one length
+  bool w8a8 = false;   // a product's input takes the matrix's 8-bit codes, with a scale for the row
 };
 
 Row exact(std::span<const float> values);

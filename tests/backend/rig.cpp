@@ -9,10 +9,12 @@
 #include <mutex>
 #include <numbers>
 #include <numeric>
+#include <regex>
 
 #include "backend/cpu/kernels.h"
 #include "base/error.h"
 #include "base/numbers.h"
+#include "base/os/system.h"
 #include "quant/random_source.h"
 
 namespace nibble::testing {
@@ -184,7 +186,7 @@ std::vector<LoadedMatrix> Rig::load(std::span<const MatrixSpec> specs, int64_t c
     sources_.push_back(std::make_unique<RandomSource>(encoding, ++seed_, std::move(order)));
     if (spec.bias) biases[index] = random_floats(spec.rows, ++seed_);
     const bool transforms = spec.transforms.changes_input() || spec.transforms.output;
-    loads.push_back({sources_.back().get(), biases[index], transforms ? &spec.transforms : nullptr});
+    loads.push_back({sources_.back().get(), biases[index], transforms ? &spec.transforms : nullptr, spec.w8a8});
   }
   const std::vector<const Matrix*> matrices = backend_->load_matrices(loads);
   std::vector<LoadedMatrix> loaded;
@@ -194,6 +196,13 @@ std::vector<LoadedMatrix> Rig::load(std::span<const MatrixSpec> specs, int64_t c
         {keep(matrices[index], loads[index]), &source, {source, biases[index], specs[index].transforms, checked_rows}});
   }
   return loaded;
+}
+
+bool Rig::uses_w8a8(int rows) const {
+  const std::string name = backend_->name();
+  const bool hopper =
+      std::regex_search(name, std::regex("H(20|100|200|800)")) && environment("NIBBLE_CUDA_AMPERE") != "1";
+  return target_.device == DeviceKind::cuda && target_.precision == Precision::fast && hopper && rows > 32;
 }
 
 MatrixRef Rig::load_table(std::span<const float> values, int64_t width) {

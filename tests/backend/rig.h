@@ -64,6 +64,7 @@ inline constexpr Format kInt8 = {CodeKind::int8, ScaleKind::bf16, 128};
 inline constexpr Format kMxfp4 = {CodeKind::fp4, ScaleKind::e8m0, 32};
 inline constexpr Format kNvfp4 = {CodeKind::fp4, ScaleKind::e4m3, 16};
 inline constexpr Format kFp8 = {CodeKind::fp8, ScaleKind::f32};
+inline constexpr Format kFp8Blocks = {CodeKind::fp8, ScaleKind::f32, 128};
 inline constexpr Format kNf4 = {CodeKind::table4, ScaleKind::f32, 64};
 
 // Every pairing of the kind with scales, groups and zeros.
@@ -76,6 +77,7 @@ struct MatrixSpec {
   bool scattered = false;  // has a column order
   bool bias = false;
   Transforms transforms;
+  bool w8a8 = false;
 
   int input_width() const { return static_cast<int>(inputs - transforms.input.before - transforms.input.after); }
   int output_width() const { return static_cast<int>(rows - transforms.output.before - transforms.output.after); }
@@ -125,6 +127,8 @@ class Rig {
   Rig(const Target& target, int max_tokens, Communicator* comm = nullptr, int threads = 3);
 
   Backend& backend() const { return *backend_; }
+  // Whether it takes up a matrix's leave to quantize its input, with so many rows for that matrix.
+  bool uses_w8a8(int rows) const;
   StepLimits& limits() { return limits_; }
 
   // Random weights. About `checked_rows` of each have a reference.

@@ -44,14 +44,16 @@ class Rig {
     return sequence;
   }
 
-  void step() {
-    for (const Chunk& chunk : scheduler_.schedule().chunks) {
+  Step step(const StepPacer* pacer = nullptr) {
+    const Batch batch = scheduler_.schedule(pacer);
+    for (const Chunk& chunk : batch.chunks) {
       Sequence& sequence = *chunk.sequence;
       if (!chunk.yields_token) continue;
       --sequence.uncommitted;
       sequence.tokens.push_back(0);
       if (sequence.generated() == sequence.request().max_tokens) scheduler_.retire(sequence);
     }
+    return batch.step;
   }
 
   int steps_to_first_token(const Sequence& sequence, int most = 10'000) {
@@ -258,6 +260,62 @@ TEST(Scheduler, AnUrgentRequestTakesTheSlotOrThePagesOfALessUrgentOne) {
     EXPECT_EQ(rig.steps_to_first_token(*rig.add(prompt, 50, 5), 10), 10);
     EXPECT_EQ(rig.stats().preemptions, 1);
   }
+}
+
+// An imagined device's seconds for any step, for each row, and for each key that a row attends to.
+struct Speeds {
+  double step;
+  double row;
+  double key;
+
+  double time(const Step& done) const {
+    double seconds = step;
+    for (const StepSequence& one : done.sequences) {
+      seconds += one.rows * (row + key * (one.first_position + one.rows / 2.0));
+    }
+    return seconds;
+  }
+};
+
+TEST(Scheduler, PacesAPromptBesideStreamsAndOnlyThere) {
+  for (const Speeds speeds :
+       {Speeds{0.003, 22e-6, 1e-9}, {0.009, 1e-4, 2e-9}, {0.005, 13e-6, 4e-9}, {0.05, 2e-3, 1e-7}}) {
+    Rig rig(kLlama, 20 * kGiB);
+    StepPacer pacer;
+    const auto timed_step = [&] {
+      const Step step = rig.step(&pacer);
+      pacer.record(step, speeds.time(step));
+      return speeds.time(step);
+    };
+    const auto lone = rig.add(9000, 1);
+    timed_step();
+    EXPECT_EQ(lone->computed, 8192);
+    timed_step();
+
+    for (int stream = 0; stream < 8; ++stream) rig.add(16, 100'000);
+    timed_step();
+    const double decoding = timed_step();
+    const auto prompt = rig.add(32768, 1);
+    double longest = 0;
+    double total = 0;
+    while (prompt->generated() == 0) {
+      const double seconds = timed_step();
+      longest = std::max(longest, seconds);
+      total += seconds;
+    }
+    EXPECT_LT(longest, 1.5 * std::max(12 * decoding, 0.04)) << speeds.step;
+    EXPECT_LT(total, 1.15 * speeds.time({.sequences = {{.rows = 32768}}})) << speeds.step;
+  }
+}
+
+TEST(Scheduler, KeepsPromptsGoingWhenDecodingAloneIsTooSlow) {
+  Rig rig(kLlama, 20 * kGiB);
+  StepPacer pacer;
+  for (int stream = 0; stream < 200; ++stream) rig.add(16, 100'000);
+  pacer.record(rig.step(&pacer), 1000);
+  const auto prompt = rig.add(3000, 1);
+  for (int step = 0; step < 2; ++step) pacer.record(rig.step(&pacer), 1000);
+  EXPECT_EQ(prompt->generated(), 1);
 }
 
 }  // namespace

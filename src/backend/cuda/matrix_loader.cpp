@@ -73,6 +73,7 @@ std::unique_ptr<GpuMatrix> MatrixLoader::describe(const MatrixLoad& load, std::b
       .global_scale = source.global_scale(),
       .layout = unit_layout(encoding)};
   matrix->has_column_order = !source.column_order().empty();
+  matrix->may_quantize_input = load.may_quantize_input;
   matrix->output_width = matrix->view.rows;
   if (load.transforms == nullptr) return matrix;
 

@@ -125,8 +125,12 @@ UploadedStep StepUploader::upload(const Step& step, bool for_graphs) {
     std::memcpy(staging.bytes.get() + index * sizeof(seen), &seen, sizeof(seen));
     if (index >= own.sequences) continue;
     std::fill_n(words + at.sequence_of_row + sequence.first_row, sequence.rows, index);
-    if (index < view.decoding) view.width = std::max(view.width, sequence.rows);
-    if (index >= view.decoding) view.prompt_rows += sequence.rows;
+    if (index < view.decoding) {
+      view.width = std::max(view.width, sequence.rows);
+    } else {
+      view.prompt_rows += sequence.rows;
+      view.longest_prompt = std::max(view.longest_prompt, seen.end());
+    }
     for (int64_t group = 0; group < limits_.cache_groups; ++group) {
       const PageTable& table = step.tables[sequence.first_table + group];
       words[at.table_starts + group * sequences + index] = table.start - table.first_page;

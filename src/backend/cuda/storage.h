@@ -17,6 +17,7 @@ struct Operand {
   bool has_column_order = false;
   bool changes_input = false;
   bool rotates_output = false;
+  bool may_quantize_input = false;
   int output_width = 0;
 };
 

@@ -42,6 +42,12 @@ std::string describe_pooling(const ModelSpec& spec) {
                      task.activation ? ", normalized" : "");
 }
 
+bool allows_w8a8(const LoadPlan& plan) {
+  return plan.binding && plan.options.w8a8 && std::ranges::any_of(plan.binding->matrices, [](const auto& copies) {
+           return std::ranges::any_of(copies, &QuantMatrix::quantized_input);
+         });
+}
+
 class TextWriter {
  public:
   TextWriter(const CheckReport& report, bool colour) : report_(report), plan_(report.plan), colour_(colour) {}
@@ -94,6 +100,10 @@ class TextWriter {
     if (plan_.binding) {
       text_ += fmt::format("{}  {}, {:.2f} bits per weight\n", painted(kBold, "Weights"),
                            format_bytes(plan_.binding->stored_bytes), bits_per_weight(*plan_.binding));
+    }
+    if (allows_w8a8(plan_)) {
+      text_ += fmt::format("{}   8 bits as declared, for large batches on a Hopper GPU. --no-enable-w8a8 keeps 16\n",
+                           painted(kBold, "Inputs"));
     }
     if (!plan_.options.speculation || !plan_.findings.ok()) return;
     const LoadPlan* drafter = plan_.drafter.get();
@@ -210,6 +220,7 @@ Json document_of(const CheckReport& report) {
       {"weight_bytes", plan.binding ? plan.binding->stored_bytes : 0},
       {"bits_per_weight", plan.binding ? Json(bits_per_weight(*plan.binding)) : Json()},
       {"speculation", plan.options.speculation && plan.findings.ok() ? Json(plan.describe_drafting()) : Json()},
+      {"w8a8", allows_w8a8(plan)},
       {"precision", precision},
       {"set_aside", set_aside},
       {"memory", report.memory ? to_json(*report.memory, report.device) : Json()},

@@ -58,6 +58,8 @@ void add_source_flags(Flags& flags, ModelOptions& model) {
                 require_one_of("--quantize-rest", text, {"fp8", "int8", "int4"});
                 model.plan.quantize_rest = parse_codes(text);
               });
+  flags.enables("--enable-w8a8", "Use 8-bit tensor cores where the checkpoint has 8-bit activations (on)",
+                model.plan.w8a8);
   flags.enables("--language-model-only", "Write no towers or draft layers. Serving always sets towers aside",
                 model.language_model_only);
 }

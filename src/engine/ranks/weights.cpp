@@ -32,6 +32,7 @@ struct Weights::Job {
   std::unique_ptr<MatrixSource> source;
   std::vector<float> bias;
   std::unique_ptr<const Transforms> transforms;
+  bool may_quantize_input = false;
 };
 
 Weights::Weights(const LoadPlan& plan, int rank, Program& program, Backend& backend, ThreadPool& pool)
@@ -97,6 +98,7 @@ void Weights::prepare(Job& job, int column_multiple) const {
   const ProgramMatrix& part = *job.matrix;
   const QuantMatrix matrix =
       cut_matrix(plan_of(part.of_drafter).binding->matrices[id][part.expert], part.rows, part.cols);
+  job.may_quantize_input = plan_.options.w8a8 && matrix.quantized_input;
   Transforms transforms;
   if (plan_.options.random_weights) {
     job.source = std::make_unique<RandomSource>(part.encoding, int64_t{id} * kMaxExperts + part.expert);
@@ -123,7 +125,9 @@ void Weights::load(std::vector<Job>& jobs, Backend& backend, ThreadPool& pool) {
   pool.for_each(std::ssize(jobs), [&](int64_t index, int /*thread*/) { prepare(jobs[index], column_multiple); });
   std::vector<MatrixLoad> loads;
   loads.reserve(jobs.size());
-  for (const Job& job : jobs) loads.push_back({job.source.get(), job.bias, job.transforms.get()});
+  for (const Job& job : jobs) {
+    loads.push_back({job.source.get(), job.bias, job.transforms.get(), job.may_quantize_input});
+  }
   const std::vector<const Matrix*> loaded = backend.load_matrices(loads);
   for (size_t index = 0; index < jobs.size(); ++index) {
     Job& job = jobs[index];

@@ -142,7 +142,7 @@ void Speculator::advance(Sequence& sequence, bool finished) {
   }
 }
 
-void Speculator::learn(const Batch& batch) {
+void Speculator::learn(const Batch& batch, double seconds) {
   if (!speculation_) return;
   for (const std::shared_ptr<Sequence>& sequence : scheduler_.sequences()) sequence->drafting.state_row = kAbsent;
   bool only_decoded = true;
@@ -161,7 +161,6 @@ void Speculator::learn(const Batch& batch) {
       if (!speculation_.looks_up() && draft < chunk.taken) observe(*chunk.sequence, draft < chunk.accepted);
     }
   }
-  const double seconds = std::exchange(since_commit_, {}).seconds();
   const auto sequences = static_cast<int>(batch.chunks.size());
   if (only_decoded) {
     policy_.record(sequences, static_cast<int>(batch.drafts.size()), static_cast<int>(tokens / sequences), seconds);

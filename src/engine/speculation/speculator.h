@@ -1,7 +1,6 @@
 #pragma once
 
 #include "backend/model_runner.h"
-#include "base/stopwatch.h"
 #include "engine/scheduler.h"
 
 namespace nibble {
@@ -29,7 +28,7 @@ class Speculator {
   // After each token that a sequence gains.
   void advance(Sequence& sequence, bool finished);
   // After a batch has been committed.
-  void learn(const Batch& batch);
+  void learn(const Batch& batch, double seconds);
 
  private:
   bool decodes(const Sequence& sequence) const;
@@ -46,7 +45,6 @@ class Speculator {
   Acceptance acceptance_;  // of all sequences, from which each new one starts
   ReplyCorpus corpus_;
   std::optional<PrefixHasher> salt_hasher_;  // if there is a corpus
-  Stopwatch since_commit_;
   DraftStats stats_;
   bool warned_ = false;
 };

@@ -40,6 +40,12 @@ Scheme read_scheme(const Config& rule, const Config& config) {
 
 class Fp8 final : public Format {
  public:
+  explicit Fp8(const QuantSettings& settings) : Fp8(settings.config) {
+    const std::string activations = settings.config["activation_scheme"].lowercase_or("");
+    quantized_input_ = activations == "dynamic" || activations == "static" || settings.method == "fbgemm_fp8";
+  }
+
+ private:
   explicit Fp8(const Config& config) : schemes_{read_scheme(config, config)} {
     for (const Config& name : config.any_of({"ignored_layers", "modules_to_not_convert"}).items()) {
       skipped_.add_glob(name.text());
@@ -54,7 +60,6 @@ class Fp8 final : public Format {
     }
   }
 
- private:
   std::optional<QuantMatrix> read_quantized(const Module& module) override {
     const std::optional<Grid> codes = take_narrow_weight(module);
     if (!codes) return std::nullopt;
@@ -76,6 +81,9 @@ class Fp8 final : public Format {
     return skipped_.matches(module.name()) ? kUnquantizedBits : 8;
   }
 
+  bool quantizes_input(const Module& /*module*/) const override { return quantized_input_; }
+
+  bool quantized_input_ = false;
   std::vector<Scheme> schemes_;  // the general one first
   NameRules rules_;
   NameRules skipped_;
@@ -83,6 +91,6 @@ class Fp8 final : public Format {
 
 }  // namespace
 
-std::unique_ptr<Format> open_fp8(const QuantSettings& settings) { return std::make_unique<Fp8>(settings.config); }
+std::unique_ptr<Format> open_fp8(const QuantSettings& settings) { return std::make_unique<Fp8>(settings); }
 
 }  // namespace nibble

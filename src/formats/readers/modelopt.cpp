@@ -30,9 +30,14 @@ int bits_of(const Config& algorithm) {
                                fmt::join(kEightBitAlgorithms, ", ")));
 }
 
+bool has_fp8_input(const Config& algorithm) {
+  const std::string name = algorithm.lowercase_or("");
+  return name == "fp8" || name == "fp8_per_channel_per_token" || name == "mxfp8";
+}
+
 class ModelOpt final : public Format {
  public:
-  explicit ModelOpt(const Config& config) {
+  explicit ModelOpt(const Config& config) : fp8_input_(has_fp8_input(config["quant_algo"])) {
     refuse_zero_points(config);
     // Only the KV cache is quantized when there is no algorithm.
     if (config["quant_algo"].lowercase_or("mixed_precision") != "mixed_precision") {
@@ -42,6 +47,7 @@ class ModelOpt final : public Format {
     for (const auto& [name, rule] : config["quantized_layers"].members()) {
       refuse_zero_points(rule);
       rules_.add_name(name, bits_of(rule["quant_algo"]));
+      if (has_fp8_input(rule["quant_algo"])) fp8_inputs_.add_name(name, 0);
       hints_.add_group(rule["group_size"]);
     }
     hints_.groups.push_back(16);
@@ -78,6 +84,10 @@ class ModelOpt final : public Format {
 
   int declared_bits(const Module& module) const override { return rules_.find(module.name()).value_or(bits_); }
 
+  bool quantizes_input(const Module& module) const override { return fp8_input_ || fp8_inputs_.matches(module.name()); }
+
+  bool fp8_input_;
+  NameRules fp8_inputs_;  // with mixed precision
   int bits_ = 0;
   ScaleHints hints_;
   NameRules rules_;

@@ -31,6 +31,7 @@ struct Scheme {
   WeightType type{"", Element::bf16, kUnquantizedBits};
   bool grouped = false;
   bool symmetric = false;
+  bool quantized_input = false;
   ScaleHints hints;
 };
 
@@ -69,6 +70,8 @@ Scheme read_scheme(const Config& config) {
   }
   Scheme scheme{.type = *type, .grouped = spec["qscheme"].text_or("") == "per_group"};
   scheme.symmetric = type->element == Element::signed_int && spec["symmetric"].flag_or(false);
+  const std::vector<Config> input = config["input_tensors"].items();
+  scheme.quantized_input = !input.empty() && input.front()["dtype"].lowercase_or("") == name;
   scheme.hints.add_group(spec["group_size"]);
   scheme.hints.set_block(spec["block_size"]);
   return scheme;
@@ -168,6 +171,8 @@ class Quark final : public Format {
   int declared_bits(const Module& module) const override {
     return excluded_.matches(module.name()) ? kUnquantizedBits : scheme_of(module).type.bits;
   }
+
+  bool quantizes_input(const Module& module) const override { return scheme_of(module).quantized_input; }
 
   FieldOrder order_ = FieldOrder::interleaved;
   std::vector<Scheme> schemes_;  // the global one first

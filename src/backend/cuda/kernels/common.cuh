@@ -61,14 +61,19 @@ __device__ __forceinline__ float from_e4m3(uint32_t bits) {
   return __uint_as_float((bits & 0x80) << 24 | (bits & 0x7F) << 20) * 0x1p120F;
 }
 
-// Bytes 1 and 3 as two bf16 values, 2^120 times too small and then not.
+// Bytes 1 and 3 as two bf16 values, 2^120 times too small.
 __device__ __forceinline__ uint32_t raw_odd_e4m3(uint32_t bytes) {
   return mask_and_flip(bytes >> 4, 0x07F007F0, bytes & 0x80008000);
 }
 
-__device__ __forceinline__ uint32_t widen_odd_e4m3(uint32_t bytes) {
+__device__ __forceinline__ uint32_t widen_e4m3_pair(uint32_t bytes, bool upper) {
   constexpr uint32_t kTwoTo120 = 0x7B807B80;
-  return multiply_bf16(raw_odd_e4m3(bytes), kTwoTo120);
+  return multiply_bf16(extend_signs(bytes, upper) << 4 & 0x87F087F0, kTwoTo120);
+}
+
+__device__ __forceinline__ uint4 widen_e4m3(uint2 bytes) {
+  return {widen_e4m3_pair(bytes.x, false), widen_e4m3_pair(bytes.x, true), widen_e4m3_pair(bytes.y, false),
+          widen_e4m3_pair(bytes.y, true)};
 }
 
 __device__ __forceinline__ float load(const Rows& rows, int row, int col) {
@@ -127,6 +132,11 @@ __device__ __forceinline__ float quad_sum(float value) {
   return value + __shfl_xor_sync(kAllLanes, value, 2);
 }
 
+__device__ __forceinline__ float quad_max(float value) {
+  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
 __device__ __forceinline__ float warp_max(float value) {
 #pragma unroll
   for (int distance = kWarpLanes / 2; distance > 0; distance /= 2) {
@@ -142,6 +152,15 @@ __device__ __forceinline__ float block_sum(float value) {
   if (lane_index() == 0) warp_sums[warp_index()] = value;
   __syncthreads();
   return warp_sum(lane_index() < block_warps() ? warp_sums[lane_index()] : 0);
+}
+
+// Likewise, of values that are not negative.
+__device__ __forceinline__ float block_max(float value) {
+  __shared__ float warp_maxima[kWarpLanes];
+  value = warp_max(value);
+  if (lane_index() == 0) warp_maxima[warp_index()] = value;
+  __syncthreads();
+  return warp_max(lane_index() < block_warps() ? warp_maxima[lane_index()] : 0);
 }
 
 // What a norm multiplies by, besides its weight.

@@ -79,6 +79,17 @@ __device__ __forceinline__ void prefetch_tensor_map([[maybe_unused]] const void*
 #endif
 }
 
+// Named barriers, for some of a block's warps. Number 0 is that of __syncthreads().
+
+__device__ __forceinline__ void meet_at(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Counts as having come, but does not wait.
+__device__ __forceinline__ void pass_by(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 // Barriers in shared memory, each 8 bytes. One completes a phase when it has had all its arrivals.
 
 __device__ __forceinline__ void init_barrier(uint32_t barrier, int arrivals) {
@@ -159,14 +170,18 @@ __device__ __forceinline__ bool is_elected_lane() {
   return elected != 0;
 }
 
-// Copies the box of a two-dimensional tensor map that starts at `col` and `row`.
+// Copies the panel of a TensorMap that starts there.
 __device__ __forceinline__ void copy_box([[maybe_unused]] uint32_t to, [[maybe_unused]] const void* map,
-                                         [[maybe_unused]] int col, [[maybe_unused]] int row,
+                                         [[maybe_unused]] int col, [[maybe_unused]] int row, [[maybe_unused]] int page,
                                          [[maybe_unused]] uint32_t barrier) {
   NIBBLE_HOPPER_ASM(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
-          to),
-      "l"(map), "r"(col), "r"(row), "r"(barrier) : "memory");
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
+          "r"(to),
+      "l"(map), "r"(col), "r"(row), "r"(page), "r"(barrier) : "memory");
+}
+
+__device__ __forceinline__ void prefetch_bulk([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
+  NIBBLE_HOPPER_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
 // Lets the copy engine and wgmma see what ordinary instructions have written to shared memory.
@@ -180,6 +195,18 @@ __device__ __forceinline__ int count_in_order(const uint32_t* counter, int highe
   int before = 0;
   asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(highest) : "memory");
   return before;
+}
+
+// A flag that publishes the writes before it.
+
+__device__ __forceinline__ void raise_flag(const uint32_t* flag) {
+  asm volatile("st.release.gpu.global.u32 [%0], 1;" ::"l"(flag) : "memory");
+}
+
+__device__ __forceinline__ bool is_raised(const uint32_t* flag) {
+  uint32_t value = 0;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  return value != 0;
 }
 
 // Writes to global memory, which the compiler would put behind a branch together with the work that leads to them.
@@ -261,6 +288,13 @@ __device__ __forceinline__ uint32_t mask_and_flip(uint32_t bits, uint32_t mask, 
   return result;
 }
 
+// Two of the bytes, each widened to 16 bits with its sign.
+__device__ __forceinline__ uint32_t extend_signs(uint32_t bytes, bool upper) {
+  uint32_t pair;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(bytes), "r"(upper ? 0xB3A2 : 0x9180));
+  return pair;
+}
+
 __device__ __forceinline__ float fast_exp2(float exponent) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
@@ -274,6 +308,10 @@ __device__ __forceinline__ float from_f16(uint32_t bits) {
 // Rounds to the nearest, and saturates.
 __device__ __forceinline__ uint8_t to_e4m3(float value) {
   return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E4M3);
+}
+
+__device__ __forceinline__ uint16_t to_e4m3(float low, float high) {
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
 }
 
 }  // namespace nibble::cuda

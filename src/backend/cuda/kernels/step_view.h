@@ -32,7 +32,8 @@ struct StepView {
   int width = 1;  // none that decodes has more rows
   int prompts = 0;
   int prompt_rows = 0;
-  int least_splits = 1;  // of a decoding sequence's keys; more if one is much longer than the rest
+  int longest_prompt = 0;  // up to its last row in this step
+  int least_splits = 1;    // of a decoding sequence's keys; more if one is much longer than the rest
 
   // A cache group's is indexed by position / kPageTokens.
   constexpr const int32_t* table(int group, int sequence) const {

@@ -1,6 +1,7 @@
 #include "backend/cuda/ops/matmul.h"
 
 #include <array>
+#include <utility>
 
 #include "backend/cuda/kernels/gemm/resident.h"
 #include "backend/cuda/kernels/rows.h"
@@ -14,7 +15,8 @@ bool has_transforms(const Operand& operand) { return operand.changes_input || op
 
 bool can_share_launch(const Operand& first, const Operand& second) {
   return !has_transforms(first) && !has_transforms(second) && first.view.layout == second.view.layout &&
-         first.view.cols == second.view.cols && first.view.column_order == second.view.column_order;
+         first.view.cols == second.view.cols && first.view.column_order == second.view.column_order &&
+         first.may_quantize_input == second.may_quantize_input;
 }
 
 bool can_pair(const Operand& gate, const Operand& up) {
@@ -26,7 +28,8 @@ Matmul::Matmul(Gpu& gpu, Precision precision, const ScratchSizes& sizes)
       precision_(precision),
       staged_(gpu, sizes.staged),
       rotation_(gpu, sizes.rotation),
-      partial_sums_{reinterpret_cast<float*>(gpu.allocate(sizes.partial_sums)), sizes.partial_sums / 4} {}
+      partial_sums_{reinterpret_cast<float*>(gpu.allocate(sizes.partial_sums)), sizes.partial_sums / 4,
+                    reinterpret_cast<uint32_t*>(gpu.allocate_zeros(PartialSums::kCounters * sizeof(uint32_t)))} {}
 
 Rows Matmul::activations(ScratchArea& area, int rows, int width) const {
   Rows result{.stride = row_stride(width), .float32 = precision_ == Precision::float32};
@@ -91,7 +94,9 @@ void Matmul::multiply(Product product, const Operand& operand) {
   const bool plain = precision_ == Precision::float32;
   const bool gemv = !plain && (routed ? product.matrices.routing.tiles == nullptr : gemv_fits(gpu_.limits(), product));
   const bool readable = !operand.has_column_order && !input.norm.enabled && input.rows.float32 == plain;
-  if (operand.changes_input || !(gemv || readable)) product.input = stage(product, operand);
+  const bool quantized = !plain && !gemv && operand.may_quantize_input && !operand.changes_input &&
+                         gains_from_quantized_input(gpu_.limits(), product);
+  if (quantized || operand.changes_input || !(gemv || readable)) product.input = stage(product, operand, quantized);
 
   if (plain) {
     multiply_plain(gpu_.launcher(), product);
@@ -110,13 +115,28 @@ void Matmul::launch_gemv(const Product& product) {
   const bool alongside = !routed && last_gemv_.launches == launcher.launches() &&
                          last_gemv_.input == product.input.rows.data && last_gemv_.output != product.output.rows.data;
   const bool resident = multiply_resident(launcher, product, alongside);
-  if (!resident) multiply_gemv(launcher, product, {.routing = routing_settled_, .input = alongside});
+  if (!resident) {
+    multiply_gemv(launcher, product, {.routing = routing_settled_, .input = alongside}, follow(product.matrices));
+  }
   routing_settled_ |= routed;
   if (alongside || (resident && !product.matrices.paired)) return;  // it settles nothing for the next
   last_gemv_ = {launcher.launches(), product.input.rows.data, product.output.rows.data};
 }
 
-ProductInput Matmul::stage(Product product, const Operand& operand) {
+// Steps repeat their products, so the weights that came next the last time are the ones to fetch ahead.
+std::span<const std::byte> Matmul::follow(const Matrices& matrices) {
+  if (matrices.routed()) return {};
+  const MatrixView& first = matrices.views[0];
+  const std::byte* end = first.units;
+  for (const MatrixView& view : std::span(matrices.views).first(matrices.count)) {
+    // Between neighbours lie only their row scales.
+    if (view.units >= end && view.units - end < (1 << 20)) end = view.unit(view.tiles(), 0);
+  }
+  next_weights_[std::exchange(last_weights_, first.units)] = {first.units, end};
+  return next_weights_[first.units];
+}
+
+ProductInput Matmul::stage(Product product, const Operand& operand, bool quantized) {
   int repeats = 1;
   // Experts that all take a token as it is can share one copy of it.
   if (product.matrices.routed() && !operand.has_column_order && !operand.changes_input) {
@@ -124,7 +144,13 @@ ProductInput Matmul::stage(Product product, const Operand& operand) {
     product.rows /= repeats;
     product.matrices.by_expert = {};
   }
-  const Rows staged = activations(staged_, product.rows, operand.view.cols);
+  Rows staged = activations(staged_, product.rows, operand.view.cols);
+  if (quantized) {
+    staged.stride /= 2;
+    auto* scales = reinterpret_cast<float*>(staged.at(product.rows, 0));
+    quantize_input(gpu_.launcher(), product, staged, scales);
+    return {.rows = staged, .repeats = repeats, .staged = true, .scales = scales};
+  }
   const Rows work = operand.changes_input ? rotation_rows(product.rows, operand.view.inputs) : Rows{};
   stage_input(gpu_.launcher(), product, staged, work);
   return {.rows = staged, .repeats = repeats, .staged = true};

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <unordered_map>
 
 #include "backend/cuda/costs.h"
 #include "backend/cuda/gpu.h"
@@ -47,7 +48,8 @@ class Matmul {
   void launch(const Task& task, std::span<const Operand* const> operands, int first_col, bool paired);
   void multiply(Product product, const Operand& operand);
   void launch_gemv(const Product& product);
-  ProductInput stage(Product product, const Operand& operand);
+  std::span<const std::byte> follow(const Matrices& matrices);
+  ProductInput stage(Product product, const Operand& operand, bool quantized);
   Rows rotation_rows(int rows, int width);
 
   Gpu& gpu_;
@@ -57,6 +59,8 @@ class Matmul {
   PartialSums partial_sums_;
   bool routing_settled_ = false;
   LastGemv last_gemv_;
+  const std::byte* last_weights_ = nullptr;
+  std::unordered_map<const std::byte*, std::span<const std::byte>> next_weights_;
 };
 
 }  // namespace nibble::cuda

@@ -12,8 +12,7 @@ Mixers::Mixers(Gpu& gpu, Precision precision, const Program& program, const Stor
       plain_(precision == Precision::float32),
       storage_(storage),
       matmul_(matmul),
-      scratch_(gpu, sizes.mixer),
-      counters_(reinterpret_cast<uint32_t*>(gpu.allocate_zeros(kAttentionCounters * sizeof(uint32_t)))) {
+      scratch_(gpu, sizes.mixer) {
   for (const LatentAttentionOp* latent : program.all<LatentAttentionOp>()) {
     std::vector<MatrixView> views;
     for (const std::vector<MatrixRef>* matrices : {&latent->key_ups, &latent->value_ups}) {
@@ -42,9 +41,11 @@ void Mixers::run(const AttentionOp& op, const StepView& step) {
   if (op.math.q_heads == 0) return;
   if (plain_) return attend_plain(launcher, attention);
   if (step.decoding != 0) {
-    (step.width > 1 ? attend_verify : attend_decode)(launcher, attention, matmul_.partial_sums(), counters_);
+    (step.width > 1 ? attend_verify : attend_decode)(launcher, attention, matmul_.partial_sums());
   }
-  if (step.prompts != 0) attend_prefill(launcher, attention);
+  if (step.prompts != 0 && !attend_prefill_wgmma(launcher, attention, matmul_.partial_sums().counters)) {
+    attend_prefill(launcher, attention);
+  }
 }
 
 void Mixers::run(const LatentAttentionOp& op, const StepView& step) {

@@ -22,7 +22,6 @@ class Mixers {
   const Storage& storage_;
   const Matmul& matmul_;
   ScratchArea scratch_;
-  uint32_t* counters_;
   std::map<const LatentAttentionOp*, const MatrixView*> head_matrices_;  // the key_ups, then the value_ups
 };
 

@@ -11,6 +11,7 @@ namespace {
 void include(Operand& all, const Operand& one) {
   MatrixView& bound = all.view;
   all.mixed_layouts |= bound.rows != 0 && bound.layout != one.view.layout;
+  all.may_quantize_input = one.may_quantize_input && (bound.rows == 0 || all.may_quantize_input);
   if (one.view.layout.bytes > bound.layout.bytes) bound.layout = one.view.layout;
   bound.rows = std::max(bound.rows, one.view.rows);
   bound.inputs = std::max(bound.inputs, one.view.inputs);
@@ -62,16 +63,16 @@ Moe::Moe(Gpu& gpu, Precision precision, Matmul& matmul, const ScratchSizes& size
 // 0 if so few rows would share an expert that they are better taken one by one.
 int Moe::choose_tile_rows(const ExpertSet& set, const RouterMath& router, int tokens) const {
   if (precision_ == Precision::float32) return 0;
+  const int rows = tokens * router.top_k;
+  // Routing is uneven, and a second tile costs more than spare rows in the first.
+  int tile_rows = std::min(tokens, divide_up(3 * rows, 2 * router.experts));
   bool narrow = true;
-  bool wgmma = true;
   for (const Operand* operand : {&set.gate, &set.up, &set.down}) {
     narrow &= operand->view.cols <= kMaxRoutedGemvCols;
-    wgmma &= uses_wgmma(gpu_.limits(), {.views = {operand->view}, .mixed_layouts = operand->mixed_layouts});
+    tile_rows =
+        gemm_tile_rows(gpu_.limits(), {.views = {operand->view}, .mixed_layouts = operand->mixed_layouts}, tile_rows);
   }
-  const int rows = tokens * router.top_k;
-  if (narrow && (tokens <= 2 || 4 * rows <= router.experts)) return 0;
-  // Routing is uneven, and a second tile costs more than spare rows in the first.
-  return gemm_tile_rows(wgmma, std::min(tokens, divide_up(3 * rows, 2 * router.experts)));
+  return narrow && (tokens <= 2 || 4 * rows <= router.experts) ? 0 : tile_rows;
 }
 
 void Moe::run(const MoeOp& op, const ExpertSet& set, const Storage& storage, const UploadedStep& step) {

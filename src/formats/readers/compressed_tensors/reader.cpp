@@ -24,6 +24,7 @@ struct GroupScheme {
   bool floats = false;
   bool asymmetric = false;
   bool reorders_groups = false;
+  bool quantized_input = false;
   ScaleHints hints;
 };
 
@@ -42,6 +43,8 @@ GroupScheme read_group(const Config& group) {
                      .asymmetric = !weights["symmetric"].flag_or(true)};
   const std::string order = weights["actorder"].json();
   scheme.reorders_groups = order == "true" || order == "\"group\"" || order == "\"dynamic\"";
+  const Config input = group["input_activations"];
+  scheme.quantized_input = input && input["num_bits"].number_or(8) <= 8 && input["type"].lowercase_or("int") == type;
   scheme.hints.add_group(weights["group_size"]);
   scheme.hints.set_block(weights["block_structure"]);
   return scheme;
@@ -56,6 +59,7 @@ GroupScheme common_ground(std::vector<GroupScheme> schemes) {
     common.floats = common.floats && scheme.floats;
     common.asymmetric = common.asymmetric && scheme.asymmetric;
     common.reorders_groups = common.reorders_groups && scheme.reorders_groups;
+    common.quantized_input = common.quantized_input && scheme.quantized_input;
     common.hints.groups.insert(common.hints.groups.end(), scheme.hints.groups.begin(), scheme.hints.groups.end());
   }
   return common;
@@ -177,6 +181,8 @@ class CompressedTensors final : public Format {
     if (!compressed_) return 0;
     return ignored_.find(module.name(), module.kind()) ? kUnquantizedBits : scheme_of(module).bits;
   }
+
+  bool quantizes_input(const Module& module) const override { return scheme_of(module).quantized_input; }
 
   std::vector<GroupScheme> schemes_;
   GroupScheme unmatched_;

@@ -37,9 +37,6 @@ struct Attention {
   Rows output;
 };
 
-// How many zeroed counters attend_decode() and attend_verify() need. They leave them zero.
-inline constexpr int kAttentionCounters = 8192;
-
 // Normalizes and rotates, and writes the queries and the cache, for the prompts' rows or for all.
 void prepare_heads(Launcher& launcher, const Attention& attention, bool decoding_too);
 
@@ -48,11 +45,13 @@ void attend_plain(Launcher& launcher, const Attention& attention);
 
 // For the prompts' rows, once they are prepared.
 void attend_prefill(Launcher& launcher, const Attention& attention);
+// The same on Hopper. False if it does not suit the GPU or the heads.
+bool attend_prefill_wgmma(Launcher& launcher, const Attention& attention, uint32_t* counter);
 
 // For decoding sequences that have drafts, once they are prepared.
-void attend_verify(Launcher& launcher, const Attention& attention, const PartialSums& partial_sums, uint32_t* counters);
+void attend_verify(Launcher& launcher, const Attention& attention, const PartialSums& partial_sums);
 
 // For those of one row, which it prepares itself.
-void attend_decode(Launcher& launcher, const Attention& attention, const PartialSums& partial_sums, uint32_t* counters);
+void attend_decode(Launcher& launcher, const Attention& attention, const PartialSums& partial_sums);
 
 }  // namespace nibble::cuda

@@ -135,10 +135,9 @@ __global__ void __launch_bounds__(kMaxSplitWarps* kWarpLanes, Tiling::kDims <= 1
 
 }  // namespace
 
-void attend_decode(Launcher& launcher, const Attention& attention, const PartialSums& partial_sums,
-                   uint32_t* counters) {
+void attend_decode(Launcher& launcher, const Attention& attention, const PartialSums& partial_sums) {
   with_head_tiling(attention.math.head_dim, [&]<class Tiling>(Tiling) {
-    launch_split_kv<Tiling>(launcher, decode_kernel<Tiling>, attention, partial_sums, counters);
+    launch_split_kv<Tiling>(launcher, decode_kernel<Tiling>, attention, partial_sums);
   });
 }
 

@@ -11,17 +11,17 @@ enum class HeadKind : uint8_t { key, value, query };
 // Where one kv head of one sequence lies in the cache, counted in elements.
 struct HeadPages {
   const int32_t* table;  // indexed by position / kPageTokens
-  int offset;            // within a page
+  int first_row;         // within a page
 
   __device__ __forceinline__ HeadPages(const Attention& attention, int sequence, int kv_head) {
     const int part = kv_head < attention.cache.part_heads ? 0 : kv_head / attention.cache.part_heads;
     table = attention.step.table(attention.cache.group + part, sequence);
-    offset = (kv_head - part * attention.cache.part_heads) * 2 * kPageTokens * head_stride(attention.math.head_dim);
+    first_row = (kv_head - part * attention.cache.part_heads) * 2 * kPageTokens;
   }
 
   __device__ __forceinline__ int64_t slot_index(const Attention& attention, int page, HeadKind kind, int slot) const {
-    const int row = (kind == HeadKind::value ? kPageTokens : 0) + slot;
-    return int64_t{page} * attention.cache.page_stride + (offset + row * head_stride(attention.math.head_dim));
+    const int row = first_row + (kind == HeadKind::value ? kPageTokens : 0) + slot;
+    return int64_t{page} * attention.cache.page_stride + row * head_stride(attention.math.head_dim);
   }
 };
 

@@ -94,8 +94,7 @@ struct Scorer {
         scores[i / 2][at] = key(i) <= last[half] ? (sums[0][i / 2][at] + sums[1][i / 2][at]) * factor : -kInfinity;
         highest = fmaxf(highest, scores[i / 2][at]);
       }
-      highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 1));
-      highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 2));
+      highest = quad_max(highest);
       if (lane_index() % 4 == 0) S::share(part, query(half)) = highest;
     }
   }

@@ -1,6 +1,7 @@
 #include "backend/cuda/kernels/attention/query_tile.cuh"
 
-// FlashAttention for prefill. A block takes 16 queries for each warp, and its warps share two stages of pages.
+// FlashAttention for prefill, on any GPU from Ampere on. A block takes 16 queries for each warp, and its warps share
+// two stages of pages.
 namespace nibble::cuda {
 namespace {
 
@@ -67,8 +68,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpLanes) prefill_kernel(const __
   if (tile.first >= tile.end) return;
 
   const Mask& mask = attention.math.mask;
-  const PositionRange range{mask.first_visible(tile.position(tile.first)),
-                            mask.last_visible(tile.position(tile.end - 1), tile.view.end())};
+  const PositionRange range = tile.keys(mask);
   const PageLoader<Tiling> loader{attention, {attention, tile.sequence, tile.kv_head}, part};
   std::byte* queries = dynamic_shared() + 2 * kStageBytes;
   const auto load_stage = [&](int stage, int first_page) {
@@ -87,12 +87,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpLanes) prefill_kernel(const __
   load_queries<Tiling::kDims, kWarpQueries>(attention, tile, warp_index() * kWarpQueries, queries);
   load_stage(0, range.first / kPageTokens);
 
-  PositionRange visible[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int position = tile.position(tile.first + warp_index() * kWarpQueries + lane_index() / 4 + 8 * half);
-    visible[half] = {mask.first_visible(position), mask.last_visible(position, tile.view.end())};
-  }
+  const int query = tile.first + warp_index() * kWarpQueries + lane_index() / 4;
+  const PositionRange visible[] = {tile.seen_by(query, mask), tile.seen_by(query + 8, mask)};
   WarpAttention<Tiling> state;
   int stage = 0;
   for (int page = range.first / kPageTokens; page <= range.last / kPageTokens; page += kPages, stage ^= 1) {

@@ -17,6 +17,15 @@ struct QueryTile {
   __device__ __forceinline__ int row(int query) const { return view.first_row + query / ratio; }
   __device__ __forceinline__ int head(int query) const { return kv_head * ratio + query % ratio; }
   __device__ __forceinline__ int position(int query) const { return view.first_position + min(query, end - 1) / ratio; }
+
+  __device__ __forceinline__ PositionRange seen_by(int query, const Mask& mask) const {
+    return {mask.first_visible(position(query)), mask.last_visible(position(query), view.end())};
+  }
+
+  // Those that any of its queries sees.
+  __device__ __forceinline__ PositionRange keys(const Mask& mask) const {
+    return {seen_by(first, mask).first, seen_by(end - 1, mask).last};
+  }
 };
 
 // Those of all the prompts, each with room for a last, partial one.
@@ -39,7 +48,8 @@ __device__ __forceinline__ QueryTile find_prompt_tile(const Attention& attention
 }
 
 // A warp starts copying kCount queries, from the tile's `first`, to those rows of shared memory. The rest is zeros.
-template <int kDims, int kCount>
+// With kPanelBytes, the rows are cut into panels that lie so far apart.
+template <int kDims, int kCount, int kPanelBytes = 0>
 __device__ __forceinline__ void load_queries(const Attention& attention, const QueryTile& tile, int first,
                                              std::byte* rows) {
   constexpr int kChunks = kDims / 8;
@@ -52,8 +62,9 @@ __device__ __forceinline__ void load_queries(const Attention& attention, const Q
     for (int line = 0; line < kChunks; line += 8) {
       const int chunk = line + lane_index() % 8;
       const bool present = tile.first + row < tile.end && 8 * chunk < stride;
-      copy_chunk(shared_address(rows) + chunk_offset<kDims>(row, chunk), from + (present ? chunk * kChunkBytes : 0),
-                 present ? kChunkBytes : 0);
+      const int offset = kPanelBytes == 0 ? chunk_offset<kDims>(row, chunk)
+                                          : line / 8 * kPanelBytes + chunk_offset<64>(row, chunk % 8);
+      copy_chunk(shared_address(rows) + offset, from + (present ? chunk * kChunkBytes : 0), present ? kChunkBytes : 0);
     }
   }
 }

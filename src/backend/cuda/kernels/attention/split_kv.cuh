@@ -133,13 +133,13 @@ __device__ __forceinline__ void merge_and_write(const SplitArgs& args, const Key
 
 template <class Tiling>
 void launch_split_kv(Launcher& launcher, void (*kernel)(SplitArgs), const Attention& attention,
-                     const PartialSums& partial_sums, uint32_t* counters) {
+                     const PartialSums& partial_sums) {
   constexpr int kMaxSplits = 64;
   using Shared = SharedLayout<Tiling>;
   const GpuLimits& limits = launcher.limits();
   const int queries = attention.math.q_heads / attention.math.kv_heads * attention.step.width;
   const SplitArgs args{attention, divide_up(queries, kWarpQueries), std::min(queries, int{kWarpQueries}),
-                       partial_sums.data, counters};
+                       partial_sums.data, partial_sums.counters};
   const int columns = attention.math.kv_heads * args.query_tiles * Tiling::kParts;
   const int tiles = columns * attention.step.decoding;
   const int budget = limits.hopper && Tiling::kDims <= 256 ? limits.half_shared_bytes() : limits.block_shared_bytes;
@@ -148,7 +148,7 @@ void launch_split_kv(Launcher& launcher, void (*kernel)(SplitArgs), const Attent
   const int warps = std::min((budget - Shared::kWarpsAt) / Shared::kWarpBytes, wanted_warps);
 
   const int64_t split_floats = int64_t{tiles} * args.tile_queries * (Tiling::kValueDims + 4);
-  const int room = tiles > kAttentionCounters
+  const int room = tiles > PartialSums::kCounters
                        ? 1
                        : static_cast<int>(std::clamp<int64_t>(partial_sums.capacity / split_floats, 1, kMaxSplits));
   const int splits = std::min(std::max(2 * limits.multiprocessors / tiles, attention.step.least_splits), room);

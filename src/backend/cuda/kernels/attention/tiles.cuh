@@ -77,14 +77,25 @@ struct PageLoader {
     } else {
       const std::byte* from = attention.cache.data + first_element;
       each_chunk([&](std::byte* chunk, int element, bool present) {
-        const uint2 codes = present ? __ldcg(&as<uint2>(from + element)) : uint2{};
-        as<uint4>(chunk) = {
-            widen_odd_e4m3(__byte_perm(codes.x, 0, 0x1404)), widen_odd_e4m3(__byte_perm(codes.x, 0, 0x3424)),
-            widen_odd_e4m3(__byte_perm(codes.y, 0, 0x1404)), widen_odd_e4m3(__byte_perm(codes.y, 0, 0x3424))};
+        as<uint4>(chunk) = widen_e4m3(present ? __ldcg(&as<uint2>(from + element)) : uint2{});
       });
     }
   }
 };
+
+// Gives what the scores are still to be multiplied by.
+template <int kGroups>
+__device__ __forceinline__ float cap_scores(float (&scores)[kGroups][4], const Attention& attention) {
+  const float cap = score_cap(attention);
+  if (cap == 0) return score_factor(attention);
+  const float slope = 2 * kLog2E * score_factor(attention) / cap;
+#pragma unroll
+  for (int i = 0; i < 4 * kGroups; ++i) {
+    float& score = scores[i / 4][i % 4];
+    score = 1 - __fdividef(2, 1 + fast_exp2(slope * score));  // tanh
+  }
+  return cap;
+}
 
 // The running softmax. Lane 4g + t has queries g and g + 8, and of their sums the dimensions 8i + 2t and the next.
 template <class Tiling>
@@ -99,16 +110,7 @@ struct WarpAttention {
                                          const Attention& attention) {
     float scores[2 * kPages][4] = {};
     score<kPages>(scores, queries, pages);
-    float factor = score_factor(attention);
-    if (const float cap = score_cap(attention); cap != 0) {
-      const float slope = 2 * kLog2E * factor / cap;
-#pragma unroll
-      for (int i = 0; i < 8 * kPages; ++i) {
-        float& score = scores[i / 4][i % 4];
-        score = 1 - __fdividef(2, 1 + fast_exp2(slope * score));  // tanh
-      }
-      factor = cap;
-    }
+    const float factor = cap_scores(scores, attention);
 #pragma unroll
     for (int query = 0; query < 2; ++query) weigh<kPages>(scores, query, visible[query], factor);
     add_values<kPages>(scores, pages);
@@ -151,8 +153,7 @@ struct WarpAttention {
     float highest = most[query];
 #pragma unroll
     for (int i = 0; i < 4 * kPages; ++i) highest = fmaxf(highest, score_of(i));
-    highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 1));
-    highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 2));
+    highest = quad_max(highest);
     const float decay = fast_exp2(most[query] - highest);
     most[query] = highest;
     total[query] *= decay;

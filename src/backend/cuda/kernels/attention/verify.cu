@@ -18,10 +18,7 @@ __global__ void __launch_bounds__(kMaxSplitWarps* kWarpLanes, Tiling::kDims <= 1
   const BlockPlace<Tiling> place(args);
   const int first = place.tile * kWarpQueries;
   const QueryTile tile{sequence, view, ratio, place.kv_head, first, min(first + kWarpQueries, view.rows * ratio)};
-  const auto seen_by = [&](int query) {
-    return PositionRange{mask.first_visible(tile.position(query)), mask.last_visible(tile.position(query), view.end())};
-  };
-  const PositionRange keys{seen_by(first).first, seen_by(tile.end - 1).last};
+  const PositionRange keys = tile.keys(mask);
   const KeySplit split(place.part, keys);
   if (first >= tile.end || split.first_page >= split.end_page) {
     // Another block does the waiting that keeps later kernels in order, and this one makes room for them.
@@ -47,8 +44,8 @@ __global__ void __launch_bounds__(kMaxSplitWarps* kWarpLanes, Tiling::kDims <= 1
   }
   __syncthreads();
 
-  const PositionRange low = seen_by(first + lane_index() / 4);
-  const PositionRange high = seen_by(first + lane_index() / 4 + 8);
+  const PositionRange low = tile.seen_by(first + lane_index() / 4, mask);
+  const PositionRange high = tile.seen_by(first + lane_index() / 4 + 8, mask);
   WarpAttention<Tiling> state;
   for (int page = first_page; page < split.end_page; page += block_warps()) {
     await_copies<0>();
@@ -69,10 +66,9 @@ __global__ void __launch_bounds__(kMaxSplitWarps* kWarpLanes, Tiling::kDims <= 1
 
 }  // namespace
 
-void attend_verify(Launcher& launcher, const Attention& attention, const PartialSums& partial_sums,
-                   uint32_t* counters) {
+void attend_verify(Launcher& launcher, const Attention& attention, const PartialSums& partial_sums) {
   with_head_tiling(attention.math.head_dim, [&]<class Tiling>(Tiling) {
-    launch_split_kv<Tiling>(launcher, verify_kernel<Tiling>, attention, partial_sums, counters);
+    launch_split_kv<Tiling>(launcher, verify_kernel<Tiling>, attention, partial_sums);
   });
 }
 

@@ -133,7 +133,7 @@ class UnitReader {
     } else {
       const uint32_t bytes = as<uint16_t>(unit_ + F::kCodeBytes + group * kTileRows + lane_index() / 4 * 2);
       if constexpr (F::kScales == ScaleKind::e8m0) return __byte_perm(bytes, 0, 0x4140) << 7;
-      return widen_odd_e4m3(__byte_perm(bytes, 0, 0x1404));
+      return widen_e4m3_pair(bytes, false);
     }
   }
 

@@ -1,13 +1,9 @@
 #include "backend/cuda/kernels/gemm/gemm.h"
 
-#include <cuda.h>
-#include <dlfcn.h>
-
 #include <algorithm>
-#include <bit>
+#include <cstdlib>
 
 #include "backend/cuda/kernels/gemm/formats.h"
-#include "base/error.h"
 
 namespace nibble::cuda {
 namespace {
@@ -23,40 +19,16 @@ int count_strips(GemmArgs& args) {
   return args.first_strip[matrices.jobs()];
 }
 
-TensorMap map_panels(const Rows& rows, int row_count, int width, int tile_rows) {
-  // The runtime has loaded the driver by now. Linking to it would keep the module from opening where there is none.
-  static const auto kEncode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
-      dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuTensorMapEncodeTiled"));
-  const std::array<cuuint64_t, 2> size = {static_cast<cuuint64_t>(width), static_cast<cuuint64_t>(row_count)};
-  const cuuint64_t row_bytes = cuuint64_t{2} * rows.stride;
-  const std::array<cuuint32_t, 2> box = {kPanelCols, static_cast<cuuint32_t>(tile_rows)};
-  const std::array<cuuint32_t, 2> steps = {1, 1};
-  CUtensorMap map{};
-  const CUresult result =
-      kEncode == nullptr ? CUDA_ERROR_NOT_FOUND
-                         : kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, rows.data, size.data(), &row_bytes,
-                                   box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result != CUDA_SUCCESS) {
-    fail("the NVIDIA driver could not make a tensor map (error {})", static_cast<int>(result));
-  }
-  return std::bit_cast<TensorMap>(map);
+int tune(const char* name, int usual) { return std::getenv(name) ? std::atoi(std::getenv(name)) : usual; }
+
+bool uses_wgmma(const GpuLimits& limits, const Matrices& matrices) {
+  return limits.hopper && !matrices.mixed_layouts && is_common(matrices.views[0].layout);
 }
 
-void plan_ring(GemmArgs& args, const GpuLimits& limits, int tile_rows, bool may_share) {
-  const Matrices& matrices = args.product.matrices;
-  const int cols = matrices.mixed_layouts ? kColumnMultiple : unit_cols(matrices.views[0].layout.codes);
-  int unit_bytes = 0;
-  for (int index = 0; index < matrices.count; ++index) {
-    unit_bytes = std::max<int>(unit_bytes, matrices.views[index].layout.bytes);
-  }
-  args.weights_at = tile_rows * cols * 2;
-  args.stage_bytes = align_up(args.weights_at + kGemmItemTiles * unit_bytes, kPanelAlignment);
-  const auto stages_in = [&](int bytes) {
-    return std::min((bytes - kGemmSpareBytes) / args.stage_bytes, kMaxGemmStages);
-  };
-  const bool shares = may_share && stages_in(limits.half_shared_bytes()) >= 3;
-  args.stages = stages_in(shares ? limits.half_shared_bytes() : limits.block_shared_bytes);
+StageContents stage_contents(const Matrices& matrices, bool quantized_input) {
+  const UnitLayout& layout = matrices.views[0].layout;
+  const int cols = matrices.mixed_layouts ? kColumnMultiple : unit_cols(layout.codes);
+  return {cols * (quantized_input ? 1 : 2), layout.bytes};
 }
 
 // The columns of the output that a product's sums take, with a pair's values after its gates.
@@ -70,7 +42,8 @@ int sum_cols(const Matrices& matrices) {
 // are rough, in nanoseconds.
 int choose_splits(const Product& product, const GpuLimits& limits, int items, int tile_rows, int64_t capacity) {
   const MatrixView& matrix = product.matrices.views[0];
-  const double unit_time = std::max(0.45 * matrix.layout.bytes, 0.075 * tile_rows * unit_cols(matrix.layout.codes));
+  const double unit_time = std::max(0.45 * matrix.layout.bytes, (product.input.scales != nullptr ? 0.04 : 0.075) *
+                                                                    tile_rows * unit_cols(matrix.layout.codes));
   const int64_t split_floats = int64_t{product.rows} * row_stride(sum_cols(product.matrices));
   int best = 1;
   double best_time = 0;
@@ -85,6 +58,17 @@ int choose_splits(const Product& product, const GpuLimits& limits, int items, in
     }
   }
   return best;
+}
+
+// 0 if whole items do as well. Times are in units.
+int choose_teams(const GpuLimits& limits, int strips, int row_tiles, int tile_rows, int units, int64_t capacity) {
+  constexpr int kHandingTime = 3;
+  const int teams = limits.multiprocessors / row_tiles;
+  const int64_t floats = int64_t{limits.multiprocessors} * tile_rows * kGemmItemTiles * kTileRows;
+  static const int kOn = tune("TUNE_SK", 1);
+  if (!kOn || tile_rows < 64 || teams < 2 || strips <= teams || floats > capacity) return 0;
+  const int whole_time = divide_up(strips * row_tiles, limits.multiprocessors) * units;
+  return divide_up(strips * units, teams) + kHandingTime < whole_time * 0.96 ? teams : 0;
 }
 
 // Redirects the product to the partial sums, and returns how to finish it from there.
@@ -108,46 +92,54 @@ SplitSums divert_to_splits(GemmArgs& args, float* partial_sums) {
 
 }  // namespace
 
-bool uses_wgmma(const GpuLimits& limits, const Matrices& matrices) {
-  return limits.hopper && !matrices.mixed_layouts && is_common(matrices.views[0].layout);
+int gemm_tile_rows(const GpuLimits& limits, const Matrices& matrices, int rows) {
+  return fit_tile_rows(uses_wgmma(limits, matrices), stage_contents(matrices, false), rows, limits.block_shared_bytes);
 }
 
-int gemm_tile_rows(bool wgmma, int rows) {
-  if (rows <= 16) return 16;
-  if (!wgmma) return 64;
-  if (rows <= 32) return 32;
-  return rows <= 64 ? 64 : 128;
+bool gains_from_quantized_input(const GpuLimits& limits, const Product& product) {
+  const Matrices& matrices = product.matrices;
+  const UnitLayout& layout = matrices.views[0].layout;
+  // Integer sums would cost too much to scale for each group.
+  const bool suits = layout.codes == CodeKind::fp8
+                         ? layout.groups == 1
+                         : layout.codes == CodeKind::int8 && layout.scales == ScaleKind::none && !layout.has_zeros;
+  static const int kLeast = tune("TUNE_Q", 32);
+  return suits && uses_wgmma(limits, matrices) &&
+         (matrices.routed() ? matrices.routing.tile_rows : product.rows) > kLeast;
 }
 
 void multiply_gemm(Launcher& launcher, const Product& product, const PartialSums& partial_sums) {
   const GpuLimits& limits = launcher.limits();
-  const Routing& routing = product.matrices.routing;
-  const bool routed = product.matrices.routed();
-  const bool wgmma = uses_wgmma(limits, product.matrices);
-  const int tile_rows = routed ? routing.tile_rows : gemm_tile_rows(wgmma, product.rows);
-  const int most_resident = wgmma ? wgmma_resident_blocks(tile_rows) : 1;
-  const int row_tiles = routed ? routing.most_tiles : divide_up(product.rows, tile_rows);
-  GemmArgs args{.product = product, .weights_read_once = routed ? tile_rows < 64 : row_tiles == 1};
-  args.input_by_map = wgmma && !routed && product.input.row_map == nullptr;
+  const auto& [matrices, input, output, rows] = product;
+  const bool routed = matrices.routed();
+  const bool wgmma = uses_wgmma(limits, matrices);
+  const int tile_rows = routed ? matrices.routing.tile_rows : gemm_tile_rows(limits, matrices, rows);
+  const int row_tiles = routed ? matrices.routing.most_tiles : divide_up(rows, tile_rows);
+  GemmArgs args{
+      .product = product, .handed = partial_sums, .weights_read_once = routed ? tile_rows < 64 : row_tiles == 1};
+  args.input_by_map = wgmma && !routed && input.row_map == nullptr;
   if (args.input_by_map) {
     args.input_map =
-        map_panels(product.input.rows, product.rows, input_width(product.input, product.matrices.views[0]), tile_rows);
+        map_panels({input.rows.data, input_width(input, matrices.views[0]), rows, input.rows.stride}, tile_rows);
   }
-  plan_ring(args, limits, tile_rows, most_resident > 1);
+  const StageContents contents = stage_contents(matrices, input.scales != nullptr);
+  args.ring = GemmRing(wgmma, contents, tile_rows, limits.half_shared_bytes());
+  const int resident = wgmma && args.ring.stages >= 3 ? wgmma_resident_blocks(tile_rows) : 1;
+  if (resident == 1) args.ring = GemmRing(wgmma, contents, tile_rows, limits.block_shared_bytes);
   if (!routed) {
-    args.splits = choose_splits(product, limits, count_strips(args) * row_tiles, tile_rows, partial_sums.capacity);
+    const int strips = count_strips(args);
+    args.teams =
+        choose_teams(limits, strips, row_tiles, tile_rows, matrices.views[0].units_per_tile(), partial_sums.capacity);
+    if (args.teams == 0) {
+      args.splits = choose_splits(product, limits, strips * row_tiles, tile_rows, partial_sums.capacity);
+    }
   }
   const SplitSums split = args.splits > 1 ? divert_to_splits(args, partial_sums.data) : SplitSums{};
 
-  const int shared_bytes = args.stages * args.stage_bytes + kGemmSpareBytes;
-  const int resident = shared_bytes <= limits.half_shared_bytes() ? most_resident : 1;
-  const int blocks = std::min(count_strips(args) * row_tiles * args.splits, limits.multiprocessors * resident);
-  const LaunchShape shape = spread_out(limits, {dim3(blocks), kGemmThreads, shared_bytes});
-  if (wgmma) {
-    launch_gemm_wgmma(launcher, args, tile_rows, shape);
-  } else {
-    launch_gemm_mma(launcher, args, tile_rows, shape);
-  }
+  const int items = count_strips(args) * row_tiles * args.splits;
+  const int blocks = args.teams != 0 ? args.teams * row_tiles : std::min(items, limits.multiprocessors * resident);
+  const auto launch = input.scales != nullptr ? launch_gemm_8bit : wgmma ? launch_gemm_wgmma : launch_gemm_mma;
+  launch(launcher, args, tile_rows, spread_out(limits, {dim3(blocks), kGemmThreads, args.ring.bytes()}));
   if (args.splits > 1) add_splits(launcher, split);
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <type_traits>
+
 #include "backend/cuda/kernels/gemm/gemm_items.cuh"
 
 // The warps that multiply, but for their inner loop, which differs between GPUs. See gemm.h.
@@ -25,13 +27,17 @@ constexpr float operand_shortfall(CodeKind codes) {
   return codes == CodeKind::fp4 ? kFp4 : codes == CodeKind::fp8 ? kFp8 : 1;
 }
 
+__device__ __forceinline__ const std::byte* staged_unit(const StageCursor& cursor, const ItemWeights& weights,
+                                                        int half) {
+  return cursor.weights() + (half * kGemmConsumerWarps + warp_index()) * weights.layout.bytes;
+}
+
 // A consumer's reader of one tile in a stage. Its operands are scaled, and so rounded to bf16.
 template <class F>
 class ScaledReader {
  public:
   __device__ __forceinline__ ScaledReader(const StageCursor& cursor, const ItemWeights& weights, int half)
-      : reader_(cursor.weights() + (half * kGemmConsumerWarps + warp_index()) * weights.layout.bytes,
-                weights.decoding) {}
+      : reader_(staged_unit(cursor, weights, half), weights.decoding) {}
 
   __device__ __forceinline__ void read_step(int step, uint32_t (&a)[4]) {
     reader_.read_step(step, a);
@@ -73,8 +79,8 @@ constexpr int step_offset(int step) {
 }
 
 // [half][8 rows of the input][as mma() has them]
-template <int kRows>
-using GemmSums = float[2][kRows / 8][4];
+template <int kRows, class Sum = float>
+using GemmSums = Sum[2][kRows / 8][4];
 
 // Finishes and stores a lane's sums: for each half, two neighbouring columns of the output.
 template <int kRows>
@@ -86,13 +92,13 @@ class ResultWriter {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const MatrixView& matrix = *item.matrix[half];
+      const float shortfall = args.product.input.scales != nullptr ? 1 : operand_shortfall(matrix.layout.codes);
       const int matrix_row = (item.first_tile[half] + warp_index()) * kTileRows + lane_index() / 4 * 2;
       col_[half] = item.first_col + matrix_row;
       cols_[half] = min(matrix.rows - matrix_row, 2);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        scale_[half][i] =
-            i < cols_[half] ? row_scale(matrix, matrix_row + i) * operand_shortfall(matrix.layout.codes) : 0;
+        scale_[half][i] = i < cols_[half] ? row_scale(matrix, matrix_row + i) * shortfall : 0;
         bias_[half][i] = i < cols_[half] && item.split == 0 ? bias_at(matrix, matrix_row + i) : 0;
       }
     }
@@ -130,7 +136,9 @@ class ResultWriter {
   __device__ __forceinline__ RowPlace place_of(int item_row) const {
     if (item_row >= item_.rows) return {-1, 0};
     const int row = product_row(args_, item_, item_row);
-    return {row + item_.split * args_.product.rows, row_factor(args_.product.output, row)};
+    const ProductInput& input = args_.product.input;
+    const float scale = input.scales == nullptr ? 1 : input.scales[input.source_row(row)];
+    return {row + item_.split * args_.product.rows, scale * row_factor(args_.product.output, row)};
   }
 
   template <class Pair>
@@ -209,20 +217,75 @@ class ResultWriter {
   float bias_[2][2];
 };
 
+// A consumer warp's sums on their way from a block to its like in the next team.
+template <int kRows, class Sum>
+class Handover {
+ public:
+  __device__ __forceinline__ Handover(const GemmArgs& args, int from_block)
+      : slot_(from_block * kGemmConsumerWarps + warp_index()), handed_(args.handed) {}
+
+  __device__ __forceinline__ void give(const GemmSums<kRows, Sum>& sums) const {
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      const Sum(&own)[4] = sums[i % 2][i / 2];
+      __stcg(quad(i), Quad{own[0], own[1], own[2], own[3]});
+    }
+    __syncwarp();
+    if (lane_index() == 0) raise_flag(handed_.counters + slot_);
+  }
+
+  __device__ __forceinline__ void take(GemmSums<kRows, Sum>& sums) const {
+    while (!is_raised(handed_.counters + slot_)) __nanosleep(100);
+    __syncwarp();
+    if (lane_index() == 0) handed_.counters[slot_] = 0;
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      const Quad given = __ldcg(quad(i));
+      Sum(&own)[4] = sums[i % 2][i / 2];
+      own[0] = given.x;
+      own[1] = given.y;
+      own[2] = given.z;
+      own[3] = given.w;
+    }
+  }
+
+ private:
+  using Quad = std::conditional_t<std::is_same_v<Sum, float>, float4, int4>;
+  static constexpr int kQuads = kRows / 4;
+
+  __device__ __forceinline__ Quad* quad(int i) const {
+    return reinterpret_cast<Quad*>(handed_.data) + (slot_ * kQuads + i) * kWarpLanes + lane_index();
+  }
+
+  int slot_;
+  const PartialSums& handed_;
+};
+
 // multiply(weights, cursor, sums) takes an item's stages from the ring. The producers have waited for the kernels
 // before by the time that a stage is full, and nothing is written until then.
-template <int kRows, class Multiply>
+template <int kRows, class Sum = float, class Multiply>
 __device__ __forceinline__ void consume(const GemmArgs& args, const Multiply& multiply) {
   const GemmItems<kRows> items(args);
   StageCursor cursor(args);
-  for (int index = static_cast<int>(blockIdx.x); index < items.count(); index += static_cast<int>(gridDim.x)) {
-    const GemmItem item = items[index];
+  for (int turn = 0; turn < items.count(); ++turn) {
+    const GemmItem item = items[turn];
     if (item.empty()) continue;
     const ItemWeights weights{LaneDecoding(*item.matrix[0]), item.matrix[0]->layout, item.end_unit - item.first_unit,
                               args.input_by_map};
-    GemmSums<kRows> sums = {};
+    const int block = static_cast<int>(blockIdx.x);
+    GemmSums<kRows, Sum> sums = {};
+    if (item.continues) Handover<kRows, Sum>(args, block - items.team_blocks()).take(sums);
     multiply(weights, cursor, sums);
-    ResultWriter<kRows>(args, item).write(sums);
+    if (item.hands_on) {
+      Handover<kRows, Sum>(args, block).give(sums);
+      continue;
+    }
+    GemmSums<kRows> results;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      results[i % 2][i / 8][i / 2 % 4] = static_cast<float>(sums[i % 2][i / 8][i / 2 % 4]);
+    }
+    ResultWriter<kRows>(args, item).write(results);
   }
 }
 

@@ -56,7 +56,10 @@ __global__ void __launch_bounds__(kGemmThreads, 1) gemm_mma_kernel(const __grid_
 }  // namespace
 
 void launch_gemm_mma(Launcher& launcher, const GemmArgs& args, int tile_rows, const LaunchShape& shape) {
-  launcher.launch(tile_rows == 16 ? gemm_mma_kernel<16> : gemm_mma_kernel<64>, shape, args);
+  launcher.launch(tile_rows == 16   ? gemm_mma_kernel<16>
+                  : tile_rows == 32 ? gemm_mma_kernel<32>
+                                    : gemm_mma_kernel<64>,
+                  shape, args);
 }
 
 }  // namespace nibble::cuda

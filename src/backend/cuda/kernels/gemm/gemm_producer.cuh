@@ -50,7 +50,7 @@ class InputCopier {
   __device__ __forceinline__ InputCopier(const GemmArgs& args, const GemmItem& item)
       : data_(args.product.input.rows.data),
         width_(input_width(args.product.input, *item.matrix[0])),
-        panels_(unit_cols(item.matrix[0]->layout.codes) / kPanelCols) {
+        panels_(args.product.input.scales != nullptr ? 1 : unit_cols(item.matrix[0]->layout.codes) / kPanelCols) {
     const ProductInput& input = args.product.input;
 #pragma unroll
     for (int i = 0; i < kRows / 16; ++i) {
@@ -100,7 +100,7 @@ __device__ __forceinline__ void copy_input_by_map(const GemmArgs& args, const Ge
   if (panel >= panels || lane_index() != 0) return;
   expect_bytes(cursor.full_barrier(), kPanelBytes);
   copy_box(shared_address(cursor.input()) + panel * kPanelBytes, &args.input_map, (unit * panels + panel) * kPanelCols,
-           item.first_row, cursor.full_barrier());
+           item.first_row, 0, cursor.full_barrier());
 }
 
 template <int kRows, bool kBulk>
@@ -109,14 +109,14 @@ __device__ __forceinline__ void produce(const GemmArgs& args) {
   StageCursor cursor(args);
   bool waited = args.product.matrices.routed();
   if (waited) allow_next_kernel();
-  for (int index = static_cast<int>(blockIdx.x); index < items.count(); index += static_cast<int>(gridDim.x)) {
-    const GemmItem item = items[index];
+  for (int turn = 0; turn < items.count(); ++turn) {
+    const GemmItem item = items[turn];
     if (item.empty()) continue;
     const WeightCopier<kBulk> weights(args, item);
     const InputCopier<kRows> input(args, item);
     // The first weights need not wait for the kernels before. Any more, and the input would wait behind them.
     constexpr int kEarlyStages = 2;
-    int early_stages = waited ? 0 : min(min(kEarlyStages, args.stages), item.end_unit - item.first_unit);
+    int early_stages = waited ? 0 : min(min(kEarlyStages, args.ring.stages), item.end_unit - item.first_unit);
     if (!waited) {
       StageCursor early(args);
 #pragma unroll 1

@@ -1,6 +1,7 @@
 #include "backend/cuda/kernels/gemm/gemv.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 namespace nibble::cuda {
 namespace {
@@ -68,9 +69,23 @@ bool gemv_fits(const GpuLimits& limits, const Product& product) {
   return pass_rows(product) <= kMaxGemvRows && plan_gemv(limits, product).shape.threads != 0;
 }
 
-void multiply_gemv(Launcher& launcher, const Product& product, Settled settled) {
+void multiply_gemv(Launcher& launcher, const Product& product, Settled settled, std::span<const std::byte> next) {
   GemvPlan plan = plan_gemv(launcher.limits(), product);
   plan.args.settled = settled;
+  const auto tune = [](const char* name) { return std::getenv(name) ? std::atoi(std::getenv(name)) : 0; };
+  if (plan.args.bulk && next.size() < (size_t{1} << 29)) {
+    const int warps = static_cast<int>(plan.shape.blocks.x) * plan.shape.threads / kWarpLanes;
+    const auto share = [&](int64_t bytes) { return static_cast<int>(bytes / warps / 128 * 128); };
+    const int stride = share(std::ssize(next));
+    const MatrixView& matrix = product.matrices.views[0];
+    const bool fits = product.matrices.count == 1 &&
+                      matrix.unit(matrix.tiles(), 0) - matrix.units <= int64_t{warps} * plan.args.ring_bytes;
+    const int early = fits || (tune("TUNE_MODE") & 2 && product.matrices.count == 1)
+                          ? std::min(stride, share(int64_t{tune("TUNE_EARLY")} << 20))
+                          : 0;
+    plan.args.lookahead = {next.data(), stride, early,
+                           std::min(stride - early, share(int64_t{tune("TUNE_LATE")} << 20)), tune("TUNE_MODE")};
+  }
   launch_gemv(launcher, plan.args, plan.args.small ? plan.shape : spread_out(launcher.limits(), plan.shape));
 }
 

@@ -275,6 +275,13 @@ __device__ __forceinline__ void write_result(const GemvArgs& args, int tile, int
        work.paired ? activate(work.output.gating, first, result(1)) : first);
 }
 
+__device__ __forceinline__ void look_ahead(const Lookahead& lookahead, int warp, int first, int bytes) {
+  const int place = static_cast<int>(blockIdx.x) * block_warps() + warp;
+  if (bytes != 0 && is_elected_lane()) {
+    prefetch_bulk(lookahead.weights + int64_t{place} * lookahead.stride + first, bytes);
+  }
+}
+
 template <bool kBulk>
 __global__ void __launch_bounds__(kMaxGemvWarps* kWarpLanes, 2) gemv_kernel(const __grid_constant__ GemvArgs args) {
   const int thread = thread_index();
@@ -305,6 +312,7 @@ __global__ void __launch_bounds__(kMaxGemvWarps* kWarpLanes, 2) gemv_kernel(cons
     __threadfence();  // drops what the multiprocessor has cached of the input's earlier values
   } else {
     if (kBulk && !watches) ring.fill_until_input_ready();
+    if constexpr (kBulk) look_ahead(args.lookahead, run.warp, 0, args.lookahead.early_bytes);
     await_earlier_kernels();
     shared_state().input_ready = true;
   }
@@ -316,7 +324,13 @@ __global__ void __launch_bounds__(kMaxGemvWarps* kWarpLanes, 2) gemv_kernel(cons
   allow_next_kernel();
   ring.fill_up_to(watches ? kMaxGemvSlots : gemv_depth(kBulk));
   with_format(work.matrix[0].layout, [&]<class F>(F) { multiply_run<F>(args, run, decoding, ring); });
+  if (kBulk && !(args.lookahead.mode & 1)) {
+    look_ahead(args.lookahead, run.warp, args.lookahead.early_bytes, args.lookahead.late_bytes);
+  }
   __syncthreads();
+  if (kBulk && (args.lookahead.mode & 1)) {
+    look_ahead(args.lookahead, run.warp, args.lookahead.early_bytes, args.lookahead.late_bytes);
+  }
 #pragma unroll 1
   for (int index = thread / kTileRows; index < work.tiles * args.rows; index += block_threads() / kTileRows) {
     const int tile = small_quotient(index, args.rows);

@@ -17,6 +17,15 @@ constexpr int gemv_depth(bool bulk) { return bulk ? 3 : 4; }
 // Shared memory holds a block's own bookkeeping, the input in bf16, each warp's sums for each tile, and the rings.
 inline constexpr int kGemvInputAt = 2048;
 
+// Memory would stand idle between two kernels, so each warp brings a piece of the next one's weights into the L2 cache.
+struct Lookahead {
+  const std::byte* weights = nullptr;
+  int stride = 0;
+  int early_bytes = 0;  // while it waits for the input
+  int late_bytes = 0;   // when it has multiplied
+  int mode = 0;
+};
+
 struct GemvArgs {
   Product product;
   // A routed product has a pass for each row, and any other has one.
@@ -24,6 +33,7 @@ struct GemvArgs {
   int rows = 0;             // in a pass
   JobBlocks first_block{};  // likewise
   Settled settled;
+  Lookahead lookahead;
   int sums_at = 0;
   int rings_at = 0;
   int ring_bytes = 0;

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 
 #include "backend/cuda/kernels/launcher.h"
 #include "backend/cuda/kernels/views.h"
@@ -56,12 +57,15 @@ struct ProductInput {
   const int32_t* row_map = nullptr;  // the input row of each row of the product
   int repeats = 1;                   // without a map, how many rows of the product share an input row
   bool staged = false;               // already transformed, and in column order
+  // If not null, each row has been quantized to codes like the matrix's, two to a bf16 element, and has a scale here.
+  const float* scales = nullptr;
 
   constexpr int source_row(int row) const { return row_map != nullptr ? row_map[row] : row / repeats; }
 };
 
 // The leading columns of the input that hold values. The rest must be taken as zero.
 constexpr int input_width(const ProductInput& input, const MatrixView& matrix) {
+  if (input.scales != nullptr) return matrix.cols / 2;
   return input.staged && matrix.column_order != nullptr ? matrix.cols : matrix.inputs;
 }
 
@@ -87,13 +91,19 @@ struct Product {
 
 // Memory for the partial sums of work that is split between blocks.
 struct PartialSums {
+  static constexpr int kCounters = 8192;
+
   float* data = nullptr;
-  int64_t capacity = 0;  // in floats
+  int64_t capacity = 0;          // in floats
+  uint32_t* counters = nullptr;  // zero between kernels
 };
 
 // Writes a product's input as its first matrix needs it: normalized, transformed, in column order and padded with
 // zeros. `work` has room for the float32 rows, and is needed only by a transform.
 void stage_input(Launcher& launcher, const Product& product, const Rows& staged, const Rows& work);
+
+// Likewise without a transform, but in the matrix's own 8-bit codes, with a scale for each row.
+void quantize_input(Launcher& launcher, const Product& product, const Rows& staged, float* scales);
 
 // Applies the first matrix's output rotation to float32 `sums`, which it overwrites, and hands them to the output.
 void rotate_output(Launcher& launcher, const Product& product, const Rows& sums);
@@ -111,12 +121,15 @@ struct Settled {
   bool routing = false;
   bool input = false;
 };
-void multiply_gemv(Launcher& launcher, const Product& product, Settled settled);
+// `next` are the weights of the gemv that will follow, or empty.
+void multiply_gemv(Launcher& launcher, const Product& product, Settled settled, std::span<const std::byte> next);
 
-// Whether Hopper's own kernels serve these matrices, and the tile height that suits so many rows for each.
-bool uses_wgmma(const GpuLimits& limits, const Matrices& matrices);
-int gemm_tile_rows(bool wgmma, int rows);
-// For any number of rows, which must be bf16, in column order and without a norm. Routed rows must be grouped.
+// The tile height that suits so many rows for each of these matrices.
+int gemm_tile_rows(const GpuLimits& limits, const Matrices& matrices, int rows);
+// Whether the 8-bit tensor cores could take the product's input quantized, and it has enough rows to gain.
+bool gains_from_quantized_input(const GpuLimits& limits, const Product& product);
+// For any number of rows, which must be bf16 or quantized, in column order and without a norm. Routed rows must be
+// grouped.
 void multiply_gemm(Launcher& launcher, const Product& product, const PartialSums& partial_sums);
 
 }  // namespace nibble::cuda

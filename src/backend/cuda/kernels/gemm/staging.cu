@@ -109,6 +109,60 @@ __global__ void __launch_bounds__(kThreads) stage_kernel(const __grid_constant__
   }
 }
 
+struct QuantizeArgs {
+  Product product;
+  Rows staged;
+  float* scales = nullptr;
+};
+
+__device__ __forceinline__ uint32_t quantize_pair(const Octet& octet, int pair, float factor, bool integer) {
+  const float low = octet.values[2 * pair] * factor;
+  const float high = octet.values[2 * pair + 1] * factor;
+  return integer ? __byte_perm(__float2int_rn(low), __float2int_rn(high), 0x0040) : to_e4m3(low, high);
+}
+
+// A thread takes a step's 16 columns, and orders them as the lanes of the tensor cores hold the weights' codes.
+__global__ void __launch_bounds__(2 * kThreads) quantize_kernel(const __grid_constant__ QuantizeArgs args) {
+  begin_kernel();
+  const int row = static_cast<int>(blockIdx.x);
+  const MatrixView* found = matrix_of_row(args.product.matrices, row);
+  if (found == nullptr) return;
+  const MatrixView matrix = *found;
+  const ProductInput& input = args.product.input;
+  const int source_row = input.source_row(row);
+  const int first = kStepCols * thread_index();
+  const int stride = kStepCols * block_threads();
+  float squares = 0;
+  float highest = 0;
+  Octet octets[2];
+  const auto read = [&](int col) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      octets[half] = read_columns(input, matrix.column_order, matrix.inputs, source_row, col + 8 * half, squares);
+    }
+  };
+  for (int col = first; col < matrix.cols; col += stride) {
+    read(col);
+#pragma unroll
+    for (int i = 0; i < kStepCols; ++i) highest = fmaxf(highest, fabsf(octets[i / 8].values[i % 8]));
+  }
+  const bool integer = matrix.layout.codes == CodeKind::int8;
+  const float scale = fmaxf(block_max(highest), 1e-30F) / (integer ? 127 : 448);
+  squares = block_sum(squares);
+  if (thread_index() == 0) {
+    // The codes would hide a value that is not finite.
+    args.scales[row] = isnan(squares) ? squares : scale * norm_factor(input.norm, squares, matrix.inputs);
+  }
+  for (int col = first; col < matrix.cols; col += stride) {
+    if (stride < matrix.cols) read(col);
+    const auto word = [&](int pair) {
+      return __byte_perm(quantize_pair(octets[0], pair, 1 / scale, integer),
+                         quantize_pair(octets[1], pair, 1 / scale, integer), 0x5410);
+    };
+    as<uint4>(args.staged.at(row, col / 2)) = {word(0), word(1), word(2), word(3)};
+  }
+}
+
 struct RotateArgs {
   Product product;
   Rows sums;
@@ -133,6 +187,11 @@ __global__ void __launch_bounds__(kThreads) rotate_kernel(const __grid_constant_
 void stage_input(Launcher& launcher, const Product& product, const Rows& staged, const Rows& work) {
   const int threads = std::min(align_up(product.matrices.views[0].cols / 8, kWarpLanes), int{kThreads});
   launcher.launch(stage_kernel, {dim3(product.rows), threads}, StageArgs{product, staged, work});
+}
+
+void quantize_input(Launcher& launcher, const Product& product, const Rows& staged, float* scales) {
+  const int threads = std::min(align_up(product.matrices.views[0].cols / kStepCols, kWarpLanes), 2 * kThreads);
+  launcher.launch(quantize_kernel, {dim3(product.rows), threads}, QuantizeArgs{product, staged, scales});
 }
 
 void rotate_output(Launcher& launcher, const Product& product, const Rows& sums) {

@@ -1,0 +1,266 @@
+#include <cstdlib>
+
+#include "backend/cuda/kernels/attention/prefill_ring.cuh"
+
+// Prefill attention on Hopper, after FlashAttention-3. A block stays on its multiprocessor and claims tiles of 128
+// queries. One warpgroup loads. Each of the other two has 64 of the queries, and they take turns at the tensor cores,
+// so that one's softmax runs during the other's products, and during its own product with the values of the step
+// before.
+namespace nibble::cuda {
+namespace {
+
+constexpr int kConsumerThreads = kPrefillConsumerWarps * kWarpLanes;
+constexpr int kThreads = kConsumerThreads + kLoaderThreads;
+
+// The running softmax of a lane's two queries, laid out as in WarpAttention.
+template <class Ring>
+struct Softmax {
+  using Scores = float[Ring::kKeys / 8][4];
+
+  PositionRange visible[2];
+  PositionRange seen_by_all;  // of the tile's queries
+  float most[2] = {kLowestScore, kLowestScore};
+  float total[2] = {};
+  float decay[2];  // of the sums before the last step
+
+  // Turns scores into weights.
+  __device__ __forceinline__ void weigh(Scores& scores, int first_key, const Attention& attention) {
+    const float factor = cap_scores(scores, attention);
+    if (!seen_by_all.has(first_key) || !seen_by_all.has(first_key + Ring::kKeys - 1)) {
+      const int own = first_key + lane_index() % 4 * 2;
+#pragma unroll
+      for (int i = 0; i < Ring::kKeys / 2; ++i) {
+        const PositionRange keys{visible[i / 2 % 2].first - own, visible[i / 2 % 2].last - own};
+        if (!keys.has(i / 4 * 8 + i % 2)) scores[i / 4][i % 4] = -kInfinity;
+      }
+    }
+#pragma unroll
+    for (int query = 0; query < 2; ++query) {
+      float highest[2] = {scores[0][2 * query], scores[0][2 * query + 1]};
+#pragma unroll
+      for (int i = 2; i < Ring::kKeys / 4; ++i) {
+        highest[i % 2] = fmaxf(highest[i % 2], scores[i / 2][2 * query + i % 2]);
+      }
+      const float now = fmaxf(most[query], quad_max(fmaxf(highest[0], highest[1])) * factor);
+      decay[query] = fast_exp2(most[query] - now);
+      most[query] = now;
+    }
+#pragma unroll
+    for (int query = 0; query < 2; ++query) {
+      total[query] *= decay[query];
+#pragma unroll
+      for (int i = 0; i < Ring::kKeys / 4; ++i) {
+        float& score = scores[i / 2][2 * query + i % 2];
+        score = fast_exp2(score * factor - most[query]);
+        total[query] += score;
+      }
+    }
+  }
+};
+
+template <class Tiling>
+class Consumer {
+  using Ring = PrefillRing<Tiling>;
+  using Sums = float[Tiling::kValueDims / 8][4];
+  using Scores = typename Softmax<Ring>::Scores;
+  using Weights = uint32_t[Ring::kPages][4];
+
+ public:
+  __device__ __forceinline__ explicit Consumer(const PrefillArgs& args)
+      : attention_(args.attention), tune_(args.tune) {}
+
+  __device__ __forceinline__ void run() {
+    if (warpgroup_ == 1 && !(tune_ & 1)) end_turn();
+    for (int parity = 0;; parity ^= 1) {
+      await_phase(Ring::queries_full(), parity);
+      fence_shared_for_engines(true);
+      const PrefillItem item = Ring::shared().item;
+      const int steps = __shfl_sync(kAllLanes, item.steps, 0);
+      if (steps == 0) return;
+      attend(item, steps);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void begin_turn() const { meet_at(kFirstTurn + warpgroup_, kConsumerThreads); }
+  __device__ __forceinline__ void end_turn() const { pass_by(kFirstTurn + 1 - warpgroup_, kConsumerThreads); }
+
+  __device__ __forceinline__ void attend(const PrefillItem& item, int steps) {
+    const QueryTile& tile = item.tile;
+    const Mask& mask = attention_.math.mask;
+    const int query = tile.first + warp_index() * kWarpQueries + lane_index() / 4;
+    Softmax<Ring> softmax{{tile.seen_by(query, mask), tile.seen_by(query + 8, mask)},
+                          {tile.seen_by(tile.end - 1, mask).first, tile.seen_by(tile.first, mask).last}};
+    Scores scores;
+    Weights weights;
+    Sums sums = {};
+    keys_.await_full();
+    start_scores(scores);
+    await_wgmmas<0>();
+    pin_registers(scores);
+    keys_.release();
+    softmax.weigh(scores, item.first_key, attention_);
+    pack(weights, scores);
+    if (steps > 1) keys_.await_full();
+#pragma unroll 1
+    for (int step = 1; step < steps; ++step) {
+      values_.await_full();
+      if (!(tune_ & 1)) begin_turn();
+      start_scores(scores);
+      start_sums(sums, weights);
+      if (!(tune_ & 1)) end_turn();
+      await_wgmmas<1>();
+      pin_registers(scores);
+      keys_.release();
+      softmax.weigh(scores, item.first_key + step * Ring::kKeys, attention_);
+      pin_registers(scores);
+      // Without a branch here, the assembler would move the next wait ahead of the softmax.
+      if (step + 1 < steps) keys_.await_full();
+      await_wgmmas<0>();
+      pin_registers(sums);
+      values_.release();
+      pack(weights, scores);
+      // Deep into the keys, a new highest score is rare.
+      if (__any_sync(kAllLanes, softmax.decay[0] != 1 || softmax.decay[1] != 1)) {
+#pragma unroll
+        for (int i = 0; i < Tiling::kValueDims / 2; ++i) sums[i / 4][i % 4] *= softmax.decay[i / 2 % 2];
+      }
+    }
+    __syncwarp();
+    arrive_if(lane_index() == 0, Ring::queries_free());
+    values_.await_full();
+    start_sums(sums, weights);
+    await_wgmmas<0>();
+    pin_registers(sums);
+    values_.release();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      write(item, query + 8 * half, half, sums, softmax.most[half], quad_sum(softmax.total[half]));
+    }
+  }
+
+  __device__ __forceinline__ void start_scores(Scores& scores) const {
+    constexpr int kPanelSteps = kPanelCols / kStepCols;
+    const uint64_t queries =
+        describe_panel(shared_address(Ring::shared().queries) + warpgroup_ * (Ring::kQueryPanelBytes / 2));
+    const uint64_t keys = describe_panel(shared_address(keys_.panels()));
+    begin_wgmmas();
+    wgmma_shared<false>(scores, queries, keys);
+#pragma unroll
+    for (int step = 1; step < Tiling::kDims / kStepCols; ++step) {
+      const int in_row = step % kPanelSteps * kStepCols * 2;
+      wgmma_shared<true>(scores, queries + (step / kPanelSteps * Ring::kQueryPanelBytes + in_row) / kChunkBytes,
+                         keys + (step / kPanelSteps * Ring::kPanelBytes + in_row) / kChunkBytes);
+    }
+    commit_wgmmas();
+  }
+
+  __device__ __forceinline__ void start_sums(Sums& sums, Weights& weights) const {
+    const uint64_t values = describe_panel(shared_address(values_.panels()), Ring::kPanelBytes);
+    pin_registers(sums);
+    pin_registers(weights);
+    begin_wgmmas();
+#pragma unroll
+    for (int page = 0; page < Ring::kPages; ++page) {
+      wgmma<true>(sums, weights[page], values + page * kPageTokens * kPanelRowBytes / kChunkBytes);
+    }
+    commit_wgmmas();
+  }
+
+  __device__ __forceinline__ static void pack(Weights& weights, const Scores& scores) {
+#pragma unroll
+    for (int page = 0; page < Ring::kPages; ++page) pack_left(weights[page], scores[2 * page], scores[2 * page + 1]);
+  }
+
+  __device__ __forceinline__ void write(const PrefillItem& item, int query, int half, Sums& sums, float most,
+                                        float total) const {
+    if (query >= item.tile.end) return;
+    const AttentionMath& math = attention_.math;
+    const int row = item.tile.row(query);
+    const int head = item.tile.head(query);
+    const int first_dim = item.part * Tiling::kValueDims + lane_index() % 4 * 2;
+    float factor = output_factor(attention_, head, most, total);
+    if (math.gate == OutputGate::per_head) {
+      factor *= output_gate(attention_, row, head, 0);
+    } else if (math.gate != OutputGate::none) {
+      const std::byte* gates = attention_.projected.at(row, gate_column(math, head, first_dim));
+#pragma unroll
+      for (int i = 0; i < Tiling::kValueDims / 8; ++i) {
+        const uint32_t pair = first_dim + 8 * i < math.head_dim ? as<uint32_t>(gates + i * kChunkBytes) : 0;
+        sums[i][2 * half] *= times_sigmoid(1, low_bf16(pair));
+        sums[i][2 * half + 1] *= times_sigmoid(1, high_bf16(pair));
+      }
+    }
+    const std::byte* output = attention_.output.at(row, head * math.head_dim + first_dim);
+#pragma unroll
+    for (int i = 0; i < Tiling::kValueDims / 8; ++i) {
+      store_if(first_dim + 8 * i < math.head_dim, &as<uint32_t>(output + i * kChunkBytes),
+               pack_bf16(sums[i][2 * half] * factor, sums[i][2 * half + 1] * factor));
+    }
+  }
+
+  const Attention& attention_;
+  int tune_;
+  int warpgroup_ = uniform_warp_index() / kWarpgroupWarps;
+  typename Ring::template Cursor<HeadKind::key> keys_;
+  typename Ring::template Cursor<HeadKind::value> values_;
+};
+
+template <class Tiling>
+__global__ void __launch_bounds__(kThreads, 1) prefill_wgmma_kernel(const __grid_constant__ PrefillArgs args) {
+  if constexpr (kHopperCode) {
+    if (thread_index() == 0) PrefillRing<Tiling>::set_up();
+    fence_shared_for_engines(true);
+    __syncthreads();
+    begin_kernel();
+    if (uniform_warp_index() < kPrefillConsumerWarps) {
+      grow_registers<Tiling::kDims <= 128 ? 208 : 224>();
+      Consumer<Tiling>(args).run();
+    } else {
+      shrink_registers<Tiling::kDims <= 128 ? 88 : 56>();
+      PrefillLoader<Tiling>(args).run();
+    }
+  }
+}
+
+// The most that divide the kv heads evenly, and whose keys and values stay in the L2 cache between tiles.
+int band_heads(const Attention& attention) {
+  constexpr int64_t kBandBytes = int64_t{32} << 20;
+  const AttentionMath& math = attention.math;
+  const int keys = attention.step.longest_prompt - math.mask.first_visible(attention.step.longest_prompt - 1);
+  int heads = math.kv_heads;
+  while (heads > 1 && (math.kv_heads % heads != 0 || int64_t{4} * heads * keys * math.head_dim > kBandBytes)) --heads;
+  return heads;
+}
+
+}  // namespace
+
+bool attend_prefill_wgmma(Launcher& launcher, const Attention& attention, uint32_t* counter) {
+  const AttentionMath& math = attention.math;
+  const bool gates_elements = math.gate != OutputGate::none && math.gate != OutputGate::per_head;
+  if (!launcher.limits().hopper || math.head_dim % 8 != 0 || attention.output.float32 ||
+      (gates_elements && (!math.sigmoid_gate || attention.projected.float32))) {
+    return false;
+  }
+  static const int kTune = std::getenv("TUNE_FA") ? std::atoi(std::getenv("TUNE_FA")) : 0;
+  if (kTune & 2) return false;
+  const CacheView& cache = attention.cache;
+  const int stride = head_stride(math.head_dim);
+  PrefillArgs args{
+      .attention = attention, .tiles = prompt_tiles(attention, kPrefillQueries), .counter = counter, .tune = kTune};
+  if (cache.type == CacheType::bf16) {
+    args.cache_map = map_panels({cache.data, stride, cache.part_heads * 2 * kPageTokens, stride,
+                                 std::numeric_limits<int>::max(), cache.page_stride},
+                                kPageTokens);
+  }
+  with_head_tiling(math.head_dim, [&]<class Tiling>(Tiling) {
+    args.band_columns = band_heads(attention) * Tiling::kParts;
+    args.items = args.tiles * math.kv_heads * Tiling::kParts;
+    launcher.launch(
+        prefill_wgmma_kernel<Tiling>,
+        {dim3(std::min(args.items, launcher.limits().multiprocessors)), kThreads, PrefillRing<Tiling>::kBytes}, args);
+  });
+  return true;
+}
+
+}  // namespace nibble::cuda
