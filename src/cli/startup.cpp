@@ -133,7 +133,7 @@ RunningModel::RunningModel(const LoadPlan& plan, const ModelOptions& options)
     : model_(plan, options.placement, options.memory),
       engine_(model_, memory(),
               {plan.spec->vocab, options.prefix_caching, options.priority_scheduling, options.seed.value_or(0),
-               options.step_timeout, plan.options.speculation, true}) {}
+               options.step_timeout, plan.options.speculation, options.paces_steps}) {}
 
 int follow(const Options& options, const MpiLaunch& launch) {
   set_log_level(LogLevel::error);

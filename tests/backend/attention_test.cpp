@@ -304,6 +304,15 @@ TEST_P(Ops, AttentionOfLlama) {
   check_real(target(), "8B", layer_of(32, 8, 128));
 }
 
+TEST_P(Ops, AttentionOfLongPromptsInFp8) {
+  for (const int head_dim : {40, 96, 128, 256}) {
+    PlainAttention layer = layer_of(12, 2, head_dim);
+    layer.fp8 = true;
+    if (head_dim == 128) layer.math.mask = {MaskKind::sliding, 500};
+    check(target(), "in fp8", layer, long_schedule(target().gpu() ? 1300 : 150));
+  }
+}
+
 TEST_P(Ops, AttentionOfLaguna) {
   for (const int q_heads : {48, 64, 72}) {
     PlainAttention layer = changed(layer_of(q_heads, 8, 128), add_norms);

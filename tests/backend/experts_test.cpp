@@ -258,7 +258,7 @@ TEST_P(Ops, ExpertsW8A8) {
   for (const Format& format : {kFp8, kFp8Blocks, Format{CodeKind::int8, ScaleKind::bf16}}) {
     ExpertSpec expert = expert_of(format, 264, 200, true);
     expert.gate.w8a8 = expert.up.w8a8 = expert.down.w8a8 = true;
-    check(target(), "many rows", {.router = {{8, 2}}, .distinct = {expert, expert}, .batches = {140, 600}});
+    check(target(), "many rows", {.router = {{8, 2}}, .distinct = {expert, expert}, .batches = {280, 600}});
     check(target(), "some absent", {.router = {{8, 2}}, .distinct = {expert}, .present_one_in = 2, .batches = {600}});
     check(target(), "few rows", {.router = {{8, 2}}, .distinct = {expert, expert}, .batches = {1, 33}});
   }

@@ -166,7 +166,7 @@ TEST_P(Ops, ProjectW8A8) {
     check(target(), {.matrices = {spec(70, 640, true)}, .output = Output::float32, .input_size = 1e4F});
     check(target(), {.matrices = {spec(75, 264), spec(75, 264)}, .activation = Activation::silu, .norm = true});
     check(target(), {.matrices = {spec(4096, 14336)}, .narrow_input = true, .output = Output::accumulated}, {64, 1100});
-    check(target(), {.matrices = {spec(256, 17000)}, .norm = true}, {33, 130});
+    check(target(), {.matrices = {spec(256, 17000)}, .norm = true}, {65, 130});
   }
 }
 

@@ -202,7 +202,7 @@ bool Rig::uses_w8a8(int rows) const {
   const std::string name = backend_->name();
   const bool hopper =
       std::regex_search(name, std::regex("H(20|100|200|800)")) && environment("NIBBLE_CUDA_AMPERE") != "1";
-  return target_.device == DeviceKind::cuda && target_.precision == Precision::fast && hopper && rows > 32;
+  return target_.device == DeviceKind::cuda && target_.precision == Precision::fast && hopper && rows > 64;
 }
 
 MatrixRef Rig::load_table(std::span<const float> values, int64_t width) {

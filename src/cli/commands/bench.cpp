@@ -162,6 +162,7 @@ void size_for_bench(Options& options) {
   if (memory.sequences == 0) memory.sequences = sequences;
   memory.allow_long_context = true;
   options.model.prefix_caching = false;
+  options.model.paces_steps = false;  // a batch is to start as soon as it can
 }
 
 int bench(const Options& options) {

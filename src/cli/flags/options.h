@@ -35,6 +35,7 @@ struct ModelOptions {
   bool inherits_context = false;  // from the flags for all of several models, which a pooling model need not reach
   bool language_model_only = false;
   bool prefix_caching = true;
+  bool paces_steps = true;
   bool priority_scheduling = false;  // lowest `priority` first, in place of first come, first served
   std::optional<uint64_t> seed;
   double step_timeout = 300;  // seconds, after which a step counts as stuck; 0 is no limit

@@ -3,7 +3,9 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <functional>
 #include <unordered_set>
+#include <utility>
 
 namespace nibble::cuda {
 
@@ -36,13 +38,22 @@ class Launcher {
  public:
   Launcher(cudaStream_t stream, const GpuLimits& limits) : stream_(stream), limits_(limits) {}
 
-  cudaStream_t stream() const { return stream_; }
+  cudaStream_t stream() {
+    catch_up();
+    return stream_;
+  }
   const GpuLimits& limits() const { return limits_; }
   int64_t launches() const { return launches_; }
 
   template <class Args>
   void launch(void (*kernel)(Args), const LaunchShape& shape, Args args) {
     launch_untyped(reinterpret_cast<const void*>(kernel), shape, &args);
+  }
+
+  // `launches` runs before anything else is put on the stream, unless a later call replaces it first.
+  void postpone(std::function<void()> launches) { postponed_ = std::move(launches); }
+  void catch_up() {
+    if (postponed_) std::exchange(postponed_, nullptr)();
   }
 
  private:
@@ -52,6 +63,7 @@ class Launcher {
   cudaStream_t stream_;
   GpuLimits limits_;
   int64_t launches_ = 0;
+  std::function<void()> postponed_;
   std::unordered_set<const void*> configured_;
 };
 

@@ -85,11 +85,6 @@ __device__ __forceinline__ void meet_at(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Counts as having come, but does not wait.
-__device__ __forceinline__ void pass_by(int barrier, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
 // Barriers in shared memory, each 8 bytes. One completes a phase when it has had all its arrivals.
 
 __device__ __forceinline__ void init_barrier(uint32_t barrier, int arrivals) {

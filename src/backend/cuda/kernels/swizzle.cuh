@@ -5,9 +5,11 @@
 // Rows of bf16 values in shared memory, as operands of the tensor cores. Their length is a multiple of 64.
 namespace nibble::cuda {
 
-// Where a chunk of a row lies. Swizzling puts the same chunk of eight rows in different banks.
-template <int kRowDims>
+// Where a chunk of a row lies. Swizzling puts the same chunk of eight rows in different banks. With
+// kPanelBytes, the rows are cut into panels of 64 that lie so far apart.
+template <int kRowDims, int kPanelBytes = 0>
 constexpr int chunk_offset(int row, int chunk) {
+  if (kPanelBytes != 0) return chunk / 8 * kPanelBytes + row * kLineBytes + (chunk % 8 ^ row % 8) * kChunkBytes;
   return row * kRowDims * 2 + (chunk ^ row % 8) * kChunkBytes;
 }
 

@@ -102,8 +102,8 @@ void Matmul::multiply(Product product, const Operand& operand) {
     multiply_plain(gpu_.launcher(), product);
   } else if (gemv) {
     launch_gemv(product);
-  } else {
-    multiply_gemm(gpu_.launcher(), product, partial_sums_);
+  } else if (const std::optional<SplitSums> splits = multiply_gemm(gpu_.launcher(), product, partial_sums_)) {
+    row_passes_.add_splits(*splits);
   }
 }
 
@@ -111,6 +111,7 @@ void Matmul::multiply(Product product, const Operand& operand) {
 // over ranks is no launch, and must not write that input between the two.
 void Matmul::launch_gemv(const Product& product) {
   Launcher& launcher = gpu_.launcher();
+  launcher.catch_up();
   const bool routed = product.matrices.routed();
   const bool alongside = !routed && last_gemv_.launches == launcher.launches() &&
                          last_gemv_.input == product.input.rows.data && last_gemv_.output != product.output.rows.data;
@@ -148,11 +149,11 @@ ProductInput Matmul::stage(Product product, const Operand& operand, bool quantiz
   if (quantized) {
     staged.stride /= 2;
     auto* scales = reinterpret_cast<float*>(staged.at(product.rows, 0));
-    quantize_input(gpu_.launcher(), product, staged, scales);
+    row_passes_.stage({product, staged, {}, scales});
     return {.rows = staged, .repeats = repeats, .staged = true, .scales = scales};
   }
   const Rows work = operand.changes_input ? rotation_rows(product.rows, operand.view.inputs) : Rows{};
-  stage_input(gpu_.launcher(), product, staged, work);
+  row_passes_.stage({product, staged, work});
   return {.rows = staged, .repeats = repeats, .staged = true};
 }
 

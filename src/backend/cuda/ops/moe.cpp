@@ -131,17 +131,16 @@ void Moe::route_and_mix(const Mixture& mixture, const ExpertSet& set, int width)
     }
     matmul_.side_by_side({{mixture.hidden}, {outputs}, rows, routing}, std::array{&set.down});
   }
-  sum_experts(gpu_.launcher(),
-              {.expert_outputs = outputs,
-               .expert_of_row = routing.expert_of_row,
-               .weight_of_row = router.weighs_input ? nullptr : weights,
-               .top_k = choice.choices,
-               .width = width,
-               .output = mixture.output.rows,
-               .accumulate = accumulate,
-               .shared = mixture.shared,
-               .shared_logits = choice.logits.from_column(router.experts)},
-              choice.token_count);
+  matmul_.row_passes().sum_experts({.expert_outputs = outputs,
+                                    .expert_of_row = routing.expert_of_row,
+                                    .weight_of_row = router.weighs_input ? nullptr : weights,
+                                    .top_k = choice.choices,
+                                    .width = width,
+                                    .output = mixture.output.rows,
+                                    .accumulate = accumulate,
+                                    .shared = mixture.shared,
+                                    .shared_logits = choice.logits.from_column(router.experts)},
+                                   choice.token_count);
 }
 
 }  // namespace nibble::cuda

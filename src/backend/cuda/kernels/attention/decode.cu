@@ -40,22 +40,23 @@ __device__ __forceinline__ void prepare(const Attention& attention, const Task& 
     const HeadKind kind = index < task.heads ? HeadKind::query : index == task.heads ? HeadKind::key : HeadKind::value;
     const bool query = kind == HeadKind::query;
     const int64_t slot = pages.slot_index(attention, last_page, kind, task.position % kPageTokens);
-    float values[Preparer::kLaneDims];
+    Octet values[Preparer::kOctets];
     if (query || attention.math.kv_source != KvSource::other_layer) {
       Shared::preparer().prepare(attention, kind, query ? task.first_head + index : task.kv_head, task.row, values);
       if (!query) Preparer::cache(attention, kind, task.writes_cache ? slot : -1, values);
     } else {
 #pragma unroll
-      for (int i = 0; i < Preparer::kLaneDims; ++i) {
-        const int dim = Preparer::dim(i);
-        values[i] = dim < attention.math.head_dim ? read_cache(attention.cache, slot + dim) : 0;
+      for (int i = 0; i < 8 * Preparer::kOctets; ++i) {
+        const int dim = Preparer::first_dim(i / 8) + i % 8;
+        values[i / 8].values[i % 8] = dim < attention.math.head_dim ? read_cache(attention.cache, slot + dim) : 0;
       }
     }
     // Row 0 of the queries is not swizzled, and neither are the new rows.
     std::byte* rows = query ? dynamic_shared() : reinterpret_cast<std::byte*>(Shared::new_row(kind));
 #pragma unroll
-    for (int i = 0; i < Preparer::kLaneDims; ++i) {
-      as<uint16_t>(rows + element_offset<Tiling::kDims>(query ? index : 0, Preparer::dim(i))) = to_bf16(values[i]);
+    for (int octet = 0; octet < Preparer::kOctets; ++octet) {
+      as<uint4>(rows + element_offset<Tiling::kDims>(query ? index : 0, Preparer::first_dim(octet))) =
+          values[octet].packed();
     }
   }
 }

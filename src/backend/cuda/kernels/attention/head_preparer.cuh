@@ -9,14 +9,14 @@ namespace nibble::cuda {
 template <int kDims>
 class HeadPreparer {
  public:
-  // So many neighbouring lanes, a team, work on a head. Each has every kTeamLanes-th dimension.
-  static constexpr int kTeamLanes = kDims <= 128 ? 16 : kWarpLanes;
-  static constexpr int kLaneDims = kDims / kTeamLanes;
+  // So many neighbouring lanes, a team, work on a head. Each has every kTeamLanes-th octet.
+  static constexpr int kTeamLanes = kDims <= 256 ? kDims / 8 : kWarpLanes;
+  static constexpr int kOctets = kDims / 8 / kTeamLanes;
 
   __device__ __forceinline__ static int team() { return static_cast<int>(threadIdx.x / kTeamLanes); }
   __device__ __forceinline__ static int teams() { return static_cast<int>(blockDim.x / kTeamLanes); }
-  __device__ __forceinline__ static int dim(int i) {
-    return i * kTeamLanes + static_cast<int>(threadIdx.x % kTeamLanes);
+  __device__ __forceinline__ static int first_dim(int octet) {
+    return 8 * (octet * kTeamLanes + static_cast<int>(threadIdx.x % kTeamLanes));
   }
 
   // The whole block takes part, and must then synchronize.
@@ -25,50 +25,48 @@ class HeadPreparer {
 #pragma unroll 1
     for (int at = thread_index(); at < kDims; at += block_threads()) {
       const int inside = min(at, math.head_dim - 1);
-      const float weights[] = {norm_weight(attention.k_norm, inside), norm_weight(attention.v_norm, inside),
-                               norm_weight(attention.q_norm, inside)};
-      turns_[at] = rope_turn(math.rotary, attention.frequencies, at, position);
+      const int partner = math.norm_after_rotary ? inside : min(rope_partner(math.rotary, at), math.head_dim - 1);
+      const float own[] = {norm_weight(attention.k_norm, inside), norm_weight(attention.v_norm, inside),
+                           norm_weight(attention.q_norm, inside)};
+      const float other[] = {norm_weight(attention.k_norm, partner), 0, norm_weight(attention.q_norm, partner)};
+      const float2 turn = rope_turn(math.rotary, attention.frequencies, at, position);
 #pragma unroll
-      for (int kind = 0; kind < kKinds; ++kind) weights_[kind][at] = weights[kind];
+      for (int kind = 0; kind < kKinds; ++kind) {
+        own_factors_[kind][at] = own[kind] * (kind == static_cast<int>(HeadKind::value) ? 1 : turn.x);
+        partner_factors_[kind][at] = other[kind] * turn.y;
+      }
+      gains_[at] = turn.x * turn.x + turn.y * turn.y;
     }
     if (thread_index() == 0) temperature_ = query_temperature(math, position);
   }
 
   // Dimensions past the head are zero.
   __device__ __forceinline__ void prepare(const Attention& attention, HeadKind kind, int head, int row,
-                                          float (&values)[kLaneDims]) const {
+                                          Octet (&values)[kOctets]) const {
     const AttentionMath& math = attention.math;
     const bool rotates = kind != HeadKind::value;
     const int first = kind == HeadKind::query ? head * math.q_stride()
                                               : head * math.head_dim + math.q_width() + (rotates ? 0 : math.v_width());
-    const auto partner_of = [&](int at) { return rope_partner(math.rotary, at); };
-    const int last = math.head_dim - 1;
-    float partners[kLaneDims];
-    const auto load_all = [&](const auto& read) {
+    Octet partners[kOctets];
 #pragma unroll
-      for (int i = 0; i < kLaneDims; ++i) {
-        values[i] = read(min(dim(i), last));
-        partners[i] = read(min(partner_of(dim(i)), last));
-      }
-    };
-    const std::byte* from = attention.projected.at(row, first);
-    if (attention.projected.float32) {
-      load_all([&](int at) { return (&as<float>(from))[at]; });
-    } else {
-      load_all([&](int at) { return low_bf16((&as<uint16_t>(from))[at]); });
+    for (int octet = 0; octet < kOctets; ++octet) {
+      read(attention, row, first, first_dim(octet), values[octet], partners[octet]);
     }
 
-    const float* weights = weights_[static_cast<int>(kind)];
-    const bool norm_last = math.norm_after_rotary;
     float squares = 0;
 #pragma unroll
-    for (int i = 0; i < kLaneDims; ++i) {
-      const float2 turn = rotates ? turns_[dim(i)] : float2{1, 0};
-      const float weight = dim(i) <= last ? weights[dim(i)] : 0;
-      const float partner_weight = norm_last ? weight : weights[min(partner_of(dim(i)), last)];
-      const float measured = norm_last ? values[i] * turn.x + partners[i] * turn.y : values[i];
-      squares += dim(i) <= last ? measured * measured : 0;
-      values[i] = values[i] * weight * turn.x + partners[i] * partner_weight * turn.y;
+    for (int octet = 0; octet < kOctets; ++octet) {
+      const int at = first_dim(octet);
+      const Octet own = Octet::from_floats(own_factors_[static_cast<int>(kind)] + at);
+      const Octet other = Octet::from_floats(partner_factors_[static_cast<int>(kind)] + at);
+      const Octet gains =
+          math.norm_after_rotary && rotates ? Octet::from_floats(gains_ + at) : Octet{{1, 1, 1, 1, 1, 1, 1, 1}};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        float& value = values[octet].values[i];
+        squares += value * value * gains.values[i];
+        value = value * own.values[i] + partners[octet].values[i] * other.values[i];
+      }
     }
     const unsigned team_lanes = kAllLanes >> (kWarpLanes - kTeamLanes) << (lane_index() / kTeamLanes * kTeamLanes);
 #pragma unroll
@@ -78,39 +76,63 @@ class HeadPreparer {
     const NormView& norm = kind == HeadKind::query ? attention.q_norm : rotates ? attention.k_norm : attention.v_norm;
     const float factor = norm_factor(norm, squares, math.head_dim) * (kind == HeadKind::query ? temperature_ : 1);
 #pragma unroll
-    for (float& value : values) value *= factor;
+    for (int i = 0; i < 8 * kOctets; ++i) values[i / 8].values[i % 8] *= factor;
   }
 
   // Writes a prepared head to a slot of the cache, unless that is negative. The values become what read_cache() will
   // give, but for rounding to bf16.
   __device__ __forceinline__ static void cache(const Attention& attention, HeadKind kind, int64_t slot,
-                                               float (&values)[kLaneDims]) {
+                                               Octet (&values)[kOctets]) {
     const CacheView& cache = attention.cache;
     const int end = slot < 0 ? 0 : head_stride(attention.math.head_dim);
-    const auto write_all = [&](auto* elements, const auto& encode) {
 #pragma unroll
-      for (int i = 0; i < kLaneDims; ++i) {
-        const auto element = encode(values[i]);
-        if (dim(i) < end) elements[slot + dim(i)] = element;
+    for (int octet = 0; octet < kOctets; ++octet) {
+      const int at = first_dim(octet);
+      if (cache.type != CacheType::fp8) {
+        const bool wide = cache.type == CacheType::float32;
+        if (at < end) values[octet].store({cache.data + slot * (wide ? 4 : 2), 0, wide}, 0, at);
+        continue;
       }
-    };
-    if (cache.type == CacheType::bf16) {
-      return write_all(&as<uint16_t>(cache.data), [](float value) { return to_bf16(value); });
+      const float scale = kind == HeadKind::key ? cache.key_scale : cache.value_scale;
+      uint64_t codes = 0;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const uint8_t code = to_e4m3(values[octet].values[i] / scale);
+        values[octet].values[i] = from_e4m3(code);
+        codes |= uint64_t{code} << (8 * i);
+      }
+      if (at < end) as<uint64_t>(cache.data + slot + at) = codes;
     }
-    if (cache.type == CacheType::float32) return write_all(&as<float>(cache.data), [](float value) { return value; });
-    const float scale = kind == HeadKind::key ? cache.key_scale : cache.value_scale;
-    write_all(&as<uint8_t>(cache.data), [&](float& value) {
-      const uint8_t code = to_e4m3(value / scale);
-      value = from_e4m3(code);
-      return code;
-    });
   }
 
  private:
   static constexpr int kKinds = 3;
 
-  alignas(kChunkBytes) float2 turns_[kDims];
-  float weights_[kKinds][kDims];  // of the norms, by HeadKind
+  // An octet of the head that starts at column `first`, and what each of its values is rotated with.
+  __device__ __forceinline__ static void read(const Attention& attention, int row, int first, int at, Octet& values,
+                                              Octet& partners) {
+    const AttentionMath& math = attention.math;
+    const Rotary& rotary = math.rotary;
+    if ((math.head_dim | rotary.partner_offset) % 8 == 0) {
+      const int partner = rotary.adjacent ? at : min(rope_partner(rotary, at), math.head_dim - 8);
+      values = at < math.head_dim ? Octet::load(attention.projected, row, first + at) : Octet{};
+      partners = at < math.head_dim ? Octet::load(attention.projected, row, first + partner) : Octet{};
+#pragma unroll
+      for (int i = 0; i < 8 && rotary.adjacent; ++i) partners.values[i] = values.values[i ^ 1];
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int partner = min(rope_partner(rotary, at + i), math.head_dim - 1);
+      values.values[i] = at + i < math.head_dim ? load(attention.projected, row, first + at + i) : 0;
+      partners.values[i] = at + i < math.head_dim ? load(attention.projected, row, first + partner) : 0;
+    }
+  }
+
+  // By HeadKind: the norm's weight times the cosine, and the partner's times the sine.
+  alignas(kChunkBytes) float own_factors_[kKinds][kDims];
+  float partner_factors_[kKinds][kDims];
+  float gains_[kDims];  // what rotating multiplies a square by
   float temperature_;
 };
 

@@ -1,16 +1,12 @@
-#include <cstdlib>
-
 #include "backend/cuda/kernels/attention/prefill_ring.cuh"
 
 // Prefill attention on Hopper, after FlashAttention-3. A block stays on its multiprocessor and claims tiles of 128
-// queries. One warpgroup loads. Each of the other two has 64 of the queries, and they take turns at the tensor cores,
-// so that one's softmax runs during the other's products, and during its own product with the values of the step
-// before.
+// queries. One warpgroup loads. Each of the other two has 64 of the queries, and works out a step's softmax while the
+// tensor cores take the values of the step before, or serve the other.
 namespace nibble::cuda {
 namespace {
 
-constexpr int kConsumerThreads = kPrefillConsumerWarps * kWarpLanes;
-constexpr int kThreads = kConsumerThreads + kLoaderThreads;
+constexpr int kThreads = kPrefillConsumerWarps * kWarpLanes + kLoaderThreads;
 
 // The running softmax of a lane's two queries, laid out as in WarpAttention.
 template <class Ring>
@@ -58,7 +54,7 @@ struct Softmax {
   }
 };
 
-template <class Tiling>
+template <class Tiling, bool kFp8>
 class Consumer {
   using Ring = PrefillRing<Tiling>;
   using Sums = float[Tiling::kValueDims / 8][4];
@@ -66,11 +62,9 @@ class Consumer {
   using Weights = uint32_t[Ring::kPages][4];
 
  public:
-  __device__ __forceinline__ explicit Consumer(const PrefillArgs& args)
-      : attention_(args.attention), tune_(args.tune) {}
+  __device__ __forceinline__ explicit Consumer(const Attention& attention) : attention_(attention) {}
 
   __device__ __forceinline__ void run() {
-    if (warpgroup_ == 1 && !(tune_ & 1)) end_turn();
     for (int parity = 0;; parity ^= 1) {
       await_phase(Ring::queries_full(), parity);
       fence_shared_for_engines(true);
@@ -82,9 +76,6 @@ class Consumer {
   }
 
  private:
-  __device__ __forceinline__ void begin_turn() const { meet_at(kFirstTurn + warpgroup_, kConsumerThreads); }
-  __device__ __forceinline__ void end_turn() const { pass_by(kFirstTurn + 1 - warpgroup_, kConsumerThreads); }
-
   __device__ __forceinline__ void attend(const PrefillItem& item, int steps) {
     const QueryTile& tile = item.tile;
     const Mask& mask = attention_.math.mask;
@@ -94,31 +85,28 @@ class Consumer {
     Scores scores;
     Weights weights;
     Sums sums = {};
-    keys_.await_full();
+    next_.await_full();
     start_scores(scores);
     await_wgmmas<0>();
     pin_registers(scores);
-    keys_.release();
+    oldest_.release();
     softmax.weigh(scores, item.first_key, attention_);
     pack(weights, scores);
-    if (steps > 1) keys_.await_full();
+    next_.await_full();
 #pragma unroll 1
     for (int step = 1; step < steps; ++step) {
-      values_.await_full();
-      if (!(tune_ & 1)) begin_turn();
-      start_scores(scores);
+      start_scores(scores, true);
       start_sums(sums, weights);
-      if (!(tune_ & 1)) end_turn();
       await_wgmmas<1>();
       pin_registers(scores);
-      keys_.release();
+      oldest_.release();
       softmax.weigh(scores, item.first_key + step * Ring::kKeys, attention_);
       pin_registers(scores);
-      // Without a branch here, the assembler would move the next wait ahead of the softmax.
-      if (step + 1 < steps) keys_.await_full();
+      // Without a loop here, the assembler would move the next wait ahead of the softmax.
+      next_.await_full();
       await_wgmmas<0>();
       pin_registers(sums);
-      values_.release();
+      oldest_.release();
       pack(weights, scores);
       // Deep into the keys, a new highest score is rare.
       if (__any_sync(kAllLanes, softmax.decay[0] != 1 || softmax.decay[1] != 1)) {
@@ -128,35 +116,55 @@ class Consumer {
     }
     __syncwarp();
     arrive_if(lane_index() == 0, Ring::queries_free());
-    values_.await_full();
+    if (kFp8) fence_shared_for_engines(true);
     start_sums(sums, weights);
     await_wgmmas<0>();
     pin_registers(sums);
-    values_.release();
+    oldest_.release();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       write(item, query + 8 * half, half, sums, softmax.most[half], quad_sum(softmax.total[half]));
     }
   }
 
-  __device__ __forceinline__ void start_scores(Scores& scores) const {
+  // The next stage must be full. With `values_follow`, it also waits for those.
+  __device__ __forceinline__ void start_scores(Scores& scores, bool values_follow = false) {
     constexpr int kPanelSteps = kPanelCols / kStepCols;
-    const uint64_t queries =
-        describe_panel(shared_address(Ring::shared().queries) + warpgroup_ * (Ring::kQueryPanelBytes / 2));
-    const uint64_t keys = describe_panel(shared_address(keys_.panels()));
-    begin_wgmmas();
-    wgmma_shared<false>(scores, queries, keys);
+    constexpr int kStageSteps = Ring::kStageDims / kStepCols;
+    const auto offset = [](int step, int panel_bytes) {
+      return (step / kPanelSteps * panel_bytes + step % kPanelSteps * kStepCols * 2) / kChunkBytes;
+    };
+    uint32_t own_queries = shared_address(Ring::shared().queries) + warpgroup_ * (Ring::kQueryPanelBytes / 2);
+    pin_registers(own_queries);  // or every step's descriptor would be kept in registers
+    const uint64_t queries = describe_panel(own_queries);
 #pragma unroll
-    for (int step = 1; step < Tiling::kDims / kStepCols; ++step) {
-      const int in_row = step % kPanelSteps * kStepCols * 2;
-      wgmma_shared<true>(scores, queries + (step / kPanelSteps * Ring::kQueryPanelBytes + in_row) / kChunkBytes,
-                         keys + (step / kPanelSteps * Ring::kPanelBytes + in_row) / kChunkBytes);
+    for (int part = 0; part < Tiling::kParts; ++part) {
+      if (part != 0) next_.await_full();
+      const uint64_t keys = describe_panel(shared_address(next_.panels()));
+      next_.advance();
+      if (Tiling::kParts == 1 && values_follow) next_.await_full();
+      if (kFp8) fence_shared_for_engines(true);
+      begin_wgmmas();
+#pragma unroll
+      for (int step = 0; step < kStageSteps; ++step) {
+        const uint64_t a = queries + offset(part * kStageSteps + step, Ring::kQueryPanelBytes);
+        const uint64_t b = keys + offset(step, Ring::kPanelBytes);
+        part == 0 && step == 0 ? wgmma_shared<false>(scores, a, b) : wgmma_shared<true>(scores, a, b);
+      }
+      commit_wgmmas();
     }
-    commit_wgmmas();
+    // A large head leaves room for only three stages, so each is held for as short a time as can be.
+    if constexpr (Tiling::kParts > 1) {
+      await_wgmmas<1>();
+      oldest_.release();
+      if (values_follow) next_.await_full();
+      if (kFp8) fence_shared_for_engines(true);
+    }
   }
 
-  __device__ __forceinline__ void start_sums(Sums& sums, Weights& weights) const {
-    const uint64_t values = describe_panel(shared_address(values_.panels()), Ring::kPanelBytes);
+  __device__ __forceinline__ void start_sums(Sums& sums, Weights& weights) {
+    const uint64_t values = describe_panel(shared_address(next_.panels()), Ring::kPanelBytes);
+    next_.advance();
     pin_registers(sums);
     pin_registers(weights);
     begin_wgmmas();
@@ -200,25 +208,25 @@ class Consumer {
   }
 
   const Attention& attention_;
-  int tune_;
   int warpgroup_ = uniform_warp_index() / kWarpgroupWarps;
-  typename Ring::template Cursor<HeadKind::key> keys_;
-  typename Ring::template Cursor<HeadKind::value> values_;
+  typename Ring::Stage next_;
+  typename Ring::Stage oldest_;  // of those in use
 };
 
-template <class Tiling>
+template <class Tiling, bool kFp8>
 __global__ void __launch_bounds__(kThreads, 1) prefill_wgmma_kernel(const __grid_constant__ PrefillArgs args) {
   if constexpr (kHopperCode) {
+    constexpr int kLoaderRegisters = Tiling::kDims <= 128 ? 104 : kFp8 ? 72 : 56;
     if (thread_index() == 0) PrefillRing<Tiling>::set_up();
     fence_shared_for_engines(true);
     __syncthreads();
     begin_kernel();
     if (uniform_warp_index() < kPrefillConsumerWarps) {
-      grow_registers<Tiling::kDims <= 128 ? 208 : 224>();
-      Consumer<Tiling>(args).run();
+      grow_registers<(504 - kLoaderRegisters) / 2>();
+      Consumer<Tiling, kFp8>(args.attention).run();
     } else {
-      shrink_registers<Tiling::kDims <= 128 ? 88 : 56>();
-      PrefillLoader<Tiling>(args).run();
+      shrink_registers<kLoaderRegisters>();
+      PrefillLoader<Tiling, kFp8>(args).run();
     }
   }
 }
@@ -242,12 +250,9 @@ bool attend_prefill_wgmma(Launcher& launcher, const Attention& attention, uint32
       (gates_elements && (!math.sigmoid_gate || attention.projected.float32))) {
     return false;
   }
-  static const int kTune = std::getenv("TUNE_FA") ? std::atoi(std::getenv("TUNE_FA")) : 0;
-  if (kTune & 2) return false;
   const CacheView& cache = attention.cache;
   const int stride = head_stride(math.head_dim);
-  PrefillArgs args{
-      .attention = attention, .tiles = prompt_tiles(attention, kPrefillQueries), .counter = counter, .tune = kTune};
+  PrefillArgs args{.attention = attention, .tiles = prompt_tiles(attention, kPrefillQueries), .counter = counter};
   if (cache.type == CacheType::bf16) {
     args.cache_map = map_panels({cache.data, stride, cache.part_heads * 2 * kPageTokens, stride,
                                  std::numeric_limits<int>::max(), cache.page_stride},
@@ -257,7 +262,7 @@ bool attend_prefill_wgmma(Launcher& launcher, const Attention& attention, uint32
     args.band_columns = band_heads(attention) * Tiling::kParts;
     args.items = args.tiles * math.kv_heads * Tiling::kParts;
     launcher.launch(
-        prefill_wgmma_kernel<Tiling>,
+        cache.type == CacheType::fp8 ? prefill_wgmma_kernel<Tiling, true> : prefill_wgmma_kernel<Tiling, false>,
         {dim3(std::min(args.items, launcher.limits().multiprocessors)), kThreads, PrefillRing<Tiling>::kBytes}, args);
   });
   return true;

@@ -48,7 +48,6 @@ __device__ __forceinline__ QueryTile find_prompt_tile(const Attention& attention
 }
 
 // A warp starts copying kCount queries, from the tile's `first`, to those rows of shared memory. The rest is zeros.
-// With kPanelBytes, the rows are cut into panels that lie so far apart.
 template <int kDims, int kCount, int kPanelBytes = 0>
 __device__ __forceinline__ void load_queries(const Attention& attention, const QueryTile& tile, int first,
                                              std::byte* rows) {
@@ -62,9 +61,8 @@ __device__ __forceinline__ void load_queries(const Attention& attention, const Q
     for (int line = 0; line < kChunks; line += 8) {
       const int chunk = line + lane_index() % 8;
       const bool present = tile.first + row < tile.end && 8 * chunk < stride;
-      const int offset = kPanelBytes == 0 ? chunk_offset<kDims>(row, chunk)
-                                          : line / 8 * kPanelBytes + chunk_offset<64>(row, chunk % 8);
-      copy_chunk(shared_address(rows) + offset, from + (present ? chunk * kChunkBytes : 0), present ? kChunkBytes : 0);
+      copy_chunk(shared_address(rows) + chunk_offset<kDims, kPanelBytes>(row, chunk),
+                 from + (present ? chunk * kChunkBytes : 0), present ? kChunkBytes : 0);
     }
   }
 }

@@ -43,15 +43,16 @@ __global__ void __launch_bounds__(kThreads) prepare_heads_kernel(const __grid_co
     const HeadPages pages(attention, sequence, max(kv_index, 0) / 2);
     const int64_t slot = pages.slot_index(attention, pages.table[position / kPageTokens], kind, position % kPageTokens);
     await_earlier_kernels();
-    float values[Preparer::kLaneDims];
+    Octet values[Preparer::kOctets];
     preparer.prepare(attention, kind, kv_index < 0 ? index : kv_index / 2, row, values);
     if (kind != HeadKind::query) {
       Preparer::cache(attention, kind, slot, values);
       continue;
     }
 #pragma unroll
-    for (int i = 0; i < Preparer::kLaneDims; ++i) {
-      if (Preparer::dim(i) < stride) store(attention.queries, row, index * stride + Preparer::dim(i), values[i]);
+    for (int octet = 0; octet < Preparer::kOctets; ++octet) {
+      const int dim = Preparer::first_dim(octet);
+      if (dim < stride) values[octet].store(attention.queries, row, index * stride + dim);
     }
   }
 }

@@ -55,7 +55,7 @@ struct PageLoader {
     load_rows<Tiling::kValueDims>(to + Tiling::kKeyBytes, values, part * Tiling::kValueDims, slots, thread, threads);
   }
 
-  template <int kRowDims>
+  template <int kRowDims, int kPanelBytes = 0>
   __device__ __forceinline__ void load_rows(std::byte* to, int64_t first_element, int first_dim, PositionRange slots,
                                             unsigned thread, unsigned threads) const {
     constexpr unsigned kChunks = kRowDims / 8;
@@ -66,7 +66,8 @@ struct PageLoader {
         const int slot = static_cast<int>(index / kChunks);
         const int chunk = static_cast<int>(index % kChunks);
         const bool present = slots.has(slot) && first_dim + 8 * chunk < stride;
-        take(to + chunk_offset<kRowDims>(slot, chunk), present ? slot * stride + first_dim + 8 * chunk : 0, present);
+        take(to + chunk_offset<kRowDims, kPanelBytes>(slot, chunk), present ? slot * stride + first_dim + 8 * chunk : 0,
+             present);
       }
     };
     if (attention.cache.type == CacheType::bf16) {

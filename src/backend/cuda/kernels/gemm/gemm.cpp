@@ -1,7 +1,6 @@
 #include "backend/cuda/kernels/gemm/gemm.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "backend/cuda/kernels/gemm/formats.h"
 
@@ -18,8 +17,6 @@ int count_strips(GemmArgs& args) {
   }
   return args.first_strip[matrices.jobs()];
 }
-
-int tune(const char* name, int usual) { return std::getenv(name) ? std::atoi(std::getenv(name)) : usual; }
 
 bool uses_wgmma(const GpuLimits& limits, const Matrices& matrices) {
   return limits.hopper && !matrices.mixed_layouts && is_common(matrices.views[0].layout);
@@ -61,14 +58,15 @@ int choose_splits(const Product& product, const GpuLimits& limits, int items, in
 }
 
 // 0 if whole items do as well. Times are in units.
-int choose_teams(const GpuLimits& limits, int strips, int row_tiles, int tile_rows, int units, int64_t capacity) {
-  constexpr int kHandingTime = 3;
+int choose_teams(const Product& product, const GpuLimits& limits, int strips, int tile_rows, int64_t capacity) {
+  const int handing_time = product.input.scales != nullptr ? 16 : 6;
+  const int row_tiles = divide_up(product.rows, tile_rows);
+  const int units = product.matrices.views[0].units_per_tile();
   const int teams = limits.multiprocessors / row_tiles;
   const int64_t floats = int64_t{limits.multiprocessors} * tile_rows * kGemmItemTiles * kTileRows;
-  static const int kOn = tune("TUNE_SK", 1);
-  if (!kOn || tile_rows < 64 || teams < 2 || strips <= teams || floats > capacity) return 0;
+  if (tile_rows < 64 || teams < 2 || strips <= teams || floats > capacity) return 0;
   const int whole_time = divide_up(strips * row_tiles, limits.multiprocessors) * units;
-  return divide_up(strips * units, teams) + kHandingTime < whole_time * 0.96 ? teams : 0;
+  return divide_up(strips * units, teams) + handing_time < whole_time * 0.97 ? teams : 0;
 }
 
 // Redirects the product to the partial sums, and returns how to finish it from there.
@@ -103,12 +101,10 @@ bool gains_from_quantized_input(const GpuLimits& limits, const Product& product)
   const bool suits = layout.codes == CodeKind::fp8
                          ? layout.groups == 1
                          : layout.codes == CodeKind::int8 && layout.scales == ScaleKind::none && !layout.has_zeros;
-  static const int kLeast = tune("TUNE_Q", 32);
-  return suits && uses_wgmma(limits, matrices) &&
-         (matrices.routed() ? matrices.routing.tile_rows : product.rows) > kLeast;
+  return suits && uses_wgmma(limits, matrices) && (matrices.routed() ? matrices.routing.tile_rows : product.rows) > 64;
 }
 
-void multiply_gemm(Launcher& launcher, const Product& product, const PartialSums& partial_sums) {
+std::optional<SplitSums> multiply_gemm(Launcher& launcher, const Product& product, const PartialSums& partial_sums) {
   const GpuLimits& limits = launcher.limits();
   const auto& [matrices, input, output, rows] = product;
   const bool routed = matrices.routed();
@@ -128,19 +124,18 @@ void multiply_gemm(Launcher& launcher, const Product& product, const PartialSums
   if (resident == 1) args.ring = GemmRing(wgmma, contents, tile_rows, limits.block_shared_bytes);
   if (!routed) {
     const int strips = count_strips(args);
-    args.teams =
-        choose_teams(limits, strips, row_tiles, tile_rows, matrices.views[0].units_per_tile(), partial_sums.capacity);
+    args.teams = choose_teams(product, limits, strips, tile_rows, partial_sums.capacity);
     if (args.teams == 0) {
       args.splits = choose_splits(product, limits, strips * row_tiles, tile_rows, partial_sums.capacity);
     }
   }
-  const SplitSums split = args.splits > 1 ? divert_to_splits(args, partial_sums.data) : SplitSums{};
+  const auto split = args.splits > 1 ? std::optional(divert_to_splits(args, partial_sums.data)) : std::nullopt;
 
   const int items = count_strips(args) * row_tiles * args.splits;
   const int blocks = args.teams != 0 ? args.teams * row_tiles : std::min(items, limits.multiprocessors * resident);
   const auto launch = input.scales != nullptr ? launch_gemm_8bit : wgmma ? launch_gemm_wgmma : launch_gemm_mma;
   launch(launcher, args, tile_rows, spread_out(limits, {dim3(blocks), kGemmThreads, args.ring.bytes()}));
-  if (args.splits > 1) add_splits(launcher, split);
+  return split;
 }
 
 }  // namespace nibble::cuda

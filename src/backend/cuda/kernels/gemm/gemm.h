@@ -34,20 +34,7 @@ struct GemmArgs {
 // `tile_rows` is 16, 32 or 64, or for wgmma also 128.
 void launch_gemm_mma(Launcher& launcher, const GemmArgs& args, int tile_rows, const LaunchShape& shape);
 void launch_gemm_wgmma(Launcher& launcher, const GemmArgs& args, int tile_rows, const LaunchShape& shape);
-// For a quantized input, in tiles of 64 or 128.
+// For a quantized input, in tiles of 128.
 void launch_gemm_8bit(Launcher& launcher, const GemmArgs& args, int tile_rows, const LaunchShape& shape);
-
-// Adds up the splits of `sums` and hands them to the output. If `value_col` is not 0, the sums are gates, and their
-// values start there.
-struct SplitSums {
-  Rows sums;
-  int splits = 0;
-  int rows = 0;
-  int cols = 0;
-  int value_col = 0;
-  ProductOutput output;
-};
-
-void add_splits(Launcher& launcher, const SplitSums& args);
 
 }  // namespace nibble::cuda

@@ -5,7 +5,7 @@ namespace nibble::cuda {
 namespace {
 
 // A step is two of the layout's. The codes that a lane holds of 16 columns are not neighbours, as this instruction
-// takes them to be, so quantize_input() puts the input's columns in the same order.
+// takes them to be, so stage_quantized() puts the input's columns in the same order.
 template <class SumType, bool kHasUnitScales>
 class ByteReader {
  public:
@@ -38,18 +38,14 @@ class ByteReader {
   uint4 words_[kSteps];
 };
 
-template <int kRows>
-auto kernel_for(const UnitLayout& layout) {
-  if (layout.codes == CodeKind::int8) return gemm_wgmma_kernel<kRows, ByteReader<int32_t, false>>;
-  if (layout.scales == ScaleKind::none) return gemm_wgmma_kernel<kRows, ByteReader<float, false>>;
-  return gemm_wgmma_kernel<kRows, ByteReader<float, true>>;
-}
-
 }  // namespace
 
-void launch_gemm_8bit(Launcher& launcher, const GemmArgs& args, int tile_rows, const LaunchShape& shape) {
+void launch_gemm_8bit(Launcher& launcher, const GemmArgs& args, int /*tile_rows*/, const LaunchShape& shape) {
   const UnitLayout& layout = args.product.matrices.views[0].layout;
-  launcher.launch(tile_rows == 64 ? kernel_for<64>(layout) : kernel_for<128>(layout), shape, args);
+  launcher.launch(layout.codes == CodeKind::int8     ? gemm_wgmma_kernel<128, ByteReader<int32_t, false>>
+                  : layout.scales == ScaleKind::none ? gemm_wgmma_kernel<128, ByteReader<float, false>>
+                                                     : gemm_wgmma_kernel<128, ByteReader<float, true>>,
+                  shape, args);
 }
 
 }  // namespace nibble::cuda

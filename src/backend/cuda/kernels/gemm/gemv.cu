@@ -242,6 +242,7 @@ __device__ __forceinline__ void multiply_run(const GemvArgs& args, const Run& ru
     for (; unit < end; ++unit) {
       multiply_unit(UnitReader<F>(ring.await_unit(), decoding), input + unit * F::kSteps * kStepCols * 2, sums);
       ring.template release_unit<F::kCodeBytes>();
+      if (left + end - unit - 1 == args.trigger_units) allow_next_kernel();
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -312,7 +313,6 @@ __global__ void __launch_bounds__(kMaxGemvWarps* kWarpLanes, 2) gemv_kernel(cons
     __threadfence();  // drops what the multiprocessor has cached of the input's earlier values
   } else {
     if (kBulk && !watches) ring.fill_until_input_ready();
-    if constexpr (kBulk) look_ahead(args.lookahead, run.warp, 0, args.lookahead.early_bytes);
     await_earlier_kernels();
     shared_state().input_ready = true;
   }
@@ -321,16 +321,11 @@ __global__ void __launch_bounds__(kMaxGemvWarps* kWarpLanes, 2) gemv_kernel(cons
   for (int row = 0; row < args.rows; ++row) stage_row(work, row);
   __syncthreads();
   // Any sooner, and the next kernel's weights would hold up the input. This also settles the routing for it.
-  allow_next_kernel();
+  if (run.units <= args.trigger_units) allow_next_kernel();
   ring.fill_up_to(watches ? kMaxGemvSlots : gemv_depth(kBulk));
   with_format(work.matrix[0].layout, [&]<class F>(F) { multiply_run<F>(args, run, decoding, ring); });
-  if (kBulk && !(args.lookahead.mode & 1)) {
-    look_ahead(args.lookahead, run.warp, args.lookahead.early_bytes, args.lookahead.late_bytes);
-  }
+  if (kBulk) look_ahead(args.lookahead, run.warp, 0, args.lookahead.late_bytes);
   __syncthreads();
-  if (kBulk && (args.lookahead.mode & 1)) {
-    look_ahead(args.lookahead, run.warp, args.lookahead.early_bytes, args.lookahead.late_bytes);
-  }
 #pragma unroll 1
   for (int index = thread / kTileRows; index < work.tiles * args.rows; index += block_threads() / kTileRows) {
     const int tile = small_quotient(index, args.rows);

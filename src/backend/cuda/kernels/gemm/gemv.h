@@ -23,7 +23,6 @@ struct Lookahead {
   int stride = 0;
   int early_bytes = 0;  // while it waits for the input
   int late_bytes = 0;   // when it has multiplied
-  int mode = 0;
 };
 
 struct GemvArgs {
@@ -34,6 +33,7 @@ struct GemvArgs {
   JobBlocks first_block{};  // likewise
   Settled settled;
   Lookahead lookahead;
+  int trigger_units = 0;  // that a warp has left when it lets the next kernel start
   int sums_at = 0;
   int rings_at = 0;
   int ring_bytes = 0;

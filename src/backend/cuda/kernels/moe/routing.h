@@ -38,6 +38,4 @@ struct ExpertSum {
   Rows shared_logits;
 };
 
-void sum_experts(Launcher& launcher, const ExpertSum& sum, int tokens);
-
 }  // namespace nibble::cuda

@@ -1,17 +1,13 @@
-#include <algorithm>
+#pragma once
 
-#include "backend/cuda/kernels/gemm/gemm.h"
 #include "backend/cuda/kernels/gemm/product_io.cuh"
 
 // The second half of split-K: adds up the partial sums of a product whose columns were split between blocks.
 namespace nibble::cuda {
-namespace {
-
-constexpr int kThreads = 128;
 
 __device__ __forceinline__ float4 add_up(const SplitSums& args, int row, int col) {
   // Loading a batch before adding any of it overlaps the waits.
-  constexpr int kBatch = 4;
+  constexpr int kBatch = 8;
   float4 total{};
   for (int first = 0; first < args.splits; first += kBatch) {
     float4 parts[kBatch];
@@ -40,11 +36,8 @@ __device__ __forceinline__ bool emit_quad(const ProductOutput& output, int row, 
   return true;
 }
 
-__global__ void __launch_bounds__(kThreads) add_splits_kernel(const __grid_constant__ SplitSums args) {
-  begin_kernel();
-  const int row = static_cast<int>(blockIdx.x);
-  const int col = 4 * (static_cast<int>(blockIdx.y) * kThreads + thread_index());
-  if (col >= args.cols) return;
+// For four columns.
+__device__ __forceinline__ void add_splits_at(const SplitSums& args, int row, int col) {
   float4 sums = add_up(args, row, col);
   if (args.value_col != 0) {
     const Gating& gating = args.output.gating;
@@ -58,12 +51,6 @@ __global__ void __launch_bounds__(kThreads) add_splits_kernel(const __grid_const
   for (int i = 0; i < 4; ++i) {
     if (col + i < args.cols) emit(args.output, row, col + i, results[i]);
   }
-}
-
-}  // namespace
-
-void add_splits(Launcher& launcher, const SplitSums& args) {
-  launcher.launch(add_splits_kernel, {dim3(args.rows, divide_up(args.cols, 4 * kThreads)), kThreads}, args);
 }
 
 }  // namespace nibble::cuda
