@@ -98,7 +98,7 @@ void check_steps(const Target& target, const ExpertsCase& test) {
                 output.buffer, test.accumulate, shared_buffer});
 
   Rounding rounding = target.rounding();
-  rounding.w8a8 = test.distinct[0].up.w8a8 && rig.uses_w8a8(test.batches[0] * router.top_k / router.experts);
+  rounding.w8a8 = rig.uses_w8a8(test.distinct[0].up, test.batches[0] * router.top_k, router.experts);
   std::map<int32_t, Row> known;
   for (size_t index = 0; index < test.batches.size(); ++index) {
     Step step = rig.random_step(test.batches[index]);
@@ -256,7 +256,7 @@ TEST_P(Ops, ExpertsWithTransforms) {
 TEST_P(Ops, ExpertsW8A8) {
   if (!target().gpu()) GTEST_SKIP() << "only a GPU has 8-bit tensor cores";
   for (const Format& format : {kFp8, kFp8Blocks, Format{CodeKind::int8, ScaleKind::bf16}}) {
-    ExpertSpec expert = expert_of(format, 264, 200, true);
+    ExpertSpec expert = expert_of(format, 1096, 904, true);
     expert.gate.w8a8 = expert.up.w8a8 = expert.down.w8a8 = true;
     check(target(), "many rows", {.router = {{8, 2}}, .distinct = {expert, expert}, .batches = {280, 600}});
     check(target(), "some absent", {.router = {{8, 2}}, .distinct = {expert}, .present_one_in = 2, .batches = {600}});

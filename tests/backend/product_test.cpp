@@ -71,7 +71,7 @@ void check_steps(const Target& target, const ProductCase& test, const std::vecto
   std::map<std::pair<bool, bool>, Memo> references;
   for (size_t index = 0; index < batches.size(); ++index) {
     Rounding rounding = target.rounding(batches[index]);
-    rounding.w8a8 = test.matrices[0].w8a8 && rig.uses_w8a8(batches[index]);
+    rounding.w8a8 = rig.uses_w8a8(test.matrices[0], batches[index]);
     const auto compute = [&, rounding](const Row& row) {
       return plain_product(test, loaded, normalize(row, plain_norm), rounding);
     };
@@ -162,11 +162,13 @@ TEST_P(Ops, ProjectW8A8) {
     const auto spec = [&](int64_t rows, int64_t inputs, bool scattered = false, bool bias = false) {
       return MatrixSpec{format, rows, inputs, scattered, bias, {}, true};
     };
-    check(target(), {.matrices = {spec(131, 200, false, true), spec(17, 200)}, .norm = true});
-    check(target(), {.matrices = {spec(70, 640, true)}, .output = Output::float32, .input_size = 1e4F});
-    check(target(), {.matrices = {spec(75, 264), spec(75, 264)}, .activation = Activation::silu, .norm = true});
+    const std::vector batches = {600, 1, 64, 130, 513};
+    check(target(), {.matrices = {spec(1531, 1300, false, true), spec(17, 1300)}, .norm = true}, batches);
+    check(target(), {.matrices = {spec(2070, 640, true)}, .output = Output::float32, .input_size = 1e4F}, batches);
+    check(target(), {.matrices = {spec(4075, 264), spec(4075, 264)}, .activation = Activation::silu, .norm = true},
+          batches);
     check(target(), {.matrices = {spec(4096, 14336)}, .narrow_input = true, .output = Output::accumulated}, {64, 1100});
-    check(target(), {.matrices = {spec(256, 17000)}, .norm = true}, {65, 130});
+    check(target(), {.matrices = {spec(512, 17000)}, .norm = true}, {65, 130});
   }
 }
 

@@ -198,11 +198,11 @@ std::vector<LoadedMatrix> Rig::load(std::span<const MatrixSpec> specs, int64_t c
   return loaded;
 }
 
-bool Rig::uses_w8a8(int rows) const {
-  const std::string name = backend_->name();
-  const bool hopper =
-      std::regex_search(name, std::regex("H(20|100|200|800)")) && environment("NIBBLE_CUDA_AMPERE") != "1";
-  return target_.device == DeviceKind::cuda && target_.precision == Precision::fast && hopper && rows > 64;
+bool Rig::uses_w8a8(const MatrixSpec& spec, int rows, int experts) const {
+  const bool ampere = std::regex_search(backend_->name(), std::regex(R"(\bA\d|RTX 30|Orin)"));
+  return spec.w8a8 && target_.device == DeviceKind::cuda && target_.precision == Precision::fast &&
+         rows > 64 * experts && rows * spec.rows * spec.inputs >= 1 << 29 &&
+         (spec.format.codes == CodeKind::int8 || !ampere);
 }
 
 MatrixRef Rig::load_table(std::span<const float> values, int64_t width) {

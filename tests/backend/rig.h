@@ -127,8 +127,8 @@ class Rig {
   Rig(const Target& target, int max_tokens, Communicator* comm = nullptr, int threads = 3);
 
   Backend& backend() const { return *backend_; }
-  // Whether it takes up a matrix's leave to quantize its input, with so many rows for that matrix.
-  bool uses_w8a8(int rows) const;
+  // Whether it takes up a matrix's leave to quantize its input, in a product of so many rows.
+  bool uses_w8a8(const MatrixSpec& spec, int rows, int experts = 1) const;
   StepLimits& limits() { return limits_; }
 
   // Random weights. About `checked_rows` of each have a reference.

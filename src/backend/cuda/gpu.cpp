@@ -37,7 +37,8 @@ GpuLimits limits_of(const cudaDeviceProp& properties) {
   const auto shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin);
   return {.multiprocessors = properties.multiProcessorCount,
           .block_shared_bytes = as_ampere ? std::min(shared_bytes, kAmpereSharedBytes) : shared_bytes,
-          .hopper = !as_ampere && has_hopper_code()};
+          .hopper = !as_ampere && code_architecture() == 90,
+          .fp8 = code_architecture() >= 89};
 }
 
 }  // namespace
@@ -100,7 +101,7 @@ Gpu::Gpu(int index) : index_(index) {
 
 void Gpu::select() const { check(cudaSetDevice(index_), "selecting the GPU"); }
 
-void Gpu::wait() { check(cudaStreamSynchronize(stream()), "running kernels"); }
+void Gpu::wait() const { check(cudaStreamSynchronize(stream()), "running kernels"); }
 
 std::byte* Gpu::allocate(int64_t bytes) {
   bytes = round_up(std::max<int64_t>(bytes, 1), kAllocationAlignment);

@@ -43,14 +43,14 @@ class Gpu {
 
   // Makes it the calling thread's device.
   void select() const;
-  void wait();
+  void wait() const;
 
   int index() const { return index_; }
   bool integrated() const { return integrated_; }
   const std::string& name() const { return name_; }
   std::span<const std::byte> uuid() const { return std::as_bytes(std::span(uuid_.bytes)); }
   const GpuLimits& limits() const { return launcher_.limits(); }
-  cudaStream_t stream() { return launcher_.stream(); }
+  cudaStream_t stream() const { return stream_.get(); }
   Launcher& launcher() { return launcher_; }
 
   // The memory lasts as long as this object. It is cut from slabs, as the driver rounds each request up to 2 MiB.

@@ -14,6 +14,7 @@ struct Operand {
   MatrixView view;  // for experts, only their largest sizes and layout
   const MatrixView* by_expert = nullptr;
   bool mixed_layouts = false;
+  bool mixed_widths = false;
   bool has_column_order = false;
   bool changes_input = false;
   bool rotates_output = false;

@@ -102,7 +102,7 @@ class TextWriter {
                            format_bytes(plan_.binding->stored_bytes), bits_per_weight(*plan_.binding));
     }
     if (allows_w8a8(plan_)) {
-      text_ += fmt::format("{}   8 bits as declared, for large batches on a Hopper GPU. --no-enable-w8a8 keeps 16\n",
+      text_ += fmt::format("{}   8 bits as declared, for large batches on an NVIDIA GPU. --no-enable-w8a8 keeps 16\n",
                            painted(kBold, "Inputs"));
     }
     if (!plan_.options.speculation || !plan_.findings.ok()) return;

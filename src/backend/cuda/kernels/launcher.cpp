@@ -20,7 +20,6 @@ LaunchShape spread_out(const GpuLimits& limits, LaunchShape shape) {
 }
 
 void Launcher::launch_untyped(const void* kernel, const LaunchShape& shape, void* args) {
-  catch_up();
   if (shape.blocks.x == 0 || shape.blocks.y == 0 || shape.blocks.z == 0) return;
   if (configured_.insert(kernel).second) configure(kernel);
   cudaLaunchAttribute overlap{};

@@ -3,9 +3,8 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
-#include <functional>
 #include <unordered_set>
-#include <utility>
+#include "backend/cuda/kernels/tune.h"
 
 namespace nibble::cuda {
 
@@ -16,6 +15,7 @@ struct GpuLimits {
   int multiprocessors = 0;
   int block_shared_bytes = 0;  // the most that one block may have
   bool hopper = false;         // kernels may overlap, and use wgmma and bulk copies (TMA)
+  bool fp8 = false;            // the tensor cores multiply it
 
   // What a block may have if two are to share a multiprocessor, with room for what the system reserves for each.
   int half_shared_bytes() const { return block_shared_bytes / 2 - 1536; }
@@ -38,22 +38,13 @@ class Launcher {
  public:
   Launcher(cudaStream_t stream, const GpuLimits& limits) : stream_(stream), limits_(limits) {}
 
-  cudaStream_t stream() {
-    catch_up();
-    return stream_;
-  }
+  cudaStream_t stream() const { return stream_; }
   const GpuLimits& limits() const { return limits_; }
   int64_t launches() const { return launches_; }
 
   template <class Args>
   void launch(void (*kernel)(Args), const LaunchShape& shape, Args args) {
     launch_untyped(reinterpret_cast<const void*>(kernel), shape, &args);
-  }
-
-  // `launches` runs before anything else is put on the stream, unless a later call replaces it first.
-  void postpone(std::function<void()> launches) { postponed_ = std::move(launches); }
-  void catch_up() {
-    if (postponed_) std::exchange(postponed_, nullptr)();
   }
 
  private:
@@ -63,7 +54,6 @@ class Launcher {
   cudaStream_t stream_;
   GpuLimits limits_;
   int64_t launches_ = 0;
-  std::function<void()> postponed_;
   std::unordered_set<const void*> configured_;
 };
 

@@ -83,11 +83,11 @@ void repack(Launcher& launcher, const StoredRows& stored, const MatrixView& matr
                   RepackArgs{stored, matrix});
 }
 
-bool has_hopper_code() {
+int code_architecture() {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(read_kernel)),
         "looking for code that suits the GPU");
-  return attributes.ptxVersion == 90;
+  return attributes.ptxVersion;
 }
 
 void read_through(Launcher& launcher, std::byte* data, int64_t bytes) {

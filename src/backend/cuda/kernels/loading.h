@@ -20,8 +20,8 @@ struct StoredRows {
 // Writes those rows' tiles, and their row scales. A tile's rows beyond the matrix repeat its last.
 void repack(Launcher& launcher, const StoredRows& stored, const MatrixView& matrix);
 
-// Whether the current GPU would run the code that was compiled for Hopper, rather than the portable code.
-bool has_hopper_code();
+// What the code that runs on this GPU was compiled for, such as 80 or 90.
+int code_architecture();
 
 // Reads the memory, as fast as it can be read, and changes nothing.
 void read_through(Launcher& launcher, std::byte* data, int64_t bytes);

@@ -8,6 +8,8 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr float kSqrtHalf = 0.70710678F;
+constexpr int kMaxAddThreads = 512;
+constexpr int kHeld = 12;  // values that a thread of add_kernel keeps, which covers most rows
 
 __device__ __forceinline__ int own_column() { return static_cast<int>(blockIdx.y) * kThreads + thread_index(); }
 
@@ -29,6 +31,41 @@ __global__ void __launch_bounds__(kThreads) embed_kernel(const __grid_constant__
   const bool present = entry >= 0 && entry < table.rows;
   const float value = present ? weight_at(table, entry, col) * row_scale(table, entry) * args.op.scale : 0;
   store(args.output, row, input, args.op.accumulate ? load(args.output, row, input) + value : value);
+}
+
+// A block takes one run of one row.
+__global__ void __launch_bounds__(kMaxAddThreads, 2) add_kernel(const __grid_constant__ Addition args) {
+  const int row = static_cast<int>(blockIdx.x);
+  const int first = static_cast<int>(blockIdx.y) * args.run_width;
+  const int width = min(args.run_width, args.width - first);
+  const float* input = &as<float>(args.input.at(args.row_map == nullptr ? row : args.row_map[row], first));
+  float* output = &as<float>(args.output.at(row, first));
+  const auto column = [](int i) { return i * block_threads() + thread_index(); };
+  float weighted[kHeld];
+  float old[kHeld];
+  allow_next_kernel();
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) weighted[i] = column(i) < width ? norm_weight(args.norm, column(i)) : 0;
+  const float scale = args.scale == nullptr ? 1 : *args.scale;
+  await_earlier_kernels();
+
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    const float value = column(i) < width ? input[column(i)] : 0;
+    old[i] = column(i) < width && args.accumulate ? output[column(i)] : 0;
+    squares += value * value;
+    weighted[i] *= value;
+  }
+  for (int col = column(kHeld); col < width; col += block_threads()) squares += input[col] * input[col];
+  const float factor = (args.norm.enabled ? norm_factor(args.norm, block_sum(squares), width) : 1) * args.factor;
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    if (column(i) < width) output[column(i)] = (old[i] + weighted[i] * factor) * scale;
+  }
+  for (int col = column(kHeld); col < width; col += block_threads()) {
+    output[col] = ((args.accumulate ? output[col] : 0) + input[col] * norm_weight(args.norm, col) * factor) * scale;
+  }
 }
 
 // The block's run of the block's row.
@@ -116,6 +153,11 @@ __global__ void __launch_bounds__(kThreads) copy_planes_kernel(const __grid_cons
 
 void embed_rows(Launcher& launcher, const Embedding& embedding, int rows) {
   launcher.launch(embed_kernel, {dim3(rows, divide_up(embedding.table.cols, kThreads)), kThreads}, embedding);
+}
+
+void add_rows(Launcher& launcher, const Addition& addition, int rows) {
+  const int threads = std::min(align_up(divide_up(addition.run_width, 4), kWarpLanes), int{kMaxAddThreads});
+  launcher.launch(add_kernel, {dim3(rows, divide_up(addition.width, addition.run_width)), threads}, addition);
 }
 
 void sum_squares(Launcher& launcher, const SpanNorm& span, int rows) {

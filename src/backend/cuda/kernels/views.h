@@ -38,7 +38,7 @@ struct MatrixView {
   UnitLayout layout;
 
   constexpr int tiles() const { return divide_up(rows, kTileRows); }
-  constexpr int units_per_tile() const { return cols / unit_cols(layout.codes); }
+  constexpr int units_per_tile() const { return unit_cols(layout.codes) == 64 ? cols / 64 : cols / 128; }
   constexpr std::byte* unit(int tile, int index) const {
     return units + (int64_t{tile} * units_per_tile() + index) * layout.bytes;
   }

@@ -68,7 +68,10 @@ void Matmul::gated(Task task, const Operand* gate, const Operand& up, bool paire
 
 void Matmul::launch(const Task& task, std::span<const Operand* const> operands, int first_col, bool paired) {
   const Operand& operand = *operands[0];
-  Product product{.matrices = {.paired = paired, .mixed_layouts = operand.mixed_layouts, .routing = task.routing},
+  Product product{.matrices = {.paired = paired,
+                               .mixed_layouts = operand.mixed_layouts,
+                               .alike = !operand.mixed_layouts && !operand.mixed_widths,
+                               .routing = task.routing},
                   .input = task.input,
                   .output = task.output,
                   .rows = task.rows};
@@ -102,8 +105,8 @@ void Matmul::multiply(Product product, const Operand& operand) {
     multiply_plain(gpu_.launcher(), product);
   } else if (gemv) {
     launch_gemv(product);
-  } else if (const std::optional<SplitSums> splits = multiply_gemm(gpu_.launcher(), product, partial_sums_)) {
-    row_passes_.add_splits(*splits);
+  } else {
+    multiply_gemm(gpu_.launcher(), product, partial_sums_);
   }
 }
 
@@ -111,7 +114,6 @@ void Matmul::multiply(Product product, const Operand& operand) {
 // over ranks is no launch, and must not write that input between the two.
 void Matmul::launch_gemv(const Product& product) {
   Launcher& launcher = gpu_.launcher();
-  launcher.catch_up();
   const bool routed = product.matrices.routed();
   const bool alongside = !routed && last_gemv_.launches == launcher.launches() &&
                          last_gemv_.input == product.input.rows.data && last_gemv_.output != product.output.rows.data;
@@ -149,11 +151,11 @@ ProductInput Matmul::stage(Product product, const Operand& operand, bool quantiz
   if (quantized) {
     staged.stride /= 2;
     auto* scales = reinterpret_cast<float*>(staged.at(product.rows, 0));
-    row_passes_.stage({product, staged, {}, scales});
+    quantize_input(gpu_.launcher(), product, staged, scales);
     return {.rows = staged, .repeats = repeats, .staged = true, .scales = scales};
   }
   const Rows work = operand.changes_input ? rotation_rows(product.rows, operand.view.inputs) : Rows{};
-  row_passes_.stage({product, staged, work});
+  stage_input(gpu_.launcher(), product, staged, work);
   return {.rows = staged, .repeats = repeats, .staged = true};
 }
 

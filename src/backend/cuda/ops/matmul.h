@@ -6,7 +6,6 @@
 #include "backend/cuda/costs.h"
 #include "backend/cuda/gpu.h"
 #include "backend/cuda/kernels/gemm/products.h"
-#include "backend/cuda/kernels/row_passes.h"
 #include "backend/cuda/storage.h"
 
 namespace nibble::cuda {
@@ -32,8 +31,6 @@ class Matmul {
   Rows activations(ScratchArea& area, int rows, int width) const;
   const PartialSums& partial_sums() const { return partial_sums_; }
 
-  RowPasses& row_passes() { return row_passes_; }
-
   void side_by_side(const Task& task, std::span<const Operand* const> operands);
   // Without a gate, `up` serves as both.
   void gated(Task task, const Operand* gate, const Operand& up, bool paired);
@@ -56,7 +53,6 @@ class Matmul {
   Rows rotation_rows(int rows, int width);
 
   Gpu& gpu_;
-  RowPasses row_passes_{gpu_.launcher()};
   Precision precision_;
   ScratchArea staged_;
   ScratchArea rotation_;

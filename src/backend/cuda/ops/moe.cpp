@@ -11,6 +11,7 @@ namespace {
 void include(Operand& all, const Operand& one) {
   MatrixView& bound = all.view;
   all.mixed_layouts |= bound.rows != 0 && bound.layout != one.view.layout;
+  all.mixed_widths |= bound.rows != 0 && bound.cols != one.view.cols;
   all.may_quantize_input = one.may_quantize_input && (bound.rows == 0 || all.may_quantize_input);
   if (one.view.layout.bytes > bound.layout.bytes) bound.layout = one.view.layout;
   bound.rows = std::max(bound.rows, one.view.rows);
@@ -131,16 +132,17 @@ void Moe::route_and_mix(const Mixture& mixture, const ExpertSet& set, int width)
     }
     matmul_.side_by_side({{mixture.hidden}, {outputs}, rows, routing}, std::array{&set.down});
   }
-  matmul_.row_passes().sum_experts({.expert_outputs = outputs,
-                                    .expert_of_row = routing.expert_of_row,
-                                    .weight_of_row = router.weighs_input ? nullptr : weights,
-                                    .top_k = choice.choices,
-                                    .width = width,
-                                    .output = mixture.output.rows,
-                                    .accumulate = accumulate,
-                                    .shared = mixture.shared,
-                                    .shared_logits = choice.logits.from_column(router.experts)},
-                                   choice.token_count);
+  sum_experts(gpu_.launcher(),
+              {.expert_outputs = outputs,
+               .expert_of_row = routing.expert_of_row,
+               .weight_of_row = router.weighs_input ? nullptr : weights,
+               .top_k = choice.choices,
+               .width = width,
+               .output = mixture.output.rows,
+               .accumulate = accumulate,
+               .shared = mixture.shared,
+               .shared_logits = choice.logits.from_column(router.experts)},
+              choice.token_count);
 }
 
 }  // namespace nibble::cuda

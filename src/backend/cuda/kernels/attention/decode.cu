@@ -118,13 +118,14 @@ __global__ void __launch_bounds__(kMaxSplitWarps* kWarpLanes, Tiling::kDims <= 1
   prepare<Tiling>(attention, task, loader.head, last_page);
   __syncthreads();
 
+  const PositionRange visible{old.first, task.position};
   WarpAttention<Tiling> state;
   for (int page = split.first_page + warp_index(); page < split.end_page; page += block_warps()) {
     await_copies<0>();
     __syncwarp();
     if (page == new_page) insert_new_rows<Tiling>(task, buffer);
-    const PositionRange visible{old.first - page * kPageTokens, task.position - page * kPageTokens};
-    state.template attend<1>(shared_address(dynamic_shared()), shared_address(buffer), {visible, visible}, attention);
+    state.template attend<1>(shared_address(dynamic_shared()), shared_address(buffer), page * kPageTokens,
+                             {visible, visible}, attention);
     __syncwarp();
     fetch(page + block_warps());
   }

@@ -28,13 +28,14 @@ class HeadPreparer {
       const int partner = math.norm_after_rotary ? inside : min(rope_partner(math.rotary, at), math.head_dim - 1);
       const float own[] = {norm_weight(attention.k_norm, inside), norm_weight(attention.v_norm, inside),
                            norm_weight(attention.q_norm, inside)};
-      const float other[] = {norm_weight(attention.k_norm, partner), 0, norm_weight(attention.q_norm, partner)};
+      const float other[] = {norm_weight(attention.k_norm, partner), norm_weight(attention.q_norm, partner)};
       const float2 turn = rope_turn(math.rotary, attention.frequencies, at, position);
 #pragma unroll
       for (int kind = 0; kind < kKinds; ++kind) {
         own_factors_[kind][at] = own[kind] * (kind == static_cast<int>(HeadKind::value) ? 1 : turn.x);
-        partner_factors_[kind][at] = other[kind] * turn.y;
       }
+      partner_factors_[0][at] = other[0] * turn.y;
+      partner_factors_[1][at] = other[1] * turn.y;
       gains_[at] = turn.x * turn.x + turn.y * turn.y;
     }
     if (thread_index() == 0) temperature_ = query_temperature(math, position);
@@ -58,7 +59,8 @@ class HeadPreparer {
     for (int octet = 0; octet < kOctets; ++octet) {
       const int at = first_dim(octet);
       const Octet own = Octet::from_floats(own_factors_[static_cast<int>(kind)] + at);
-      const Octet other = Octet::from_floats(partner_factors_[static_cast<int>(kind)] + at);
+      const Octet other =
+          rotates ? Octet::from_floats(partner_factors_[kind == HeadKind::query ? 1 : 0] + at) : Octet{};
       const Octet gains =
           math.norm_after_rotary && rotates ? Octet::from_floats(gains_ + at) : Octet{{1, 1, 1, 1, 1, 1, 1, 1}};
 #pragma unroll
@@ -129,10 +131,9 @@ class HeadPreparer {
     }
   }
 
-  // By HeadKind: the norm's weight times the cosine, and the partner's times the sine.
-  alignas(kChunkBytes) float own_factors_[kKinds][kDims];
-  float partner_factors_[kKinds][kDims];
-  float gains_[kDims];  // what rotating multiplies a square by
+  alignas(kChunkBytes) float own_factors_[kKinds][kDims];  // by HeadKind: the norm's weight times the cosine
+  float partner_factors_[2][kDims];                        // for keys and queries: the partner's weight times the sine
+  float gains_[kDims];                                     // what rotating multiplies a square by
   float temperature_;
 };
 

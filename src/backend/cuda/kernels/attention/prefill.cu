@@ -95,12 +95,9 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpLanes) prefill_kernel(const __
     await_copies<0>();
     __syncthreads();
     if (page + kPages <= range.last / kPageTokens) load_stage(stage ^ 1, page + kPages);
-    const int start = page * kPageTokens;
-    state.template attend<kPages>(
-        shared_address(queries) + warp_index() * Tiling::kKeyBytes,
-        shared_address(dynamic_shared()) + stage * kStageBytes,
-        {{visible[0].first - start, visible[0].last - start}, {visible[1].first - start, visible[1].last - start}},
-        attention);
+    state.template attend<kPages>(shared_address(queries) + warp_index() * Tiling::kKeyBytes,
+                                  shared_address(dynamic_shared()) + stage * kStageBytes, page * kPageTokens, visible,
+                                  attention);
   }
   state.finish();
   __syncthreads();

@@ -8,57 +8,11 @@ namespace {
 
 constexpr int kThreads = kPrefillConsumerWarps * kWarpLanes + kLoaderThreads;
 
-// The running softmax of a lane's two queries, laid out as in WarpAttention.
-template <class Ring>
-struct Softmax {
-  using Scores = float[Ring::kKeys / 8][4];
-
-  PositionRange visible[2];
-  PositionRange seen_by_all;  // of the tile's queries
-  float most[2] = {kLowestScore, kLowestScore};
-  float total[2] = {};
-  float decay[2];  // of the sums before the last step
-
-  // Turns scores into weights.
-  __device__ __forceinline__ void weigh(Scores& scores, int first_key, const Attention& attention) {
-    const float factor = cap_scores(scores, attention);
-    if (!seen_by_all.has(first_key) || !seen_by_all.has(first_key + Ring::kKeys - 1)) {
-      const int own = first_key + lane_index() % 4 * 2;
-#pragma unroll
-      for (int i = 0; i < Ring::kKeys / 2; ++i) {
-        const PositionRange keys{visible[i / 2 % 2].first - own, visible[i / 2 % 2].last - own};
-        if (!keys.has(i / 4 * 8 + i % 2)) scores[i / 4][i % 4] = -kInfinity;
-      }
-    }
-#pragma unroll
-    for (int query = 0; query < 2; ++query) {
-      float highest[2] = {scores[0][2 * query], scores[0][2 * query + 1]};
-#pragma unroll
-      for (int i = 2; i < Ring::kKeys / 4; ++i) {
-        highest[i % 2] = fmaxf(highest[i % 2], scores[i / 2][2 * query + i % 2]);
-      }
-      const float now = fmaxf(most[query], quad_max(fmaxf(highest[0], highest[1])) * factor);
-      decay[query] = fast_exp2(most[query] - now);
-      most[query] = now;
-    }
-#pragma unroll
-    for (int query = 0; query < 2; ++query) {
-      total[query] *= decay[query];
-#pragma unroll
-      for (int i = 0; i < Ring::kKeys / 4; ++i) {
-        float& score = scores[i / 2][2 * query + i % 2];
-        score = fast_exp2(score * factor - most[query]);
-        total[query] += score;
-      }
-    }
-  }
-};
-
 template <class Tiling, bool kFp8>
 class Consumer {
   using Ring = PrefillRing<Tiling>;
   using Sums = float[Tiling::kValueDims / 8][4];
-  using Scores = typename Softmax<Ring>::Scores;
+  using Scores = float[Ring::kKeys / 8][4];
   using Weights = uint32_t[Ring::kPages][4];
 
  public:
@@ -80,8 +34,8 @@ class Consumer {
     const QueryTile& tile = item.tile;
     const Mask& mask = attention_.math.mask;
     const int query = tile.first + warp_index() * kWarpQueries + lane_index() / 4;
-    Softmax<Ring> softmax{{tile.seen_by(query, mask), tile.seen_by(query + 8, mask)},
-                          {tile.seen_by(tile.end - 1, mask).first, tile.seen_by(tile.first, mask).last}};
+    const PositionRange visible[] = {tile.seen_by(query, mask), tile.seen_by(query + 8, mask)};
+    Softmax softmax;
     Scores scores;
     Weights weights;
     Sums sums = {};
@@ -90,7 +44,7 @@ class Consumer {
     await_wgmmas<0>();
     pin_registers(scores);
     oldest_.release();
-    softmax.weigh(scores, item.first_key, attention_);
+    softmax.weigh(scores, item.first_key, visible, attention_);
     pack(weights, scores);
     next_.await_full();
 #pragma unroll 1
@@ -100,7 +54,7 @@ class Consumer {
       await_wgmmas<1>();
       pin_registers(scores);
       oldest_.release();
-      softmax.weigh(scores, item.first_key + step * Ring::kKeys, attention_);
+      softmax.weigh(scores, item.first_key + step * Ring::kKeys, visible, attention_);
       pin_registers(scores);
       // Without a loop here, the assembler would move the next wait ahead of the softmax.
       next_.await_full();
@@ -108,11 +62,7 @@ class Consumer {
       pin_registers(sums);
       oldest_.release();
       pack(weights, scores);
-      // Deep into the keys, a new highest score is rare.
-      if (__any_sync(kAllLanes, softmax.decay[0] != 1 || softmax.decay[1] != 1)) {
-#pragma unroll
-        for (int i = 0; i < Tiling::kValueDims / 2; ++i) sums[i / 4][i % 4] *= softmax.decay[i / 2 % 2];
-      }
+      softmax.decay_sums(sums);
     }
     __syncwarp();
     arrive_if(lane_index() == 0, Ring::queries_free());
@@ -121,9 +71,10 @@ class Consumer {
     await_wgmmas<0>();
     pin_registers(sums);
     oldest_.release();
+    softmax.finish();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      write(item, query + 8 * half, half, sums, softmax.most[half], quad_sum(softmax.total[half]));
+      write(item, query + 8 * half, half, sums, softmax.most[half], softmax.total[half]);
     }
   }
 

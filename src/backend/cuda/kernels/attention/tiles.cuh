@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/cuda/kernels/attention/heads.cuh"
+#include "backend/cuda/kernels/attention/softmax.cuh"
 #include "backend/cuda/kernels/swizzle.cuh"
 
 // Attention on the tensor cores, for one warp: 16 queries that share a kv head, against pages in shared memory.
@@ -26,14 +26,6 @@ void with_head_tiling(int head_dim, const Body& body) {
   if (head_dim <= 256) return body(HeadTiling<256>{});
   return body(HeadTiling<512>{});
 }
-
-// Positions `first` to `last`, both included.
-struct PositionRange {
-  int first = 0;
-  int last = -1;
-
-  constexpr bool has(int position) const { return position >= first && position <= last; }
-};
 
 // Brings pages of one kv head into shared memory as bf16: the keys, and then one part of the values. Slots outside the
 // range become zeros, as they may hold anything.
@@ -84,42 +76,20 @@ struct PageLoader {
   }
 };
 
-// Gives what the scores are still to be multiplied by.
-template <int kGroups>
-__device__ __forceinline__ float cap_scores(float (&scores)[kGroups][4], const Attention& attention) {
-  const float cap = score_cap(attention);
-  if (cap == 0) return score_factor(attention);
-  const float slope = 2 * kLog2E * score_factor(attention) / cap;
-#pragma unroll
-  for (int i = 0; i < 4 * kGroups; ++i) {
-    float& score = scores[i / 4][i % 4];
-    score = 1 - __fdividef(2, 1 + fast_exp2(slope * score));  // tanh
-  }
-  return cap;
-}
-
-// The running softmax. Lane 4g + t has queries g and g + 8, and of their sums the dimensions 8i + 2t and the next.
+// A warp's queries against pages. Lane 4g + t has of their sums the dimensions 8i + 2t and the next.
 template <class Tiling>
-struct WarpAttention {
+struct WarpAttention : Softmax {
   float sums[Tiling::kValueDims / 8][4] = {};
-  float most[2] = {kLowestScore, kLowestScore};
-  float total[2] = {};  // the lane's share, until finish()
 
-  // `queries` and `pages` are shared addresses. `visible` is for the lane's two queries, counted from the first page.
+  // `queries` and `pages` are shared addresses. `visible` is for the lane's two queries.
   template <int kPages>
-  __device__ __forceinline__ void attend(uint32_t queries, uint32_t pages, const PositionRange (&visible)[2],
-                                         const Attention& attention) {
+  __device__ __forceinline__ void attend(uint32_t queries, uint32_t pages, int first_key,
+                                         const PositionRange (&visible)[2], const Attention& attention) {
     float scores[2 * kPages][4] = {};
     score<kPages>(scores, queries, pages);
-    const float factor = cap_scores(scores, attention);
-#pragma unroll
-    for (int query = 0; query < 2; ++query) weigh<kPages>(scores, query, visible[query], factor);
+    weigh(scores, first_key, visible, attention);
+    decay_sums(sums);
     add_values<kPages>(scores, pages);
-  }
-
-  __device__ __forceinline__ void finish() {
-#pragma unroll
-    for (float& sum : total) sum = quad_sum(sum);
   }
 
  private:
@@ -136,35 +106,6 @@ struct WarpAttention {
         mma_square(scores[2 * page], scores[2 * page + 1], a, b);
       }
     }
-  }
-
-  // Turns one query's scores into weights.
-  template <int kPages>
-  __device__ __forceinline__ void weigh(float (&scores)[2 * kPages][4], int query, PositionRange visible,
-                                        float factor) {
-    const auto score_of = [&](int i) -> float& { return scores[i / 2][2 * query + i % 2]; };
-#pragma unroll
-    for (int i = 0; i < 4 * kPages; ++i) score_of(i) *= factor;
-    if (visible.first > 0 || visible.last < kPages * kPageTokens - 1) {
-#pragma unroll
-      for (int i = 0; i < 4 * kPages; ++i) {
-        if (!visible.has(i / 2 * 8 + lane_index() % 4 * 2 + i % 2)) score_of(i) = -kInfinity;
-      }
-    }
-    float highest = most[query];
-#pragma unroll
-    for (int i = 0; i < 4 * kPages; ++i) highest = fmaxf(highest, score_of(i));
-    highest = quad_max(highest);
-    const float decay = fast_exp2(most[query] - highest);
-    most[query] = highest;
-    total[query] *= decay;
-#pragma unroll
-    for (int i = 0; i < 4 * kPages; ++i) {
-      score_of(i) = fast_exp2(score_of(i) - highest);
-      total[query] += score_of(i);
-    }
-#pragma unroll
-    for (int i = 0; i < Tiling::kValueDims / 4; ++i) sums[i / 2][2 * query + i % 2] *= decay;
   }
 
   template <int kPages>

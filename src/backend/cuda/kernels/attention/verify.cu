@@ -50,9 +50,7 @@ __global__ void __launch_bounds__(kMaxSplitWarps* kWarpLanes, Tiling::kDims <= 1
   for (int page = first_page; page < split.end_page; page += block_warps()) {
     await_copies<0>();
     __syncwarp();
-    const int start = page * kPageTokens;
-    state.template attend<1>(shared_address(dynamic_shared()), shared_address(buffer),
-                             {{low.first - start, low.last - start}, {high.first - start, high.last - start}},
+    state.template attend<1>(shared_address(dynamic_shared()), shared_address(buffer), page * kPageTokens, {low, high},
                              attention);
     __syncwarp();
     fetch(page + block_warps());

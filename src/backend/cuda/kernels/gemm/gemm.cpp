@@ -7,7 +7,9 @@
 namespace nibble::cuda {
 namespace {
 
+constexpr int kBandTiles = 16;
 constexpr int kMaxSplits = 16;
+constexpr int64_t kManySums = 512 << 10;
 
 int count_strips(GemmArgs& args) {
   const Matrices& matrices = args.product.matrices;
@@ -59,12 +61,12 @@ int choose_splits(const Product& product, const GpuLimits& limits, int items, in
 
 // 0 if whole items do as well. Times are in units.
 int choose_teams(const Product& product, const GpuLimits& limits, int strips, int tile_rows, int64_t capacity) {
-  const int handing_time = product.input.scales != nullptr ? 16 : 6;
+  const int handing_time = product.input.scales != nullptr ? 12 : 6;
   const int row_tiles = divide_up(product.rows, tile_rows);
   const int units = product.matrices.views[0].units_per_tile();
   const int teams = limits.multiprocessors / row_tiles;
   const int64_t floats = int64_t{limits.multiprocessors} * tile_rows * kGemmItemTiles * kTileRows;
-  if (tile_rows < 64 || teams < 2 || strips <= teams || floats > capacity) return 0;
+  if (tile_rows < 64 || 2 * row_tiles > 3 * kBandTiles || strips <= teams || floats > capacity) return 0;
   const int whole_time = divide_up(strips * row_tiles, limits.multiprocessors) * units;
   return divide_up(strips * units, teams) + handing_time < whole_time * 0.97 ? teams : 0;
 }
@@ -73,7 +75,11 @@ int choose_teams(const Product& product, const GpuLimits& limits, int strips, in
 SplitSums divert_to_splits(GemmArgs& args, float* partial_sums) {
   Matrices& matrices = args.product.matrices;
   const int cols = sum_cols(matrices);
-  SplitSums split{.sums = {reinterpret_cast<std::byte*>(partial_sums), row_stride(cols), true},
+  // Writing many partial sums takes a good part of the time. In bf16 they err about as a result that is stored so.
+  const ProductOutput& output = args.product.output;
+  const bool many = int64_t{args.splits} * args.product.rows * cols > kManySums;
+  const bool narrow = many && (!output.rows.float32 || output.mode == OutputMode::accumulate);
+  SplitSums split{.sums = {reinterpret_cast<std::byte*>(partial_sums), row_stride(cols), !narrow},
                   .splits = args.splits,
                   .rows = args.product.rows,
                   .cols = matrices.paired ? matrices.views[0].rows : cols,
@@ -99,12 +105,19 @@ bool gains_from_quantized_input(const GpuLimits& limits, const Product& product)
   const UnitLayout& layout = matrices.views[0].layout;
   // Integer sums would cost too much to scale for each group.
   const bool suits = layout.codes == CodeKind::fp8
-                         ? layout.groups == 1
+                         ? layout.groups == 1 && limits.fp8
                          : layout.codes == CodeKind::int8 && layout.scales == ScaleKind::none && !layout.has_zeros;
-  return suits && uses_wgmma(limits, matrices) && (matrices.routed() ? matrices.routing.tile_rows : product.rows) > 64;
+  // Up to 64 rows the weights take longer to read than to multiply, and a small product is over before its input could
+  // be quantized.
+  constexpr int64_t kMinWork = int64_t{1} << 29;
+  const int64_t work = int64_t{product.rows} * matrices.views[0].rows * matrices.views[0].inputs;
+  const int highest_tile = uses_wgmma(limits, matrices) ? 128 : 64;
+  return suits && !matrices.mixed_layouts && product.rows > 64 && work >= kMinWork &&
+         (matrices.routed() ? matrices.routing.tile_rows : gemm_tile_rows(limits, matrices, product.rows)) ==
+             highest_tile;
 }
 
-std::optional<SplitSums> multiply_gemm(Launcher& launcher, const Product& product, const PartialSums& partial_sums) {
+void multiply_gemm(Launcher& launcher, const Product& product, const PartialSums& partial_sums) {
   const GpuLimits& limits = launcher.limits();
   const auto& [matrices, input, output, rows] = product;
   const bool routed = matrices.routed();
@@ -129,13 +142,16 @@ std::optional<SplitSums> multiply_gemm(Launcher& launcher, const Product& produc
       args.splits = choose_splits(product, limits, strips * row_tiles, tile_rows, partial_sums.capacity);
     }
   }
-  const auto split = args.splits > 1 ? std::optional(divert_to_splits(args, partial_sums.data)) : std::nullopt;
+  const SplitSums split = args.splits > 1 ? divert_to_splits(args, partial_sums.data) : SplitSums{};
 
   const int items = count_strips(args) * row_tiles * args.splits;
   const int blocks = args.teams != 0 ? args.teams * row_tiles : std::min(items, limits.multiprocessors * resident);
+  if (routed && matrices.alike && tile_rows <= 32) args.teams = blocks;
+  // A team's tiles are one band.
+  args.band_tiles = args.teams != 0 && !routed ? row_tiles : tune("TUNE_BAND", kBandTiles);
   const auto launch = input.scales != nullptr ? launch_gemm_8bit : wgmma ? launch_gemm_wgmma : launch_gemm_mma;
   launch(launcher, args, tile_rows, spread_out(limits, {dim3(blocks), kGemmThreads, args.ring.bytes()}));
-  return split;
+  if (args.splits > 1) add_splits(launcher, split);
 }
 
 }  // namespace nibble::cuda

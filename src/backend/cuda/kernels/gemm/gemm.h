@@ -22,6 +22,8 @@ struct GemmArgs {
   JobBlocks first_strip{};
   // With more than one split of the columns, split s writes its sums s * product.rows rows further down the output.
   int splits = 1;
+  // So many tiles of rows meet every strip before the next do, which keeps them in the L2 cache meanwhile.
+  int band_tiles = 0;
   // Stream-K, where whole items would leave many multiprocessors idle in the last wave. A team has a block for each
   // tile of rows. The teams share the units of the last strips evenly, so one may begin a strip and hand its sums to
   // the next.
@@ -34,7 +36,20 @@ struct GemmArgs {
 // `tile_rows` is 16, 32 or 64, or for wgmma also 128.
 void launch_gemm_mma(Launcher& launcher, const GemmArgs& args, int tile_rows, const LaunchShape& shape);
 void launch_gemm_wgmma(Launcher& launcher, const GemmArgs& args, int tile_rows, const LaunchShape& shape);
-// For a quantized input, in tiles of 128.
+// For a quantized input, in the highest tiles.
 void launch_gemm_8bit(Launcher& launcher, const GemmArgs& args, int tile_rows, const LaunchShape& shape);
+
+// Adds up the splits of `sums` and hands them to the output. If `value_col` is not 0, the sums are gates, and their
+// values start there.
+struct SplitSums {
+  Rows sums;
+  int splits = 0;
+  int rows = 0;
+  int cols = 0;
+  int value_col = 0;
+  ProductOutput output;
+};
+
+void add_splits(Launcher& launcher, const SplitSums& args);
 
 }  // namespace nibble::cuda

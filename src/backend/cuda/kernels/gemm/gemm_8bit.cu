@@ -1,11 +1,12 @@
+#include "backend/cuda/kernels/gemm/gemm_mma.cuh"
 #include "backend/cuda/kernels/gemm/gemm_wgmma.cuh"
 
-// Hopper's product of quantized rows with weights of the same codes, FP8 or int8, at twice the rate of bf16.
+// The product of quantized rows with weights of the same codes, FP8 or int8, at twice the rate of bf16.
 namespace nibble::cuda {
 namespace {
 
 // A step is two of the layout's. The codes that a lane holds of 16 columns are not neighbours, as this instruction
-// takes them to be, so stage_quantized() puts the input's columns in the same order.
+// takes them to be, so quantize_input() puts the input's columns in the same order.
 template <class SumType, bool kHasUnitScales>
 class ByteReader {
  public:
@@ -34,17 +35,35 @@ class ByteReader {
     wgmma_bytes(sums, a, b);
   }
 
+  __device__ __forceinline__ static void multiply(Sum (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    mma_bytes(sums, a, b0, b1);
+  }
+
  private:
   uint4 words_[kSteps];
 };
 
+template <class Reader>
+__global__ void __launch_bounds__(kGemmThreads, 1) mma_8bit_kernel(const __grid_constant__ GemmArgs args) {
+  constexpr int kRows = 64;
+  run_mma_gemm<kRows, typename Reader::Sum>(args, [](const ItemWeights& weights, StageCursor& cursor, auto& sums) {
+    multiply_by_mma<kRows, Reader>(weights, cursor, sums);
+  });
+}
+
+template <class Reader>
+auto kernel_for(bool wgmma) {
+  return wgmma ? gemm_wgmma_kernel<128, Reader> : mma_8bit_kernel<Reader>;
+}
+
 }  // namespace
 
-void launch_gemm_8bit(Launcher& launcher, const GemmArgs& args, int /*tile_rows*/, const LaunchShape& shape) {
+void launch_gemm_8bit(Launcher& launcher, const GemmArgs& args, int tile_rows, const LaunchShape& shape) {
   const UnitLayout& layout = args.product.matrices.views[0].layout;
-  launcher.launch(layout.codes == CodeKind::int8     ? gemm_wgmma_kernel<128, ByteReader<int32_t, false>>
-                  : layout.scales == ScaleKind::none ? gemm_wgmma_kernel<128, ByteReader<float, false>>
-                                                     : gemm_wgmma_kernel<128, ByteReader<float, true>>,
+  const bool wgmma = tile_rows == 128;
+  launcher.launch(layout.codes == CodeKind::int8     ? kernel_for<ByteReader<int32_t, false>>(wgmma)
+                  : layout.scales == ScaleKind::none ? kernel_for<ByteReader<float, false>>(wgmma)
+                                                     : kernel_for<ByteReader<float, true>>(wgmma),
                   shape, args);
 }
 

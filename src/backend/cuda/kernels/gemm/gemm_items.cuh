@@ -23,52 +23,61 @@ struct GemmItem {
   __device__ __forceinline__ bool empty() const { return first_tile[0] >= matrix[0]->tiles(); }
 };
 
-// A block's items, in its order.
+// A block's items, in its order. The tensor cores wait while one is worked out, so that takes few instructions.
 template <int kRows>
 class GemmItems {
  public:
-  __device__ __forceinline__ explicit GemmItems(const GemmArgs& args)
-      : args_(args),
-        row_tiles_(args.product.matrices.routed() ? *args.product.matrices.routing.tile_count
-                                                  : divide_up(args.product.rows, kRows)),
-        whole_(streams() ? strips() / args.teams - 1
-                         : divide_up(row_tiles_ * args.splits * strips() - block(), static_cast<int>(gridDim.x))) {}
-
-  __device__ __forceinline__ int count() const {
-    return streams() ? whole_ + divide_up(share_start(1), units()) - share_start(0) / units() : whole_;
+  __device__ __forceinline__ explicit GemmItems(const GemmArgs& args) : args_(args) {
+    const Matrices& matrices = args.product.matrices;
+    const int strips = args.first_strip[matrices.jobs()];
+    row_tiles_ = matrices.routed() ? *matrices.routing.tile_count : divide_up(args.product.rows, kRows);
+    count_ = whole_ = small_quotient(row_tiles_ * args.splits * strips - block() + blocks() - 1, blocks());
+    // Routed tiles share no weights, so each block is a team.
+    team_blocks_ = matrices.routed() ? 1 : row_tiles_;
+    const int columns = matrices.routed() ? strips * row_tiles_ : strips;
+    if (args.teams == 0 || columns <= args.teams) return;
+    whole_ = small_quotient(columns, args.teams) - 1;
+    const int shared_units = (columns - whole_ * args.teams) * units();
+    const int team = small_quotient(block(), team_blocks_);
+    share_start_ = shared_units * team / args.teams;
+    share_end_ = shared_units * (team + 1) / args.teams;
+    count_ = whole_ + small_quotient(share_end_ - 1, units()) + 1 - small_quotient(share_start_, units());
   }
 
-  // A team does the strip that it hands on first, and the one that it is handed last, so that none has to wait.
+  __device__ __forceinline__ int count() const { return count_; }
+  __device__ __forceinline__ int team_blocks() const { return team_blocks_; }
+
+  // Neighbouring items share weights, which so come from memory once. A team does the strip that it hands on before the
+  // one that it is handed, so that none has to wait.
   __device__ __forceinline__ GemmItem operator[](int turn) const {
-    if (!streams() || turn < whole_) return whole_item(block() + turn * static_cast<int>(gridDim.x));
-    const int strip = (share_start(1) - 1) / units() - (turn - whole_);
-    GemmItem item = whole_item((whole_ * args_.teams + strip) * row_tiles_ + block() % row_tiles_);
-    item.first_unit = max(share_start(0) - strip * units(), 0);
-    item.end_unit = min(share_start(1) - strip * units(), units());
+    const bool shared = turn >= whole_;
+    const int strip = shared ? small_quotient(share_end_ - 1, units()) - (turn - whole_) : 0;
+    const int in_team = block() - small_quotient(block(), team_blocks_) * team_blocks_;
+    const int index = shared ? (whole_ * args_.teams + strip) * team_blocks_ + in_team : block() + turn * blocks();
+    GemmItem item = whole_item(index);
+    if (!shared) return item;
+    item.first_unit = max(share_start_ - strip * units(), 0);
+    item.end_unit = min(share_end_ - strip * units(), units());
     item.continues = item.first_unit != 0;
     item.hands_on = item.end_unit != units();
     return item;
   }
 
-  __device__ __forceinline__ int team_blocks() const { return row_tiles_; }
-
  private:
   __device__ __forceinline__ static int block() { return static_cast<int>(blockIdx.x); }
-  __device__ __forceinline__ bool streams() const { return kRows >= 64 && args_.teams != 0; }
-  __device__ __forceinline__ int strips() const { return args_.first_strip[args_.product.matrices.jobs()]; }
+  __device__ __forceinline__ static int blocks() { return static_cast<int>(gridDim.x); }
   __device__ __forceinline__ int units() const { return args_.product.matrices.views[0].units_per_tile(); }
 
-  // Of the block's team or a later one, among the units of the shared strips.
-  __device__ __forceinline__ int share_start(int later) const {
-    return (strips() - whole_ * args_.teams) * units() * (block() / row_tiles_ + later) / args_.teams;
-  }
-
-  // Neighbouring items share weights, which so come from memory once.
   __device__ __forceinline__ GemmItem whole_item(int index) const {
     const Matrices& matrices = args_.product.matrices;
-    const int row_tile = index % row_tiles_;
-    const int split = index / row_tiles_ % args_.splits;
-    const int strip = index / row_tiles_ / args_.splits;
+    const int columns = args_.splits * args_.first_strip[matrices.jobs()];
+    const int first_in_band = small_quotient(index, args_.band_tiles * columns) * args_.band_tiles;
+    const int in_band = index - first_in_band * columns;
+    const int band_tiles = min(args_.band_tiles, row_tiles_ - first_in_band);
+    const int column = small_quotient(in_band, band_tiles);
+    const int row_tile = first_in_band + in_band - column * band_tiles;
+    const int strip = small_quotient(column, args_.splits);
+    const int split = column - strip * args_.splits;
     const RowTile rows = matrices.routed()
                              ? matrices.routing.tiles[row_tile]
                              : RowTile{0, row_tile * kRows, min(kRows, args_.product.rows - row_tile * kRows)};
@@ -78,8 +87,8 @@ class GemmItems {
     return {.matrix = {matrix, matrices.paired ? &matrices.view(1, rows.expert) : matrix},
             .first_tile = {tile, matrices.paired ? tile : tile + kGemmConsumerWarps},
             .first_col = matrices.first_col[job],
-            .first_unit = matrix->units_per_tile() * split / args_.splits,
-            .end_unit = matrix->units_per_tile() * (split + 1) / args_.splits,
+            .first_unit = small_quotient(matrix->units_per_tile() * split, args_.splits),
+            .end_unit = small_quotient(matrix->units_per_tile() * (split + 1), args_.splits),
             .first_row = rows.first,
             .rows = rows.count,
             .split = split};
@@ -87,7 +96,12 @@ class GemmItems {
 
   const GemmArgs& args_;
   int row_tiles_;
-  int whole_;  // items
+  int team_blocks_;
+  int count_;
+  int whole_;  // those that come before the shared strips
+  // The team's units among those of the shared strips.
+  int share_start_ = 0;
+  int share_end_ = 0;
 };
 
 __device__ __forceinline__ int product_row(const GemmArgs& args, const GemmItem& item, int row) {

@@ -59,7 +59,7 @@ __device__ __forceinline__ void multiply_and_scale_stages(const ItemWeights& wei
       uint32_t a[Reader::kSteps][4];
 #pragma unroll
       for (int step = 0; step < Reader::kSteps; ++step) reader.read_step(step, a[step]);
-      const float2 scales = weights.decoding.scales(staged_unit(cursor, weights, half), 0);
+      const float2 scales = unit_scales(cursor, weights, half);
 #pragma unroll
       for (int first = 0; first < kRows; first += kPartRows) {
         const uint64_t part = input + first * kPanelRowBytes / kChunkBytes;
@@ -74,10 +74,7 @@ __device__ __forceinline__ void multiply_and_scale_stages(const ItemWeights& wei
         commit_wgmmas();
         await_wgmmas<0>();
         pin_registers(unscaled);
-#pragma unroll
-        for (int i = 0; i < kPartRows / 2; ++i) {
-          sums[half][first / 8 + i / 4][i % 4] += unscaled[i / 4][i % 4] * (i % 4 < 2 ? scales.x : scales.y);
-        }
+        add_scaled(sums[half] + first / 8, unscaled, scales);
       }
     }
     __syncwarp();
@@ -96,13 +93,14 @@ __global__ void __launch_bounds__(kGemmThreads, wgmma_resident_blocks(kRows))
     if (uniform_warp_index() < kGemmConsumerWarps) {
       if constexpr (kRows == 128) grow_registers<224>();
       if constexpr (kRows == 32) grow_registers<96>();
-      consume<kRows, typename Reader::Sum>(args, [](const ItemWeights& weights, StageCursor& cursor, auto& sums) {
-        if constexpr (Reader::kScalesSums) {
-          multiply_and_scale_stages<kRows, Reader>(weights, cursor, sums);
-        } else {
-          multiply_stages<kRows, Reader>(weights, cursor, sums);
-        }
-      });
+      consume<kRows, typename Reader::Sum, !Reader::kScalesSums>(
+          args, [](const ItemWeights& weights, StageCursor& cursor, auto& sums) {
+            if constexpr (Reader::kScalesSums) {
+              multiply_and_scale_stages<kRows, Reader>(weights, cursor, sums);
+            } else {
+              multiply_stages<kRows, Reader>(weights, cursor, sums);
+            }
+          });
     } else {
       if constexpr (kRows == 128) shrink_registers<56>();
       if constexpr (kRows == 32) shrink_registers<48>();

@@ -1,7 +1,6 @@
 #include "backend/cuda/kernels/gemm/gemv.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace nibble::cuda {
 namespace {
@@ -10,8 +9,7 @@ constexpr int kMaxBlockTiles = 32;
 constexpr int kMinWarps = 4;
 constexpr int kMinSlots = 2;
 constexpr int64_t kMaxSmallBytes = 8 << 20;
-
-int tune(const char* name, int usual = 0) { return std::getenv(name) ? std::atoi(std::getenv(name)) : usual; }
+constexpr int64_t kMinLargeBytes = 48 << 20;
 
 int pass_rows(const Product& product) { return product.matrices.routed() ? 1 : product.rows; }
 
@@ -38,9 +36,9 @@ GemvPlan plan_gemv(const GpuLimits& limits, const Product& product) {
   const int unit_bytes = matrix.layout.bytes;
   const int64_t bytes = int64_t{tiles} * args.passes * matrix.units_per_tile() * unit_bytes;
   args.small = limits.hopper && (4 * blocks <= limits.multiprocessors || bytes <= kMaxSmallBytes);
-  // A third of the memory is for what runs alongside: attention, or a small product.
-  const int share_bytes = args.small ? limits.block_shared_bytes / 3 - 1024 : tune("TUNE_KB", 150) * 1024;
-  args.trigger_units = args.small ? 1 << 20 : divide_up(tune("TUNE_TRIG", 100000) * 1056, unit_bytes);
+  // A third of the memory is for what runs alongside: attention, or a small product. Neither follows a large one.
+  const int sixths = args.small ? 2 : bytes < kMinLargeBytes ? tune("TUNE_MID", 4) : 5;
+  const int share_bytes = limits.block_shared_bytes * sixths / 6 - 1024;
   const int wanted_slots = (share_bytes - args.rings_at) / kMaxGemvWarps / unit_bytes;
   const int most_slots = limits.hopper ? std::clamp(wanted_slots, kMinSlots, kMaxGemvSlots) : gemv_depth(false);
   for (int warps = kMaxGemvWarps; warps >= kMinWarps; warps /= 2) {
@@ -75,14 +73,11 @@ bool gemv_fits(const GpuLimits& limits, const Product& product) {
 void multiply_gemv(Launcher& launcher, const Product& product, Settled settled, std::span<const std::byte> next) {
   GemvPlan plan = plan_gemv(launcher.limits(), product);
   plan.args.settled = settled;
-  if (plan.args.bulk && next.size() < (size_t{1} << 29)) {
-    const int warps = static_cast<int>(plan.shape.blocks.x) * plan.shape.threads / kWarpLanes;
-    const auto share = [&](int64_t bytes) { return static_cast<int>(bytes / warps / 128 * 128); };
-    const int stride = share(std::ssize(next));
-    plan.args.lookahead = {next.data(), stride, 0, std::min(stride, share(int64_t{tune("TUNE_LATE")} << 20))};
-  }
-  launch_gemv(launcher, plan.args,
-              plan.args.small || tune("TUNE_PACK") ? plan.shape : spread_out(launcher.limits(), plan.shape));
+  const int warps = static_cast<int>(plan.shape.blocks.x) * plan.shape.threads / kWarpLanes;
+  const auto share = [&](int64_t bytes) { return bytes / warps / 128 * 128; };
+  plan.args.lookahead = {next.data(), share(std::ssize(next)),
+                         static_cast<int>(share(std::min<int64_t>(std::ssize(next), tune("TUNE_LATE", 6) << 20)))};
+  launch_gemv(launcher, plan.args, plan.args.small ? plan.shape : spread_out(launcher.limits(), plan.shape));
 }
 
 }  // namespace nibble::cuda

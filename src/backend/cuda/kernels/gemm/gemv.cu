@@ -242,7 +242,6 @@ __device__ __forceinline__ void multiply_run(const GemvArgs& args, const Run& ru
     for (; unit < end; ++unit) {
       multiply_unit(UnitReader<F>(ring.await_unit(), decoding), input + unit * F::kSteps * kStepCols * 2, sums);
       ring.template release_unit<F::kCodeBytes>();
-      if (left + end - unit - 1 == args.trigger_units) allow_next_kernel();
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -274,13 +273,6 @@ __device__ __forceinline__ void write_result(const GemvArgs& args, int tile, int
   const float first = result(0);
   emit(work.output, work.first_row + row, work.first_col + matrix_row,
        work.paired ? activate(work.output.gating, first, result(1)) : first);
-}
-
-__device__ __forceinline__ void look_ahead(const Lookahead& lookahead, int warp, int first, int bytes) {
-  const int place = static_cast<int>(blockIdx.x) * block_warps() + warp;
-  if (bytes != 0 && is_elected_lane()) {
-    prefetch_bulk(lookahead.weights + int64_t{place} * lookahead.stride + first, bytes);
-  }
 }
 
 template <bool kBulk>
@@ -321,10 +313,13 @@ __global__ void __launch_bounds__(kMaxGemvWarps* kWarpLanes, 2) gemv_kernel(cons
   for (int row = 0; row < args.rows; ++row) stage_row(work, row);
   __syncthreads();
   // Any sooner, and the next kernel's weights would hold up the input. This also settles the routing for it.
-  if (run.units <= args.trigger_units) allow_next_kernel();
+  allow_next_kernel();
   ring.fill_up_to(watches ? kMaxGemvSlots : gemv_depth(kBulk));
   with_format(work.matrix[0].layout, [&]<class F>(F) { multiply_run<F>(args, run, decoding, ring); });
-  if (kBulk) look_ahead(args.lookahead, run.warp, 0, args.lookahead.late_bytes);
+  if (const Lookahead& next = args.lookahead; kBulk && next.piece_bytes != 0 && is_elected_lane()) {
+    prefetch_bulk(next.weights + (static_cast<int>(blockIdx.x) * block_warps() + run.warp) * next.stride,
+                  next.piece_bytes);
+  }
   __syncthreads();
 #pragma unroll 1
   for (int index = thread / kTileRows; index < work.tiles * args.rows; index += block_threads() / kTileRows) {

@@ -17,12 +17,12 @@ constexpr int gemv_depth(bool bulk) { return bulk ? 3 : 4; }
 // Shared memory holds a block's own bookkeeping, the input in bf16, each warp's sums for each tile, and the rings.
 inline constexpr int kGemvInputAt = 2048;
 
-// Memory would stand idle between two kernels, so each warp brings a piece of the next one's weights into the L2 cache.
+// Memory would stand idle between two kernels, so a warp that is done brings a piece of the next one's weights into the
+// L2 cache. The pieces are spread evenly, which leaves memory work to do throughout that one.
 struct Lookahead {
   const std::byte* weights = nullptr;
-  int stride = 0;
-  int early_bytes = 0;  // while it waits for the input
-  int late_bytes = 0;   // when it has multiplied
+  int64_t stride = 0;
+  int piece_bytes = 0;
 };
 
 struct GemvArgs {
@@ -33,7 +33,6 @@ struct GemvArgs {
   JobBlocks first_block{};  // likewise
   Settled settled;
   Lookahead lookahead;
-  int trigger_units = 0;  // that a warp has left when it lets the next kernel start
   int sums_at = 0;
   int rings_at = 0;
   int ring_bytes = 0;

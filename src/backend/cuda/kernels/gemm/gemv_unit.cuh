@@ -26,11 +26,6 @@ __device__ __forceinline__ float2 unboosted(float first, float second) {
   return {first * kFirstFactor, second * kSecondFactor};
 }
 
-// Exact below a million, in a tenth of the instructions.
-__device__ __forceinline__ int small_quotient(int dividend, int divisor) {
-  return static_cast<int>(__fdividef(static_cast<float>(dividend) + 0.5F, static_cast<float>(divisor)));
-}
-
 // Scales are applied to each group's sum, in float32. `input` is the lane's address for load_matrices().
 template <class F>
 __device__ __forceinline__ void multiply_unit(UnitReader<F> reader, uint32_t input, float (&sums)[4]) {

@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstdint>
-#include <optional>
 #include <span>
 
 #include "backend/cuda/kernels/launcher.h"
@@ -42,6 +41,7 @@ struct Matrices {
   int count = 0;
   bool paired = false;
   bool mixed_layouts = false;
+  bool alike = false;  // the experts have the same columns
   std::array<const MatrixView*, 2> by_expert{};
   Routing routing;
 
@@ -100,24 +100,11 @@ struct PartialSums {
 };
 
 // Writes a product's input as its first matrix needs it: normalized, transformed, in column order and padded with
-// zeros.
-struct Staging {
-  Product product;
-  Rows staged;
-  Rows work;                // room for the float32 rows, which only a transform needs
-  float* scales = nullptr;  // if not null, the rows are quantized to the matrix's own 8-bit codes
-};
+// zeros. `work` has room for the float32 rows, and is needed only by a transform.
+void stage_input(Launcher& launcher, const Product& product, const Rows& staged, const Rows& work);
 
-// Adds up the splits of `sums` and hands them to the output. If `value_col` is not 0, the sums are gates, and their
-// values start there.
-struct SplitSums {
-  Rows sums;
-  int splits = 0;
-  int rows = 0;
-  int cols = 0;
-  int value_col = 0;
-  ProductOutput output;
-};
+// Likewise without a transform, but in the matrix's own 8-bit codes, with a scale for each row.
+void quantize_input(Launcher& launcher, const Product& product, const Rows& staged, float* scales);
 
 // Applies the first matrix's output rotation to float32 `sums`, which it overwrites, and hands them to the output.
 void rotate_output(Launcher& launcher, const Product& product, const Rows& sums);
@@ -135,7 +122,7 @@ struct Settled {
   bool routing = false;
   bool input = false;
 };
-// `next` are the weights of the gemv that will follow, or empty.
+// `next` are the weights of the gemv that is expected to follow, or empty.
 void multiply_gemv(Launcher& launcher, const Product& product, Settled settled, std::span<const std::byte> next);
 
 // The tile height that suits so many rows for each of these matrices.
@@ -143,8 +130,7 @@ int gemm_tile_rows(const GpuLimits& limits, const Matrices& matrices, int rows);
 // Whether the 8-bit tensor cores could take the product's input quantized, and it has enough rows to gain.
 bool gains_from_quantized_input(const GpuLimits& limits, const Product& product);
 // For any number of rows, which must be bf16 or quantized, in column order and without a norm. Routed rows must be
-// grouped. Gives any sums that are left to add.
-[[nodiscard]] std::optional<SplitSums> multiply_gemm(Launcher& launcher, const Product& product,
-                                                     const PartialSums& partial_sums);
+// grouped.
+void multiply_gemm(Launcher& launcher, const Product& product, const PartialSums& partial_sums);
 
 }  // namespace nibble::cuda

@@ -5,6 +5,7 @@ namespace nibble::cuda {
 namespace {
 
 constexpr int kChoiceWarps = 4;
+constexpr int kSumThreads = 128;
 
 template <int kLaneExperts>
 __global__ void __launch_bounds__(kChoiceWarps* kWarpLanes)
@@ -70,6 +71,35 @@ __global__ void __launch_bounds__(kMaxExperts) group_rows_kernel(const __grid_co
   }
 }
 
+__global__ void __launch_bounds__(kSumThreads) sum_experts_kernel(const __grid_constant__ ExpertSum sum) {
+  begin_kernel();
+  const int token = static_cast<int>(blockIdx.x);
+  const int col = 8 * (static_cast<int>(blockIdx.y) * kSumThreads + thread_index());
+  if (col >= sum.width) return;
+  Octet total = sum.accumulate ? Octet::load(sum.output, token, col) : Octet{};
+  const bool has_shared = sum.shared.data != nullptr;
+  const Octet shared = has_shared ? Octet::from_floats(sum.shared.at(token, col)) : Octet{};
+  const float shared_logit = has_shared ? as<float>(sum.shared_logits.at(token, 0)) : 0;
+#pragma unroll 4
+  for (int row = token * sum.top_k; row < (token + 1) * sum.top_k; ++row) {
+    // Loading even a row that was not written keeps the loads independent.
+    const Octet part = Octet::load(sum.expert_outputs, row, col);
+    const float weight = sum.weight_of_row == nullptr ? 1 : sum.weight_of_row[row];
+    const bool present = sum.expert_of_row[row] >= 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) total.values[i] += present ? weight * part.values[i] : 0;
+  }
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    total.values[i] += times_sigmoid(1, shared_logit) * shared.values[i];
+  }
+  if (col + 8 <= sum.width) return total.store(sum.output, token, col);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    if (col + i < sum.width) store(sum.output, token, col + i, total.values[i]);
+  }
+}
+
 }  // namespace
 
 void choose_experts(Launcher& launcher, const ExpertChoice& choice) {
@@ -84,6 +114,10 @@ void choose_experts(Launcher& launcher, const ExpertChoice& choice) {
 void group_rows(Launcher& launcher, const Routing& routing, int rows, int experts) {
   const int threads = align_up(std::min(std::max(experts, rows), int{kMaxExperts}), kWarpLanes);
   launcher.launch(group_rows_kernel, {dim3(1), threads}, GroupArgs{routing, rows});
+}
+
+void sum_experts(Launcher& launcher, const ExpertSum& sum, int tokens) {
+  launcher.launch(sum_experts_kernel, {dim3(tokens, divide_up(sum.width, 8 * kSumThreads)), kSumThreads}, sum);
 }
 
 }  // namespace nibble::cuda

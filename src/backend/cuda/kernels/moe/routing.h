@@ -38,4 +38,6 @@ struct ExpertSum {
   Rows shared_logits;
 };
 
+void sum_experts(Launcher& launcher, const ExpertSum& sum, int tokens);
+
 }  // namespace nibble::cuda

@@ -98,14 +98,9 @@ __global__ void __launch_bounds__(kThreads, kKeyDims < kMaxStateKeyDim ? 2 : 1)
          at += kWarpLanes * kLineBytes) {
       prefetch_line(block + at);
     }
-    const int dim = lane_index() * 8;
-    if (warp_index() < 3 && later.view.rows != 0 && dim < (warp_index() < 2 ? math.key_dim : math.value_dim)) {
-      prefetch_line(&later.history(StateTable::before,
-                                   part_columns(math, warp_index(), head / math.ratio(), head).channel + dim));
-    }
   }
   const int key_head = head / math.ratio();
-#pragma unroll
+#pragma unroll 1
   for (int index = thread_index(); index < kChannels; index += kThreads) {
     const int part = index / kKeyDims;
     const int dim = index % kKeyDims;

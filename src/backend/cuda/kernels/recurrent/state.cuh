@@ -54,7 +54,7 @@ struct StateTile {
 #pragma unroll
     for (int i = 0; i < kKeyDims / 8; ++i) {
       if (8 * i < layer.layout.key_stride) {
-        block[i * kWarpLanes + lane_index()] = {values[i][0], values[i][1], values[i][2], values[i][3]};
+        __stcs(block + i * kWarpLanes + lane_index(), {values[i][0], values[i][1], values[i][2], values[i][3]});
       }
     }
   }

@@ -1,18 +1,19 @@
-#pragma once
-
 #include "backend/cuda/kernels/gemm/product_io.cuh"
 
-// Getting a row into the form that a matrix wants. The whole block takes part.
+// Getting rows into and out of the form that a matrix wants. A block takes one row.
 namespace nibble::cuda {
+namespace {
+
+constexpr int kThreads = 512;
 
 // The matrix that a row meets, or null.
-__device__ inline const MatrixView* matrix_of_row(const Matrices& matrices, int row) {
+__device__ const MatrixView* matrix_of_row(const Matrices& matrices, int row) {
   const int expert = matrices.routed() ? matrices.routing.expert_of_row[row] : 0;
   return expert < 0 ? nullptr : &matrices.view(0, expert);
 }
 
 // A rotation is applied in two parts: this one in place, by the whole block, and then rotated_at().
-__device__ inline void begin_rotation(const RotationView& rotation, float* values, int count) {
+__device__ void begin_rotation(const RotationView& rotation, float* values, int count) {
   __syncthreads();
   if (rotation.matrix != nullptr) return;
   for (int half = 1; half < rotation.size; half *= 2) {
@@ -26,7 +27,7 @@ __device__ inline void begin_rotation(const RotationView& rotation, float* value
   }
 }
 
-__device__ inline float rotated_at(const RotationView& rotation, const float* values, int index) {
+__device__ float rotated_at(const RotationView& rotation, const float* values, int index) {
   if (rotation.size == 0) return values[index];
   if (rotation.matrix == nullptr) return values[index] * rsqrtf(static_cast<float>(rotation.size));
   const int col = index % rotation.size;
@@ -37,7 +38,13 @@ __device__ inline float rotated_at(const RotationView& rotation, const float* va
   return sum;
 }
 
-__device__ inline void stage_transformed(const Staging& args, const MatrixView& matrix, int row) {
+struct StageArgs {
+  Product product;
+  Rows staged;
+  Rows work;
+};
+
+__device__ void stage_transformed(const StageArgs& args, const MatrixView& matrix, int row) {
   const ProductInput& input = args.product.input;
   const TransformView transforms = *matrix.transforms;
   const int width = matrix.inputs - transforms.input.before - transforms.input.after;
@@ -63,7 +70,7 @@ __device__ inline void stage_transformed(const Staging& args, const MatrixView& 
   }
 }
 
-__device__ __forceinline__ void stage_plain(const Staging& args, const MatrixView& matrix, int row) {
+__device__ __forceinline__ void stage_plain(const StageArgs& args, const MatrixView& matrix, int row) {
   const ProductInput& input = args.product.input;
   const int source_row = input.source_row(row);
   const int first = 8 * thread_index();
@@ -87,6 +94,27 @@ __device__ __forceinline__ void stage_plain(const Staging& args, const MatrixVie
   }
 }
 
+__global__ void __launch_bounds__(kThreads) stage_kernel(const __grid_constant__ StageArgs args) {
+  const int row = static_cast<int>(blockIdx.x);
+  if (row == 0 && args.work.data == nullptr) {
+    prefetch_array(args.product.input.norm.weight, args.product.matrices.views[0].inputs * 4);
+  }
+  begin_kernel();
+  const MatrixView* matrix = matrix_of_row(args.product.matrices, row);
+  if (matrix == nullptr) return;
+  if (args.work.data != nullptr && matrix->transforms != nullptr) {
+    stage_transformed(args, *matrix, row);
+  } else {
+    stage_plain(args, MatrixView(*matrix), row);
+  }
+}
+
+struct QuantizeArgs {
+  Product product;
+  Rows staged;
+  float* scales = nullptr;
+};
+
 __device__ __forceinline__ uint32_t quantize_pair(const Octet& octet, int pair, float factor, bool integer) {
   const float low = octet.values[2 * pair] * factor;
   const float high = octet.values[2 * pair + 1] * factor;
@@ -94,7 +122,12 @@ __device__ __forceinline__ uint32_t quantize_pair(const Octet& octet, int pair, 
 }
 
 // A thread takes a step's 16 columns, and orders them as the lanes of the tensor cores hold the weights' codes.
-__device__ __forceinline__ void stage_quantized(const Staging& args, const MatrixView& matrix, int row) {
+__global__ void __launch_bounds__(2 * kThreads) quantize_kernel(const __grid_constant__ QuantizeArgs args) {
+  begin_kernel();
+  const int row = static_cast<int>(blockIdx.x);
+  const MatrixView* found = matrix_of_row(args.product.matrices, row);
+  if (found == nullptr) return;
+  const MatrixView matrix = *found;
   const ProductInput& input = args.product.input;
   const int source_row = input.source_row(row);
   const int first = kStepCols * thread_index();
@@ -130,17 +163,39 @@ __device__ __forceinline__ void stage_quantized(const Staging& args, const Matri
   }
 }
 
-template <bool kQuantizes>
-__device__ __forceinline__ void stage_row(const Staging& args, int row) {
+struct RotateArgs {
+  Product product;
+  Rows sums;
+};
+
+__global__ void __launch_bounds__(kThreads) rotate_kernel(const __grid_constant__ RotateArgs args) {
+  begin_kernel();
+  const int row = static_cast<int>(blockIdx.x);
   const MatrixView* matrix = matrix_of_row(args.product.matrices, row);
   if (matrix == nullptr) return;
-  if (kQuantizes) {
-    stage_quantized(args, MatrixView(*matrix), row);
-  } else if (args.work.data != nullptr && matrix->transforms != nullptr) {
-    stage_transformed(args, *matrix, row);
-  } else {
-    stage_plain(args, MatrixView(*matrix), row);
+  const RotationView rotation = matrix->transforms == nullptr ? RotationView{} : matrix->transforms->output;
+  float* values = &as<float>(args.sums.at(row, 0));
+  begin_rotation(rotation, values, matrix->rows);
+  for (int col = thread_index(); col < matrix->rows - rotation.before - rotation.after; col += block_threads()) {
+    emit(args.product.output, row, args.product.matrices.first_col[0] + col,
+         rotated_at(rotation, values, col + rotation.before));
   }
+}
+
+}  // namespace
+
+void stage_input(Launcher& launcher, const Product& product, const Rows& staged, const Rows& work) {
+  const int threads = std::min(align_up(product.matrices.views[0].cols / 8, kWarpLanes), int{kThreads});
+  launcher.launch(stage_kernel, {dim3(product.rows), threads}, StageArgs{product, staged, work});
+}
+
+void quantize_input(Launcher& launcher, const Product& product, const Rows& staged, float* scales) {
+  const int threads = std::min(align_up(product.matrices.views[0].cols / kStepCols, kWarpLanes), 2 * kThreads);
+  launcher.launch(quantize_kernel, {dim3(product.rows), threads}, QuantizeArgs{product, staged, scales});
+}
+
+void rotate_output(Launcher& launcher, const Product& product, const Rows& sums) {
+  launcher.launch(rotate_kernel, {dim3(product.rows), kThreads}, RotateArgs{product, sums});
 }
 
 }  // namespace nibble::cuda

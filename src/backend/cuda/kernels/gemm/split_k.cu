@@ -1,23 +1,35 @@
-#pragma once
+#include <algorithm>
 
+#include "backend/cuda/kernels/gemm/gemm.h"
 #include "backend/cuda/kernels/gemm/product_io.cuh"
 
 // The second half of split-K: adds up the partial sums of a product whose columns were split between blocks.
 namespace nibble::cuda {
+namespace {
 
+constexpr int kThreads = 128;
+
+__device__ __forceinline__ float4 widened(float4 sums) { return sums; }
+__device__ __forceinline__ float4 widened(uint2 pairs) {
+  return {low_bf16(pairs.x), high_bf16(pairs.x), low_bf16(pairs.y), high_bf16(pairs.y)};
+}
+
+template <class Quad>
 __device__ __forceinline__ float4 add_up(const SplitSums& args, int row, int col) {
   // Loading a batch before adding any of it overlaps the waits.
-  constexpr int kBatch = 8;
+  constexpr int kBatch = 4;
   float4 total{};
   for (int first = 0; first < args.splits; first += kBatch) {
-    float4 parts[kBatch];
+    Quad parts[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      parts[i] =
-          first + i < args.splits ? __ldcg(&as<float4>(args.sums.at(row + (first + i) * args.rows, col))) : float4{};
+      parts[i] = first + i < args.splits ? __ldcg(&as<Quad>(args.sums.at(row + (first + i) * args.rows, col))) : Quad{};
     }
 #pragma unroll
-    for (const float4& part : parts) total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+    for (const Quad& stored : parts) {
+      const float4 part = widened(stored);
+      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+    }
   }
   return total;
 }
@@ -36,12 +48,16 @@ __device__ __forceinline__ bool emit_quad(const ProductOutput& output, int row, 
   return true;
 }
 
-// For four columns.
-__device__ __forceinline__ void add_splits_at(const SplitSums& args, int row, int col) {
-  float4 sums = add_up(args, row, col);
+template <class Quad>
+__global__ void __launch_bounds__(kThreads) add_splits_kernel(const __grid_constant__ SplitSums args) {
+  begin_kernel();
+  const int row = static_cast<int>(blockIdx.x);
+  const int col = 4 * (static_cast<int>(blockIdx.y) * kThreads + thread_index());
+  if (col >= args.cols) return;
+  float4 sums = add_up<Quad>(args, row, col);
   if (args.value_col != 0) {
     const Gating& gating = args.output.gating;
-    const float4 values = add_up(args, row, args.value_col + col);
+    const float4 values = add_up<Quad>(args, row, args.value_col + col);
     sums = {activate(gating, sums.x, values.x), activate(gating, sums.y, values.y), activate(gating, sums.z, values.z),
             activate(gating, sums.w, values.w)};
   }
@@ -51,6 +67,13 @@ __device__ __forceinline__ void add_splits_at(const SplitSums& args, int row, in
   for (int i = 0; i < 4; ++i) {
     if (col + i < args.cols) emit(args.output, row, col + i, results[i]);
   }
+}
+
+}  // namespace
+
+void add_splits(Launcher& launcher, const SplitSums& args) {
+  launcher.launch(args.sums.float32 ? add_splits_kernel<float4> : add_splits_kernel<uint2>,
+                  {dim3(args.rows, divide_up(args.cols, 4 * kThreads)), kThreads}, args);
 }
 
 }  // namespace nibble::cuda
