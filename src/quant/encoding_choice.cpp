@@ -56,6 +56,14 @@ int aligned_group(const Axis& cols) {
   return cols.first / cols.block == cols.stored(cols.count - 1) / cols.block ? kOneGroupPerRow : -1;
 }
 
+bool allows_w8a8(const QuantMatrix& matrix) {
+  constexpr int kBlock = 128;
+  if (!matrix.quantized_input || matrix.input_factors || matrix.cols.rotation_size != 0) return false;
+  const Encoding encoding = planned_encoding(matrix, kBlock);
+  if (encoding.codes == CodeKind::fp8 && encoding.group == kBlock) return true;
+  return encoding.group == kOneGroupPerRow && !encoding.has_zeros;
+}
+
 void fit_padded_groups(Encoding& encoding, const std::vector<int64_t>& members, int column_multiple) {
   Encoding best;
   for (const int group : kKernelGroups) {

@@ -13,6 +13,9 @@ namespace nibble {
 // the middle code, and pads scattered groups by their real sizes.
 Encoding planned_encoding(const QuantMatrix& matrix, int column_multiple);
 
+// Whether it was made for 8-bit activations (W8A8), and has scales that 8-bit tensor cores can apply to their sums.
+bool allows_w8a8(const QuantMatrix& matrix);
+
 // The kernel group under which consecutive groups of columns can stay where they are, or -1.
 int aligned_group(const Axis& cols);
 

@@ -6,6 +6,7 @@ import pty
 import re
 import subprocess
 
+import pytest
 from checkpoints import check, messages, nibble
 from serving import CHECKPOINTS, NIBBLE, Server
 
@@ -19,6 +20,32 @@ def test_the_verdict_comes_first_and_runs_of_layers_are_folded():
     assert re.search(r"experts: +layer 1 int4 g128; 2 int8 g128", result.stdout)
     assert re.search(r"shared_expert: +layers 1-2 bf16", result.stdout)
     assert re.search(r"v_proj: +absent by design in 1 layer", nibble("check", CHECKPOINTS / "plain-gemma4-moe").stdout)
+
+
+@pytest.mark.parametrize(
+    ("name", "allowed"),
+    [
+        ("ct-fp8-block", True),
+        ("ct-int8-w8a8", True),
+        ("fp8-tensor", True),
+        ("modelopt-fp8", True),
+        ("quark-fp8", True),
+        ("ct-mxfp8-gemma3", False),
+        ("ct-nvfp4-moe", False),
+        ("seed-laguna-int4-int8-experts", False),
+    ],
+)
+def test_it_says_where_activations_may_be_quantized(name, allowed):
+    assert check(CHECKPOINTS / name)["w8a8"] == allowed
+    assert ("--no-enable-w8a8" in nibble("check", CHECKPOINTS / name).stdout) == allowed
+    assert not check(CHECKPOINTS / name, "--no-enable-w8a8")["w8a8"]
+
+
+def test_weights_alone_give_no_leave_to_quantize_activations(copy):
+    model = copy("ct-fp8-block")
+    for group in model.quantization["config_groups"].values():
+        group["input_activations"] = None
+    assert not check(model.save())["w8a8"]
 
 
 def test_colour_is_only_for_a_terminal():

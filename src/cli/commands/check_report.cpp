@@ -7,6 +7,7 @@
 #include "base/strings.h"
 #include "cli/commands/precision_map.h"
 #include "cli/flags/values.h"
+#include "quant/encoding_choice.h"
 
 namespace nibble {
 namespace {
@@ -42,9 +43,9 @@ std::string describe_pooling(const ModelSpec& spec) {
                      task.activation ? ", normalized" : "");
 }
 
-bool allows_w8a8(const LoadPlan& plan) {
+bool uses_w8a8(const LoadPlan& plan) {
   return plan.binding && plan.options.w8a8 && std::ranges::any_of(plan.binding->matrices, [](const auto& copies) {
-           return std::ranges::any_of(copies, &QuantMatrix::quantized_input);
+           return std::ranges::any_of(copies, allows_w8a8);
          });
 }
 
@@ -101,7 +102,7 @@ class TextWriter {
       text_ += fmt::format("{}  {}, {:.2f} bits per weight\n", painted(kBold, "Weights"),
                            format_bytes(plan_.binding->stored_bytes), bits_per_weight(*plan_.binding));
     }
-    if (allows_w8a8(plan_)) {
+    if (uses_w8a8(plan_)) {
       text_ += fmt::format("{}   8 bits as declared, for large batches on an NVIDIA GPU. --no-enable-w8a8 keeps 16\n",
                            painted(kBold, "Inputs"));
     }
@@ -220,7 +221,7 @@ Json document_of(const CheckReport& report) {
       {"weight_bytes", plan.binding ? plan.binding->stored_bytes : 0},
       {"bits_per_weight", plan.binding ? Json(bits_per_weight(*plan.binding)) : Json()},
       {"speculation", plan.options.speculation && plan.findings.ok() ? Json(plan.describe_drafting()) : Json()},
-      {"w8a8", allows_w8a8(plan)},
+      {"w8a8", uses_w8a8(plan)},
       {"precision", precision},
       {"set_aside", set_aside},
       {"memory", report.memory ? to_json(*report.memory, report.device) : Json()},

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "quant/dense_source.h"
+#include "quant/encoding_choice.h"
 #include "quant/random_source.h"
 #include "quant/rounded_source.h"
 
@@ -98,7 +99,7 @@ void Weights::prepare(Job& job, int column_multiple) const {
   const ProgramMatrix& part = *job.matrix;
   const QuantMatrix matrix =
       cut_matrix(plan_of(part.of_drafter).binding->matrices[id][part.expert], part.rows, part.cols);
-  job.may_quantize_input = plan_.options.w8a8 && matrix.quantized_input;
+  job.may_quantize_input = plan_.options.w8a8 && allows_w8a8(matrix);
   Transforms transforms;
   if (plan_.options.random_weights) {
     job.source = std::make_unique<RandomSource>(part.encoding, int64_t{id} * kMaxExperts + part.expert);
