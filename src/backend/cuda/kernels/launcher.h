@@ -4,7 +4,6 @@
 
 #include <cstdint>
 #include <unordered_set>
-#include "backend/cuda/kernels/tune.h"
 
 namespace nibble::cuda {
 

@@ -128,7 +128,10 @@ void Matmul::launch_gemv(const Product& product) {
 
 // Steps repeat their products, so the weights that came next the last time are the ones to fetch ahead.
 std::span<const std::byte> Matmul::follow(const Matrices& matrices) {
-  if (matrices.routed()) return {};
+  if (matrices.routed()) {
+    last_weights_ = nullptr;  // experts would push out what had been fetched
+    return {};
+  }
   const MatrixView& first = matrices.views[0];
   const std::byte* end = first.units;
   for (const MatrixView& view : std::span(matrices.views).first(matrices.count)) {

@@ -148,7 +148,7 @@ void multiply_gemm(Launcher& launcher, const Product& product, const PartialSums
   const int blocks = args.teams != 0 ? args.teams * row_tiles : std::min(items, limits.multiprocessors * resident);
   if (routed && matrices.alike && tile_rows <= 32) args.teams = blocks;
   // A team's tiles are one band.
-  args.band_tiles = args.teams != 0 && !routed ? row_tiles : tune("TUNE_BAND", kBandTiles);
+  args.band_tiles = args.teams != 0 && !routed ? row_tiles : kBandTiles;
   const auto launch = input.scales != nullptr ? launch_gemm_8bit : wgmma ? launch_gemm_wgmma : launch_gemm_mma;
   launch(launcher, args, tile_rows, spread_out(limits, {dim3(blocks), kGemmThreads, args.ring.bytes()}));
   if (args.splits > 1) add_splits(launcher, split);

@@ -124,7 +124,8 @@ __device__ __forceinline__ void consume(const GemmArgs& args, const Multiply& mu
     GemmSums<kRows> results;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      results[i % 2][i / 8][i / 2 % 4] = static_cast<float>(sums[i % 2][i / 8][i / 2 % 4]);
+      const Sum sum = sums[i % 2][i / 8][i / 2 % 4];
+      results[i % 2][i / 8][i / 2 % 4] = static_cast<float>(sum);
     }
     if (!kHasSpareRegisters) writer.prepare(args, item);
     writer.write(results);

@@ -10,6 +10,7 @@ constexpr int kMinWarps = 4;
 constexpr int kMinSlots = 2;
 constexpr int64_t kMaxSmallBytes = 8 << 20;
 constexpr int64_t kMinLargeBytes = 48 << 20;
+constexpr int64_t kLookaheadBytes = 6 << 20;
 
 int pass_rows(const Product& product) { return product.matrices.routed() ? 1 : product.rows; }
 
@@ -37,7 +38,7 @@ GemvPlan plan_gemv(const GpuLimits& limits, const Product& product) {
   const int64_t bytes = int64_t{tiles} * args.passes * matrix.units_per_tile() * unit_bytes;
   args.small = limits.hopper && (4 * blocks <= limits.multiprocessors || bytes <= kMaxSmallBytes);
   // A third of the memory is for what runs alongside: attention, or a small product. Neither follows a large one.
-  const int sixths = args.small ? 2 : bytes < kMinLargeBytes ? tune("TUNE_MID", 4) : 5;
+  const int sixths = args.small ? 2 : bytes < kMinLargeBytes ? 4 : 5;
   const int share_bytes = limits.block_shared_bytes * sixths / 6 - 1024;
   const int wanted_slots = (share_bytes - args.rings_at) / kMaxGemvWarps / unit_bytes;
   const int most_slots = limits.hopper ? std::clamp(wanted_slots, kMinSlots, kMaxGemvSlots) : gemv_depth(false);
@@ -76,7 +77,7 @@ void multiply_gemv(Launcher& launcher, const Product& product, Settled settled, 
   const int warps = static_cast<int>(plan.shape.blocks.x) * plan.shape.threads / kWarpLanes;
   const auto share = [&](int64_t bytes) { return bytes / warps / 128 * 128; };
   plan.args.lookahead = {next.data(), share(std::ssize(next)),
-                         static_cast<int>(share(std::min<int64_t>(std::ssize(next), tune("TUNE_LATE", 6) << 20)))};
+                         static_cast<int>(share(std::min<int64_t>(std::ssize(next), kLookaheadBytes)))};
   launch_gemv(launcher, plan.args, plan.args.small ? plan.shape : spread_out(launcher.limits(), plan.shape));
 }
 
