@@ -1,4 +1,4 @@
-"""Checks the formatting, lints and types of the C++, Rust and Python sources. `make lint` runs this."""
+"""Checks the formatting, lints and types of the C++, Rust, Python and TypeScript sources. `make lint` runs this."""
 
 import argparse
 import os
@@ -51,6 +51,9 @@ def plan_steps(files: list[Path], build: Path, rewrite: bool) -> dict[str, Calla
         steps["rustfmt"] = step("cargo", "fmt", manifest, *check)
         if not rewrite:
             steps["clippy"] = step("cargo", "clippy", manifest, "--quiet", "--locked", "--", "-Dwarnings")
+    if any(file.is_relative_to(ROOT / "web") for file in files):
+        name, script = ("biome", "format") if rewrite else ("biome and tsc", "lint")
+        steps[name] = step("npm", "run", "--silent", "--prefix", ROOT / "web", script)
     if cpp:
         steps["clang-format"] = step("clang-format-19", *(["-i"] if rewrite else ["--dry-run", "--Werror"]), *cpp)
         if not rewrite:
@@ -67,7 +70,7 @@ def main() -> int:
 
     steps = plan_steps(project_files(args.paths), args.build.resolve(), args.format)
     if not steps:
-        parser.error(f"no C++, Rust or Python sources in {' '.join(args.paths)}")
+        parser.error(f"no C++, Rust, Python or TypeScript sources in {' '.join(args.paths)}")
     failed = []
     for name, step in steps.items():
         start = time.monotonic()

@@ -11,6 +11,7 @@ readonly OLDEST_RUST=1.87
 readonly BUILD_PACKAGES=(
   ca-certificates cmake g++ ninja-build pkgconf
   libboost-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libgtest-dev libhwloc-dev libpcre2-dev libsimdjson-dev
+  libedit-dev libsystemd0
   libspdlog-dev libssl-dev libutfcpp-dev libyaml-cpp-dev nlohmann-json3-dev prometheus-cpp-dev zlib1g-dev
   libopenblas0-pthread libopenmpi-dev openmpi-bin
 )
@@ -96,6 +97,12 @@ install_rust_linters() {
   fi
 }
 
+install_web_linters() {
+  cmp -s web/package-lock.json web/node_modules/installed.json && return
+  (cd web && npm ci --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel=error)
+  cp web/package-lock.json web/node_modules/installed.json
+}
+
 install_python_environment() {
   local folder=$1 requirements=$2
   cmp -s "$requirements" "$folder/requirements.txt" && "$folder/bin/python" -c '' 2>/dev/null && return
@@ -108,15 +115,20 @@ install_python_environment() {
 
 case ${1-}:$# in
   build:1)
+    [[ ! -v NIBBLE_CONDA ]] || exit 0 # with-conda.sh has brought it all
     install_packages "${BUILD_PACKAGES[@]}"
+    has npm || install_packages npm
     install_rust
     ;;
   test:2)
+    # The tests that need these are skipped without them.
+    [[ -v NIBBLE_CONDA ]] || install_packages chromium fish zsh
     install_python_environment "$2/venv-test" tests/requirements.txt
     ;;
   lint:2)
     install_packages clang-format-19 clang-tidy-19 git
     install_rust_linters
+    install_web_linters
     install_python_environment "$2/venv-lint" scripts/requirements.txt
     ;;
   *)

@@ -1,6 +1,6 @@
 #include "base/utf8.h"
 
-#include <utf8cpp/utf8.h>
+#include <utf8.h>
 
 #include <algorithm>
 #include <iterator>

@@ -1,6 +1,6 @@
 #include "checkpoint/tensor.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <array>
 

@@ -276,6 +276,7 @@ Batch Scheduler::launch() {
     }
     batch.chunks.push_back({line_[place], end, outputs, yields_token, drafts});
 
+    totals_.prefill_tokens += std::max(0, std::min(end, sequence.prompt_length()) - sequence.computed);
     sequence.computed = end;
     sequence.shared->scored = std::max(sequence.shared->scored, end);
     cache_.publish(sequence.pages, cache_.tokens_behind(sequence.tokens, end));
@@ -314,6 +315,11 @@ EngineStats Scheduler::stats() const {
   stats.running = running_;
   stats.waiting = static_cast<int>(line_.size()) - running_;
   stats.cache_usage = cache_.usage();
+  for (const std::shared_ptr<Sequence>& sequence : line_) {
+    if (!sequence->running || sequence->computed >= sequence->prompt_length()) continue;
+    stats.prefill_length += sequence->prompt_length();
+    stats.prefill_left += sequence->prompt_length() - sequence->computed;
+  }
   return stats;
 }
 

@@ -1,6 +1,7 @@
 #include "server/job_runner.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "base/log/log.h"
@@ -11,6 +12,7 @@ namespace {
 
 // A whole response with more token ids, log-probabilities or pooled values than this is written off the event loop.
 constexpr int64_t kMaxQuickEntries = 2000;
+constexpr std::array kFinishReasons = {"stop", "length", "tool_calls"};
 
 }  // namespace
 
@@ -85,6 +87,10 @@ void JobRunner::start(ModelList::Entry& model, Job job, Clock::time_point arriva
   if (top || prepared.rules.options.keep_tokens) active->entries_per_token = 1 + top.value_or(0);
   active_[key] = active;
   try {
+    Outcome& outcome = active->exchange->outcome();
+    outcome.model = active->model.options.model_names.front();
+    outcome.response_id = active->job.id;
+    for (const Request& request : prepared.requests) outcome.prompt_tokens += std::ssize(request.prompt);
     std::vector<Submission> all;
     all.reserve(prepared.requests.size());
     for (Request& request : prepared.requests) all.push_back(add_prompt(key, *active, std::move(request)));
@@ -150,6 +156,7 @@ void JobRunner::advance(uint64_t key, size_t index, Progress progress) {
     }
     const std::optional<FinishReason> reason = choice.processor.finish_reason();
     if (!reason) return;
+    active.exchange->outcome().finish_reason = kFinishReasons.at(static_cast<size_t>(*reason));
     if (engine_goes_on) {
       active.model.generator.cancel_choice(active.ids[index / active.choices_per_prompt], choice_in_prompt);
     }
@@ -166,6 +173,7 @@ void JobRunner::advance(uint64_t key, size_t index, Progress progress) {
 
 void JobRunner::record(const Active& active, Choice& choice, const Progress& progress) {
   SequenceRecord& record = choice.record;
+  Outcome& outcome = active.exchange->outcome();
   const double now = seconds_between(active.arrival, Clock::now());
   if (!std::exchange(choice.begun, true)) {
     record.prompt_tokens = choice.processor.usage().prompt_tokens;
@@ -173,8 +181,14 @@ void JobRunner::record(const Active& active, Choice& choice, const Progress& pro
     record.started_at = seconds_between(active.arrival, active.submitted) + progress.queue_seconds;
     record.first_token_at = now;
     active.metrics.first_output(record.prompt_tokens, now);
+    if (progress.choice == 0) outcome.cached_tokens += progress.cached_tokens;
+    outcome.queue_seconds = outcome.queue_seconds.value_or(progress.queue_seconds);
+    outcome.first_token_seconds = outcome.first_token_seconds.value_or(now);
   }
-  if (progress.token) active.metrics.token(record.output_tokens++ == 0 ? -1 : now - record.last_token_at);
+  if (progress.token) {
+    active.metrics.token(record.output_tokens++ == 0 ? -1 : now - record.last_token_at);
+    ++outcome.completion_tokens;
+  }
   record.last_token_at = now;
 }
 
@@ -221,6 +235,8 @@ void JobRunner::drop(uint64_t key, const HttpError* error) {
   }
   if (error == nullptr) return;
   if (!active.job.stream) return active.exchange->fail(*error);
+  active.exchange->outcome().status = error->status();
+  active.exchange->outcome().reason = error->what();
   active.exchange->send(active.job.writer->error_events(*error));
   active.exchange->end_stream();
 }

@@ -12,6 +12,7 @@
 
 #include "base/error.h"
 #include "base/log/log.h"
+#include "base/strings.h"
 #include "base/utf8.h"
 
 namespace nibble {
@@ -47,12 +48,15 @@ struct Metrics::State {
         labels{{"model_name", to_valid_utf8(model.options.model_names.front())}, {"engine", std::to_string(index)}},
         registry(shared) {}
 
+  // A name is one of vLLM's unless it has a prefix.
+  static std::string full(const std::string& name) { return contains(name, ":") ? name : "vllm:" + name; }
+
   Gauge& gauge(const std::string& name, const std::string& help) {
-    return prometheus::BuildGauge().Name("vllm:" + name).Help(help).Register(registry).Add(labels);
+    return prometheus::BuildGauge().Name(full(name)).Help(help).Register(registry).Add(labels);
   }
 
   prometheus::Family<Counter>& counters(const std::string& name, const std::string& help) {
-    return prometheus::BuildCounter().Name("vllm:" + name).Help(help).Register(registry);
+    return prometheus::BuildCounter().Name(full(name)).Help(help).Register(registry);
   }
 
   Counter& counter(const std::string& name, const std::string& help) { return counters(name, help).Add(labels); }
@@ -64,7 +68,7 @@ struct Metrics::State {
   }
 
   Histogram& histogram(const std::string& name, const std::string& help, const std::vector<double>& bounds) {
-    return prometheus::BuildHistogram().Name("vllm:" + name).Help(help).Register(registry).Add(labels, bounds);
+    return prometheus::BuildHistogram().Name(full(name)).Help(help).Register(registry).Add(labels, bounds);
   }
 
   Counter& finished(std::string_view reason) {
@@ -111,23 +115,26 @@ struct Metrics::State {
   Histogram& output_length = histogram("request_generation_tokens", "A sequence's generated tokens.");
   Histogram& longest_output = histogram("request_max_num_generation_tokens", "A request's longest output.");
   Histogram& step_size = histogram("iteration_tokens_total", "Tokens in one step of the engine.", step_buckets());
-  Gauge& loaded = prometheus::BuildGauge()
-                      .Name("nibble:model_loaded")
-                      .Help("1 while the model is in memory.")
-                      .Register(registry)
-                      .Add(labels);
-  Counter& loads = prometheus::BuildCounter()
-                       .Name("nibble:model_loads_total")
-                       .Help("Times that the model was loaded.")
-                       .Register(registry)
-                       .Add(labels);
+  Gauge& loaded = gauge("nibble:model_loaded", "1 while the model is in memory.");
+  Counter& loads = counter("nibble:model_loads_total", "Times that the model was loaded.");
+  Counter& prefilled = counter("nibble:prefill_tokens_total", "Prompt tokens computed, counted step by step.");
+  Gauge& prefill_left = gauge("nibble:prefill_tokens_left", "Tokens still to compute of the prompts in progress.");
 
   EngineStats scraped;
-  double logged_prompt_tokens = 0;
+  double logged_prefill_tokens = 0;
   double logged_output_tokens = 0;
 };
 
 MetricsPage::MetricsPage() : registry_(std::make_shared<prometheus::Registry>()) {}
+
+void MetricsPage::count_response(std::string_view route, int status) {
+  prometheus::BuildCounter()
+      .Name("nibble:http_requests_total")
+      .Help("Requests that have ended, by route and HTTP status.")
+      .Register(*registry_)
+      .Add({{"route", std::string(route)}, {"status", std::to_string(status)}})
+      .Increment();
+}
 
 std::string MetricsPage::text() const { return prometheus::TextSerializer().Serialize(registry_->Collect()); }
 
@@ -182,6 +189,8 @@ void Metrics::refresh() {
   const EngineStats stats = state_->generator.stats();
   state_->loaded.Set(stats.loaded ? 1 : 0);
   raise_to(state_->loads, stats.loads);
+  raise_to(state_->prefilled, stats.prefill_tokens);
+  state_->prefill_left.Set(static_cast<double>(stats.prefill_left));
   state_->running.Set(stats.running);
   state_->waiting.Set(stats.waiting);
   state_->cache_usage.Set(stats.cache_usage);
@@ -203,16 +212,18 @@ void Metrics::refresh() {
 }
 
 void Metrics::log_activity(double seconds, bool with_name) {
-  const auto rate = [&](const Counter& counter, double& logged) {
-    return (counter.Value() - std::exchange(logged, counter.Value())) / seconds;
-  };
-  const double prompt_rate = rate(state_->prompt_tokens, state_->logged_prompt_tokens);
-  const double output_rate = rate(state_->output_tokens, state_->logged_output_tokens);
+  const auto rate = [&](double total, double& logged) { return (total - std::exchange(logged, total)) / seconds; };
   const EngineStats stats = state_->generator.stats();
+  const double prompt_rate = rate(static_cast<double>(stats.prefill_tokens), state_->logged_prefill_tokens);
+  const double output_rate = rate(state_->output_tokens.Value(), state_->logged_output_tokens);
   if (prompt_rate == 0 && output_rate == 0 && stats.running == 0) return;
-  log_info("{}prompt {:.1f} tokens/s, generation {:.1f} tokens/s, {} running, {} waiting, KV cache {:.1f}% full",
-           with_name ? printable(state_->labels.at("model_name")) + ": " : "", prompt_rate, output_rate, stats.running,
-           stats.waiting, 100 * stats.cache_usage);
+  const std::string progress = stats.prefill_left == 0
+                                   ? ""
+                                   : fmt::format(" (prefill at {} of {} tokens)",
+                                                 stats.prefill_length - stats.prefill_left, stats.prefill_length);
+  log_info("{}prompt {:.1f} tokens/s{}, generation {:.1f} tokens/s, {} running, {} waiting, KV cache {:.1f}% full",
+           with_name ? printable(state_->labels.at("model_name")) + ": " : "", prompt_rate, progress, output_rate,
+           stats.running, stats.waiting, 100 * stats.cache_usage);
 }
 
 }  // namespace nibble

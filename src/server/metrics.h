@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "server/server.h"
 
@@ -28,6 +29,8 @@ class MetricsPage {
  public:
   MetricsPage();
 
+  // `route` must be one of a few, and never a client's own text.
+  void count_response(std::string_view route, int status);
   std::string text() const;
 
  private:

@@ -1,6 +1,6 @@
 #include "server/model_list.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

@@ -25,6 +25,7 @@ class ModelList {
   explicit ModelList(std::span<const ServedModel> models);
 
   std::deque<Entry>& entries() { return entries_; }
+  MetricsPage& metrics_page() { return page_; }
   // A 404 if there is none of that name.
   Entry& named(std::string_view name);
   // The one that a request's `model` names, or else the first for its task. A 400 if it is made for another.

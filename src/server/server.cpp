@@ -8,6 +8,7 @@
 #include "base/json_teardown.h"
 #include "base/log/log.h"
 #include "base/strings.h"
+#include "server/access_log.h"
 #include "server/api/routes.h"
 #include "server/http/access.h"
 #include "server/http/event_loop.h"
@@ -38,9 +39,9 @@ class Router final : public HttpHandler {
   bool stop_workers() { return workers_.stop(); }
 
   std::optional<HttpResponse> screen(HttpRequest& request) override {
-    if (const std::string_view id = request.header("x-request-id"); !id.empty()) {
-      request.reply_headers.emplace_back("X-Request-Id", id.substr(0, kMaxRequestIdBytes));
-    }
+    request.id = request.header("x-request-id").substr(0, kMaxRequestIdBytes);
+    if (request.id.empty()) request.id = random_id(24);
+    request.reply_headers.emplace_back("X-Request-Id", request.id);
     if (auto preflight = apply_cors(options_.allowed_origins, request)) return preflight;
     const Route* route = find_route(request);
     if (!is_open(route) && !keys_.admit(request)) throw HttpError(401, "the API key is missing or wrong");
@@ -82,11 +83,11 @@ class Router final : public HttpHandler {
     return route != nullptr ? route->error_body(error) : openai_error(error);
   }
 
-  void answered(const HttpRequest& request, int status) override {
-    const bool routine = is_open(find_route(request)) && status == 200;
-    if (options_.log_access && !routine) {
-      log_info("{} {} {} {}", request.peer, printable(request.method, 20), printable(request.path, 100), status);
-    }
+  void finished(const HttpRequest& request, const Outcome& outcome) override {
+    const Route* route = find_route(request);
+    models_.metrics_page().count_response(route != nullptr ? route->path : "other", outcome.status);
+    const bool routine = is_open(route) && outcome.status == 200;
+    if (options_.log_access && !routine) log_access(request, outcome);
   }
 
   bool tick() override {
@@ -122,10 +123,12 @@ class Router final : public HttpHandler {
     std::string_view path = request.path;
     if (path.starts_with(options_.root_path + "/")) path.remove_prefix(options_.root_path.size());
     if (path.ends_with('/')) path.remove_suffix(1);
+    if (!request.path.empty() && (path.empty() || request.path == options_.root_path)) path = kPagePath;
     const Route* found = nullptr;
     for (const Route& route : routes()) {
-      const bool matches = route.path == path || route.path == request.path ||
-                           (route.path.ends_with('/') && path.starts_with(route.path));
+      if (!route.is_offered(options_)) continue;
+      const bool matches =
+          route.path == path || route.path == request.path || (route.is_folder() && path.starts_with(route.path));
       if (matches && (found == nullptr || route.method == method_of(request))) found = &route;
     }
     return found;

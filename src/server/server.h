@@ -1,12 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "base/json.h"
 #include "checkpoint/generation_defaults.h"
 #include "engine/request.h"
 #include "models/model_task.h"
@@ -32,8 +34,9 @@ struct ServerOptions {
   std::string ssl_keyfile;
   std::string ssl_certfile;
   std::string root_path;
-  std::vector<std::string> api_keys;  // --api-key, else VLLM_API_KEY
+  std::vector<std::string> api_keys;  // --api-key, else VLLM_API_KEY; and those of --api-key-file
   std::vector<std::string> allowed_origins = {"*"};
+  bool web_page = true;  // --disable-web-page
 
   bool log_requests = false;  // --enable-log-requests
   bool log_stats = true;      // --disable-log-stats
@@ -57,6 +60,8 @@ struct ServedModel {
   // For the vllm:cache_config_info metric.
   int cache_page_tokens = 0;
   int64_t cache_pages = 0;
+  // Its precision and memory, for /plan. Only the event loop's thread calls it.
+  std::function<Json()> describe_plan;
 };
 
 // Throws what a Server would, but takes no port.

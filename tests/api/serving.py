@@ -57,7 +57,7 @@ class Server:
 
     def _announced_url(self) -> str | None:
         assert self.process.poll() is None, self.log()
-        found = re.search(r"Serving on (\S+)\n", self.log())
+        found = re.search(r'Serving on (\S+?)(?:"})?\n', self.log())
         return found and found[1]
 
     def __enter__(self) -> "Server":

@@ -104,6 +104,21 @@ TEST(Scheduler, WholePromptsAreNeverCutAndAShortOneGoesAtOnce) {
   EXPECT_EQ(rig.stats().prefix_hit_tokens, 0);
 }
 
+TEST(Scheduler, APromptIsCountedStepByStep) {
+  Rig rig(kLlama, 8 * kGiB);
+  const auto sequence = rig.add(20000, 5);
+  rig.step();
+  ASSERT_GT(sequence->computed, 0);
+  ASSERT_LT(sequence->computed, 20000);
+  EXPECT_EQ(rig.stats().prefill_tokens, sequence->computed);
+  EXPECT_EQ(rig.stats().prefill_length, 20000);
+  EXPECT_EQ(rig.stats().prefill_left, 20000 - sequence->computed);
+  rig.steps_to_first_token(*sequence);
+  rig.step();
+  EXPECT_EQ(rig.stats().prefill_tokens, 20000);
+  EXPECT_EQ(rig.stats().prefill_left, 0);
+}
+
 TEST(CacheLayout, LayersNeverOverlapAndPagesAreNearlyFull) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 300; ++trial) {

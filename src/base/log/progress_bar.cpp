@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "base/log/log.h"
+#include "base/log/structured_log.h"
 
 namespace nibble {
 namespace {
@@ -21,7 +21,7 @@ ProgressBar::ProgressBar(std::string activity, int64_t total, FormatAmount forma
     : activity_(std::move(activity)),
       total_(total),
       format_amount_(format_amount),
-      terminal_(isatty(STDERR_FILENO) == 1) {
+      terminal_(isatty(STDERR_FILENO) == 1 && !log_is_json()) {
   log_info("{} ({})", activity_, format_amount_(total_));
 }
 

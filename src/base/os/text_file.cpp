@@ -36,10 +36,14 @@ std::string read_text_file(const std::filesystem::path& path) {
          format_bytes(static_cast<int64_t>(text.size())), format_bytes(kMaxTextFileBytes));
   }
   refuse_lfs_pointer(text, path);
-  if (text.starts_with("\xEF\xBB\xBF")) return std::string(text.substr(3));
-  if (text.starts_with("\xFF\xFE")) return utf16_to_utf8(text.substr(2), false);
-  if (text.starts_with("\xFE\xFF")) return utf16_to_utf8(text.substr(2), true);
-  return std::string(text);
+  return decode_text(text);
+}
+
+std::string decode_text(std::string_view bytes) {
+  if (bytes.starts_with("\xEF\xBB\xBF")) return std::string(bytes.substr(3));
+  if (bytes.starts_with("\xFF\xFE")) return utf16_to_utf8(bytes.substr(2), false);
+  if (bytes.starts_with("\xFE\xFF")) return utf16_to_utf8(bytes.substr(2), true);
+  return std::string(bytes);
 }
 
 void refuse_lfs_pointer(std::string_view content, const std::filesystem::path& path) {

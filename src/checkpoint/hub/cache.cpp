@@ -16,7 +16,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string folder_name(const std::string& id) { return "models--" + replace_all(id, "/", "--"); }
+constexpr std::string_view kModelPrefix = "models--";
+
+std::string folder_name(const std::string& id) { return std::string(kModelPrefix) + replace_all(id, "/", "--"); }
 
 // Others read the cache while we write it, so each entry is made under this name and then renamed. Containers that
 // share a cache can have the same process ids.
@@ -30,9 +32,14 @@ ModelCache::ModelCache(const fs::path& cache_folder, const std::string& id)
     : folder_(fs::absolute(cache_folder) / folder_name(id)),
       locks_(fs::absolute(cache_folder) / ".locks" / folder_name(id)) {}
 
+std::string ModelCache::id_of(const fs::path& folder) {
+  const std::string name = folder.filename();
+  return name.starts_with(kModelPrefix) ? replace_all(name.substr(kModelPrefix.size()), "--", "/") : "";
+}
+
 std::string ModelCache::commit_of(const std::string& revision) const {
   if (is_hex(revision, kSha1Digits)) return revision;
-  const fs::path file = folder_ / "refs" / revision;
+  const fs::path file = refs() / revision;
   std::error_code ignored;
   if (!fs::is_regular_file(file, ignored)) return "";
   const std::string commit = read_text_file(file).substr(0, kSha1Digits);
@@ -41,7 +48,7 @@ std::string ModelCache::commit_of(const std::string& revision) const {
 
 void ModelCache::remember(const std::string& revision, const std::string& commit) const {
   if (commit_of(revision) == commit) return;
-  const fs::path file = folder_ / "refs" / revision;
+  const fs::path file = refs() / revision;
   OutputFile draft(draft_of(file));
   draft.append(commit);
   fs::rename(draft.path(), file);
@@ -60,11 +67,11 @@ FileNames ModelCache::files(const std::string& commit) const {
 std::vector<std::string> ModelCache::superseded_commits() const {
   std::error_code ignored;
   std::set<std::string> current;
-  for (const fs::directory_entry& ref : fs::recursive_directory_iterator(folder_ / "refs", ignored)) {
-    current.insert(commit_of(ref.path().lexically_relative(folder_ / "refs")));
+  for (const fs::directory_entry& ref : fs::recursive_directory_iterator(refs(), ignored)) {
+    current.insert(commit_of(ref.path().lexically_relative(refs())));
   }
   std::vector<std::string> commits;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder_ / "snapshots", ignored)) {
+  for (const fs::directory_entry& entry : fs::directory_iterator(snapshots(), ignored)) {
     if (!current.contains(entry.path().filename())) commits.push_back(entry.path().filename());
   }
   std::ranges::sort(commits, std::greater(),

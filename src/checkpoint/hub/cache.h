@@ -13,9 +13,16 @@ class ModelCache {
  public:
   ModelCache(const std::filesystem::path& cache_folder, const std::string& id);
 
+  // Of the model that a folder of the cache is for, or else empty.
+  static std::string id_of(const std::filesystem::path& folder);
+
   const std::filesystem::path& folder() const { return folder_; }
-  std::filesystem::path snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
-  std::filesystem::path blob(const std::string& etag) const { return folder_ / "blobs" / etag; }
+  const std::filesystem::path& locks() const { return locks_; }
+  std::filesystem::path refs() const { return folder_ / "refs"; }
+  std::filesystem::path snapshots() const { return folder_ / "snapshots"; }
+  std::filesystem::path blobs() const { return folder_ / "blobs"; }
+  std::filesystem::path snapshot(const std::string& commit) const { return snapshots() / commit; }
+  std::filesystem::path blob(const std::string& etag) const { return blobs() / etag; }
   std::filesystem::path partial_blob(const std::string& etag) const { return blob(etag + ".incomplete"); }
   std::filesystem::path lock(const std::string& etag) const { return locks_ / (etag + ".lock"); }
 

@@ -91,16 +91,21 @@ std::string trusted_certificates() {
   return "";
 }
 
+fs::path hf_home() {
+  return folder_from({"HF_HOME"}, folder_from({"XDG_CACHE_HOME"}, home_folder() / ".cache") / "huggingface");
+}
+
 }  // namespace
 
+fs::path choose_cache_folder(const fs::path& given) {
+  return given.empty() ? folder_from({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, hf_home() / "hub") : given;
+}
+
 Settings read_settings(const std::string& token, const fs::path& cache_folder) {
-  const fs::path user_cache = folder_from({"XDG_CACHE_HOME"}, home_folder() / ".cache");
-  const fs::path hf_home = folder_from({"HF_HOME"}, user_cache / "huggingface");
   Settings settings{
       .endpoint = variable({"HF_ENDPOINT"}),
-      .cache_folder =
-          cache_folder.empty() ? folder_from({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, hf_home / "hub") : cache_folder,
-      .token = std::string(trim(token.empty() ? stored_token(hf_home) : token)),
+      .cache_folder = choose_cache_folder(cache_folder),
+      .token = std::string(trim(token.empty() ? stored_token(hf_home()) : token)),
       .offline = switched_on("HF_HUB_OFFLINE") || switched_on("TRANSFORMERS_OFFLINE"),
       .metadata_timeout = timeout("HF_HUB_ETAG_TIMEOUT"),
       .download_timeout = timeout("HF_HUB_DOWNLOAD_TIMEOUT"),

@@ -19,6 +19,9 @@ struct Settings {
   std::string http_proxy;  // libcurl reads the other proxy variables itself
 };
 
+// `given`, or if that is empty the one that the environment names.
+std::filesystem::path choose_cache_folder(const std::filesystem::path& given);
+
 // `token` and `cache_folder` win over the environment unless they are empty.
 Settings read_settings(const std::string& token, const std::filesystem::path& cache_folder);
 

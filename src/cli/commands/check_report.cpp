@@ -27,10 +27,6 @@ std::string describe_parameters(int64_t count) {
   return amount >= 1e6 ? fmt::format("{:.0f} M", amount / 1e6) : fmt::format("{}", count);
 }
 
-const char* name_of(ModelTask task) {
-  return task == ModelTask::generate ? "generate" : task == ModelTask::embed ? "embed" : "score";
-}
-
 std::string describe_pooling(const ModelSpec& spec) {
   constexpr std::array kWays = {"the first token", "the last token", "the mean", "the maximum"};
   const char* way = kWays[static_cast<size_t>(spec.decoder.pooler->kind)];
@@ -95,6 +91,7 @@ class TextWriter {
       text_ += fmt::format("{}  {}, {:.2f} bits per weight\n", painted(kBold, "Weights"),
                            format_bytes(plan_.binding->stored_bytes), bits_per_weight(*plan_.binding));
     }
+    if (report_.parsers) text_ += fmt::format("{}  {}\n", painted(kBold, "Parsers"), report_.parsers->text());
     if (!plan_.options.speculation || !plan_.findings.ok()) return;
     const LoadPlan* drafter = plan_.drafter.get();
     text_ +=
@@ -187,6 +184,22 @@ Json to_json(const MemoryPlan& memory, const std::string& device) {
           {"ranks", ranks}};
 }
 
+std::string printed(const Json& document) { return document.dump(2, ' ', true, Json::error_handler_t::replace) + '\n'; }
+
+Json or_null(const std::optional<std::string>& text) { return text ? Json(*text) : Json(); }
+
+}  // namespace
+
+const char* name_of(ModelTask task) {
+  return task == ModelTask::generate ? "generate" : task == ModelTask::embed ? "embed" : "score";
+}
+
+std::string ChosenParsers::text() const {
+  constexpr const char* kUnknown = "none in the template";
+  return fmt::format("tool calls: {}; reasoning: {}{}", tool_calls.value_or(kUnknown), reasoning.value_or(kUnknown),
+                     tool_calls && reasoning ? "" : " (--deep reads the vocabulary too)");
+}
+
 Json document_of(const CheckReport& report) {
   const LoadPlan& plan = report.plan;
   Json precision = Json::array();
@@ -210,6 +223,8 @@ Json document_of(const CheckReport& report) {
       {"weight_bytes", plan.binding ? plan.binding->stored_bytes : 0},
       {"bits_per_weight", plan.binding ? Json(bits_per_weight(*plan.binding)) : Json()},
       {"speculation", plan.options.speculation && plan.findings.ok() ? Json(plan.describe_drafting()) : Json()},
+      {"tool_call_parser", report.parsers ? or_null(report.parsers->tool_calls) : Json()},
+      {"reasoning_parser", report.parsers ? or_null(report.parsers->reasoning) : Json()},
       {"precision", precision},
       {"set_aside", set_aside},
       {"memory", report.memory ? to_json(*report.memory, report.device) : Json()},
@@ -217,10 +232,6 @@ Json document_of(const CheckReport& report) {
       {"notes", to_json(plan.findings.notes)},
   };
 }
-
-std::string printed(const Json& document) { return document.dump(2, ' ', true, Json::error_handler_t::replace) + '\n'; }
-
-}  // namespace
 
 std::string to_text(const CheckReport& report, bool colour) { return TextWriter(report, colour).write(); }
 

@@ -5,6 +5,7 @@
 #include "cli/devices.h"
 #include "cli/startup.h"
 #include "plan/deep_check.h"
+#include "text/reply/markup.h"
 
 namespace nibble {
 namespace {
@@ -18,7 +19,8 @@ bool looks_whole(const std::filesystem::path& tokenizer) {
   return trim_right(file.text()).ends_with("}");
 }
 
-void check_text(const ModelHeaders& headers, const Options& options, LoadPlan& plan) {
+void check_text(const ModelHeaders& headers, const Options& options, CheckReport& report) {
+  LoadPlan& plan = report.plan;
   const GenerationDefaults defaults = settle_generation_defaults(headers.folder, options.text);
   for (const auto& [key, note] : defaults.unapplied) plan.findings.notes.add(note, key);
   const std::filesystem::path folder = tokenizer_folder(headers.folder, options);
@@ -28,6 +30,7 @@ void check_text(const ModelHeaders& headers, const Options& options, LoadPlan& p
   if (plan.spec->task.kind == ModelTask::generate && !text.template_fault().empty()) {
     plan.findings.notes.add(text.template_fault());
   }
+  if (plan.spec->task.kind == ModelTask::generate) report.parsers = chosen_parsers(text, options.text.chat, on_trust);
   if (on_trust || options.text.skip_tokenizer) return;
   if (const int tokens = text.tokenizer().size(); folder != headers.folder && tokens > plan.spec->vocab) {
     plan.findings.notes.add(fmt::format("--tokenizer has {} tokens and the model only {}, so it may be another model's",
@@ -36,6 +39,15 @@ void check_text(const ModelHeaders& headers, const Options& options, LoadPlan& p
 }
 
 }  // namespace
+
+ChosenParsers chosen_parsers(const ChatModel& text, const ChatOptions& options, bool vocabulary_unread) {
+  const auto known = [&](std::string_view chosen, const std::string& given) -> std::optional<std::string> {
+    if (chosen == "none" && given.empty() && vocabulary_unread) return std::nullopt;
+    return std::string(chosen);
+  };
+  return {known(text.markup().call_parser, options.tool_call_parser),
+          known(text.markup().reasoning_parser, options.reasoning_parser)};
+}
 
 void inspect(const ModelHeaders& headers, const Options& options, CheckReport& report) {
   PlanOptions planning = plan_options(headers.folder, options, options.check.deep);
@@ -54,7 +66,7 @@ void inspect(const ModelHeaders& headers, const Options& options, CheckReport& r
   }
   if (!plan.binding) return;
   findings.attempt([&] { check_server_options(options.server); });
-  if (options.command != Command::bench) findings.attempt([&] { check_text(headers, options, plan); });
+  if (options.command != Command::bench) findings.attempt([&] { check_text(headers, options, report); });
   if (options.check.deep && !plan.options.random_weights) {
     ThreadPool pool(options.model.placement.threads != 0 ? options.model.placement.threads : usable_cores());
     for (const LoadPlan* part : {&plan, plan.drafter.get()}) {

@@ -1,8 +1,9 @@
 #include "cli/commands/precision_map.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "quant/rounded_source.h"
@@ -114,6 +115,23 @@ std::vector<PrecisionLine> precision_map(const LoadPlan& plan) {
   }
   add_absences(spec, lines);
   return lines;
+}
+
+Json matrix_precisions(const LoadPlan& plan) {
+  Json list = Json::array();
+  for (MatrixId id = 0; id < std::ssize(plan.spec->matrices); ++id) {
+    const MatrixSpec& matrix = plan.spec->matrices[id];
+    if (plan.binding->matrices[id].empty()) continue;
+    const std::optional<CodeKind> at_load = plan.codes_at_load(id);
+    const int stored_bits = plan.binding->matrices[id].front().codes.bits;
+    const bool tied = id == plan.spec->decoder.head && plan.binding->head_is_embedding;
+    list.push_back({{"layer", matrix.layer == kAbsent ? Json() : Json(matrix.layer)},
+                    {"role", matrix.role},
+                    {"precision", describe_copies(plan, id)},
+                    {"bits", at_load ? code_bits(*at_load) : stored_bits},
+                    {"parameters", tied ? 0 : matrix.rows * matrix.cols * matrix.copies}});
+  }
+  return list;
 }
 
 }  // namespace nibble

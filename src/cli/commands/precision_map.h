@@ -15,4 +15,8 @@ struct PrecisionLine {
 // How each matrix is stored, with like matrices and runs of layers folded.
 std::vector<PrecisionLine> precision_map(const LoadPlan& plan);
 
+// The same with nothing folded: a list with each matrix's layer, role, precision, bits and parameters. A head that
+// is tied to the embedding has none of its own.
+Json matrix_precisions(const LoadPlan& plan);
+
 }  // namespace nibble

@@ -1,12 +1,17 @@
+#include <fmt/ranges.h>
 #include <malloc.h>
 
 #include <cstdlib>
 #include <deque>
+#include <nlohmann/json.hpp>
+#include <ranges>
 
 #include "base/log/log.h"
 #include "base/numbers.h"
 #include "base/stopwatch.h"
 #include "cli/commands/commands.h"
+#include "cli/commands/inspection.h"
+#include "cli/commands/precision_map.h"
 #include "cli/commands/server_process.h"
 #include "cli/devices.h"
 #include "cli/startup.h"
@@ -19,16 +24,21 @@ struct OpenedModel {
   explicit OpenedModel(const Options& given)
       : options(given),
         files(find_model(options)),
-        plan(plan_or_refuse(files.folder, options)),
+        report{.model = options.api.model_root, .plan = plan_or_refuse(files.folder, options)},
         defaults(generation_defaults(files.folder, options.text)),
         text(tokenizer_folder(files.folder, options), options.text.chat) {
     if (!options.text.skip_tokenizer) text.require_tokenizer();
     if (plan.spec->task.kind == ModelTask::generate && !text.template_fault().empty()) {
       log_warning("{}", text.template_fault());
     }
+    if (plan.spec->task.kind != ModelTask::generate) return;
+    report.parsers = chosen_parsers(text, options.text.chat);
+    log_info("parsers of {}: {}", printable(options.api.model_names.front()), report.parsers->text());
   }
 
-  ServedModel served_by(Generator& generator, const MemoryPlan& memory) const {
+  ServedModel served_by(Generator& generator, const MemoryPlan& memory, std::string device) {
+    report.memory = memory;
+    report.device = std::move(device);
     return {.generator = generator,
             .text = text,
             .options = options.api,
@@ -36,14 +46,26 @@ struct OpenedModel {
             .defaults = defaults,
             .max_new_tokens_cap = max_new_tokens_cap(defaults, options.text),
             .cache_page_tokens = kPageTokens,
-            .cache_pages = memory.pages};
+            .cache_pages = memory.pages,
+            .describe_plan = [this] { return described_plan(); }};
+  }
+
+  // Made when it is first wanted, as going through every expert would slow the launch.
+  const Json& described_plan() {
+    if (document.is_null()) {
+      document = document_of(report);
+      document["matrices"] = matrix_precisions(plan);
+    }
+    return document;
   }
 
   const Options& options;
   ModelHeaders files;
-  LoadPlan plan;
+  CheckReport report;
+  const LoadPlan& plan = report.plan;
   GenerationDefaults defaults;
   ChatModel text;
+  Json document;
 };
 
 void log_loaded(std::string_view name, const LoadPlan& plan, RunningModel& model, const Stopwatch& since) {
@@ -58,8 +80,10 @@ void log_loaded(std::string_view name, const LoadPlan& plan, RunningModel& model
 }
 
 // Unloading a model waits for its engine's thread, which may be stuck in a step, and a busy worker still uses it.
-int serve_until_stopped(Server& server, std::span<const ServedModel> models, size_t request_memory) {
+int serve_until_stopped(Server& server, const ServerOptions& options, std::span<const ServedModel> models,
+                        size_t request_memory) {
   log_info("requests may hold {} of memory in all", format_bytes(static_cast<int64_t>(request_memory)));
+  if (options.web_page && server.url().starts_with("http")) log_info("chat in a browser at {}/", server.url());
   if (server.serve(models, request_memory) == Shutdown::engine_failed) exit_now(EXIT_FAILURE);
   if (server.is_busy()) exit_now(EXIT_SUCCESS);
   exit_soon(EXIT_SUCCESS);
@@ -68,13 +92,13 @@ int serve_until_stopped(Server& server, std::span<const ServedModel> models, siz
 
 int serve_one(Server& server, const Options& options) {
   const Stopwatch startup;
-  const OpenedModel opened(options);
+  OpenedModel opened(options);
   RunningModel model(opened.plan, options.model);
   log_loaded(opened.plan.spec->family, opened.plan, model, startup);
   int64_t host_cache = 0;
   for (const RankMemory& rank : model.memory().ranks) host_cache += rank.cache;
-  const ServedModel served = opened.served_by(model.generator(), model.memory());
-  return serve_until_stopped(server, {&served, 1},
+  const ServedModel served = opened.served_by(model.generator(), model.memory(), model.backend().name());
+  return serve_until_stopped(server, options.server, {&served, 1},
                              memory_for_requests(options.model.placement.device == DeviceKind::cpu ? host_cache : 0));
 }
 
@@ -122,9 +146,11 @@ int serve_several(Server& server, const Options& options) {
   std::vector<ServedModel> served;
   served.reserve(opened.size());
   for (size_t index = 0; index < opened.size(); ++index) {
-    served.push_back(opened[index].served_by(swapper.generator(index), devices.shares[index].memory));
+    const DeviceShares::Share& share = devices.shares[index];
+    const std::string device = fmt::format("{}", fmt::join(std::views::keys(share.bytes), ", "));
+    served.push_back(opened[index].served_by(swapper.generator(index), share.memory, device));
   }
-  return serve_until_stopped(server, served, request_memory);
+  return serve_until_stopped(server, options.server, served, request_memory);
 }
 
 }  // namespace

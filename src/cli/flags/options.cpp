@@ -1,13 +1,16 @@
 #include "cli/flags/options.h"
 
+#include <fmt/ranges.h>
+
 #include <iostream>
 #include <limits>
 #include <set>
 
-#include "base/log/log.h"
+#include "base/log/structured_log.h"
 #include "base/os/system.h"
 #include "base/strings.h"
 #include "cli/commands/version.h"
+#include "cli/flags/completion.h"
 #include "cli/flags/flags.h"
 #include "cli/flags/help.h"
 #include "cli/flags/parser.h"
@@ -29,18 +32,26 @@ void apply_log_level(std::string_view name) {
   if (level == "error" || level == "critical") set_log_level(LogLevel::error);
 }
 
+void add_cache_folder_flag(Flags& flags, ModelLocation& location) {
+  flags.value("--download-dir", "DIR", "In place of the Hugging Face cache",
+              [&](const std::string& text) { location.cache_folder = text; });
+}
+
+void add_hub_flags(Flags& flags, ModelLocation& location) {
+  flags.text("--revision", "REF", "A branch, tag or commit on the Hub (main)", location.revision);
+  add_cache_folder_flag(flags, location);
+  flags.list("--hf-token", Arity::optional, "TOKEN", "In place of HF_TOKEN", [&](const Flags::Values& values) {
+    // Alone, it asks for the stored token, which is the default.
+    if (!values.empty() && lower_case(values.back()) != "true") location.token = values.back();
+  });
+}
+
 void add_source_flags(Flags& flags, ModelOptions& model) {
   flags.group("Model");
   // The parser itself acts on these two.
   flags.value("--model", "", "", [](const std::string&) {});
   flags.value("--config", "FILE", "Flags in YAML; the command line beats them", [](const std::string&) {});
-  flags.text("--revision", "REF", "A branch, tag or commit on the Hub (main)", model.location.revision);
-  flags.value("--download-dir", "DIR", "In place of the Hugging Face cache",
-              [&](const std::string& text) { model.location.cache_folder = text; });
-  flags.list("--hf-token", Arity::optional, "TOKEN", "In place of HF_TOKEN", [&](const Flags::Values& values) {
-    // Alone, it asks for the stored token, which is the default.
-    if (!values.empty() && lower_case(values.back()) != "true") model.location.token = values.back();
-  });
+  add_hub_flags(flags, model.location);
   flags.json("--hf-overrides", "Laid over config.json", model.plan.overrides);
   flags.value(
       "--load-format", "auto|dummy", "dummy fills the real plan with random weights", [&](const std::string& text) {
@@ -175,10 +186,14 @@ void add_server_flags(Flags& flags, ServerOptions& server) {
   flags.number("--port", "(8000)", server.port, 0, 65535);
   flags.text("--uds", "PATH", "A Unix socket, in place of host and port", server.uds);
   flags.texts("--api-key", "KEY", "Accepted bearer tokens (VLLM_API_KEY)", server.api_keys);
+  flags.value("--api-key-file", "FILE", "More of them, one on each line", [&](const std::string& path) {
+    std::ranges::copy(read_key_file(path), std::back_inserter(server.api_keys));
+  });
   flags.text("--ssl-keyfile", "FILE", "For TLS", server.ssl_keyfile);
   flags.text("--ssl-certfile", "FILE", "For TLS", server.ssl_certfile);
   flags.text("--root-path", "PATH", "The prefix that a proxy adds", server.root_path);
   flags.texts("--allowed-origins", "ORIGIN", "For CORS (*)", server.allowed_origins);
+  flags.disables("--disable-web-page", "Serve no page at /", server.web_page);
   flags.size("--max-queued-requests", "More are told 429 (4096)", server.max_queued_requests, Config::kMaxSize);
   flags.size("--max-num-queued-reqs", "", server.max_queued_requests, Config::kMaxSize);
   flags.number("--client-timeout", "Seconds that a client may stall (30)", server.client_timeout_seconds, 0.01, 1e6);
@@ -217,12 +232,54 @@ void add_write_flags(Flags& flags, Command command, WriteOptions& write) {
   flags.size("--calibration-tokens", "The most to take of that text (64K)", write.calibration_tokens, Config::kMaxSize);
 }
 
+void add_run_flags(Flags& flags, RunOptions& run) {
+  flags.positional("PROMPT", "Piped input goes before it. Without one, it chats", run.prompt);
+  flags.text("--system", "TEXT", "The system prompt", run.system_prompt);
+  flags.disables("--disable-history", "Neither read nor write the file of earlier messages", run.history);
+  flags.group("Sampling (by default, the model's own)");
+  flags.size("--max-tokens", "The longest answer", run.max_tokens, Config::kMaxSize);
+  flags.text("--stop", "TEXT", "An answer ends before this", run.stop);
+  flags.number("--temperature", "0 is greedy", run.temperature, 0.0F, 100.0F);
+  flags.number("--top-p", "Keep the likeliest tokens, up to this probability", run.top_p, 1e-6F, 1.0F);
+  flags.number("--top-k", "Keep so many tokens; 0 is all", run.top_k, -1, Config::kMaxSize);
+  flags.number("--min-p", "Drop tokens less likely than this share of the likeliest", run.min_p, 0.0F, 1.0F);
+  flags.number("--presence-penalty", "Against tokens that the answer has", run.presence_penalty, -2.0F, 2.0F);
+  flags.number("--frequency-penalty", "Likewise, for each time", run.frequency_penalty, -2.0F, 2.0F);
+  flags.number("--repetition-penalty", "Against those of the prompt too; 1 is none", run.repetition_penalty, 0.01F,
+               100.0F);
+}
+
+// For the commands that run no model. False for any other.
+bool add_flags_without_model(Flags& flags, Options& options) {
+  ModelLocation& location = options.model.location;
+  if (options.command == Command::list) {
+    flags.enables("--json", "Print JSON", options.json);
+    add_cache_folder_flag(flags, location);
+    add_device_flags(flags, options.model);
+  } else if (options.command == Command::pull) {
+    flags.positional("ID", "A Hub id", location.model, true);
+    flags.enables("--force", "Download it even if it would not load", options.cache.force);
+    add_hub_flags(flags, location);
+  } else if (options.command == Command::rm) {
+    flags.positional("ID...", "Hub ids, as `nibble list` shows them", options.cache.models, true);
+    flags.value("--revision", "REF", "Only this branch, tag or commit (all)", [&](const std::string& text) {
+      if (text.empty()) fail_usage("--revision is empty. Leave it out to remove every revision");
+      options.cache.revision = text;
+    });
+    flags.enables("--yes", "Do not ask; also -y", options.cache.force);
+    add_cache_folder_flag(flags, location);
+  } else if (options.command == Command::completion) {
+    flags.positional("bash|zsh|fish", "The shell", options.shell, true);
+  } else {
+    return false;
+  }
+  return true;
+}
+
 void add_own_flags(Flags& flags, Options& options) {
   if (writes_checkpoint(options.command)) return add_write_flags(flags, options.command, options.write);
   if (options.command == Command::run) {
-    flags.positional("PROMPT", "Without one, it chats", options.run.prompt);
-    flags.size("--max-tokens", "The longest answer", options.run.max_tokens, Config::kMaxSize);
-    flags.number("--temperature", "0 is greedy (the model's own)", options.run.temperature, 0.0F, 100.0F);
+    add_run_flags(flags, options.run);
   } else if (options.command == Command::check) {
     flags.enables("--deep", "Also read the values", options.check.deep);
     flags.size("--device-memory", "Answer for GPUs with this much memory each", options.model.placement.device_memory,
@@ -251,7 +308,7 @@ void take_positionals(const std::vector<std::string>& words, const Flags& flags,
     fail_usage("{} is required. `nibble {} --help` explains", positionals[words.size()].name, command);
   }
   for (size_t i = 0; i < words.size(); ++i) {
-    if (i == positionals.size() && !positionals.back().repeats) {
+    if (i == positionals.size() && (i == 0 || !positionals.back().repeats)) {
       fail_usage("The following argument was not expected: {}. `nibble {} --help` explains", printable(words[i]),
                  command);
     }
@@ -272,7 +329,8 @@ constexpr auto kCommands = std::to_array<CommandFacts>({
      "  nibble serve ./laguna -tp 2 --max-model-len 128K --api-key secret\n"
      "  nibble serve --config chat-embedder-and-reranker.yaml"},
     {Command::run, "run", "Answer one prompt, or chat",
-     "  nibble run HuggingFaceTB/SmolLM2-135M-Instruct 'Why is the sky blue?'"},
+     "  nibble run HuggingFaceTB/SmolLM2-135M-Instruct 'Why is the sky blue?'\n"
+     "  git diff | nibble run ./model 'Write a commit message for this'"},
     {Command::check, "check", "Say from its headers whether a model will load and fit",
      "  nibble check ./laguna\n  nibble check ./laguna --device cuda --device-memory 20G -tp 2"},
     {Command::compare, "compare", "Measure how far a quantized model is from its original",
@@ -284,6 +342,12 @@ constexpr auto kCommands = std::to_array<CommandFacts>({
      "  nibble quantize ./llama llama-4.5bit --text sample.txt --bits 4.5"},
     {Command::convert, "convert", "Write a checkpoint again in another format",
      "  nibble convert ./gemma-autoround gemma-ct --to compressed-tensors"},
+    {Command::list, "list", "List the downloaded models, and say which run here", "  nibble list --device cpu"},
+    {Command::pull, "pull", "Download a model", "  nibble pull HuggingFaceTB/SmolLM2-135M-Instruct"},
+    {Command::rm, "rm", "Remove downloaded models", "  nibble rm HuggingFaceTB/SmolLM2-135M-Instruct"},
+    {Command::completion, "completion", "Print a shell's completion script",
+     "  source <(nibble completion bash)   # in ~/.bashrc, and likewise in ~/.zshrc\n"
+     "  nibble completion fish | source    # in ~/.config/fish/config.fish"},
 });
 
 void read_environment(Options& options) {
@@ -306,7 +370,7 @@ void read_environment(Options& options) {
 void print_overview() {
   std::cout
       << "nibble serves quantized language models as they are published.\n\nUsage: nibble COMMAND MODEL [flags]\n\n";
-  for (const CommandFacts& facts : kCommands) std::cout << fmt::format("  {:10}{}\n", facts.name, facts.summary);
+  for (const CommandFacts& facts : kCommands) std::cout << fmt::format("  {:12}{}\n", facts.name, facts.summary);
   std::cout << "\nMODEL is a folder or a Hub id. `nibble COMMAND --help` lists the flags, and `nibble --version` the "
                "devices.\n";
 }
@@ -314,14 +378,19 @@ void print_overview() {
 // Only a server has a use for embeddings and scores, or for several models.
 bool serves(Command command) { return command == Command::serve || command == Command::check; }
 
-// For one of the models that a config file lists, or with no `listed_model` to find which it `lists`.
-std::optional<Options> read_options(const CommandFacts& facts, const std::vector<std::string>& arguments,
-                                    const FileSettings& listed_model, std::vector<FileSettings>& lists) {
-  Options options{.command = facts.command};
-  read_environment(options);
-  bool wants_help = false;
+// A command's flags, which write to `options` and to this.
+struct Declared {
+  explicit Declared(Options& options);
+
   Flags flags;
-  flags.positional("MODEL", "A folder or a Hub id", options.model.location.model, true);
+  Flags serving_flags;  // if the command lacks them, only their names are used
+  SpeculationFlags speculation;
+  bool wants_help = false;
+  bool takes_model = false;
+};
+
+Declared::Declared(Options& options) {
+  const Command command = options.command;
   flags.group("Options");
   flags.list("--help", Arity::none, "", "Print this; also -h", [&](const Flags::Values&) { wants_help = true; });
   flags.value("--log-level", "LEVEL", "DEBUG, INFO, WARNING or ERROR (VLLM_LOGGING_LEVEL, or INFO)",
@@ -330,24 +399,41 @@ std::optional<Options> read_options(const CommandFacts& facts, const std::vector
                                {"notset", "debug", "info", "warning", "error", "critical"});
                 apply_log_level(text);
               });
+  flags.value("--log-format", "text|json", "json writes an object on each line (text)", [](const std::string& text) {
+    require_one_of("--log-format", text, {"text", "json"});
+    set_json_log(text == "json");
+  });
+  takes_model = !add_flags_without_model(flags, options);
+  if (!takes_model) return;
+  flags.positional("MODEL", "A folder or a Hub id", options.model.location.model, true);
   add_own_flags(flags, options);
-  Flags serving_flags;  // if the command lacks them, only their names are used
-  add_server_flags(serves(facts.command) ? flags : serving_flags, options.server);
-  add_api_flags(serves(facts.command) ? flags : serving_flags, options.api);
+  add_server_flags(serves(command) ? flags : serving_flags, options.server);
+  add_api_flags(serves(command) ? flags : serving_flags, options.api);
   add_source_flags(flags, options.model);
   add_task_flags(flags, options.model.plan.task);
   add_device_flags(flags, options.model);
   add_memory_flags(flags, options.model);
-  SpeculationFlags speculation;
   speculation.add_to(flags);
-  add_text_flags(facts.command != Command::bench ? flags : serving_flags, options.text);
+  add_text_flags(command != Command::bench ? flags : serving_flags, options.text);
   add_unimplemented_flags(flags, options);
+}
 
-  ParsedWords words = parse_flags(arguments, listed_model, flags, serving_flags, options.notes);
-  if (wants_help) {
+// For one of the models that a config file lists, or with no `listed_model` to find which it `lists`.
+std::optional<Options> read_options(const CommandFacts& facts, const std::vector<std::string>& arguments,
+                                    const FileSettings& listed_model, std::vector<FileSettings>& lists) {
+  Options options{.command = facts.command};
+  read_environment(options);
+  Declared declared(options);
+  const Flags& flags = declared.flags;
+  ParsedWords words = parse_flags(arguments, listed_model, flags, declared.serving_flags, options.notes);
+  if (declared.wants_help) {
     std::cout << fmt::format("{}\n{}\nExamples:\n{}\n", facts.summary, describe_flags(facts.name, flags),
                              facts.examples);
     return std::nullopt;
+  }
+  if (!declared.takes_model) {
+    take_positionals(words.positionals, flags, facts.name);
+    return options;
   }
   if (TaskOptions& task = options.model.plan.task; !serves(facts.command) && !writes_checkpoint(facts.command)) {
     if (task.pools == true || task.wanted) {
@@ -364,19 +450,39 @@ std::optional<Options> read_options(const CommandFacts& facts, const std::vector
     return options;
   }
   take_positionals(words.positionals, flags, facts.name);
-  speculation.apply(options);
+  declared.speculation.apply(options);
   check_unimplemented_variables(options);
   options.api.model_root = options.model.location.model;
   if (options.api.model_names.empty()) options.api.model_names = {options.api.model_root};
   return options;
 }
 
+const CommandFacts* find_command(std::string_view name) {
+  const auto* facts = std::ranges::find_if(kCommands, [&](const CommandFacts& known) { return name == known.name; });
+  return facts == kCommands.end() ? nullptr : facts;
+}
+
+std::string command_names() {
+  std::vector<std::string_view> names(kCommands.size());
+  std::ranges::transform(kCommands, names.begin(), &CommandFacts::name);
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
+void print_completions(std::span<const std::string> words) {
+  if (words.size() == 1) {
+    for (const CommandFacts& facts : kCommands) {
+      if (std::string_view(facts.name).starts_with(words[0])) std::cout << facts.name << '\t' << facts.summary << '\n';
+    }
+  } else if (const CommandFacts* facts = words.empty() ? nullptr : find_command(words[0])) {
+    Options unused{.command = facts->command};
+    std::cout << complete_words(words.subspan(1), Declared(unused).flags);
+  }
+}
+
 }  // namespace
 
 std::optional<Options> parse_options(std::vector<std::string> arguments) {
-  if (arguments.empty()) {
-    fail_usage("name a command: serve, run, check, compare, bench, quantize or convert. --help explains them");
-  }
+  if (arguments.empty()) fail_usage("name a command: {}. --help explains them", command_names());
   const std::string name = arguments.front();
   arguments.erase(arguments.begin());
   if (name == "--help" || name == "-h" || name == "help") {
@@ -387,11 +493,12 @@ std::optional<Options> parse_options(std::vector<std::string> arguments) {
     std::cout << describe_version();
     return std::nullopt;
   }
-  const auto* facts = std::ranges::find_if(kCommands, [&](const CommandFacts& known) { return name == known.name; });
-  if (facts == kCommands.end()) {
-    fail_usage("'{}' is not a command. They are serve, run, check, compare, bench, quantize and convert",
-               printable(name));
+  if (name == kCompleteCommand) {
+    print_completions(arguments);
+    return std::nullopt;
   }
+  const CommandFacts* facts = find_command(name);
+  if (facts == nullptr) fail_usage("'{}' is not a command. They are {}", printable(name), command_names());
 
   std::vector<FileSettings> listed;
   std::optional<Options> options = read_options(*facts, arguments, {}, listed);

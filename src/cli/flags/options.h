@@ -13,7 +13,7 @@
 
 namespace nibble {
 
-enum class Command : uint8_t { serve, run, check, compare, bench, quantize, convert };
+enum class Command : uint8_t { serve, run, check, compare, bench, quantize, convert, list, pull, rm, completion };
 
 constexpr bool writes_checkpoint(Command command) {
   return command == Command::quantize || command == Command::convert;
@@ -52,7 +52,23 @@ struct TextOptions {
 struct RunOptions {
   std::optional<std::string> prompt;
   int max_tokens = 0;  // 0 lets the answer fill the context
+  std::string system_prompt;
+  std::string stop;
+  bool history = true;
+  // Unset, these are the model's own.
   std::optional<float> temperature;
+  std::optional<float> top_p;
+  std::optional<int> top_k;
+  std::optional<float> min_p;
+  std::optional<float> presence_penalty;
+  std::optional<float> frequency_penalty;
+  std::optional<float> repetition_penalty;
+};
+
+struct CacheOptions {
+  std::vector<std::string> models;  // to remove
+  std::string revision;             // of those; empty is all
+  bool force = false;               // pull what would not load, or remove without asking
 };
 
 struct CheckOptions {
@@ -93,17 +109,19 @@ struct Options {
   ApiOptions api;
   ServerOptions server;
   RunOptions run;
+  CacheOptions cache;
   CheckOptions check;
   CompareOptions compare;
   BenchOptions bench;
   WriteOptions write;
+  std::string shell;  // to write a completion script for
   bool json = false;
   std::vector<std::string> notes;  // on flags that were accepted and change nothing
   // If --config lists several models: these same options, with each one's own laid over them.
   std::vector<Options> models;
 };
 
-// Nothing if the help or the version was asked for, and has been printed.
+// Nothing if the help, the version or completions were asked for, and have been printed.
 std::optional<Options> parse_options(std::vector<std::string> arguments);
 
 }  // namespace nibble

@@ -1,6 +1,6 @@
 #include "cli/flags/parser.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -38,6 +38,7 @@ constexpr auto kShortForms = std::to_array<std::pair<std::string_view, std::stri
     {"-q", "--quantization"},
     {"-sc", "--speculative-config"},
     {"-O", "--optimization-level"},
+    {"-y", "--yes"},
     {"-h", "--help"},
 });
 
@@ -65,10 +66,8 @@ std::string opposite(const std::string& flag) {
 
 std::string base_name(std::string_view spelled) { return replace_all(spelled.substr(0, spelled.find('.')), "_", "-"); }
 
-const Flag* find_flag(std::string name, const Flags& flags) {
-  for (const auto& [brief, full] : kShortForms) {
-    if (name == brief) name = full;
-  }
+const Flag* find_flag(const std::string& spelled, const Flags& flags) {
+  const std::string name = long_form(spelled);
   if (const Flag* flag = flags.find(name)) return flag;
   std::vector<std::string> completions;
   for (const Flag& flag : flags.all()) {
@@ -185,7 +184,7 @@ GivenFlags read_settings(const FileSettings& settings, const std::string& path, 
       const Flag& flag = *given.flag;
       if (flag.name == "--config") fail_usage("one config file cannot name another");
       // A key that a template left empty must not open the server to all.
-      if (setting.values.empty() && flag.name != "--api-key") {
+      if (setting.values.empty() && !flag.name.starts_with("--api-key")) {
         notes.push_back(fmt::format("{} has no value in {}, and is ignored", flag.name, path));
         continue;
       }
@@ -209,6 +208,11 @@ GivenFlags read_settings(const FileSettings& settings, const std::string& path, 
 }
 
 }  // namespace
+
+std::string long_form(const std::string& name) {
+  const auto* found = std::ranges::find(kShortForms, name, [](const auto& forms) { return forms.first; });
+  return found == kShortForms.end() ? name : std::string(found->second);
+}
 
 ParsedWords parse_flags(const std::vector<std::string>& words, const FileSettings& listed_model, const Flags& flags,
                         const Flags& serving_flags, std::vector<std::string>& notes) {

@@ -13,6 +13,9 @@ struct ParsedWords {
   std::vector<FileSettings> models;  // that a --config file lists
 };
 
+// --tensor-parallel-size for -tp. Any other name stays as it is.
+std::string long_form(const std::string& name);
+
 // Reads a command line as vLLM spells it: underscores, -tp, prefixes, --flag.key for JSON, and the flags of a --config
 // file, which the command line beats. The file may also hold `serving_flags` that the command lacks; they are skipped.
 // Each flag that was given then takes its values once, in the order of declaration. Those of `listed_model` beat all.

@@ -1,11 +1,12 @@
 #include "cli/flags/values.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <charconv>
 #include <cmath>
 
+#include "base/os/text_file.h"
 #include "base/strings.h"
 
 namespace nibble {
@@ -75,6 +76,22 @@ std::vector<std::string> parse_list_flag(const std::string& flag, const std::vec
   }
   if (items.empty() && flag == "--api-key") fail_usage("--api-key lists no key");
   return items;
+}
+
+std::vector<std::string> read_key_file(const std::string& path) {
+  if (path.empty()) fail_usage("--api-key-file is empty. Name a file, or leave the flag out to serve without a key");
+  std::string text;
+  try {
+    text = read_text_file(path);
+  } catch (const Error& error) {
+    fail("--api-key-file: {}", error.what());
+  }
+  std::vector<std::string> keys;
+  for (const std::string& line : split(text, '\n')) {
+    if (!trim(line).empty()) keys.emplace_back(trim(line));
+  }
+  if (keys.empty()) fail("--api-key-file: {} holds no key. Write one on each line", printable(path));
+  return keys;
 }
 
 void require_one_of(std::string_view flag, std::string_view value, const std::vector<std::string_view>& allowed) {

@@ -39,6 +39,9 @@ Config parse_json_flag(const std::string& flag, std::string_view text);
 // Plain values, or one JSON list.
 std::vector<std::string> parse_list_flag(const std::string& flag, const std::vector<std::string>& values);
 
+// One on each line. A file with none is refused, as it would leave the server open.
+std::vector<std::string> read_key_file(const std::string& path);
+
 void require_one_of(std::string_view flag, std::string_view value, const std::vector<std::string_view>& allowed);
 
 }  // namespace nibble

@@ -1,6 +1,6 @@
 #include "cli/flags/vllm_flags.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <filesystem>

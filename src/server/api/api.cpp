@@ -22,9 +22,8 @@ std::string typed_event(const Json& object) {
 
 std::string response_id(std::string_view prefix, const HttpRequest& http, const Fields& fields) {
   const std::string field = fields.text("request_id").value_or("");
-  const std::string_view header = http.header("x-request-id");
-  const std::string given = to_valid_utf8((header.empty() ? field : header).substr(0, kMaxRequestIdBytes));
-  return std::string(prefix) + (given.empty() ? random_id(24) : given);
+  const bool by_field = !field.empty() && http.header("x-request-id").empty();
+  return std::string(prefix) + to_valid_utf8(by_field ? field.substr(0, kMaxRequestIdBytes) : http.id);
 }
 
 std::string tool_call_id(std::string_view prefix, const ReplyRules& rules, std::string_view name, size_t index) {

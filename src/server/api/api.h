@@ -62,7 +62,7 @@ std::string random_id(size_t length);
 // A server-sent event that is named after its object's "type".
 std::string typed_event(const Json& object);
 
-// The prefix and then the X-Request-Id header, or else the body's request_id, or else letters and digits at random.
+// The prefix and then the X-Request-Id header, or else the body's request_id, or else the id that we gave the request.
 std::string response_id(std::string_view prefix, const HttpRequest& http, const Fields& fields);
 // For a reply's call number `index`, of the function `name`. Without the prefix if the model's template could not take
 // that back.

@@ -19,7 +19,7 @@ Json body_schema(std::string_view fields) {
 
 Json operation(const Route& route, bool has_keys) {
   Json described = {{"summary", route.summary}};
-  if (route.path.ends_with('/')) {
+  if (route.is_folder()) {
     described["parameters"].push_back(
         {{"name", "id"}, {"in", "path"}, {"required", true}, {"schema", {{"type", "string"}}}});
   }
@@ -39,7 +39,8 @@ HttpResponse openapi(const ServerStatus& status) {
   Json document = {{"openapi", "3.1.0"}, {"info", {{"title", "nibble"}, {"version", NIBBLE_VERSION}}}};
   if (!status.options.root_path.empty()) document["servers"].push_back({{"url", status.options.root_path}});
   for (const Route& route : routes()) {
-    const std::string path = std::string(route.path) + (route.path.ends_with('/') ? "{id}" : "");
+    if (!route.is_offered(status.options)) continue;
+    const std::string path = std::string(route.path) + (route.is_folder() ? "{id}" : "");
     document["paths"][path][lower_case(route.method)] = operation(route, !status.options.api_keys.empty());
   }
   document["components"]["securitySchemes"]["key"] = {{"type", "http"}, {"scheme", "bearer"}};

@@ -80,6 +80,7 @@ constexpr Route rerank_at(std::string_view path) {
 }
 
 constexpr auto kRoutes = std::to_array<Route>({
+    report(kPagePath, Access::open, web_page, "The web page, which asks for the key itself"),
     report("/health", Access::open, health, "200 while every engine works"),
     report("/ping", Access::open, health, "As /health"),
     {"POST", "/ping", Access::open, health, "As /health"},
@@ -87,6 +88,7 @@ constexpr auto kRoutes = std::to_array<Route>({
     report("/metrics", Access::open, metrics, "Prometheus metrics"),
     report("/openapi.json", Access::key, openapi, "This description"),
     report("/load", Access::key, load, "The number of open requests"),
+    report("/plan", Access::key, load_plans, "Each model's precision, memory and sampling defaults"),
     report("/v1/models", Access::key, models, "List the models"),
     report(kModelPath, Access::key, model, "Describe a model"),
     {"POST", "/v1/responses", Access::key, responses, "OpenAI's Responses", kResponseFields, ModelTask::generate,

@@ -35,7 +35,9 @@ Generate messages;
 Generate rerank;
 Generate responses;
 Generate score;
+Report load_plans;
 Report openapi;
+Report web_page;
 Query count_message_tokens;
 Query tokenize;
 Query detokenize;
@@ -46,9 +48,11 @@ std::string responses_error(const HttpError& error);
 // Whether --api-key guards a route.
 enum class Access : uint8_t { key, open };
 
+inline constexpr std::string_view kPagePath = "/";
+
 struct Route {
   std::string_view method;
-  std::string_view path;  // with a slash at its end, any path below it
+  std::string_view path;
   Access access;
   std::variant<Report*, Query*, Generate*> handler;
   std::string_view summary;
@@ -56,6 +60,10 @@ struct Route {
   std::string_view fields;
   std::optional<ModelTask> task;  // that its model must be made for
   std::string (*error_body)(const HttpError& error) = openai_error;
+
+  // It then serves every path below it.
+  bool is_folder() const { return path != kPagePath && path.ends_with('/'); }
+  bool is_offered(const ServerOptions& options) const { return path != kPagePath || options.web_page; }
 };
 
 std::span<const Route> routes();

@@ -20,6 +20,8 @@ constexpr double kMinBytesPerSecond = 16 << 10;
 constexpr double kLingerSeconds = 5;
 constexpr size_t kMaxCopiedBodyBytes = size_t{4} << 10;  // a response this short goes in one write with its head
 constexpr size_t kBytesPerHeader = 256;
+constexpr std::string_view kClientLeft = "the client disconnected";
+constexpr std::string_view kNoMemory = "the server had no memory to go on, and closed the connection";
 
 std::string to_string(boost::beast::string_view text) { return {text.data(), text.size()}; }
 
@@ -84,7 +86,7 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
     reading_ = true;
     transport_->read_some(buffer_, [self = shared_from_this()](size_t size) {
       self->reading_ = false;
-      if (size == 0) return self->close();
+      if (size == 0) return self->close_because(kClientLeft);
       self->close_on_failure([&] {
         if (!self->discards_input_) self->input_.append(self->buffer_.data(), size);
         self->parse();
@@ -96,9 +98,13 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
     const double elapsed = seconds_between(since_, now);
     const double patience = context_.client_timeout_seconds;
     const bool write_stalled = !writing_.empty() && seconds_between(last_write_, now) > patience;
-    if (*gone_ || write_stalled ||
-        (state_ == State::idle && elapsed > (used_ ? context_.keep_alive_seconds : patience)) ||
-        (state_ == State::lingering && elapsed > kLingerSeconds)) {
+    const double idle_limit = draining_ ? context_.drain_grace_seconds : used_ ? context_.keep_alive_seconds : patience;
+    if (*gone_) {
+      close_because(kNoMemory);
+    } else if (write_stalled) {
+      close_because("the client stopped reading");
+    } else if ((state_ == State::idle && elapsed > idle_limit) ||
+               (state_ == State::lingering && elapsed > kLingerSeconds)) {
       close();
     } else if (state_ == State::receiving && elapsed > patience + body_size() / kMinBytesPerSecond) {
       close_on_failure([&] { reject(error_response({408, "the request took too long to arrive"})); });
@@ -107,18 +113,10 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
 
   void drain() override {
     draining_ = true;
-    if (state_ == State::idle || state_ == State::lingering) close();
+    if ((state_ == State::idle && !waits_for_next_request()) || state_ == State::lingering) close();
   }
 
-  void close() override {
-    if (is_closed()) return;
-    *gone_ = true;
-    transport_->close();
-    if (on_abort_) context_.post(on_abort_);
-    // Last, so that a later tick tries again if there was no memory for the above.
-    state_ = State::closed;
-    on_abort_ = nullptr;
-  }
+  void close() override { close_because("the server closed the connection"); }
 
   bool is_closed() const override { return state_ == State::closed; }
 
@@ -126,6 +124,7 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
     return admitted_ ? 0 : seconds_between(last_admitted_, now);
   }
 
+  Outcome& outcome() override { return outcome_; }
   const GoneFlag& gone() const override { return gone_; }
   void on_abort(Task task) override { on_abort_ = std::move(task); }
 
@@ -142,6 +141,7 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
       Response message = begin_response(response.status, response.content_type);
       if (response.status == 401) message.set(http::field::www_authenticate, "Bearer");
       if (response.status == 429) message.set(http::field::retry_after, "1");
+      for (const auto& [name, value] : response.headers) message.insert(name, value);
       message.content_length(length);
       serialize_head(message, output_);
       output_ += response.body;
@@ -166,7 +166,7 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
 
   void send(std::string_view events) override {
     if (!is_answering() || events.empty()) return;
-    if (output_.size() > kMaxUnsentStreamBytes) return close();
+    if (output_.size() > kMaxUnsentStreamBytes) return close_because("the client fell too far behind");
     close_on_failure([&] {
       if (chunks_) {
         append_buffers(http::make_chunk(boost::asio::const_buffer(events.data(), events.size())), output_);
@@ -190,12 +190,36 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
 
   bool is_answering() const { return state_ == State::answering && !*gone_; }
 
+  bool waits_for_next_request() const { return !draining_ || context_.drain_grace_seconds > 0; }
+
+  void close_because(std::string_view reason) {
+    if (is_closed()) return;
+    *gone_ = true;
+    transport_->close();
+    if (on_abort_) context_.post(on_abort_);
+    const bool abandoned = (state_ == State::receiving || state_ == State::answering) && !request_.method.empty();
+    // Last, so that a later tick tries again if there was no memory for the above.
+    state_ = State::closed;
+    on_abort_ = nullptr;
+    if (!abandoned) return;
+    outcome_.status = kAbandoned;
+    report(reason);
+  }
+
+  void report(std::string_view reason = "") {
+    try {
+      if (!reason.empty()) outcome_.reason = reason;
+      context_.handler->finished(request_, outcome_);
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): a line of the log is not worth a response
+    }
+  }
+
   // Without memory, not even an error can follow what has been sent.
   void close_on_failure(const auto& action) {
     try {
       action();
     } catch (const std::exception&) {
-      close();
+      close_because(kNoMemory);
     }
   }
 
@@ -215,6 +239,7 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
   void begin_request() {
     enter(State::receiving);
     request_ = {.peer = peer_, .arrival = since_};
+    outcome_ = {};
     head_size_ = 0;
     parser_.emplace();
     parser_->header_limit(2 * kMaxHeaderBytes);
@@ -300,7 +325,8 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
     respond(std::move(response));
   }
 
-  HttpResponse error_response(const HttpError& error) const {
+  HttpResponse error_response(const HttpError& error) {
+    outcome_.reason = error.what();
     return {error.status(), context_.handler->error_body(request_, error)};
   }
 
@@ -310,13 +336,14 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
     message.set(http::field::content_type, content_type);
     message.set(http::field::connection, keep_alive_ ? "keep-alive" : "close");
     for (const auto& [name, value] : request_.reply_headers) message.insert(name, visible_ascii(value));
-    context_.handler->answered(request_, status);
+    outcome_.status = status;
     return message;
   }
 
   void complete() {
     on_abort_ = nullptr;
     enter(State::flushing);
+    report();
     write();
   }
 
@@ -331,7 +358,7 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
     last_write_ = Clock::now();
     const std::span<const char> rest = std::span(writing_.text()).subspan(offset);
     transport_->write_some(rest, [self = shared_from_this(), offset](size_t size) {
-      if (size == 0 || self->is_closed()) return self->close();
+      if (size == 0 || self->is_closed()) return self->close_because(kClientLeft);
       self->close_on_failure([&] {
         if (offset + size < self->writing_.size()) return self->write_from(offset + size);
         self->writing_.take();
@@ -348,7 +375,7 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
       enter(State::lingering);
       transport_->end_output();
       read();
-    } else if (!keep_alive_ || draining_) {
+    } else if (!keep_alive_ || !waits_for_next_request()) {
       close();
     } else {
       enter(State::idle);
@@ -376,6 +403,7 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
   std::optional<http::request_parser<LeasedBody>> parser_;
   size_t head_size_ = 0;
   HttpRequest request_;
+  Outcome outcome_;
   bool keep_alive_ = false;
   bool chunks_ = true;
   Task on_abort_;

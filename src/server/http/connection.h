@@ -30,7 +30,8 @@ struct ConnectionContext {
   std::function<void(Task)> post;
   double keep_alive_seconds = 0;
   double client_timeout_seconds = 0;
-  size_t transport_bytes = 0;  // the memory of each
+  double drain_grace_seconds = 0;  // for which an idle client may still send one request after drain()
+  size_t transport_bytes = 0;      // the memory of each
 };
 
 // HTTP/1.1 with one client.

@@ -20,6 +20,7 @@
 #include "base/log/log.h"
 #include "server/http/connection.h"
 #include "server/http/open_files.h"
+#include "server/http/systemd.h"
 
 namespace nibble {
 namespace {
@@ -34,6 +35,8 @@ constexpr auto kTick = std::chrono::milliseconds(100);
 constexpr double kFlushSeconds = 1;    // for the errors that abandoned requests get
 constexpr double kFailingSeconds = 2;  // for a health check to see that the server has failed
 constexpr double kMinIdleSeconds = 1;  // before a connection gives way to a new one
+// When systemd keeps the socket for a successor, a request that is already on its way must not be lost.
+constexpr double kRestartGraceSeconds = 2;
 constexpr size_t kTlsBytes = size_t{128} << 10;
 
 auto reporting_to(Transport::Moved done) {
@@ -113,6 +116,14 @@ std::string address_text(const Protocol::endpoint& endpoint) {
   return fmt::format("{}:{}", tcp->address().is_v6() ? "[" + host + "]" : host, tcp->port());
 }
 
+std::string url_of(const Protocol::endpoint& endpoint, bool tls) {
+  if (as_tcp(endpoint)) return (tls ? "https://" : "http://") + address_text(endpoint);
+  asio::local::stream_protocol::endpoint local;
+  std::memcpy(local.data(), endpoint.data(), endpoint.size());
+  local.resize(endpoint.size());
+  return "unix:" + local.path();
+}
+
 Protocol::endpoint tcp_endpoint(asio::io_context& io, const ServerOptions& options) {
   if (options.port < 0 || options.port > 65535) fail_usage("--port {} is not between 0 and 65535", options.port);
   ErrorCode error;
@@ -161,25 +172,18 @@ class EventLoop::Impl {
  public:
   explicit Impl(const ServerOptions& options)
       : tls_(read_tls_files(options)), shutdown_seconds_(options.shutdown_seconds) {
-    const Protocol::endpoint endpoint =
-        options.uds.empty() ? tcp_endpoint(io_, options) : unix_endpoint(io_, options.uds);
-    try {
-      acceptor_.open(endpoint.protocol());
-      acceptor_.set_option(asio::socket_base::reuse_address(true));
-      acceptor_.bind(endpoint);
-      acceptor_.listen(asio::socket_base::max_listen_connections);
-    } catch (const boost::system::system_error& error) {
-      fail("cannot listen on {}: {}. Choose another {}.",
-           options.uds.empty() ? address_text(endpoint) : printable(options.uds), error.code().message(),
-           options.uds.empty() ? "--port or --host" : "--uds");
+    const std::optional<InheritedSocket> inherited = inherited_socket();
+    if (inherited) {
+      acceptor_.assign(Protocol(inherited->family, 0), inherited->descriptor);
+    } else {
+      listen(options);
     }
-    socket_file_ = options.uds;
-    url_ = options.uds.empty() ? (tls_ ? "https://" : "http://") + address_text(acceptor_.local_endpoint())
-                               : "unix:" + options.uds;
+    url_ = url_of(acceptor_.local_endpoint(), tls_ != nullptr);
     inbox_->io = &io_;
     context_ = {.post = poster(),
                 .keep_alive_seconds = options.keep_alive_seconds,
                 .client_timeout_seconds = options.client_timeout_seconds,
+                .drain_grace_seconds = inherited ? kRestartGraceSeconds : 0,
                 .transport_bytes = tls_ ? kTlsBytes : 0};
   }
 
@@ -197,6 +201,7 @@ class EventLoop::Impl {
     signals_.add(SIGTERM);
     await_signal();
     log_info("Serving on {}", url_);
+    notify_ready();
     tick();
     while (!io_.stopped()) {
       try {
@@ -213,6 +218,7 @@ class EventLoop::Impl {
   void stop() {
     if (phase_ != Phase::serving) return abandon();
     log_info("Shutting down; open requests have {} seconds to finish", shutdown_seconds_);
+    notify_stopping();
     drain(Phase::draining, shutdown_seconds_);
   }
 
@@ -225,6 +231,22 @@ class EventLoop::Impl {
 
  private:
   enum class Phase : uint8_t { serving, failing, draining, abandoning };
+
+  void listen(const ServerOptions& options) {
+    const Protocol::endpoint endpoint =
+        options.uds.empty() ? tcp_endpoint(io_, options) : unix_endpoint(io_, options.uds);
+    try {
+      acceptor_.open(endpoint.protocol());
+      acceptor_.set_option(asio::socket_base::reuse_address(true));
+      acceptor_.bind(endpoint);
+      acceptor_.listen(asio::socket_base::max_listen_connections);
+    } catch (const boost::system::system_error& error) {
+      fail("cannot listen on {}: {}. Choose another {}.",
+           options.uds.empty() ? address_text(endpoint) : printable(options.uds), error.code().message(),
+           options.uds.empty() ? "--port or --host" : "--uds");
+    }
+    socket_file_ = options.uds;
+  }
 
   void close_inbox() {
     const std::scoped_lock lock(inbox_->mutex);
@@ -267,7 +289,7 @@ class EventLoop::Impl {
     forget_closed();
     if (phase_ == Phase::serving) return;
     const bool late = seconds_between(phase_start_, Clock::now()) >= phase_seconds_;
-    if (!late && (phase_ == Phase::failing || !connections_.empty())) return;
+    if (!late && (phase_ == Phase::failing || accepting_ || !connections_.empty())) return;
     if (phase_ == Phase::abandoning) return io_.stop();
     abandon();
   }
@@ -304,13 +326,14 @@ class EventLoop::Impl {
     if (accepting_ || !acceptor_.is_open() || !make_room()) return;
     acceptor_.async_accept(io_.get_executor(), peer_, [this](const ErrorCode& error, Socket socket) {
       accepting_ = false;
-      if (!acceptor_.is_open()) return;
+      if (error && !acceptor_.is_open()) return stop_if_done();
       if (error) return report_accept_failure(error.message());
       try {
         connections_.push_back(Connection::start(transport_for(std::move(socket)), address_text(peer_), context_));
       } catch (const MemoryShortage& shortage) {
         return report_accept_failure(shortage.what());
       }
+      if (!acceptor_.is_open()) connections_.back()->drain();
       accept();
     });
     accepting_ = true;

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -37,6 +38,7 @@ struct HttpRequest {
   HttpHeaders headers;  // names in lower case
   std::string peer;
   Clock::time_point arrival;
+  std::string id;             // its X-Request-Id, or one of ours
   HttpHeaders reply_headers;  // for whatever response it gets
 
   // Empty if absent.
@@ -46,6 +48,24 @@ struct HttpRequest {
     }
     return {};
   }
+};
+
+// nginx's status for a request whose connection ended before its response did.
+inline constexpr int kAbandoned = 499;
+
+// What became of a request, for the access log.
+struct Outcome {
+  int status = 0;      // that of its error, if a stream ended in one
+  std::string reason;  // for a refusal, a failure or an abandoned request
+  // The rest is set once an engine has it.
+  std::string_view model;
+  std::string response_id;
+  int64_t prompt_tokens = 0;
+  int64_t cached_tokens = 0;
+  int64_t completion_tokens = 0;
+  std::optional<double> queue_seconds;
+  std::optional<double> first_token_seconds;
+  std::string_view finish_reason;  // of the last choice to end
 };
 
 using HttpBody = std::shared_ptr<const LeasedText>;
@@ -66,6 +86,7 @@ struct HttpResponse {
   int status = 200;
   std::string body;
   std::string content_type = "application/json";
+  HttpHeaders headers;
 };
 
 // The way back to one client, for one response or one stream of events. Only the event loop's thread may use it. Once
@@ -79,6 +100,9 @@ class Exchange {
   virtual void begin_stream() = 0;
   virtual void send(std::string_view events) = 0;
   virtual void end_stream() = 0;
+
+  // It is logged when the response ends or the client goes, so it must be kept up to date.
+  virtual Outcome& outcome() = 0;
 
   virtual const GoneFlag& gone() const = 0;
   // Runs on the event loop if the client goes before the response is complete.
@@ -94,7 +118,8 @@ class HttpHandler {
   virtual std::optional<HttpResponse> screen(HttpRequest& request) = 0;
   virtual void handle(const HttpRequest& request, HttpBody body, std::shared_ptr<Exchange> exchange) = 0;
   virtual std::string error_body(const HttpRequest& request, const HttpError& error) const = 0;
-  virtual void answered(const HttpRequest& request, int status) = 0;
+  // Once for each request, however it ends.
+  virtual void finished(const HttpRequest& request, const Outcome& outcome) = 0;
 
   // A few times a second. False ends the server, after a moment for health checks to see it.
   virtual bool tick() = 0;

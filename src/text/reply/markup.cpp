@@ -19,8 +19,8 @@ constexpr MessageSyntax kAddressedMessages{.reasoning_header = " to=self<|messag
                                            .end = muse_markers::kEnd,
                                            .last_ends = {muse_markers::kEndOfTurn}};
 
-constexpr Markup kHarmony{.harmony = true};
-constexpr Markup kMuse{.calls = &kAtemCalls, .addressed = true};
+constexpr Markup kHarmony{.harmony = true, .call_parser = "openai", .reasoning_parser = "openai_gptoss"};
+constexpr Markup kMuse{.calls = &kAtemCalls, .addressed = true, .call_parser = "muse", .reasoning_parser = "muse"};
 
 template <class Syntax>
 struct Known {
@@ -63,10 +63,10 @@ const std::vector<Known<ReasoningSyntax>>& known_reasoning() {
       {&kThoughtChannel, {"<channel|>"}, {"gemma4"}},
       {&kSeedThinkTags, {kSeedThinkTags.open}, {"seed_oss"}},
       {&kThoughtPhrases, {kThoughtPhrases.open}, {"granite"}},
-      {&kThinkThenResponse, {"<response></response>"}, {}},
+      {&kThinkThenResponse, {"<response></response>"}, {"think_response"}},
       {&kThinkTags,
        {"</think>", "<think>"},
-       {"deepseek_v3", "poolside_v1", "kimi_k2", "nemotron_v3", "granite_thinking_parser"}},
+       {"think", "deepseek_v3", "poolside_v1", "kimi_k2", "nemotron_v3", "granite_thinking_parser"}},
       {&kImpliedThinkTags, {}, {"qwen3", "deepseek_r1", "glm45", "glm47", "minimax_m2", "olmo3"}},
       {&kKeptThinkTags, {}, {"minimax_m2_append_think"}},
       {&kThinkBrackets, {"[THINK]"}, {"mistral"}},
@@ -101,6 +101,14 @@ const Known<Syntax>* find_by_signs(const std::vector<Known<Syntax>>& table, std:
     }
   }
   return nullptr;
+}
+
+// The name that was given, or else its first.
+template <class Syntax>
+std::string_view parser_name(const Known<Syntax>* known, std::string_view given) {
+  if (known == nullptr) return "none";
+  const auto found = std::ranges::find(known->parser_names, given);
+  return found != known->parser_names.end() ? *found : known->parser_names.front();
 }
 
 // An opener elsewhere in the prompt, or in the middle of an answer, is only talk of one.
@@ -162,7 +170,9 @@ Markup choose_markup(std::string_view template_source, const Tokenizer* tokenize
   if (calls != nullptr && calls->whole != nullptr) return *calls->whole;
   if (reasoning != nullptr && reasoning->whole != nullptr) return *reasoning->whole;
   return {.reasoning = reasoning != nullptr ? reasoning->syntax : nullptr,
-          .calls = calls != nullptr ? calls->syntax : nullptr};
+          .calls = calls != nullptr ? calls->syntax : nullptr,
+          .call_parser = parser_name(calls, tool_call_parser),
+          .reasoning_parser = parser_name(reasoning, reasoning_parser)};
 }
 
 ReplyStart reply_start(const Markup& markup, std::string_view prompt, std::string_view begun) {

@@ -77,6 +77,9 @@ struct Markup {
   const CallSyntax* calls = nullptr;
   bool harmony = false;    // in place of both
   bool addressed = false;  // Muse's messages: in place of `reasoning`, and around `calls`
+  // What --tool-call-parser and --reasoning-parser call them.
+  std::string_view call_parser = "none";
+  std::string_view reasoning_parser = "none";
 
   bool has_calls() const { return calls != nullptr || harmony; }
   bool has_reasoning() const { return reasoning != nullptr || harmony || addressed; }

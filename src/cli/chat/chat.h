@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "text/input_processor.h"
+
+namespace nibble {
+
+// A conversation with a model, which keeps itself within the context.
+class Chat {
+ public:
+  // `settings` has all of each turn's request but its conversation.
+  Chat(const InputProcessor& inputs, Generator& generator, GenerationRequest settings)
+      : inputs_(inputs), generator_(generator), settings_(std::move(settings)) {}
+
+  // Prints the answer. If it throws, or is stopped before a word of it, the chat is as it was.
+  void ask(std::string_view question);
+  void clear() { turns_ = {}; }
+  bool can_go_on() const { return generator_.healthy(); }
+
+  std::string system_prompt;  // none if empty
+
+ private:
+  PreparedRequest prepare(const Conversation& turns) const;
+  PreparedRequest make_room(Conversation& turns) const;
+
+  const InputProcessor& inputs_;
+  Generator& generator_;
+  GenerationRequest settings_;
+  Conversation turns_;  // a question, its answer, and so on
+};
+
+}  // namespace nibble

@@ -1,0 +1,301 @@
+"""The web page, against the real server."""
+
+import json
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import expect
+from scripted import write_scripted_model
+from serving import CHECKPOINTS, POOLING, TINY, Server, eventually
+
+TEMPLATE = "{# <think></think> #}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+CODE = 'if a < b: print("<b>' + "wide " * 20 + '")'
+TABLE = "| Bits | Name |\n|--:|--|\n| 4 | nibble |"
+REPLY = f"<think>Let me ponder.</think>Some **bold** text.\n\n```python\n{CODE}\n```\n\n{TABLE}"
+PHONE = {"viewport": {"width": 360, "height": 700}, "is_mobile": True, "has_touch": True}
+LAGUNA = CHECKPOINTS / "seed-laguna-int4-int8-experts"
+
+
+@pytest.fixture(scope="module")
+def talker(tmp_path_factory):
+    folder = write_scripted_model(tmp_path_factory.mktemp("model"), REPLY, TEMPLATE, ["<think>", "</think>"], 100_000)
+    (folder / "generation_config.json").write_text('{"do_sample": false, "top_p": 0.7}')
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(talker):
+    with Server(talker) as running:
+        yield running
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def box(page):
+    return page.get_by_role("textbox", name="Message", exact=True)
+
+
+def sent_by(page, action):
+    """The body of the request that it causes, once that has been answered."""
+    with page.expect_request("**/chat/completions") as caught:
+        action()
+    expect(button(page, "Send")).to_be_visible()
+    return caught.value.post_data_json
+
+
+def ask(page, text):
+    box(page).fill(text)
+    return sent_by(page, button(page, "Send").click)
+
+
+def turns_of(body):
+    return [message["content"] if message["role"] != "assistant" else None for message in body["messages"]]
+
+
+def stored(answer, version=1):
+    messages = [{"role": "user", "content": "<i>Old</i>"}, {"role": "assistant", "content": answer, "model": "m"}]
+    return json.dumps(
+        {"version": version, "id": "1", "updated": 5, "model": "m", "system": "", "sampling": {}, "messages": messages}
+    )
+
+
+def test_a_reply_by_keyboard_alone(visit, server):
+    page = visit(server.url)
+    expect(box(page)).to_be_focused()
+    page.keyboard.type("one")
+    page.keyboard.press("Shift+Enter")
+    page.keyboard.type("two")
+    assert turns_of(sent_by(page, lambda: page.keyboard.press("Enter"))) == ["one\ntwo"]
+    answer = page.get_by_role("article", name="Assistant")
+    expect(answer.locator("strong")).to_have_text("bold")
+    expect(answer.locator("pre")).to_have_text(CODE)
+    expect(answer.locator(".hljs-keyword")).to_have_text("if")
+    expect(answer.get_by_role("cell", name="4")).to_have_css("text-align", re.compile("right"))
+    expect(answer).to_contain_text(re.compile(r"\d tokens/s · \d+ tokens"))
+    expect(page.get_by_text("Let me ponder.")).to_be_hidden()
+
+    for stop in [
+        button(page, "Regenerate"),
+        answer.get_by_label("Copy the message"),
+        answer.locator("pre"),
+        button(page, "Copy"),
+    ]:
+        page.keyboard.press("Shift+Tab")
+        expect(stop).to_be_focused()
+    page.keyboard.press("Enter")
+    eventually(lambda: page.evaluate("navigator.clipboard.readText()") == CODE)
+    page.keyboard.press("Shift+Tab")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("Let me ponder.")).to_be_visible()
+
+
+def test_settings_editing_and_regenerating(visit, server):
+    page = visit(server.url)
+    button(page, "Settings").click()
+    expect(page.get_by_label("Top p")).to_have_attribute("placeholder", "0.7")
+    page.get_by_label("System prompt").fill("Be brief")
+    page.get_by_label("Min p").press_sequentially("0.05")
+    page.get_by_label("Top p").fill("7")
+    button(page, "Done").click()
+    expect(page.get_by_label("Top p")).to_be_focused()
+    page.get_by_label("Top p").fill("")
+    button(page, "Done").click()
+
+    ask(page, "one")
+    body = ask(page, "two")
+    assert (turns_of(body), body["min_p"], "top_p" in body) == (["Be brief", "one", None, "two"], 0.05, False)
+    assert sent_by(page, button(page, "Regenerate").click) == body
+    button(page, "Edit").first.click()
+    page.get_by_label("Edited message").fill("uno")
+    assert turns_of(sent_by(page, button(page, "Send again").click)) == ["Be brief", "uno"]
+    expect(page.get_by_role("article")).to_have_count(2)
+
+
+def test_stopping_keeps_the_words_and_frees_the_server(visit, talker):
+    with Server(talker, "--override-generation-config", '{"min_new_tokens": 90000}') as endless:
+        page = visit(endless.url)
+        box(page).fill("go")
+        box(page).press("Enter")
+        expect(page.get_by_text("bold").first).to_be_visible()
+        button(page, "Stop").click()
+        expect(page.locator(".figures")).to_contain_text("stopped")
+        eventually(lambda: endless.metric("request_success_total", 'finished_reason="abort"') == 1)
+        page.reload()
+        expect(page.get_by_text("bold").first).to_be_visible()
+
+
+def test_conversations_are_kept_and_other_versions_left_alone(visit, server):
+    others = {"nibble:chat:2": stored("Later", version=2), "nibble:chat:3": "{damaged"}
+    page = visit(server.url, others | {"nibble:chat:1": stored("From before")})
+    other_tab = page.context.new_page()
+    other_tab.goto(server.url)
+    ask(page, "New")
+    for tab in [other_tab, page]:
+        expect(tab.get_by_role("navigation").get_by_role("listitem")).to_have_text(["New", "<i>Old</i>"])
+    page.reload()
+    expect(page.get_by_role("cell", name="nibble")).to_be_visible()
+    page.get_by_role("link", name="Old").click()
+    expect(page.get_by_text("From before")).to_be_visible()
+    page.on("dialog", lambda dialog: dialog.accept())
+    button(page, "Delete <i>Old</i>").click()
+    expect(other_tab.get_by_role("navigation").get_by_role("listitem")).to_have_text(["New"])
+    left = page.evaluate("({...localStorage})")
+    assert "nibble:chat:1" not in left and others.items() <= left.items()
+
+
+def test_full_storage_is_reported(visit, server):
+    page = visit(server.url)
+    page.evaluate("""() => {
+        for (let size = 1 << 23; size >= 1; size >>= 1)
+            try { localStorage["filler" + size] = "x".repeat(size); } catch {}
+    }""")
+    ask(page, "Hello")
+    expect(page.get_by_role("alert")).to_contain_text("storage is full")
+
+
+def test_a_model_s_text_never_runs_or_loads_anything(visit, server):
+    elsewhere = f"{server.url}/elsewhere"
+    markup = [
+        "<script>window.ran = 1</script>",
+        '<img src="x" onerror="window.ran = 1">',
+        "a <kbd><svg onload='window.ran = 1'></kbd>",
+        f'<style>body {{ background: url({elsewhere}/a) }}</style><iframe src="{elsewhere}">',
+    ]
+    markdown = [
+        f"![chart]({elsewhere}/b.png)",
+        "[one](javascript:window.ran=1) [two](data:text/html,x) [three](/metrics)",
+        '```"><img src=x>\n</code><img src=x>\n```',
+    ]
+    page = visit(f"{server.url}/#chat/1", {"nibble:chat:1": stored("\n\n".join(markup + markdown))})
+    answer = page.locator(".answer .markdown")
+    for source in markup[:3]:
+        expect(answer).to_contain_text(source)
+    expect(answer.locator("script, img, svg, style, iframe, kbd")).to_have_count(0)
+    expect(answer.get_by_role("link", name="image: chart")).to_have_attribute("rel", "noreferrer")
+    addresses = answer.locator("[href]").evaluate_all("links => links.map(link => link.href)")
+    assert all(address.startswith(elsewhere) for address in addresses)
+    assert page.evaluate("window.ran") is None
+    assert "/elsewhere" not in server.log()
+
+
+def test_markdown_nested_without_end_is_still_shown(visit, server):
+    page = visit(f"{server.url}/#chat/1", {"nibble:chat:1": stored("> " * 5000 + "deep")})
+    expect(page.locator(".answer")).to_contain_text("deep")
+
+
+def test_errors_say_what_to_do_and_lose_nothing(visit, talker):
+    with Server(talker, "--max-model-len", "200") as small:
+        page = visit(small.url)
+        ask(page, "x1 " * 300)
+        expect(page.get_by_role("alert")).to_contain_text(re.compile("maximum context length is 200.*start a new chat"))
+        page.get_by_role("link", name="New chat").click()
+        ask(page, "short")
+    button(page, "Regenerate").click()
+    expect(page.get_by_role("alert")).to_contain_text("Check that nibble is still running")
+    expect(page.get_by_role("cell", name="nibble")).to_be_visible()
+    page.get_by_role("link", name="Status").click()
+    expect(page.get_by_role("alert")).to_contain_text("The plots have stopped")
+
+
+@pytest.mark.parametrize("path", ["/llm", "/llm/"])
+def test_the_key_under_a_root_path(visit, talker, path):
+    with Server(talker, "--api-key", "clé", "--root-path", "/llm", "--served-model-name", "hidden-name") as guarded:
+        assert guarded.request("/plan").status == 401
+        page = visit(guarded.url + path)
+        page.get_by_label("API key").fill("wrong")
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("alert")).to_contain_text("does not accept that key")
+        assert "hidden-name" not in page.content()
+        page.get_by_label("API key").fill("clé")
+        page.keyboard.press("Enter")
+        ask(page, "A secret")
+        eventually(lambda: "POST /llm/v1/chat/completions 200" in guarded.log())
+        page.reload()
+        button(page, "Forget the API key").click()
+        expect(page.get_by_label("API key", exact=True)).to_be_visible()
+        assert "hidden-name" not in page.content() and "A secret" not in page.content()
+
+
+def test_several_models_and_their_status(visit, talker, tmp_path):
+    drafting = {"speculative-config": {"method": "ngram", "num_speculative_tokens": 2}}
+    models = [
+        {"model": str(POOLING / "bert-mean"), "served-model-name": "embedder"},
+        {"model": str(talker), "served-model-name": 'a "<b>', "max-model-len": 2000} | drafting,
+        {"model": str(LAGUNA), "served-model-name": "laguna", "chat-template": TEMPLATE, "tensor-parallel-size": 2},
+    ]
+    (tmp_path / "models.yaml").write_text(json.dumps({"models": models}))
+    with Server(None, "--config", str(tmp_path / "models.yaml")) as several:
+        page = visit(several.url)
+        picker = page.get_by_role("combobox", name="Model")
+        expect(picker.get_by_role("option")).to_have_text(["embedder", 'a "<b>', "laguna"])
+        expect(picker.get_by_role("option", name="embedder")).to_be_disabled()
+        assert ask(page, "Hello")["model"] == 'a "<b>'
+        picker.select_option("laguna")
+        assert sent_by(page, button(page, "Regenerate").click)["model"] == "laguna"
+
+        page.get_by_role("link", name="Status").click()
+        plan = several.json("/plan")["models"][2]
+        cells = page.locator(".precision .grid > i")
+        expect(cells).to_have_count(len(plan["matrices"]))
+        colours = cells.evaluate_all("cells => cells.map(cell => cell.style.background)")
+        pairs = {(matrix["precision"], colour) for matrix, colour in zip(plan["matrices"], colours, strict=True)}
+        assert len(pairs) == len(set(colours)) == len(dict(pairs))
+        assert {4, 8, 16} <= {matrix["bits"] for matrix in plan["matrices"]}
+        cells.nth([matrix["bits"] for matrix in plan["matrices"]].index(8)).hover()
+        expect(page.get_by_role("region", name="Precision")).to_contain_text(
+            re.compile(r"Layer \d+, experts\.\w+: int8")
+        )
+        expect(page.get_by_role("region", name="Memory")).to_contain_text("Rank 1")
+
+        # Only the model that is shown has drafts, and only they change while it is watched.
+        picker.select_option('a "<b>')
+        accepted = page.get_by_role("figure", name="Drafts").locator("dd")
+
+        def repeat_itself():
+            body = {"model": 'a "<b>', "prompt": f"{REPLY}{REPLY[:30]}", "max_tokens": 200, "ignore_eos": True}
+            assert several.request("/v1/completions", body).status == 200
+            return accepted.inner_text().endswith("%")
+
+        eventually(repeat_itself)
+        expect(page.get_by_role("figure", name="Time to first token").locator("dd")).to_have_text(re.compile(r"\d m?s"))
+
+
+def test_a_phone_in_light_and_dark(visit, server):
+    page = visit(server.url, color_scheme="dark", **PHONE)
+
+    def is_dark():
+        return (
+            int(re.findall(r"\d+", page.evaluate("getComputedStyle(document.documentElement).backgroundColor"))[0])
+            < 128
+        )
+
+    def fits():
+        return page.locator(".scroller").evaluate("list => list.scrollWidth <= innerWidth && innerWidth === 360")
+
+    ask(page, "w" * 200)
+    assert is_dark() and fits()
+    expect(page.get_by_role("navigation")).to_be_hidden()
+    button(page, "Menu").tap()
+    button(page, "Switch between light and dark").tap()
+    page.get_by_role("link", name="Status").tap()
+    expect(page.get_by_role("navigation")).to_be_hidden()
+    page.reload()
+    expect(page.get_by_role("region", name="Precision")).to_be_visible()
+    assert not is_dark() and fits()
+
+
+def test_a_model_without_a_template_says_so(visit, tmp_path):
+    for name in ["config.json", "model.safetensors", "tokenizer.json"]:
+        shutil.copy(TINY / name, tmp_path)
+    with Server(tmp_path) as base:
+        expect(visit(base.url).get_by_text("--chat-template")).to_be_visible()
+
+
+def test_a_flag_turns_the_page_off(server):
+    assert server.request("/").headers["Content-Security-Policy"] == "frame-ancestors 'none'"
+    with Server(TINY, "--disable-web-page") as plain:
+        assert plain.request("/").status == 404
+        assert "/" not in plain.json("/openapi.json")["paths"]
