@@ -5,16 +5,19 @@
 #   make test            runs every test; PRESET=asan or PRESET=tsan does so under sanitizers
 #   make lint            checks formatting, lints and types; FILES= narrows it to some files or folders
 #   make format          rewrites the formatting; it takes FILES= too
+#   make package         writes an archive and a wheel for any Linux with glibc 2.28 to dist/; it needs conda
 #   make clean
+#
+# They install from Debian. On another Linux, or without root, put scripts/with-conda.sh before make.
 
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
-PRESET = release
+PRESET = $(if $(NIBBLE_CONDA),conda,release)
 BUILD = $(if $(filter release,$(PRESET)),build,build-$(PRESET))
 
 # Where rustup and NVIDIA's installer put their programs.
 export PATH := $(PATH):$(HOME)/.cargo/bin:/usr/local/cuda/bin
 
-.PHONY: nibble serve test lint format configure clean
+.PHONY: nibble serve test lint format package configure clean
 .NOTPARALLEL:
 
 nibble: configure
@@ -32,6 +35,10 @@ test: configure
 lint format: configure
 	@scripts/setup.sh lint $(BUILD)
 	$(BUILD)/venv-lint/bin/python scripts/lint.py --build $(BUILD) $(if $(filter format,$@),--format) $(FILES)
+
+package:
+	nvcc=$$(scripts/find-nvcc.sh) && CUDACXX=$$nvcc scripts/with-conda.sh $(MAKE) PRESET=conda
+	scripts/with-conda.sh python scripts/package.py build-conda
 
 configure:
 	@scripts/setup.sh build

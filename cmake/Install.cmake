@@ -1,4 +1,7 @@
 # The program goes to bin/, and what it opens at run time to lib/nibble/. A wheel holds the same two folders.
+if(POLICY CMP0177)
+  cmake_policy(SET CMP0177 NEW)
+endif()
 set(root ".")
 if(SKBUILD)
   set(root ${SKBUILD_DATA_DIR})

@@ -122,7 +122,7 @@ case ${1-}:$# in
     ;;
   test:2)
     # The tests that need these are skipped without them.
-    [[ -v NIBBLE_CONDA ]] || install_packages chromium fish zsh
+    [[ -v NIBBLE_CONDA ]] || (install_packages chromium fish zsh) || echo "setup: going on without them" >&2
     install_python_environment "$2/venv-test" tests/requirements.txt
     ;;
   lint:2)

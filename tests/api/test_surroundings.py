@@ -8,7 +8,8 @@ import signal
 import socket
 import subprocess
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import IO
 
 from serving import NIBBLE, NO_PROXY, TINY, Server, eventually
@@ -59,6 +60,19 @@ def test_the_log_counts_the_lines_that_it_dropped():
 def test_a_terminal_that_closes(server):
     server.process.send_signal(signal.SIGHUP)
     assert server.complete(max_tokens=1).choices
+
+
+def test_a_template_s_process_holds_none_of_the_server_s_sockets():
+    def is_child(status: Path) -> bool:
+        with suppress(OSError):  # it may have ended
+            return f"PPid:\t{server.process.pid}\n" in status.read_text(errors="replace")
+
+    with Server(TINY) as server:
+        server.chat(max_tokens=1)
+        children = [status.parent.name for status in Path("/proc").glob("[0-9]*/status") if is_child(status)]
+        assert children
+        for child in children:
+            assert sorted(file.name for file in Path("/proc", child, "fd").iterdir()) == ["0", "1", "2"]
 
 
 def test_a_low_limit_on_open_files_is_reported_and_silent_clients_give_way():

@@ -220,13 +220,17 @@ def test_the_key_under_a_root_path(visit, talker, path):
 
 
 def test_several_models_and_their_status(visit, talker, tmp_path):
-    drafting = {"speculative-config": {"method": "ngram", "num_speculative_tokens": 2}}
+    drafting = {
+        "speculative-config": {"method": "ngram", "num_speculative_tokens": 2, "enable_adaptive_verification": False}
+    }
     models = [
         {"model": str(POOLING / "bert-mean"), "served-model-name": "embedder"},
         {"model": str(talker), "served-model-name": 'a "<b>', "max-model-len": 2000} | drafting,
         {"model": str(LAGUNA), "served-model-name": "laguna", "chat-template": TEMPLATE, "tensor-parallel-size": 2},
     ]
-    (tmp_path / "models.yaml").write_text(json.dumps({"models": models}))
+    (tmp_path / "models.yaml").write_text(
+        json.dumps({"models": models, "override-generation-config.max_new_tokens": 200})
+    )
     with Server(None, "--config", str(tmp_path / "models.yaml")) as several:
         page = visit(several.url)
         picker = page.get_by_role("combobox", name="Model")

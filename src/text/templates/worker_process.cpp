@@ -14,8 +14,10 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <filesystem>
 #include <fstream>
 #include <system_error>
+#include <vector>
 
 #include "base/os/limits.h"
 #include "base/requests/memory_budget.h"
@@ -57,7 +59,19 @@ bool receive_all(int socket, void* data, size_t size) {
   return true;
 }
 
+// The server's sockets, which must close when it closes them. glibc has closefrom only from 2.34.
+void close_inherited_files() {
+  std::vector<int> descriptors;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    descriptors.push_back(std::stoi(entry.path().filename()));
+  }
+  for (const int descriptor : descriptors) {
+    if (descriptor > STDERR_FILENO) close(descriptor);
+  }
+}
+
 void confine(int64_t bytes) {
+  close_inherited_files();
   // Where a container runs out of memory first, the kernel should end this process and not its parent.
   std::ofstream("/proc/self/oom_score_adj") << 1000;
   prctl(PR_SET_NAME, kWorkerName);
@@ -103,7 +117,6 @@ int spawn(pid_t& id, int socket) {
   posix_spawn_file_actions_adddup2(&files, socket, STDIN_FILENO);
   posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
   posix_spawn_file_actions_adddup2(&files, STDOUT_FILENO, STDERR_FILENO);
-  posix_spawn_file_actions_addclosefrom_np(&files, STDERR_FILENO + 1);
   std::string name = kWorkerName;
   const std::array<char*, 2> arguments = {name.data(), nullptr};
   const int error = posix_spawn(&id, "/proc/self/exe", &files, nullptr, arguments.data(), environ);

@@ -32,8 +32,9 @@ class Store {
   }
 
   change(id: string, changes: Partial<Conversation>): void {
-    this.show(id, changes);
+    this.update(id, changes);
     this.save(id);
+    this.notify();
   }
 
   remove(id: string): void {
@@ -64,13 +65,19 @@ class Store {
     this.streams.set(id, controller);
     this.failures.delete(id);
     this.conversations.set(id, conversation);
-    this.change(id, { updated: Date.now(), messages: fallback });
-    this.show(id, { messages });
+    this.update(id, { updated: Date.now(), messages: fallback });
+    this.save(id);
+    this.update(id, { messages });
+    this.notify();
+    let frame = 0;
     let answered = false;
     try {
       for await (const reply of growingReply(conversation, controller.signal)) {
         answered = Boolean(reply.content || reply.reasoning || reply.finishReason);
-        if (answered) this.show(id, { messages: [...messages, reply] });
+        if (answered) this.update(id, { messages: [...messages, reply] });
+        // A GPU gives tokens faster than a screen shows them.
+        cancelAnimationFrame(frame);
+        frame = requestAnimationFrame(() => this.notify());
       }
     } catch (error) {
       if (!controller.signal.aborted) this.failures.set(id, messageOf(error));
@@ -92,10 +99,9 @@ class Store {
     this.notify();
   }
 
-  private show(id: string, changes: Partial<Conversation>): void {
+  private update(id: string, changes: Partial<Conversation>): void {
     const conversation = this.conversations.get(id);
     if (conversation) this.conversations.set(id, { ...conversation, ...changes });
-    this.notify();
   }
 
   private save(id: string): void {
