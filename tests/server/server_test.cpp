@@ -205,7 +205,7 @@ TEST_F(ServerTest, APriorityNeedsAnEngineThatSchedulesByIt) {
   EXPECT_EQ(status_of(post_with(UINT64_MAX)), 400);
 }
 
-TEST_F(ServerTest, EveryRouteNeedsTheKeyButThoseForMonitoring) {
+TEST_F(ServerTest, EveryRouteNeedsTheKeyButThePageAndThoseForMonitoring) {
   options.api_keys = {"k"};
   start();
   std::set<std::string_view> open;
@@ -214,7 +214,7 @@ TEST_F(ServerTest, EveryRouteNeedsTheKeyButThoseForMonitoring) {
     if (status_of(exchange(head + "\r\n")) != 401) open.insert(route.path);
     EXPECT_NE(status_of(exchange(head + "Authorization: Bearer k\r\n\r\n")), 401) << route.path;
   }
-  EXPECT_EQ(open, (std::set<std::string_view>{"/health", "/metrics", "/ping", "/version"}));
+  EXPECT_EQ(open, (std::set<std::string_view>{"/", "/health", "/metrics", "/ping", "/version"}));
 }
 
 TEST_F(ServerTest, TakesAPromptOfOver131000Tokens) {

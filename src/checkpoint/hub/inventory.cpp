@@ -18,8 +18,8 @@ constexpr size_t kShortCommitDigits = 7;
 
 // All but folders. One that cannot be read throws, since what it holds may be in use.
 std::vector<fs::directory_entry> files_under(const fs::path& path) {
-  if (!fs::is_directory(path))
-    return fs::exists(path) ? std::vector{fs::directory_entry(path)} : std::vector<fs::directory_entry>();
+  if (!fs::exists(path)) return {};
+  if (!fs::is_directory(path)) return {fs::directory_entry(path)};
   std::vector<fs::directory_entry> files;
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(path)) {
     if (!entry.is_directory()) files.push_back(entry);
@@ -31,8 +31,9 @@ int64_t snapshot_bytes(const fs::path& snapshot) {
   std::set<fs::path> counted;
   int64_t bytes = 0;
   for (const fs::directory_entry& file : files_under(snapshot)) {
-    if (file.is_regular_file() && counted.insert(fs::canonical(file)).second)
+    if (file.is_regular_file() && counted.insert(fs::canonical(file)).second) {
       bytes += static_cast<int64_t>(file.file_size());
+    }
   }
   return bytes;
 }

@@ -16,8 +16,9 @@ namespace nibble {
 std::optional<InheritedSocket> inherited_socket() {
   const int count = sd_listen_fds(/*unset_environment=*/0);
   if (count <= 0) return std::nullopt;
-  if (count > 1)
+  if (count > 1) {
     fail("systemd passed {} sockets, and nibble listens on one. Leave one ListenStream= in the unit", count);
+  }
   constexpr int kFirstPassed = 3;
   for (const int family : {AF_INET, AF_INET6, AF_UNIX}) {
     if (sd_is_socket(kFirstPassed, family, SOCK_STREAM, /*listening=*/1) > 0) {
