@@ -28,10 +28,6 @@ std::string describe_parameters(int64_t count) {
   return amount >= 1e6 ? fmt::format("{:.0f} M", amount / 1e6) : fmt::format("{}", count);
 }
 
-const char* name_of(ModelTask task) {
-  return task == ModelTask::generate ? "generate" : task == ModelTask::embed ? "embed" : "score";
-}
-
 std::string describe_pooling(const ModelSpec& spec) {
   constexpr std::array kWays = {"the first token", "the last token", "the mean", "the maximum"};
   const char* way = kWays[static_cast<size_t>(spec.decoder.pooler->kind)];
@@ -106,6 +102,7 @@ class TextWriter {
       text_ += fmt::format("{}   8 bits as declared, for large batches on an NVIDIA GPU. --no-enable-w8a8 keeps 16\n",
                            painted(kBold, "Inputs"));
     }
+    if (report_.parsers) text_ += fmt::format("{}  {}\n", painted(kBold, "Parsers"), report_.parsers->text());
     if (!plan_.options.speculation || !plan_.findings.ok()) return;
     const LoadPlan* drafter = plan_.drafter.get();
     text_ +=
@@ -198,6 +195,22 @@ Json to_json(const MemoryPlan& memory, const std::string& device) {
           {"ranks", ranks}};
 }
 
+std::string printed(const Json& document) { return document.dump(2, ' ', true, Json::error_handler_t::replace) + '\n'; }
+
+Json or_null(const std::optional<std::string>& text) { return text ? Json(*text) : Json(); }
+
+}  // namespace
+
+const char* name_of(ModelTask task) {
+  return task == ModelTask::generate ? "generate" : task == ModelTask::embed ? "embed" : "score";
+}
+
+std::string ChosenParsers::text() const {
+  constexpr const char* kUnknown = "none in the template";
+  return fmt::format("tool calls: {}; reasoning: {}{}", tool_calls.value_or(kUnknown), reasoning.value_or(kUnknown),
+                     tool_calls && reasoning ? "" : " (--deep reads the vocabulary too)");
+}
+
 Json document_of(const CheckReport& report) {
   const LoadPlan& plan = report.plan;
   Json precision = Json::array();
@@ -222,6 +235,8 @@ Json document_of(const CheckReport& report) {
       {"bits_per_weight", plan.binding ? Json(bits_per_weight(*plan.binding)) : Json()},
       {"speculation", plan.options.speculation && plan.findings.ok() ? Json(plan.describe_drafting()) : Json()},
       {"w8a8", uses_w8a8(plan)},
+      {"tool_call_parser", report.parsers ? or_null(report.parsers->tool_calls) : Json()},
+      {"reasoning_parser", report.parsers ? or_null(report.parsers->reasoning) : Json()},
       {"precision", precision},
       {"set_aside", set_aside},
       {"memory", report.memory ? to_json(*report.memory, report.device) : Json()},
@@ -229,10 +244,6 @@ Json document_of(const CheckReport& report) {
       {"notes", to_json(plan.findings.notes)},
   };
 }
-
-std::string printed(const Json& document) { return document.dump(2, ' ', true, Json::error_handler_t::replace) + '\n'; }
-
-}  // namespace
 
 std::string to_text(const CheckReport& report, bool colour) { return TextWriter(report, colour).write(); }
 
