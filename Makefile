@@ -37,7 +37,8 @@ lint format: configure
 	$(BUILD)/venv-lint/bin/python scripts/lint.py --build $(BUILD) $(if $(filter format,$@),--format) $(FILES)
 
 package:
-	nvcc=$$(scripts/find-nvcc.sh) && CUDACXX=$$nvcc scripts/with-conda.sh $(MAKE) PRESET=conda
+	nvcc=$$(scripts/find-nvcc.sh) && CUDACXX=$$nvcc scripts/with-conda.sh $(MAKE) PRESET=conda \
+	  CMAKE_FLAGS="-DNIBBLE_CUDA_ARCHITECTURES=all $(CMAKE_FLAGS)"
 	scripts/with-conda.sh python scripts/package.py build-conda
 
 configure:

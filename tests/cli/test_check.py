@@ -92,6 +92,7 @@ def test_it_answers_for_gpus_that_are_not_here():
 
 def test_a_context_that_does_not_fit_says_what_would():
     flags = ("--kv-cache-memory-bytes", "600K", "--dtype", "float32", "--max-num-batched-tokens", "32")
+    flags += ("--memory-limit", "1G")  # or the message would follow the free memory
     problem = messages(check(LAGUNA, *flags, "--max-model-len", "2K")["problems"])
     longest = int(re.search(r"--max-model-len (\d+) would fit", problem)[1])
     # Two full layers take 1 KiB a token, and the sliding one only its window.
