@@ -21,6 +21,7 @@ int dispatch(std::vector<std::string> arguments) {
   std::optional<Options> options = parse_options(std::move(arguments));
   if (!options) return 0;
   if (writes_checkpoint(options->command)) return write_checkpoint(*options);
+  if (options->check.self_test) return self_test(*options);
   if (options->command == Command::serve) prepare_to_serve();
   if (!options->models.empty() && find_mpi_launch()) fail_usage("several models cannot be served under mpirun");
   if (options->models.empty()) settle_placement(options->model, options->command);

@@ -1,21 +1,39 @@
 #include "cli/startup.h"
 
 #include "backend/cuda/loader.h"
+#include "backend/vulkan/loader.h"
 #include "base/log/log.h"
 #include "checkpoint/hub/files.h"
 #include "cli/commands/inspection.h"
 
 namespace nibble {
 
+void choose_device(ModelOptions& options) {
+  Placement& placement = options.placement;
+  if (!options.choose_device) return;
+  placement.device = DeviceKind::cuda;
+  const std::optional<MpiLaunch> launch = find_mpi_launch();
+  // Trying the first GPU, which may be too old for CUDA, would leave every process of mpirun a context on it.
+  if (placement.device_memory != 0 || (launch && cuda_device_count() > 0)) return;
+  const std::string reason = why_gpu_is_unusable();
+  if (reason.empty() && cuda_device_count() > 0) return;
+  // Each rank needs a GPU of its own.
+  std::vector<int> gpus = worthwhile_vulkan_devices();
+  if (const int ranks = launch ? launch->local_size : options.plan.ranks; ranks <= std::ssize(gpus)) {
+    placement.device = DeviceKind::vulkan;
+    placement.gpus.assign(gpus.begin(), gpus.begin() + ranks);
+    if (!reason.empty()) log_info("using Vulkan, and not CUDA: {}", reason);
+    return;
+  }
+  placement.device = DeviceKind::cpu;
+  if (!gpus.empty()) log_warning("using the CPU, as Vulkan has only {} GPUs for the ranks", gpus.size());
+  if (!reason.empty()) log_warning("using the CPU, though this machine has NVIDIA's driver: {}", reason);
+}
+
 void settle_placement(ModelOptions& options, Command command) {
   Placement& placement = options.placement;
   if (options.plan.ranks > 1 && !find_mpi_launch()) load_cuda_kernels_eagerly();
-  if (options.choose_device) {
-    placement.device = placement.device_memory != 0 || cuda_device_count() > 0 ? DeviceKind::cuda : DeviceKind::cpu;
-    if (const std::string reason = placement.device == DeviceKind::cpu ? why_gpu_is_unusable() : ""; !reason.empty()) {
-      log_warning("using the CPU, though this machine has NVIDIA's driver: {}", reason);
-    }
-  }
+  choose_device(options);
   const std::optional<MpiLaunch> launch = find_mpi_launch();
   if (launch && command == Command::compare) fail_usage("compare runs on one machine, without mpirun");
   if (launch && launch->size != options.plan.ranks) {

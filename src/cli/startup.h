@@ -10,6 +10,9 @@
 // The steps from options to a running model, which the commands share.
 namespace nibble {
 
+// Settles --device auto: CUDA, or else Vulkan GPUs that would beat the CPU, or else the CPU.
+void choose_device(ModelOptions& options);
+
 // Chooses the device, and checks the ranks against it and against mpirun.
 void settle_placement(ModelOptions& options, Command command);
 

@@ -8,6 +8,7 @@ namespace nibble {
 int serve(const Options& options);
 int run(const Options& options);
 int check(const Options& options);
+int self_test(const Options& options);
 int compare(const Options& given);
 int bench(const Options& options);
 int write_checkpoint(const Options& options);  // quantize and convert

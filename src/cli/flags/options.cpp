@@ -91,7 +91,7 @@ void add_task_flags(Flags& flags, TaskOptions& task) {
 
 void add_device_flags(Flags& flags, ModelOptions& model) {
   flags.group("Device");
-  flags.value("--device", "auto|cpu|cuda[:0,1]", "auto takes a GPU if there is one",
+  flags.value("--device", "auto|cpu|cuda|vulkan[:0,1]", "auto takes a GPU if there is one",
               [&](const std::string& text) { parse_device(text, model); });
   flags.value("--device-ids", "", "",
               [&](const std::string& text) { parse_device("cuda:" + replace_all(text, " ", ""), model); });
@@ -103,7 +103,7 @@ void add_device_flags(Flags& flags, ModelOptions& model) {
               });
   flags.number("--tensor-parallel-size", "Ranks that share each layer; also -tp (1)", model.plan.ranks, 1, kMaxRanks);
   flags.enables("--enable-expert-parallel", "Give ranks whole experts; also -ep", model.plan.expert_parallel);
-  flags.disables("--enforce-eager", "Use no CUDA graphs", model.placement.graphs);
+  flags.disables("--enforce-eager", "Replay no CUDA graphs or Vulkan commands", model.placement.graphs);
 }
 
 void add_memory_flags(Flags& flags, ModelOptions& model) {
@@ -225,6 +225,7 @@ void add_own_flags(Flags& flags, Options& options) {
     flags.number("--temperature", "0 is greedy (the model's own)", options.run.temperature, 0.0F, 100.0F);
   } else if (options.command == Command::check) {
     flags.enables("--deep", "Also read the values", options.check.deep);
+    flags.enables("--self-test", "Test the device's kernels, in place of a MODEL", options.check.self_test);
     flags.size("--device-memory", "Answer for GPUs with this much memory each", options.model.placement.device_memory,
                kMaxBytes);
   } else if (options.command == Command::compare) {
@@ -361,6 +362,10 @@ std::optional<Options> read_options(const CommandFacts& facts, const std::vector
                  printable(words.positionals.front()));
     }
     lists = std::move(words.models);
+    return options;
+  }
+  if (options.check.self_test) {
+    if (!words.positionals.empty()) fail_usage("--self-test tests a device, and takes no MODEL");
     return options;
   }
   take_positionals(words.positionals, flags, facts.name);

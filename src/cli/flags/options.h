@@ -57,6 +57,7 @@ struct RunOptions {
 
 struct CheckOptions {
   bool deep = false;
+  bool self_test = false;
 };
 
 struct CompareOptions {

@@ -40,14 +40,16 @@ std::vector<int> parse_counts(std::string_view flag, const std::vector<std::stri
 
 void parse_device(std::string_view text, ModelOptions& options) {
   options.choose_device = text == "auto";
-  options.placement.device = text.starts_with("cuda") ? DeviceKind::cuda : DeviceKind::cpu;
+  options.placement.device = text.starts_with("cuda")     ? DeviceKind::cuda
+                             : text.starts_with("vulkan") ? DeviceKind::vulkan
+                                                          : DeviceKind::cpu;
   options.placement.gpus.clear();
-  if (text == "auto" || text == "cpu" || text == "cuda") return;
-  if (!text.starts_with("cuda:")) {
-    fail_usage("--device is '{}', but must be auto, cpu, cuda, or a GPU for each rank, such as cuda:0,1",
+  if (text == "auto" || text == "cpu" || text == "cuda" || text == "vulkan") return;
+  if (!text.starts_with("cuda:") && !text.starts_with("vulkan:")) {
+    fail_usage("--device is '{}', but must be auto, cpu, cuda, vulkan, or a GPU for each rank, such as cuda:0,1",
                printable(text));
   }
-  for (const std::string& gpu : split(text.substr(5), ',')) {
+  for (const std::string& gpu : split(text.substr(text.find(':') + 1), ',')) {
     options.placement.gpus.push_back(parse_number("a GPU of --device", gpu, 0, 1023));
   }
 }

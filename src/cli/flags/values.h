@@ -28,7 +28,7 @@ Number parse_number(std::string_view flag, std::string_view text, Number least, 
 // Sizes, apart or with commas between them. A 0 is left out.
 std::vector<int> parse_counts(std::string_view flag, const std::vector<std::string>& values);
 
-// auto, cpu, cuda, or cuda:0,1 with a GPU for each rank.
+// auto, cpu, cuda or vulkan; or cuda:0,1 or vulkan:0,1, with a GPU for each rank.
 void parse_device(std::string_view text, ModelOptions& options);
 
 // int4, int8 or fp8; nothing for any other name.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/self_test.h"
 #include "base/log/log.h"
 #include "base/numbers.h"
 #include "engine/ranks/message.h"
@@ -30,6 +31,10 @@ Rank::Rank(const LoadPlan& plan, const Placement& placement, const MemoryOptions
                                                .comm = comm_,
                                                .gpu = placement.gpu_of(info.local_rank),
                                                .graphs = placement.graphs})) {
+  // Vulkan's drivers are many, and each compiles the shaders itself.
+  if (placement.device == DeviceKind::vulkan) {
+    run_short_self_test(placement.device, placement.gpu_of(info.local_rank), placement.precision);
+  }
   Findings findings;
   const Terms terms = agree(placement, options, info);
   memory_ = plan_memory(plan, backend_->costs(), terms.budget, terms.options, findings);

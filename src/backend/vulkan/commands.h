@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "backend/vulkan/gpu.h"
+
+namespace nibble::vulkan {
+
+// A driver resets a GPU that spends a few seconds on one submission. A weak one does so many multiply-adds in a tenth.
+inline constexpr int64_t kMaxSubmittedWork = int64_t{1} << 36;
+// Cooperative matrices do at least so many in the time of one.
+inline constexpr int kMatrixSpeed = 4;
+
+struct Grid {
+  int64_t x = 1;
+  int64_t y = 1;
+  int64_t z = 1;
+};
+
+enum class Order : uint8_t {
+  after,   // all earlier commands
+  beside,  // the last command, of which it touches nothing that either writes
+};
+
+// A recording, which can be submitted again if it is `replayed`. It puts the barriers between its commands, and cuts
+// them into several submissions where they are long or wait for the host.
+class Commands {
+ public:
+  explicit Commands(Gpu& gpu, bool replayed = false) : gpu_(gpu), replayed_(replayed) {}
+  ~Commands();
+  Commands(const Commands&) = delete;
+  Commands& operator=(const Commands&) = delete;
+
+  template <class Args>
+  void dispatch(const Kernel& kernel, Grid grid, const Args& args, Order order = Order::after) {
+    static_assert(sizeof(Args) <= kMaxPushBytes);
+    dispatch_bytes(kernel, grid, std::as_bytes(std::span(&args, 1)), order);
+  }
+  void copy(const Place& to, const Place& from, int64_t bytes, Order order = Order::after);
+  void clear(const Place& place, int64_t bytes);
+  // It runs when the commands before it have, and those after it wait for it.
+  void call_on_host(std::function<void()> call);
+  // Announces the multiply-adds of the next dispatch.
+  void spend(int64_t work);
+
+  // Leaves the last part for the next Gpu::submit().
+  void enqueue();
+  Ticket submit() {
+    enqueue();
+    return gpu_.submit();
+  }
+
+ private:
+  struct Part {
+    VkCommandBuffer commands = VK_NULL_HANDLE;
+    std::function<void()> then;
+  };
+
+  void dispatch_bytes(const Kernel& kernel, Grid grid, std::span<const std::byte> args, Order order);
+  VkCommandBuffer prepare(VkPipelineStageFlags stage, Order order);
+  void end_part();
+
+  Gpu& gpu_;
+  bool replayed_;
+  std::vector<Part> parts_;
+  bool open_ = false;
+  VkPipelineStageFlags last_stage_ = 0;
+  VkPipeline bound_ = VK_NULL_HANDLE;
+  int64_t work_ = 0;
+};
+
+}  // namespace nibble::vulkan

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <map>
+
+#include "backend/vulkan/ops/matmul.h"
+
+namespace nibble::vulkan {
+
+// Routes on the GPU. With few tokens each choice is a GEMV, and with many they are grouped by expert for the GEMM.
+class Moe {
+ public:
+  Moe(Gpu& gpu, const Program& program, const Storage& storage, const Matmul& matmul, const ScratchSizes& sizes);
+
+  void run(Commands& commands, const MoeOp& op, int rows) const;
+
+ private:
+  struct Layer {
+    GatedSets first;
+    MatrixSet downs;
+    int choices = 0;  // of one row
+    int wave_rows = 0;
+  };
+
+  Layer prepare(const MoeOp& op, const ScratchSizes& sizes) const;
+  void run_wave(Commands& commands, const MoeOp& op, const Layer& layer, int first, int rows) const;
+
+  Gpu& gpu_;
+  const Storage& storage_;
+  const Matmul& matmul_;
+  Place experts_;
+  Place weights_;
+  Place sorted_;
+  Place blocks_;
+  Place hidden_;
+  Place outputs_;
+  std::map<const MoeOp*, Layer> layers_;
+};
+
+}  // namespace nibble::vulkan
