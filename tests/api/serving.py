@@ -21,8 +21,12 @@ POOLING = ROOT / "tests" / "data" / "pooling"
 TINY = CHECKPOINTS / "plain-llama"
 NIBBLE = os.environ.get("NIBBLE", str(ROOT / "build" / "nibble"))
 NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-DEVICES_FOR_TWO_RANKS = ["cpu", pytest.param("cuda:0,0", marks=pytest.mark.gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("vulkan", marks=pytest.mark.vulkan)]
+DEVICES_FOR_TWO_RANKS = [
+    "cpu",
+    pytest.param("cuda:0,0", marks=pytest.mark.gpu),
+    pytest.param("vulkan:0,0", marks=pytest.mark.vulkan),
+]
 
 
 def eventually(condition: Callable[[], object], seconds: float = 120) -> object:

@@ -11,8 +11,10 @@
 #include <numeric>
 
 #include "backend/cpu/kernels.h"
+#include "backend/vulkan/loader.h"
 #include "base/error.h"
 #include "base/numbers.h"
+#include "base/os/system.h"
 #include "quant/random_source.h"
 
 namespace nibble::testing {
@@ -24,15 +26,19 @@ std::vector<Target> all_targets() {
   std::vector<Target> targets = cpu_targets();
   targets.push_back({DeviceKind::cuda, Precision::float32});
   targets.push_back({DeviceKind::cuda, Precision::fast});
+  targets.push_back({DeviceKind::vulkan, Precision::float32});
+  targets.push_back({DeviceKind::vulkan, Precision::fast});
+  targets.push_back({DeviceKind::vulkan, Precision::fast, "plain"});
   return targets;
 }
 
 // Empty if it can be opened.
-std::string why_no_gpu() {
+std::string why_missing(DeviceKind device) {
   try {
     ThreadPool pool(1);
-    open_backend(DeviceKind::cuda, {.pool = &pool});
-    return "";
+    open_backend(device, {.pool = &pool});
+    const bool too_slow = !Target{device}.gpu() && std::getenv("NIBBLE_REQUIRE_VULKAN") == nullptr;
+    return too_slow ? "Vulkan is only in software, which scripts/on-lavapipe.sh tests" : "";
   } catch (const Error& error) {
     return error.what();
   }
@@ -51,7 +57,18 @@ INSTANTIATE_TEST_SUITE_P(, Ops, ::testing::ValuesIn(all_targets()), [](const aut
 INSTANTIATE_TEST_SUITE_P(, CpuOps, ::testing::ValuesIn(cpu_targets()),
                          [](const auto& test) { return test.param.name(); });
 
+bool Target::gpu() const {
+  if (device != DeviceKind::vulkan) return device == DeviceKind::cuda;
+  static const bool kHardware = !vulkan_devices().front().software;
+  return kHardware;
+}
+
 std::string Target::name() const {
+  if (device == DeviceKind::vulkan) {
+    return precision == Precision::float32 ? "vulkan_float32"
+           : instruction_set.empty()       ? "vulkan_fast"
+                                           : "vulkan_plain_fast";
+  }
   return fmt::format("{}_{}", gpu() ? "cuda" : "cpu_" + instruction_set,
                      precision == Precision::fast ? "fast" : "float32");
 }
@@ -60,7 +77,7 @@ Rounding Target::rounding(int rows) const {
   constexpr double kFloat32 = 0x1p-20;  // sixteen roundings, all the same way
   constexpr double kBfloat16 = 0x1p-8;
   if (precision == Precision::float32) return {kFloat32, kFloat32, kFloat32, kFloat32};
-  if (gpu()) return {kFloat32, kBfloat16, kBfloat16, kBfloat16};
+  if (device != DeviceKind::cpu) return {kFloat32, kBfloat16, kBfloat16, kBfloat16};
   return {kFloat32, kFloat32, kFloat32, kBfloat16, true, rows >= 32};
 }
 
@@ -73,13 +90,26 @@ std::vector<Target> cpu_targets() {
   return targets;
 }
 
-void Ops::SetUp() {
-  if (!target().gpu()) return;
-  static const std::string kReason = why_no_gpu();
-  if (kReason.empty()) return;
-  if (std::getenv("NIBBLE_REQUIRE_GPU") != nullptr) FAIL() << kReason;
-  GTEST_SKIP() << kReason;
+void need_device(DeviceKind device) {
+  static std::map<DeviceKind, std::string> reasons;
+  if (!reasons.contains(device)) reasons[device] = why_missing(device);
+  const std::string& reason = reasons[device];
+  if (reason.empty()) return;
+  if (std::getenv(device == DeviceKind::cuda ? "NIBBLE_REQUIRE_GPU" : "NIBBLE_REQUIRE_VULKAN") != nullptr) {
+    FAIL() << reason;
+  }
+  GTEST_SKIP() << reason;
 }
+
+void Ops::SetUp() {
+  if (target().device != DeviceKind::cpu) need_device(target().device);
+}
+
+VulkanRestriction::VulkanRestriction(const std::string& setting) : before_(environment("NIBBLE_VULKAN")) {
+  setenv("NIBBLE_VULKAN", (before_ + ',' + setting).c_str(), 1);
+}
+
+VulkanRestriction::~VulkanRestriction() { setenv("NIBBLE_VULKAN", before_.c_str(), 1); }
 
 void run_case(const std::string& name, const std::function<void()>& body) {
   const char* wanted = std::getenv("NIBBLE_TEST_CASE");
@@ -161,10 +191,10 @@ Rig::Rig(const Target& target, int max_tokens, Communicator* comm, int threads)
     : target_(target), limits_{max_tokens, max_tokens, max_tokens, max_tokens + 1}, pool_(threads) {
   static std::mutex environment;  // ranks are threads
   std::unique_lock lock(environment, std::defer_lock);
-  if (!target.gpu()) {
-    lock.lock();
-    setenv("NIBBLE_CPU_ISA", target.instruction_set.c_str(), 1);
-  }
+  if (target.device != DeviceKind::cuda) lock.lock();
+  if (target.device == DeviceKind::cpu) setenv("NIBBLE_CPU_ISA", target.instruction_set.c_str(), 1);
+  std::optional<VulkanRestriction> plain;
+  if (target.device == DeviceKind::vulkan && target.instruction_set == "plain") plain.emplace("matrices=0,dots=0");
   backend_ = open_backend(target.device, {.precision = target.precision, .pool = &pool_, .comm = comm});
 }
 
@@ -246,6 +276,7 @@ Feed Rig::random_feed(int width, float deviation) {
 }
 
 Feed Rig::narrow_feed(int width) {
+  if (target_.device == DeviceKind::vulkan) return random_feed(width, 1.5F);  // it has no narrow buffers
   // A token must give the same row in any step, and the CPU rounds dense weights only in large ones.
   const Format format = target_.gpu() ? kBf16 : kFp8;
   const ProjectOp op = {.input = random_feed(kNarrowFeedInputs, 2).buffer,

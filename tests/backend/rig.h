@@ -18,9 +18,10 @@ namespace nibble::testing {
 struct Target {
   DeviceKind device = DeviceKind::cpu;
   Precision precision = Precision::fast;
-  std::string instruction_set;
+  std::string instruction_set;  // for Vulkan, "plain" forgoes cooperative matrices and integer dot products
 
-  bool gpu() const { return device == DeviceKind::cuda; }
+  // Whether it is hardware that takes real models' sizes in moments, which Vulkan in software is not.
+  bool gpu() const;
   std::string name() const;
   // In a step of at most so many rows.
   Rounding rounding(int rows = std::numeric_limits<int>::max()) const;
@@ -28,7 +29,22 @@ struct Target {
 
 std::vector<Target> cpu_targets();
 
-// Runs on every target, or is skipped where there is no GPU and NIBBLE_REQUIRE_GPU is not set.
+// For SetUp(). Skips the test without the device, or fails it if NIBBLE_REQUIRE_GPU or NIBBLE_REQUIRE_VULKAN says so.
+void need_device(DeviceKind device);
+
+// Weakens the Vulkan devices that are opened while it lasts.
+class VulkanRestriction {
+ public:
+  explicit VulkanRestriction(const std::string& setting);
+  ~VulkanRestriction();
+  VulkanRestriction(const VulkanRestriction&) = delete;
+  VulkanRestriction& operator=(const VulkanRestriction&) = delete;
+
+ private:
+  std::string before_;
+};
+
+// Runs on every target that this machine has.
 class Ops : public ::testing::TestWithParam<Target> {
  protected:
   void SetUp() override;

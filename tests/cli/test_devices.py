@@ -19,7 +19,7 @@ def test_auto_says_why_it_passes_over_a_gpu(tmp_path):
     compiler = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "libcuda.so.1"]
     subprocess.run(compiler, input=OLD_DRIVER, text=True, check=True)
     folders = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))
-    environment = os.environ | {"LD_LIBRARY_PATH": folders}
+    environment = os.environ | {"LD_LIBRARY_PATH": folders, "VK_DRIVER_FILES": "/nothing"}
     result = nibble("check", TINY, env=environment)
     assert result.returncode == 0
     assert "using the CPU, though this machine has NVIDIA's driver" in result.stderr

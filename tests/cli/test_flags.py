@@ -243,7 +243,8 @@ def test_check_refuses_the_flags_that_serve_would(flag):
 
 
 def test_the_version_describes_the_cpu_as_a_model_would_use_it():
-    name, cpu, cuda, mpi = nibble("--version").stdout.splitlines()
+    name, cpu, cuda, mpi, *vulkan = nibble("--version").stdout.splitlines()
+    assert {line.split()[0] for line in vulkan} == {"Vulkan:"}
     assert (name.split()[0], cuda.split()[0], mpi.split()[0]) == ("nibble", "CUDA:", "MPI:")
     sizes = ["--prompt-tokens", "8", "--depth", "8", "--batch", "1", "--decode-tokens", "2", "--repeats", "1"]
     assert cpu.removeprefix("CPU:").strip() in nibble("bench", TINY, "--device", "cpu", *sizes).stdout

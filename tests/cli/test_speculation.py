@@ -131,7 +131,7 @@ def test_a_seed_gives_the_same_tokens_whatever_the_request_asks(name, device):
         plain = replies(server, requests)
     cramped = ["--max-model-len", "224", "--max-num-batched-tokens", "48"]
     cramped += ["--kv-cache-memory-bytes", smallest_cache(case.target, *cramped, *drafting(case.config))]
-    ranks = ["-tp", "2", "--device", "cpu" if device == "cpu" else "cuda:0,0"]
+    ranks = ["-tp", "2", "--device", "cpu" if device == "cpu" else f"{device}:0,0"]
     for flags, adaptive in ((cramped, False), (ranks, False), ([], True)):
         with case.serve("--device", device, *flags, enable_adaptive_verification=adaptive) as server:
             assert_same(replies(server, requests), plain)
