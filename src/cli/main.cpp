@@ -28,6 +28,7 @@ int dispatch(std::vector<std::string> arguments) {
   if (options->command == Command::pull) return pull(*options);
   if (options->command == Command::rm) return remove_models(*options);
   if (writes_checkpoint(options->command)) return write_checkpoint(*options);
+  if (options->check.self_test) return self_test(*options);
   if (options->command == Command::serve) prepare_to_serve();
   if (!options->models.empty() && find_mpi_launch()) fail_usage("several models cannot be served under mpirun");
   if (options->models.empty()) settle_placement(options->model, options->command);

@@ -74,6 +74,7 @@ struct CacheOptions {
 
 struct CheckOptions {
   bool deep = false;
+  bool self_test = false;
 };
 
 struct CompareOptions {
