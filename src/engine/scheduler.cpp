@@ -116,7 +116,7 @@ void Scheduler::pace(const StepPacer& pacer) {
   int depth = 0;
   for (const std::shared_ptr<Sequence>& sequence : line_) {
     if (rows_left(*sequence) > 0) {
-      depth = std::max({depth, sequence->computed, sequence->cached});
+      if (sequence->running || has_slot()) depth = std::max({depth, sequence->computed, sequence->cached});
     } else if (sequence->rows != 0) {
       ++decoding;
     }

@@ -17,6 +17,8 @@ constexpr double kUsualEvenDepth = 16384;  // where attention costs as much as t
 }  // namespace
 
 int StepPacer::prompt_rows(int decoding_sequences, int depth) const {
+  // In a first burst, every step may have prompts.
+  if (decoding_seconds_ == 0) return static_cast<int>(kMaxRows);
   double rows = kUntimedRows;
   if (costs_) {
     const double seconds = std::max(kMaxStretch * decoding_seconds_, kUnnoticedSeconds) - decoding_seconds_;

@@ -323,11 +323,23 @@ TEST(Scheduler, PacesAPromptBesideStreamsAndOnlyThere) {
   }
 }
 
+TEST(Scheduler, DoesNotPaceBeforeItHasTimedDecoding) {
+  Rig rig(kLlama, 20 * kGiB);
+  StepPacer pacer;
+  for (int request = 0; request < 4; ++request) rig.add(8000, 100);
+  for (int step = 0; step < 3; ++step) {
+    const Step done = rig.step(&pacer);
+    EXPECT_GT(done.tokens.size(), 8000);
+    pacer.record(done, 50);
+  }
+}
+
 TEST(Scheduler, KeepsPromptsGoingWhenDecodingAloneIsTooSlow) {
   Rig rig(kLlama, 20 * kGiB);
   StepPacer pacer;
   for (int stream = 0; stream < 200; ++stream) rig.add(16, 100'000);
   pacer.record(rig.step(&pacer), 1000);
+  pacer.record(rig.step(&pacer), 0.001);
   const auto prompt = rig.add(3000, 1);
   for (int step = 0; step < 2; ++step) pacer.record(rig.step(&pacer), 1000);
   EXPECT_EQ(prompt->generated(), 1);
