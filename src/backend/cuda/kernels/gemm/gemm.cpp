@@ -66,7 +66,7 @@ int choose_teams(const Product& product, const GpuLimits& limits, int strips, in
   const int units = product.matrices.views[0].units_per_tile();
   const int teams = limits.multiprocessors / row_tiles;
   const int64_t floats = int64_t{limits.multiprocessors} * tile_rows * kGemmItemTiles * kTileRows;
-  if (tile_rows < 64 || 2 * row_tiles > 3 * kBandTiles || strips <= teams || floats > capacity) return 0;
+  if (tile_rows < 64 || teams < 2 || 2 * row_tiles > 3 * kBandTiles || strips <= teams || floats > capacity) return 0;
   const int whole_time = divide_up(strips * row_tiles, limits.multiprocessors) * units;
   return divide_up(strips * units, teams) + handing_time < whole_time * 0.97 ? teams : 0;
 }
