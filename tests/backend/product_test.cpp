@@ -211,6 +211,77 @@ TEST_P(Ops, TransformsCutBetweenRanks) {
   check(target(), {.matrices = {cut_output, cut_output}, .activation = Activation::gelu_tanh, .norm = true});
 }
 
+// Each product takes the result of the one before, as from attention to the next layer's, and a GPU makes one kernel
+// of them. Those that close a block add to a residual stream, through a norm if `norms_outputs`.
+void check_chain(const Target& target, const Format& format, int hidden, int width, bool norms_outputs,
+                 bool scattered = false) {
+  const std::vector batches = {1, 1, 1, 2, 5, 8, 3, 5, 1};
+  Rig rig(target, std::ranges::max(batches));
+  const MatrixSpec up = {format, width, hidden};
+  const std::vector<MatrixSpec> specs = {
+      {format, hidden, width, false, true}, up, up, {format, hidden, width, scattered}, {format, width + 7, hidden}};
+  const std::vector<LoadedMatrix> loaded = rig.load(specs, 40);
+  const std::array<std::vector<LoadedMatrix>, 4> links = {
+      {{loaded[0]}, {loaded[1], loaded[2]}, {loaded[3]}, {loaded[4]}}};
+  const PlainNorm plain_norm = random_norm(hidden, 1);
+  const std::optional<Norm> norm = rig.load(plain_norm);
+  const std::vector<float> earlier = random_floats(int64_t{Rig::kTokens} * hidden, 2);
+  const std::array inputs = {rig.narrow_feed(width), rig.feed(earlier, hidden), Feed{rig.buffer(width, false), width},
+                             rig.feed(earlier, hidden)};
+  std::array outputs = {inputs[1], inputs[2], inputs[3], Feed{rig.buffer(width + 7, false), width + 7}};
+  const auto close = [&](size_t link) {
+    if (norms_outputs) outputs[link] = {rig.buffer(hidden, true), hidden};
+    rig.add(
+        ProjectOp{inputs[link].buffer, std::nullopt, {links[link][0].matrix}, outputs[link].buffer, !norms_outputs});
+    if (norms_outputs) rig.add(AddOp{outputs[link].buffer, hidden, norm, hidden, inputs[link + 1].buffer, true});
+  };
+  close(0);
+  rig.add(GatedOp{inputs[1].buffer, norm, loaded[1].matrix, loaded[2].matrix, Activation::silu, outputs[1].buffer});
+  close(2);
+  rig.add(ProjectOp{inputs[3].buffer, norm, {loaded[4].matrix}, outputs[3].buffer});
+
+  for (const int rows : batches) {
+    const Step step = rig.random_step(rows);
+    const Rounding rounding = target.rounding(rows);
+    const auto added = [&](Row sums, size_t row) {
+      for (int col = 0; col < hidden; ++col) sums[col].mean += earlier[step.tokens[row] * hidden + col];
+      return sums;
+    };
+    rig->forward(step);
+    for (size_t link = 0; link < links.size(); ++link) {
+      SCOPED_TRACE(fmt::format("link {} of {} rows", link, rows));
+      const bool closes = link % 2 == 0;
+      const ProductCase test{.activation = link == 1 ? std::optional(Activation::silu) : std::nullopt};
+      const Results given = rig.read(inputs[link]);
+      const Results results = rig.read(outputs[link]);
+      Memo product([&](const Row& row) {
+        return plain_product(test, links[link], closes ? row : normalize(row, plain_norm), rounding);
+      });
+      ASSERT_TRUE(matches(results, closes ? rounding.arithmetic : rounding.storage, [&](size_t row) {
+        return closes && !norms_outputs ? added(product(given[row]), row) : product(given[row]);
+      }));
+      if (!closes || !norms_outputs) continue;
+      ASSERT_TRUE(matches(rig.read(inputs[link + 1]), rounding.arithmetic, [&](size_t row) {
+        Row sums = normalize(exact(results[row]), plain_norm);
+        for (int col = 0; Value & sum : sums) {
+          sum = rounded(sum, rounding.arithmetic) +
+                rounded({earlier[step.tokens[row] * hidden + col++]}, rounding.arithmetic);
+        }
+        return sums;
+      }));
+    }
+  }
+}
+
+TEST_P(Ops, ProductsInAChain) {
+  if (!target().gpu()) GTEST_SKIP() << "only a GPU joins products";
+  run_case("int4", [] { check_chain(target(), kGptq, 4096, 6144, false); });
+  run_case("norms", [] { check_chain(target(), kGptq, 6656, 3072, true); });
+  run_case("awkward", [] { check_chain(target(), kAwq, 1750, 12010, false, true); });
+  run_case("fp8", [] { check_chain(target(), kFp8, 2300, 5100, true); });
+  run_case("bf16", [] { check_chain(target(), kBf16, 1024, 8192, false); });
+}
+
 struct Layer {
   Format format;
   int64_t hidden = 0;

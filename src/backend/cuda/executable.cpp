@@ -69,7 +69,10 @@ class CudaExecutable final : public Executable {
     for (const PageCopy& copy : step.copies) copy_page(copy);
     own_rows_ = static_cast<int>(step.tokens.size());
     sampler_.begin_step();
-    const auto launch_all = [&] { ops_.run(step.pass); };
+    const auto launch_all = [&] {
+      ops_.run(step.pass);
+      gpu_.launcher().release();
+    };
     const bool records = device_.graphs && (device_.all_reduce == nullptr || device_.all_reduce->can_be_recorded());
     step_ = uploader_.upload(step, records);
     const Graphs::Shape shape = step_.shape(step.pass);
@@ -167,11 +170,10 @@ class CudaExecutable final : public Executable {
 
   void run(const AddOp& op) {
     const int run_width = op.norm ? op.norm_width : op.width;
-    add_rows(gpu_.launcher(),
-             {storage_.buffers[op.input], storage_.norm(op.norm), op.width, run_width,
-              storage_.buffers[op.output].from_column(op.first_output), op.accumulate, storage_.values(op.scale),
-              op.factor, op.gathered ? step_.state_rows : nullptr},
-             rows());
+    matmul_.add({storage_.buffers[op.input], storage_.norm(op.norm), op.width, run_width,
+                 storage_.buffers[op.output].from_column(op.first_output), op.accumulate, storage_.values(op.scale),
+                 op.factor, op.gathered ? step_.state_rows : nullptr},
+                rows());
   }
 
   void run(const ModulateOp& op) {

@@ -101,7 +101,7 @@ Gpu::Gpu(int index) : index_(index) {
 
 void Gpu::select() const { check(cudaSetDevice(index_), "selecting the GPU"); }
 
-void Gpu::wait() const { check(cudaStreamSynchronize(stream()), "running kernels"); }
+void Gpu::wait() { check(cudaStreamSynchronize(stream()), "running kernels"); }
 
 std::byte* Gpu::allocate(int64_t bytes) {
   bytes = round_up(std::max<int64_t>(bytes, 1), kAllocationAlignment);

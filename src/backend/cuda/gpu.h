@@ -43,14 +43,18 @@ class Gpu {
 
   // Makes it the calling thread's device.
   void select() const;
-  void wait() const;
+  void wait();
 
   int index() const { return index_; }
   bool integrated() const { return integrated_; }
   const std::string& name() const { return name_; }
   std::span<const std::byte> uuid() const { return std::as_bytes(std::span(uuid_.bytes)); }
   const GpuLimits& limits() const { return launcher_.limits(); }
-  cudaStream_t stream() const { return stream_.get(); }
+  // What is put on it follows every launch so far.
+  cudaStream_t stream() {
+    launcher_.release();
+    return stream_.get();
+  }
   Launcher& launcher() { return launcher_; }
 
   // The memory lasts as long as this object. It is cut from slabs, as the driver rounds each request up to 2 MiB.

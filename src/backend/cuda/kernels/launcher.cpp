@@ -1,6 +1,8 @@
 #include "backend/cuda/kernels/launcher.h"
 
 #include <algorithm>
+#include <array>
+#include <utility>
 
 #include "base/error.h"
 
@@ -19,18 +21,24 @@ LaunchShape spread_out(const GpuLimits& limits, LaunchShape shape) {
   return shape;
 }
 
+void Launcher::release() {
+  for (HeldLaunch& held : std::exchange(held_, {})) launch_untyped(held.kernel, held.shape, held.args.data());
+}
+
 void Launcher::launch_untyped(const void* kernel, const LaunchShape& shape, void* args) {
   if (shape.blocks.x == 0 || shape.blocks.y == 0 || shape.blocks.z == 0) return;
   if (configured_.insert(kernel).second) configure(kernel);
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  attributes[0].id = cudaLaunchAttributeCooperative;
+  attributes[0].val.cooperative = shape.together ? 1 : 0;
+  attributes[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[1].val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{.gridDim = shape.blocks,
                                   .blockDim = dim3(shape.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
                                   .stream = stream_,
-                                  .attrs = &overlap,
-                                  .numAttrs = limits_.hopper ? 1U : 0U};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = limits_.hopper ? 2U : 1U};
   check(cudaLaunchKernelExC(&config, kernel, &args), "launching a kernel");
   ++launches_;
 }

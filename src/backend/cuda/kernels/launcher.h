@@ -2,8 +2,11 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstddef>
 #include <cstdint>
+#include <span>
 #include <unordered_set>
+#include <vector>
 
 namespace nibble::cuda {
 
@@ -24,6 +27,7 @@ struct LaunchShape {
   dim3 blocks;
   int threads = 0;
   int shared_bytes = 0;
+  bool together = false;  // the blocks wait for each other, so all must run at once
 };
 
 // Blocks that start early go wherever there is room, and two in one place take twice as long. So a kernel that has no
@@ -37,22 +41,39 @@ class Launcher {
  public:
   Launcher(cudaStream_t stream, const GpuLimits& limits) : stream_(stream), limits_(limits) {}
 
-  cudaStream_t stream() const { return stream_; }
   const GpuLimits& limits() const { return limits_; }
-  int64_t launches() const { return launches_; }
+  int64_t launches() const { return launches_ + std::ssize(held_); }
 
   template <class Args>
   void launch(void (*kernel)(Args), const LaunchShape& shape, Args args) {
+    release();
     launch_untyped(reinterpret_cast<const void*>(kernel), shape, &args);
   }
 
+  // Keeps a launch back until something else goes on the stream, as one that does more may yet take its place.
+  template <class Args>
+  void hold(void (*kernel)(Args), const LaunchShape& shape, const Args& args) {
+    const auto bytes = std::as_bytes(std::span(&args, 1));
+    held_.push_back({reinterpret_cast<const void*>(kernel), shape, {bytes.begin(), bytes.end()}});
+  }
+  bool holds() const { return !held_.empty(); }
+  void release();
+  void drop_held() { held_.clear(); }
+
  private:
+  struct HeldLaunch {
+    const void* kernel = nullptr;
+    LaunchShape shape;
+    std::vector<std::byte> args;
+  };
+
   void launch_untyped(const void* kernel, const LaunchShape& shape, void* args);
   void configure(const void* kernel);
 
   cudaStream_t stream_;
   GpuLimits limits_;
   int64_t launches_ = 0;
+  std::vector<HeldLaunch> held_;
   std::unordered_set<const void*> configured_;
 };
 

@@ -192,6 +192,18 @@ __device__ __forceinline__ int count_in_order(const uint32_t* counter, int highe
   return before;
 }
 
+// atomicAdd would wait for the old value, unless it could tell that the address is global.
+__device__ __forceinline__ void add_to(const float* to, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(value) : "memory");
+}
+
+// What is worked out from this stays inside a loop, and so holds no register through the rest of it.
+__device__ __forceinline__ int fresh_thread_index() {
+  int index = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 // A flag that publishes the writes before it.
 
 __device__ __forceinline__ void raise_flag(const uint32_t* flag) {
@@ -233,6 +245,13 @@ __device__ __forceinline__ void add_pair_if(bool condition, const float2* to, fl
 __device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
+__device__ __forceinline__ void load_matrices(uint32_t (&to)[2], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(to[0]), "=r"(to[1])
                : "r"(row)
                : "memory");
 }

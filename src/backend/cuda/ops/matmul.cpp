@@ -11,6 +11,17 @@ namespace {
 
 bool has_transforms(const Operand& operand) { return operand.changes_input || operand.rotates_output; }
 
+// As far as they lie together.
+std::span<const std::byte> weights_of(const Matrices& matrices) {
+  const std::byte* first = matrices.views[0].units;
+  const std::byte* end = first;
+  for (const MatrixView& view : std::span(matrices.views).first(matrices.count)) {
+    // Between neighbours lie only their row scales.
+    if (view.units >= end && view.units - end < (1 << 20)) end = view.unit(view.tiles(), 0);
+  }
+  return {first, end};
+}
+
 }  // namespace
 
 bool can_share_launch(const Operand& first, const Operand& second) {
@@ -95,7 +106,8 @@ void Matmul::multiply(Product product, const Operand& operand) {
   const ProductInput& input = product.input;
   const bool routed = product.matrices.routed();
   const bool plain = precision_ == Precision::float32;
-  const bool gemv = !plain && (routed ? product.matrices.routing.tiles == nullptr : gemv_fits(gpu_.limits(), product));
+  const bool gemv =
+      !plain && ((routed && product.matrices.routing.tiles == nullptr) || gemv_fits(gpu_.limits(), product));
   const bool readable = !operand.has_column_order && !input.norm.enabled && input.rows.float32 == plain;
   const bool quantized = !plain && !gemv && operand.may_quantize_input && !operand.changes_input &&
                          gains_from_quantized_input(gpu_.limits(), product);
@@ -115,15 +127,37 @@ void Matmul::multiply(Product product, const Operand& operand) {
 void Matmul::launch_gemv(const Product& product) {
   Launcher& launcher = gpu_.launcher();
   const bool routed = product.matrices.routed();
-  const bool alongside = !routed && last_gemv_.launches == launcher.launches() &&
-                         last_gemv_.input == product.input.rows.data && last_gemv_.output != product.output.rows.data;
+  const std::byte* output = product.output.rows.at(0, product.matrices.first_col[0]);
+  const bool follows = last_gemv_.launches == launcher.launches();
+  const bool alongside =
+      !routed && follows && last_gemv_.input == product.input.rows.data && last_gemv_.output != output;
   const bool resident = multiply_resident(launcher, product, alongside);
-  if (!resident) {
-    multiply_gemv(launcher, product, {.routing = routing_settled_, .input = alongside}, follow(product.matrices));
+  if (!resident && !(follows && !alongside && extend_chain(product))) {
+    chain_ = {{product}};
+    after_chain_ = alongside ? std::span<const std::byte>() : follow(product.matrices);
+    multiply_gemv(launcher, product, {.routing = routing_settled_, .input = alongside}, after_chain_);
   }
   routing_settled_ |= routed;
   if (alongside || (resident && !product.matrices.paired)) return;  // it settles nothing for the next
-  last_gemv_ = {launcher.launches(), product.input.rows.data, product.output.rows.data};
+  last_gemv_ = {launcher.launches(), product.input.rows.data, output};
+}
+
+void Matmul::add(const Addition& addition, int rows) {
+  Launcher& launcher = gpu_.launcher();
+  const bool links = launcher.holds() && last_gemv_.launches == launcher.launches() && !chain_.back().then;
+  add_rows(launcher, addition, rows);
+  if (!links) return;
+  chain_.back().then = addition;
+  last_gemv_ = {launcher.launches()};
+}
+
+bool Matmul::extend_chain(const Product& product) {
+  if (!gpu_.launcher().holds()) return false;
+  chain_.push_back({product});
+  if (!multiply_chain(gpu_.launcher(), chain_, partial_sums_.counters, after_chain_)) return false;
+  // A chain fetches its first link for itself, while attention runs.
+  if (chain_.size() == 2) next_weights_[weights_before_] = weights_of(product.matrices);
+  return true;
 }
 
 // Steps repeat their products, so the weights that came next the last time are the ones to fetch ahead.
@@ -132,14 +166,10 @@ std::span<const std::byte> Matmul::follow(const Matrices& matrices) {
     last_weights_ = nullptr;  // experts would push out what had been fetched
     return {};
   }
-  const MatrixView& first = matrices.views[0];
-  const std::byte* end = first.units;
-  for (const MatrixView& view : std::span(matrices.views).first(matrices.count)) {
-    // Between neighbours lie only their row scales.
-    if (view.units >= end && view.units - end < (1 << 20)) end = view.unit(view.tiles(), 0);
-  }
-  next_weights_[std::exchange(last_weights_, first.units)] = {first.units, end};
-  return next_weights_[first.units];
+  const std::span<const std::byte> weights = weights_of(matrices);
+  weights_before_ = last_weights_;
+  next_weights_[std::exchange(last_weights_, weights.data())] = weights;
+  return next_weights_[weights.data()];
 }
 
 ProductInput Matmul::stage(Product product, const Operand& operand, bool quantized) {

@@ -2,10 +2,11 @@
 
 #include <span>
 #include <unordered_map>
+#include <vector>
 
 #include "backend/cuda/costs.h"
 #include "backend/cuda/gpu.h"
-#include "backend/cuda/kernels/gemm/products.h"
+#include "backend/cuda/kernels/gemm/chain.h"
 #include "backend/cuda/storage.h"
 
 namespace nibble::cuda {
@@ -35,6 +36,9 @@ class Matmul {
   // Without a gate, `up` serves as both.
   void gated(Task task, const Operand* gate, const Operand& up, bool paired);
 
+  // It may join the products before and after it.
+  void add(const Addition& addition, int rows);
+
   // Says that the routing is being written anew.
   void unsettle_routing() { routing_settled_ = false; }
 
@@ -48,6 +52,7 @@ class Matmul {
   void launch(const Task& task, std::span<const Operand* const> operands, int first_col, bool paired);
   void multiply(Product product, const Operand& operand);
   void launch_gemv(const Product& product);
+  bool extend_chain(const Product& product);
   std::span<const std::byte> follow(const Matrices& matrices);
   ProductInput stage(Product product, const Operand& operand, bool quantized);
   Rows rotation_rows(int rows, int width);
@@ -59,7 +64,10 @@ class Matmul {
   PartialSums partial_sums_;
   bool routing_settled_ = false;
   LastGemv last_gemv_;
+  std::vector<ChainLink> chain_;  // what the held launches do
+  std::span<const std::byte> after_chain_;
   const std::byte* last_weights_ = nullptr;
+  const std::byte* weights_before_ = nullptr;
   std::unordered_map<const std::byte*, std::span<const std::byte>> next_weights_;
 };
 

@@ -67,13 +67,16 @@ int Moe::choose_tile_rows(const ExpertSet& set, const RouterMath& router, int to
   const int rows = tokens * router.top_k;
   // Routing is uneven, and a second tile costs more than spare rows in the first.
   int tile_rows = std::min(tokens, divide_up(3 * rows, 2 * router.experts));
+  const bool suits_gemv = gpu_.limits().hopper && 2 * tile_rows <= kMaxGemvRows &&
+                          std::max(set.up.view.cols, set.down.view.cols) <= kMaxGroupedGemvCols;
   bool narrow = true;
   for (const Operand* operand : {&set.gate, &set.up, &set.down}) {
     narrow &= operand->view.cols <= kMaxRoutedGemvCols;
     tile_rows =
         gemm_tile_rows(gpu_.limits(), {.views = {operand->view}, .mixed_layouts = operand->mixed_layouts}, tile_rows);
   }
-  return narrow && (tokens <= 2 || 4 * rows <= router.experts) ? 0 : tile_rows;
+  if (narrow && (tokens <= 2 || 4 * rows <= router.experts)) return 0;
+  return suits_gemv ? kMaxGemvRows : tile_rows;
 }
 
 void Moe::run(const MoeOp& op, const ExpertSet& set, const Storage& storage, const UploadedStep& step) {

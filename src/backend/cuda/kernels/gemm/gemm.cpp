@@ -122,7 +122,7 @@ void multiply_gemm(Launcher& launcher, const Product& product, const PartialSums
   const auto& [matrices, input, output, rows] = product;
   const bool routed = matrices.routed();
   const bool wgmma = uses_wgmma(limits, matrices);
-  const int tile_rows = routed ? matrices.routing.tile_rows : gemm_tile_rows(limits, matrices, rows);
+  const int tile_rows = routed ? std::max(matrices.routing.tile_rows, 16) : gemm_tile_rows(limits, matrices, rows);
   const int row_tiles = routed ? matrices.routing.most_tiles : divide_up(rows, tile_rows);
   GemmArgs args{
       .product = product, .handed = partial_sums, .weights_read_once = routed ? tile_rows < 64 : row_tiles == 1};

@@ -8,50 +8,60 @@ namespace {
 constexpr int kMaxBlockTiles = 32;
 constexpr int kMinWarps = 4;
 constexpr int kMinSlots = 2;
+constexpr int64_t kGroupedBlockBytes = 256 << 10;
 constexpr int64_t kMaxSmallBytes = 8 << 20;
 constexpr int64_t kMinLargeBytes = 48 << 20;
 constexpr int64_t kLookaheadBytes = 6 << 20;
 
-int pass_rows(const Product& product) { return product.matrices.routed() ? 1 : product.rows; }
-
-struct GemvPlan {
-  GemvArgs args;
-  LaunchShape shape;  // without threads if the product does not fit
+struct Rings {
+  int warps = 0;  // none if the product does not fit
+  int bytes = 0;
 };
 
-GemvPlan plan_gemv(const GpuLimits& limits, const Product& product) {
-  const Matrices& matrices = product.matrices;
-  const MatrixView& matrix = matrices.views[0];
-  GemvArgs args{.product = product, .passes = matrices.routed() ? product.rows : 1, .rows = pass_rows(product)};
-  int tiles = 0;
-  for (int index = 0; index < matrices.count; ++index) tiles += matrices.views[index].tiles();
-  const int wave = std::max(limits.multiprocessors / args.passes, 1);
-  const int block_tiles = deal_blocks(matrices, wave * divide_up(tiles, wave * kMaxBlockTiles), args.first_block) *
-                          (matrices.paired ? 2 : 1);
-
-  args.sums_at = kGemvInputAt + args.rows * (matrix.cols + kGemvRowPadding) * 2;
-  args.rings_at = align_up(args.sums_at + (block_tiles + kMaxGemvWarps) * args.rows * kTileRows * 4, 128);
-  const int blocks = args.first_block[matrices.jobs()] * args.passes;
-  args.bulk = limits.hopper;
+Rings fit_rings(const GpuLimits& limits, const GemvPlan& plan) {
+  const int rings_at = plan.layout(kGemvInputAt).rings_at;
+  const int unit_bytes = plan.work.product.matrices.views[0].layout.bytes;
   // Deeper rings measured slower on Hopper, where the input then waits behind them.
-  const int unit_bytes = matrix.layout.bytes;
-  const int64_t bytes = int64_t{tiles} * args.passes * matrix.units_per_tile() * unit_bytes;
-  args.small = limits.hopper && (4 * blocks <= limits.multiprocessors || bytes <= kMaxSmallBytes);
-  // A third of the memory is for what runs alongside: attention, or a small product. Neither follows a large one.
-  const int sixths = args.small ? 2 : bytes < kMinLargeBytes ? 4 : 5;
-  const int share_bytes = limits.block_shared_bytes * sixths / 6 - 1024;
-  const int wanted_slots = (share_bytes - args.rings_at) / kMaxGemvWarps / unit_bytes;
+  const int wanted_slots = (plan.share_bytes - rings_at) / kMaxGemvWarps / unit_bytes;
   const int most_slots = limits.hopper ? std::clamp(wanted_slots, kMinSlots, kMaxGemvSlots) : gemv_depth(false);
   for (int warps = kMaxGemvWarps; warps >= kMinWarps; warps /= 2) {
-    const int slots = std::min((limits.block_shared_bytes - args.rings_at) / warps / unit_bytes, most_slots);
-    if (slots < kMinSlots) continue;
-    args.ring_bytes = slots * unit_bytes;
-    return {args, {dim3(blocks), warps * kWarpLanes, args.rings_at + warps * args.ring_bytes}};
+    const int slots = std::min((limits.block_shared_bytes - rings_at) / warps / unit_bytes, most_slots);
+    if (slots >= kMinSlots) return {warps, slots * unit_bytes};
   }
   return {};
 }
 
 }  // namespace
+
+Lookahead::Lookahead(std::span<const std::byte> next, int warps, int64_t most_bytes)
+    : weights(next.data()),
+      run_bytes(static_cast<int>(std::ssize(next) / warps / 128 * 128)),
+      share_bytes(std::min(run_bytes, static_cast<int>(most_bytes / warps / 128 * 128))) {}
+
+GemvPlan::GemvPlan(const GpuLimits& limits, const Product& product) : work{product} {
+  const Matrices& matrices = product.matrices;
+  const MatrixView& matrix = matrices.views[0];
+  const bool grouped = matrices.routing.tiles != nullptr;
+  const int passes = grouped ? matrices.routing.most_tiles : matrices.routed() ? product.rows : 1;
+  int tiles = 0;
+  for (int index = 0; index < matrices.count; ++index) tiles += matrices.views[index].tiles();
+  const int64_t pass_bytes = int64_t{tiles} * matrix.units_per_tile() * matrix.layout.bytes;
+  const int wave = std::max(limits.multiprocessors / passes, 1);
+  const int wanted = grouped
+                         ? std::max(divide_up(tiles, kMaxBlockTiles), static_cast<int>(pass_bytes / kGroupedBlockBytes))
+                         : wave * divide_up(tiles, wave * kMaxBlockTiles);
+  rows = grouped ? matrices.routing.tile_rows : product.rows / passes;
+  block_tiles = deal_blocks(matrices, wanted, work.first_block);
+  blocks = work.first_block[matrices.jobs()] * passes;
+  input_bytes = rows * (matrix.cols + kGemvRowPadding) * 2;
+  sum_bytes = (block_tiles * (matrices.paired ? 2 : 1) + kMaxGemvWarps) * rows * kTileRows * 4;
+  small = limits.hopper && (4 * blocks <= limits.multiprocessors || pass_bytes * passes <= kMaxSmallBytes);
+  large = pass_bytes * passes >= kMinLargeBytes;
+  // A third is for attention, or a small product. Neither follows a large one. Grouped rows make many waves of blocks,
+  // which go in twos, so that each hides the other's start.
+  const int sixths = grouped ? 3 : small ? 2 : large ? 5 : 4;
+  share_bytes = limits.block_shared_bytes * sixths / 6 - 1024;
+}
 
 int deal_blocks(const Matrices& matrices, int blocks, JobBlocks& first_block) {
   const int jobs = matrices.jobs();
@@ -68,17 +78,28 @@ int deal_blocks(const Matrices& matrices, int blocks, JobBlocks& first_block) {
 }
 
 bool gemv_fits(const GpuLimits& limits, const Product& product) {
-  return pass_rows(product) <= kMaxGemvRows && plan_gemv(limits, product).shape.threads != 0;
+  if (product.rows > kMaxGemvRows && !product.matrices.routed()) return false;
+  const GemvPlan plan(limits, product);
+  // Past four rows the GEMM is nearly as quick, and is ahead if the input crowds the rings out.
+  const int least_warps = plan.rows > 4 ? kMaxGemvWarps : kMinWarps;
+  const bool crowded = plan.rows > 4 && 10 * plan.input_bytes > 7 * limits.block_shared_bytes;
+  return plan.rows <= kMaxGemvRows && !crowded && fit_rings(limits, plan).warps >= least_warps;
 }
 
 void multiply_gemv(Launcher& launcher, const Product& product, Settled settled, std::span<const std::byte> next) {
-  GemvPlan plan = plan_gemv(launcher.limits(), product);
-  plan.args.settled = settled;
-  const int warps = static_cast<int>(plan.shape.blocks.x) * plan.shape.threads / kWarpLanes;
-  const auto share = [&](int64_t bytes) { return bytes / warps / 128 * 128; };
-  plan.args.lookahead = {next.data(), share(std::ssize(next)),
-                         static_cast<int>(share(std::min<int64_t>(std::ssize(next), kLookaheadBytes)))};
-  launch_gemv(launcher, plan.args, plan.args.small ? plan.shape : spread_out(launcher.limits(), plan.shape));
+  const GpuLimits& limits = launcher.limits();
+  const GemvPlan plan(limits, product);
+  const Rings rings = fit_rings(limits, plan);
+  const GemvArgs args{.work = plan.work,
+                      .layout = plan.layout(kGemvInputAt),
+                      .ring_bytes = rings.bytes,
+                      .settled = settled,
+                      .lookahead = {next, plan.blocks * rings.warps, kLookaheadBytes},
+                      .small = plan.small};
+  const LaunchShape shape{dim3(plan.blocks), rings.warps * kWarpLanes,
+                          args.layout.rings_at + rings.warps * rings.bytes};
+  launcher.release();
+  hold_gemv(launcher, args, plan.small ? shape : spread_out(limits, shape));
 }
 
 }  // namespace nibble::cuda

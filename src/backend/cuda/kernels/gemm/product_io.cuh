@@ -49,8 +49,7 @@ __device__ __forceinline__ float bias_at(const MatrixView& matrix, int matrix_ro
 // Each element has one writer. An atomic add is used only because it need not wait for the old value.
 __device__ __forceinline__ void emit(const ProductOutput& output, int row, int col, float value) {
   if (output.mode == OutputMode::accumulate) {
-    atomicAdd(&as<float>(output.rows.at(row, col)), value);
-    return;
+    return add_to(&as<float>(output.rows.at(row, col)), value);
   }
   if (output.mode == OutputMode::gate) value = activate(output.gating, load(output.rows, row, col), value);
   store(output.rows, row, col, value);

@@ -10,6 +10,7 @@
 namespace nibble::cuda {
 
 inline constexpr int kMaxSiblings = 4;
+inline constexpr int kMaxGemvRows = 8;
 
 // Blocks first_block[job] up to first_block[job + 1] work on a job.
 using JobBlocks = std::array<int, kMaxSiblings + 1>;
@@ -114,15 +115,17 @@ void multiply_plain(Launcher& launcher, const Product& product);
 
 // A routed product with no more columns than this always fits the gemv.
 inline constexpr int kMaxRoutedGemvCols = 24576;
+// With more, grouped rows would leave no room for a second block.
+inline constexpr int kMaxGroupedGemvCols = 3072;
 
-// For a few rows, or routed rows taken one by one. It normalizes and orders its own input.
+// For a few rows, or routed rows taken one by one or a few at a time. It normalizes and orders its own input.
 bool gemv_fits(const GpuLimits& limits, const Product& product);
 // What a gemv may read before the kernel before it has ended, because an earlier gemv has already waited for it.
 struct Settled {
   bool routing = false;
   bool input = false;
 };
-// `next` are the weights of the gemv that is expected to follow, or empty.
+// `next` are the weights of the gemv that is expected to follow, or empty. The launch is held.
 void multiply_gemv(Launcher& launcher, const Product& product, Settled settled, std::span<const std::byte> next);
 
 // The tile height that suits so many rows for each of these matrices.

@@ -122,14 +122,14 @@ class ResidentRun {
     // All eight rows of the operand are the one input.
     const uint32_t columns =
         shared_address(resident_input(plan_, input)) + first_unit_ * kInputBytes + lane_index() / 8 * kChunkBytes;
-    float sums[4] = {};
+    TileSums<F, true> sums;
 #pragma unroll 1
     for (int unit = 0; unit < units_; ++unit) {
       await_phase(barriers_ + 8 * unit, 0);
-      multiply_unit(UnitReader<F>(dynamic_shared() + units_at_ + unit * plan_.matrix.layout.bytes, decoding_),
-                    columns + unit * kInputBytes, sums);
+      sums.add_unit({dynamic_shared() + units_at_ + unit * plan_.matrix.layout.bytes, decoding_},
+                    columns + unit * kInputBytes);
     }
-    return unboosted<F>(sums[0], sums[2]);
+    return sums.pair(0);
   }
 
   const ResidentPlan& plan_;

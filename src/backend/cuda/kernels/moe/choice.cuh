@@ -6,45 +6,48 @@
 // From a token's logits to its experts.
 namespace nibble::cuda {
 
-// A warp takes a token, and a lane every 32nd expert.
+// A warp takes a token, and a lane every 32nd expert. The time is that of one warp's instructions, so the experts are
+// ranked by quick scores, and only the chosen get exact ones.
 template <int kLaneExperts>
 struct Candidates {
-  float scores[kLaneExperts];
+  float logits[kLaneExperts];
   uint32_t ranks[kLaneExperts];  // 0 once chosen
+  float most = -kInfinity;       // these two are for a softmax
+  float normalizer = 1;
 
   __device__ __forceinline__ Candidates(const ExpertChoice& choice, int token) {
     const RouterMath& router = choice.router;
-    float logits[kLaneExperts];
-    float biases[kLaneExperts];
-    float most = -kInfinity;
+    const auto exists = [&](int i) { return i * kWarpLanes + lane_index() < router.experts; };
+    float merits[kLaneExperts];
 #pragma unroll
     for (int i = 0; i < kLaneExperts; ++i) {
       const int expert = min(i * kWarpLanes + lane_index(), router.experts - 1);
       logits[i] = __ldcg(&as<float>(choice.logits.at(token, expert)));
-      biases[i] = choice.selection_bias == nullptr ? 0 : choice.selection_bias[expert];
+      merits[i] = choice.selection_bias == nullptr ? 0 : choice.selection_bias[expert];
     }
+    if (router.logit_cap != 0) {
 #pragma unroll
-    for (float& logit : logits) {
-      logit = capped(logit, router.logit_cap);
-      most = fmaxf(most, logit);
+      for (float& logit : logits) logit = capped(logit, router.logit_cap);
     }
-    const bool softmax = router.score == RouterScore::softmax;
-    if (softmax) most = warp_max(most);
-    float total = 0;
+    if (router.score == RouterScore::softmax) {
+      float total = 0;
+#pragma unroll
+      for (const float logit : logits) most = fmaxf(most, logit);
+      most = warp_max(most);
+#pragma unroll
+      for (int i = 0; i < kLaneExperts; ++i) total += exists(i) ? expf(logits[i] - most) : 0;
+      normalizer = 1 / warp_sum(total);
+#pragma unroll
+      for (int i = 0; i < kLaneExperts; ++i) merits[i] += expf(logits[i] - most) * normalizer;
+    } else {
+#pragma unroll
+      for (int i = 0; i < kLaneExperts; ++i) merits[i] += times_sigmoid(1, logits[i]);
+    }
 #pragma unroll
     for (int i = 0; i < kLaneExperts; ++i) {
-      scores[i] = raw_expert_score(router, logits[i], most);
-      if (i * kWarpLanes + lane_index() < router.experts) total += scores[i];
+      ranks[i] = exists(i) ? max(sort_key(choice.selection_bias == nullptr ? logits[i] : merits[i]), 1U) : 0;
     }
-    const float normalizer = softmax ? 1 / warp_sum(total) : 1;
-#pragma unroll
-    for (int i = 0; i < kLaneExperts; ++i) {
-      scores[i] *= normalizer;
-      const float rank = choice.selection_bias == nullptr ? logits[i] : scores[i] + biases[i];
-      ranks[i] = i * kWarpLanes + lane_index() < router.experts ? max(sort_key(rank), 1U) : 0;
-      biases[i] += scores[i];
-    }
-    if (router.groups > 1) keep_best_groups(router, biases);
+    if (router.groups > 1) keep_best_groups(router, merits);
   }
 
   __device__ __forceinline__ void keep_best_groups(const RouterMath& router, const float (&merits)[kLaneExperts]) {
@@ -78,26 +81,31 @@ struct Candidates {
     }
   }
 
-  // Every lane gets the best expert left, and its score.
-  __device__ __forceinline__ int take_best(float& score) {
+  // Every lane gets the best expert left.
+  __device__ __forceinline__ int take_best() {
     uint32_t rank = 0;
-    int best = 0;
-    score = 0;
 #pragma unroll
-    for (int i = 0; i < kLaneExperts; ++i) {
-      if (ranks[i] <= rank) continue;
-      rank = ranks[i];
-      best = i * kWarpLanes + lane_index();
-      score = scores[i];
-    }
-    const uint32_t highest = __reduce_max_sync(kAllLanes, rank);
-    best = static_cast<int>(__reduce_min_sync(kAllLanes, static_cast<uint32_t>(rank == highest ? best : kMaxExperts)));
-    score = __shfl_sync(kAllLanes, score, best);
+    for (const uint32_t one : ranks) rank = max(rank, one);
+    int own = 0;
 #pragma unroll
-    for (int i = 0; i < kLaneExperts; ++i) {
-      if (i * kWarpLanes + lane_index() == best) ranks[i] = 0;
-    }
+    for (int i = kLaneExperts - 1; i >= 0; --i) own = ranks[i] == rank ? i : own;
+    const uint32_t candidate =
+        rank == __reduce_max_sync(kAllLanes, rank) ? own * kWarpLanes + lane_index() : kMaxExperts;
+    const auto best = static_cast<int>(__reduce_min_sync(kAllLanes, candidate));
+#pragma unroll
+    for (int i = 0; i < kLaneExperts; ++i) ranks[i] = best - lane_index() == i * kWarpLanes ? 0 : ranks[i];
     return best;
+  }
+
+  // Each lane may ask for another expert's.
+  __device__ __forceinline__ float score(const RouterMath& router, int expert) const {
+    float logit = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneExperts; ++i) {
+      const float one = __shfl_sync(kAllLanes, logits[i], expert);
+      logit = expert / kWarpLanes == i ? one : logit;
+    }
+    return raw_expert_score(router, logit, most) * normalizer;
   }
 };
 
@@ -112,15 +120,13 @@ __device__ __forceinline__ Chosen choose(const ExpertChoice& choice, int token) 
   const RouterMath& router = choice.router;
   Candidates<kLaneExperts> candidates(choice, token);
   int expert = router.experts;
-  float own_score = 0;
 #pragma unroll 1
   for (int k = 0; k < router.top_k; ++k) {
-    float score = 0;
-    const int best = candidates.take_best(score);
-    if (k != lane_index()) continue;
-    expert = best;
-    own_score = score;
+    const int best = candidates.take_best();
+    expert = k == lane_index() ? best : expert;
   }
+  const float score = candidates.score(router, expert);
+  const float own_score = expert == router.experts ? 0 : score;
   const float sum_of_chosen = warp_sum(own_score);
   return {expert, expert == router.experts
                       ? 1

@@ -90,13 +90,19 @@ __global__ void __launch_bounds__(kThreads, kKeyDims < kMaxStateKeyDim ? 2 : 1)
   float4* after = sequence.block(StateTable::after, tile_index);
   StateTile<kKeyDims> tile(sequence, tile_index, has_tile);
 
-  // Memory would stand idle while blocks compute, so each starts a later one's state on its way.
-  if (has_tile && sequence.index + args.ahead < layer.step.decoding) {
+  // Memory would stand idle while blocks compute, so each starts a later one's state on its way. That falls to the
+  // warps that have the fewest channels.
+  if (warp_index() >= kWarps / 2 && sequence.index + args.ahead < layer.step.decoding) {
     const StateSequence later{layer, sequence.index + args.ahead};
-    const auto* block = reinterpret_cast<const std::byte*>(later.block(StateTable::before, tile_index));
-    for (int at = lane_index() * kLineBytes; at < layer.layout.block_floats() * 4 && later.view.rows != 0;
-         at += kWarpLanes * kLineBytes) {
-      prefetch_line(block + at);
+    constexpr int kTileLanes = kWarpLanes / 2;
+    const int own = (thread_index() - kThreads / 2) / kTileLanes;
+    if (own < layer.layout.head_tiles) {
+      const auto* block =
+          reinterpret_cast<const std::byte*>(later.block(StateTable::before, head * layer.layout.head_tiles + own));
+      for (int at = lane_index() % kTileLanes * kLineBytes;
+           at < layer.layout.block_floats() * 4 && later.view.rows != 0; at += kTileLanes * kLineBytes) {
+        prefetch_line(block + at);
+      }
     }
   }
   const int key_head = head / math.ratio();
