@@ -19,6 +19,12 @@ class ModelRunner {
   virtual StepOutput output() = 0;
   // By their numbers, on rank 0. An asynchronous device has them only after the next output().
   virtual std::span<const int32_t> drafts() = 0;
+
+  // In a pipeline, forward() runs only the last stage. This first sends a step of the model's own pass through the
+  // others, and does not wait for them. Steps reach forward() in the order in which they were started.
+  virtual void start(const Step& /*step*/) {}
+  // The earlier stage that forward() is waiting for, if any. Any thread may ask.
+  virtual int awaited_stage() const { return kAbsent; }
 };
 
 }  // namespace nibble

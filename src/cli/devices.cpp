@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/os/topology.h"
+#include "parallel/mpi_launch.h"
 #include "plan/memory_shares.h"
 
 namespace nibble {
@@ -45,6 +47,29 @@ MemoryPlan plan_or_throw(const FoundDevice& device, const LoadPlan& plan, const 
   return memory;
 }
 
+MemoryOptions memory_options(const LoadPlan& plan, const ModelOptions& options) {
+  MemoryOptions memory = options.memory;
+  if (options.inherits_context && plan.spec->decoder.pooler) {
+    memory.context = std::min(memory.context, plan.spec->default_context);
+  }
+  return memory;
+}
+
+// Each by its first rank. Under mpirun, this process's device stands for all.
+std::vector<StageBudget> stage_budgets(const LoadPlan& plan, const Placement& placement) {
+  const int ranks = plan.options.ranks;
+  std::vector<StageBudget> stages;
+  for (int stage = 0; stage < grid_of(plan, placement).stages; ++stage) {
+    const Placement own = placement.of_stage(stage);
+    const int place = stage - placement.host_stages();
+    const int first = place < 0 || find_mpi_launch() ? 0 : place * ranks;
+    const DeviceMemory memory = own.device == DeviceKind::cpu ? DeviceMemory() : find_device(own, first).memory;
+    stages.push_back({own.device, memory_budget(own, memory, host_memory(), first,
+                                                place < 0 ? ranks : ranks * plan.options.stages)});
+  }
+  return stages;
+}
+
 }  // namespace
 
 FoundDevice find_device(const Placement& placement, int rank) {
@@ -65,12 +90,55 @@ FoundDevice find_device(const Placement& placement, int rank) {
 MemoryPlan plan_memory_on(const FoundDevice& device, const LoadPlan& plan, const ModelOptions& options,
                           Findings& findings) {
   const Placement& placement = options.placement;
-  MemoryOptions memory = options.memory;
-  if (options.inherits_context && plan.spec->decoder.pooler) {
-    memory.context = std::min(memory.context, plan.spec->default_context);
-  }
   return plan_memory(plan, *device_costs(placement.device, placement.precision),
-                     memory_budget(placement, device.memory, host_memory(), 0, options.plan.ranks), memory, findings);
+                     memory_budget(placement, device.memory, host_memory(), 0, options.plan.ranks),
+                     memory_options(plan, options), findings);
+}
+
+std::vector<Placement> place_replicas(const LoadPlan& plan, const Placement& placement) {
+  std::vector<Placement> replicas(placement.replicas, placement);
+  if (placement.replicas == 1) return replicas;
+  const int ranks = plan.options.ranks * plan.options.stages;
+  for (int index = 0; Placement & own : replicas) {
+    own.replica = index++;
+    own.threads = std::max(1, (placement.threads != 0 ? placement.threads : usable_cores()) / placement.replicas);
+    if (placement.device == DeviceKind::cpu) {
+      own.memory_limit /= placement.replicas;
+      own.device_memory /= placement.replicas;
+      continue;
+    }
+    own.gpus.resize(ranks);
+    for (int rank = 0; rank < ranks; ++rank) own.gpus[rank] = placement.gpu_of(own.replica * ranks + rank);
+    // A GPU that replicas share is divided now, while none has taken any of it.
+    for (int rank = 0; rank < ranks; ++rank) {
+      const int64_t own_ranks = std::ranges::count(own.gpus, own.gpus[rank]);
+      const int64_t all_ranks = std::ranges::count(placement.gpus, own.gpus[rank]);
+      if (all_ranks <= own_ranks) continue;
+      const int64_t share = capacity_of(find_device(own, rank), placement, placement) / all_ranks * own_ranks;
+      own.memory_limit = own.memory_limit == 0 ? share : std::min(own.memory_limit, share);
+    }
+  }
+  return replicas;
+}
+
+Placement settle_offload(const LoadPlan& plan, Placement placement, const MemoryOptions& options) {
+  if (placement.device == DeviceKind::cpu || placement.offload_bytes == 0) return placement;
+  const char* obstacle = find_mpi_launch()                       ? "mpirun"
+                         : !plan.options.stage_layers.empty()    ? "VLLM_PP_LAYER_PARTITION"
+                         : find_device(placement).memory.unified ? "a GPU that has only the host's memory"
+                                                                 : nullptr;
+  if (obstacle == nullptr) {
+    placement.host_layers = choose_host_layers(plan, placement, stage_budgets(plan, placement), options);
+  } else if (placement.offload_bytes) {
+    fail("--cpu-offload-gb cannot be used with {}", obstacle);
+  }
+  return placement;
+}
+
+MemoryPlan plan_memory_alone(const LoadPlan& plan, const ModelOptions& options, Findings& findings) {
+  const MemoryOptions memory = memory_options(plan, options);
+  const Placement placement = settle_offload(plan, place_replicas(plan, options.placement).front(), memory);
+  return plan_placed(plan, placement, stage_budgets(plan, placement), memory, findings);
 }
 
 bool DeviceShares::fit_together() const {

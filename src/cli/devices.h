@@ -21,6 +21,15 @@ FoundDevice find_device(const Placement& placement, int rank = 0);
 MemoryPlan plan_memory_on(const FoundDevice& device, const LoadPlan& plan, const ModelOptions& options,
                           Findings& findings);
 
+// For each replica, with its own GPUs or its share of those that it has in common with others.
+std::vector<Placement> place_replicas(const LoadPlan& plan, const Placement& placement);
+
+// With any layers that one replica's GPUs leave to the CPU.
+Placement settle_offload(const LoadPlan& plan, Placement placement, const MemoryOptions& options);
+
+// Of a model that has the devices to itself, or of its first replica.
+MemoryPlan plan_memory_alone(const LoadPlan& plan, const ModelOptions& options, Findings& findings);
+
 // How several models divide the devices.
 struct DeviceShares {
   struct Share {

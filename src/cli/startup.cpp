@@ -1,12 +1,32 @@
 #include "cli/startup.h"
 
+#include <future>
+
 #include "backend/cuda/loader.h"
 #include "backend/vulkan/loader.h"
 #include "base/log/log.h"
+#include "base/numbers.h"
 #include "checkpoint/hub/files.h"
 #include "cli/commands/inspection.h"
+#include "cli/devices.h"
 
 namespace nibble {
+namespace {
+
+int64_t all_ranks(const ModelOptions& options) {
+  return int64_t{options.plan.ranks} * options.plan.stages * options.placement.replicas;
+}
+
+EngineOptions engine_options(const LoadPlan& plan, const ModelOptions& options, const Placement& placement) {
+  // Replicas must not repeat one another's samples.
+  const uint64_t seed = options.seed.value_or(0) + (placement.replica == 0 ? 0 : mix_bits(placement.replica));
+  EngineOptions engine{plan.spec->vocab,     options.prefix_caching,   options.priority_scheduling, seed,
+                       options.step_timeout, plan.options.speculation, options.paces_steps};
+  if (placement.replicas > 1) engine.name = fmt::format("replica {}", placement.replica);
+  return engine;
+}
+
+}  // namespace
 
 void choose_device(ModelOptions& options) {
   Placement& placement = options.placement;
@@ -19,7 +39,7 @@ void choose_device(ModelOptions& options) {
   if (reason.empty() && cuda_device_count() > 0) return;
   // Each rank needs a GPU of its own.
   std::vector<int> gpus = worthwhile_vulkan_devices();
-  if (const int ranks = launch ? launch->local_size : options.plan.ranks; ranks <= std::ssize(gpus)) {
+  if (const int64_t ranks = launch ? launch->local_size : all_ranks(options); ranks <= std::ssize(gpus)) {
     placement.device = DeviceKind::vulkan;
     placement.gpus.assign(gpus.begin(), gpus.begin() + ranks);
     if (!reason.empty()) log_info("using Vulkan, and not CUDA: {}", reason);
@@ -36,11 +56,21 @@ void settle_placement(ModelOptions& options, Command command) {
   choose_device(options);
   const std::optional<MpiLaunch> launch = find_mpi_launch();
   if (launch && command == Command::compare) fail_usage("compare runs on one machine, without mpirun");
-  if (launch && launch->size != options.plan.ranks) {
-    fail_usage("mpirun started {} ranks, but --tensor-parallel-size is {}. They must be equal", launch->size,
-               options.plan.ranks);
+  if (placement.replicas > 1 && launch) {
+    fail_usage("--data-parallel-size is for one process. Across machines, put a router before a server on each");
   }
-  const int local_ranks = launch ? launch->local_size : options.plan.ranks;
+  if (placement.replicas > 1 && (command == Command::run || command == Command::compare || command == Command::bench)) {
+    fail_usage("--data-parallel-size is for `nibble serve`");
+  }
+  if (launch && launch->size != all_ranks(options)) {
+    fail_usage(
+        "mpirun started {} ranks, but --tensor-parallel-size times --pipeline-parallel-size is {}. They must be equal",
+        launch->size, all_ranks(options));
+  }
+  if (all_ranks(options) > kMaxRanks) {
+    fail_usage("-tp, -pp and -dp make {} ranks together, and nibble takes {}", all_ranks(options), kMaxRanks);
+  }
+  const int64_t local_ranks = launch ? launch->local_size : all_ranks(options);
   if (!placement.gpus.empty() && std::ssize(placement.gpus) != local_ranks) {
     fail_usage("--device lists {} GPUs, but this machine runs {} ranks. List one for each rank", placement.gpus.size(),
                local_ranks);
@@ -147,11 +177,37 @@ std::optional<int> max_new_tokens_cap(const GenerationDefaults& defaults, const 
   return from_flag ? defaults.max_new_tokens : std::nullopt;
 }
 
-RunningModel::RunningModel(const LoadPlan& plan, const ModelOptions& options)
-    : model_(plan, options.placement, options.memory),
-      engine_(model_, memory(),
-              {plan.spec->vocab, options.prefix_caching, options.priority_scheduling, options.seed.value_or(0),
-               options.step_timeout, plan.options.speculation, options.paces_steps}) {}
+RunningModel::Loaded::Loaded(const LoadPlan& plan, const ModelOptions& options, const Placement& placement)
+    : model(plan, placement, options.memory),
+      engine(model, model.leader().memory(), engine_options(plan, options, placement)) {}
+
+RunningModel::RunningModel(const LoadPlan& plan, const ModelOptions& options) {
+  std::vector<Placement> placements = place_replicas(plan, options.placement);
+  for (Placement& placement : placements) placement = settle_offload(plan, placement, options.memory);
+  const auto load = [&](const Placement& placement) { return std::make_unique<Loaded>(plan, options, placement); };
+  if (placements.size() == 1) {
+    loaded_.push_back(load(placements.front()));
+    return;
+  }
+  // Each on a thread of its own, whose NUMA node its engine keeps.
+  std::vector<std::future<std::unique_ptr<Loaded>>> loads;
+  loads.reserve(placements.size());
+  for (const Placement& placement : placements) loads.push_back(std::async(std::launch::async, load, placement));
+  std::vector<Replica> replicas;
+  for (auto& pending : loads) {
+    try {
+      loaded_.push_back(pending.get());
+    } catch (const Error& error) {
+      fail("replica {}: {}", loaded_.size(), error.what());
+    }
+    const MemoryPlan& memory = loaded_.back()->model.leader().memory();
+    const int64_t pages =
+        std::max(memory.pages, memory.host_pages) / std::max<int64_t>(std::ssize(memory.layout.groups), 1);
+    replicas.push_back(
+        {&loaded_.back()->engine, options.prefix_caching && !memory.whole_prompts ? pages * kPageTokens : 0});
+  }
+  replicas_.emplace(replicas);
+}
 
 int follow(const Options& options, const MpiLaunch& launch) {
   set_log_level(LogLevel::error);
@@ -162,7 +218,7 @@ int follow(const Options& options, const MpiLaunch& launch) {
   } catch (const Error& error) {
     fail("rank {}: {}", launch.rank, error.what());
   }
-  follow_mpi_leader(plan, model.placement, model.memory, launch);
+  follow_mpi_leader(plan, settle_offload(plan, model.placement, model.memory), model.memory, launch);
   return 0;
 }
 

@@ -6,6 +6,7 @@
 #include "cli/flags/options.h"
 #include "engine/engine.h"
 #include "engine/ranks/loaded_model.h"
+#include "engine/replicas.h"
 
 // The steps from options to a running model, which the commands share.
 namespace nibble {
@@ -41,15 +42,25 @@ class RunningModel {
  public:
   RunningModel(const LoadPlan& plan, const ModelOptions& options);
 
-  Generator& generator() { return engine_; }
-  const MemoryPlan& memory() { return model_.leader().memory(); }
+  Generator& generator() { return replicas_ ? static_cast<Generator&>(*replicas_) : loaded_.front()->engine; }
+  // These are of the first replica.
+  const MemoryPlan& memory() { return leader().memory(); }
   // Only while no request is running.
-  Backend& backend() { return model_.leader().backend(); }
-  double head_share_read() { return model_.leader().executable().head_share_read(); }
+  Backend& backend() { return leader().backend(); }
+  double head_share_read() { return leader().executable().head_share_read(); }
 
  private:
-  LoadedModel model_;
-  Engine engine_;
+  struct Loaded {
+    Loaded(const LoadPlan& plan, const ModelOptions& options, const Placement& placement);
+
+    LoadedModel model;
+    Engine engine;
+  };
+
+  Rank& leader() { return loaded_.front()->model.leader(); }
+
+  std::vector<std::unique_ptr<Loaded>> loaded_;
+  std::optional<Replicas> replicas_;  // if there are several
 };
 
 // The whole life of a process that mpirun started as any rank but 0.

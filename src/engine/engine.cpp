@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
 
 #include "base/error.h"
 #include "base/log/log.h"
@@ -54,6 +55,8 @@ Engine::Engine(ModelRunner& model, const MemoryPlan& memory, const EngineOptions
     : model_(model),
       options_(options),
       context_(memory.limits.context),
+      stages_(static_cast<int>(memory.stages.size())),
+      decodes_together_(memory.offloads() || options.speculation),
       scheduler_(memory, options.prefix_caching),
       speculator_(options.speculation, model, scheduler_, options.vocab),
       builder_(options.vocab),
@@ -73,7 +76,13 @@ EngineStats Engine::stats() const {
   const std::scoped_lock lock(mutex_);
   EngineStats stats = stats_;
   stats.waiting += static_cast<int>(arrivals_.size());
+  stats.loaded = !failure_;
   return stats;
+}
+
+std::optional<EngineFailure> Engine::failure() const {
+  const std::scoped_lock lock(mutex_);
+  return failure_;
 }
 
 RequestId Engine::submit(Request request, Listener listener) {
@@ -131,12 +140,15 @@ bool Engine::take_mail(bool wait) {
 void Engine::work() {
   std::string cause = "the engine is shutting down";
   try {
-    run_steps();
+    if (stages_ > 1) {
+      run_pipeline();
+    } else {
+      run_steps();
+    }
   } catch (const std::exception& error) {
     watchdog_.end();
-    cause = fmt::format("the engine failed: {}", error.what());
-    log_error("{}", cause);
-    healthy_ = false;
+    cause = fmt::format("{} failed: {}", options_.name, error.what());
+    report_failure({cause});
   }
   for (bool more = true; more;) {
     more = take_mail(scheduler_.sequences().empty() && outbox_.empty());
@@ -176,14 +188,56 @@ void Engine::run_steps() {
   }
 }
 
+// This thread runs the last stage, on the oldest step, while each of the others works on a later one.
+void Engine::run_pipeline() {
+  std::deque<Batch> in_flight;
+  const auto finish_all_but = [&](size_t steps) {
+    for (; in_flight.size() > steps; in_flight.pop_front()) {
+      watchdog_.begin();
+      model_.forward(in_flight.front().step);
+      sample(in_flight.front());
+      commit(in_flight.front());
+      deliver();
+    }
+    watchdog_.end();
+  };
+  while (take_mail(scheduler_.sequences().empty() && in_flight.empty())) {
+    watchdog_.begin();
+    if (const int drafts = in_flight.empty() ? speculator_.choose() : 0; drafts != 0) speculator_.ask(drafts);
+    Batch batch = scheduler_.schedule(options_.paces_steps ? &pacer_ : nullptr, decodes_together_ ? 1 : stages_);
+    resume_late_sequences(batch.empty() && in_flight.empty());
+    if (batch.empty()) {
+      finish_all_but(in_flight.empty() ? 0 : in_flight.size() - 1);
+      continue;
+    }
+    start_first_masks(batch);
+    speculator_.draft(batch);
+    model_.start(batch.step);
+    const bool drains = decodes_together_ && std::ranges::any_of(batch.chunks, &Chunk::yields_token);
+    in_flight.push_back(std::move(batch));
+    deliver();
+    finish_all_but(drains ? 0 : stages_ - 1);
+  }
+  finish_all_but(0);  // or a stage would wait for ever to hand on its step
+}
+
 // Nothing on the host can interrupt a device, so this thread is lost, and the process with it.
 void Engine::give_up_on_step() {
+  const int awaited = model_.awaited_stage();
+  const std::string culprit =
+      stages_ > 1 ? fmt::format("stage {}", awaited == kAbsent ? stages_ - 1 : awaited) : "a device or a rank";
   const std::string cause = fmt::format(
-      "a step has taken more than {} s, so a device or a rank is stuck. If it is only slow, raise --step-timeout",
-      options_.step_timeout);
-  log_error("{}", cause);
-  healthy_ = false;
+      "{} failed: a step has taken more than {} s, so {} is stuck. If it is only slow, raise --step-timeout",
+      options_.name, options_.step_timeout, culprit);
+  report_failure({cause, true});
   exit_deadline_.start(cause);
+}
+
+void Engine::report_failure(const EngineFailure& failure) {
+  log_error("{}", failure.cause);
+  const std::scoped_lock lock(mutex_);
+  failure_ = failure;
+  healthy_ = false;
 }
 
 // A fault or a lack of memory in one request's work ends that request alone.

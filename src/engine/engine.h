@@ -26,7 +26,8 @@ struct EngineOptions {
   uint64_t seed = 0;        // for requests that have none
   double step_timeout = 0;  // in seconds; 0 is none. A step that takes longer ends the process
   Speculation speculation;
-  bool paces_steps = false;  // by the clock, so that long prompts do not stall other streams
+  bool paces_steps = false;         // by the clock, so that long prompts do not stall other streams
+  std::string name = "the engine";  // in its errors
 };
 
 // Throws what Generator::submit() is to throw.
@@ -46,6 +47,7 @@ class Engine final : public Generator {
   bool healthy() const override { return healthy_; }
   EngineStats stats() const override;
   bool schedules_by_priority() const override { return options_.priority_scheduling; }
+  std::optional<EngineFailure> failure() const override;
   RequestId submit(Request request, Listener listener) override;
   void cancel(RequestId id) override { post({id}); }
   void cancel_choice(RequestId id, int choice) override { post({id, choice}); }
@@ -61,6 +63,7 @@ class Engine final : public Generator {
   bool take_mail(bool wait);
   void work();
   void run_steps();
+  void run_pipeline();
   void start_first_masks(const Batch& batch);
   void resume_late_sequences(bool wait);
   void sample(Batch& batch, bool again = false);
@@ -77,12 +80,17 @@ class Engine final : public Generator {
   template <class Work>
   bool on_behalf_of(const RequestState& request, const Work& work);
   void give_up_on_step();
+  void report_failure(const EngineFailure& failure);
   EngineStats current_stats() const;
   void deliver();
 
   ModelRunner& model_;
   EngineOptions options_;
   int context_;
+  int stages_;
+  // A stage on the CPU is so much the slowest that it had better read its weights once for all. A drafter needs the
+  // step before its own.
+  bool decodes_together_;
   Scheduler scheduler_;
   StepPacer pacer_;
   Stopwatch since_commit_;
@@ -99,6 +107,7 @@ class Engine final : public Generator {
   RequestId next_id_ = 1;
   EngineStats stats_;
   bool stopping_ = false;
+  std::optional<EngineFailure> failure_;
   std::atomic<bool> healthy_ = true;
   ExitDeadline exit_deadline_;
   Watchdog watchdog_;

@@ -31,7 +31,8 @@ Scheduler::Scheduler(const MemoryPlan& memory, bool prefix_caching)
     : limits_(memory.limits),
       whole_prompts_(memory.whole_prompts),
       recurrent_(memory.layout.state_pages != 0),
-      cache_(memory.layout, memory.pages, prefix_caching && !whole_prompts_) {}
+      pipelined_(memory.pipelined()),
+      cache_(memory.layout, memory.pages, prefix_caching && !whole_prompts_, memory.host_pages) {}
 
 // Positions whose logits are still needed must be computed.
 std::span<const int32_t> Scheduler::reusable_tokens(const Sequence& sequence) const {
@@ -57,9 +58,10 @@ void Scheduler::retire(Sequence& sequence) {
   line_.erase(std::ranges::find(line_, &sequence, &std::shared_ptr<Sequence>::get));
 }
 
-Batch Scheduler::schedule(const StepPacer* pacer) {
+Batch Scheduler::schedule(const StepPacer* pacer, int micro_batches) {
   budget_ = {limits_.tokens, limits_.output_rows};
   const int64_t earlier_preemptions = totals_.preemptions;
+  if (pipelined_) deal_micro_batch(micro_batches);
   keep_running();
   // After a preemption there is no room for anyone new.
   admitting_ = totals_.preemptions == earlier_preemptions || running_ == 0;
@@ -75,12 +77,25 @@ Batch Scheduler::schedule(const StepPacer* pacer) {
   const int longest_passing = serve_in_order();
   budget_ = {budget_.rows + held_back.rows, budget_.outputs + held_back.outputs};
   serve_shortest(longest_passing);
+  for (const std::shared_ptr<Sequence>& sequence : line_) sequence->in_other_step = false;
   return launch();
+}
+
+// None starves: when the micro-batches in flight are full, those that are left fit in this one.
+void Scheduler::deal_micro_batch(int micro_batches) {
+  const auto decodes = [](const std::shared_ptr<Sequence>& one) {
+    return one->running && one->length() > one->prompt_length() && one->length() - one->computed == 1;
+  };
+  int64_t room = ceil_div(std::ranges::count_if(line_, decodes), micro_batches);
+  for (const std::shared_ptr<Sequence>& sequence : line_) {
+    sequence->in_other_step = sequence->uncommitted != 0 || (decodes(sequence) && !sequence->sits_out() && --room < 0);
+  }
 }
 
 void Scheduler::keep_running() {
   for (const std::shared_ptr<Sequence>& sequence : line_) {
-    if (sequence->running) cache_.trim(sequence->pages, sequence->computed);
+    // A row that is still in a pipeline may be taken back.
+    if (sequence->running) cache_.trim(sequence->pages, sequence->computed - (pipelined_ ? sequence->uncommitted : 0));
   }
   auto victim = line_.rbegin();
   for (const std::shared_ptr<Sequence>& sequence : line_) {
@@ -115,7 +130,9 @@ void Scheduler::pace(const StepPacer& pacer) {
   int decoding = 0;
   int depth = 0;
   for (const std::shared_ptr<Sequence>& sequence : line_) {
-    if (rows_left(*sequence) > 0) {
+    if (sequence->in_other_step) {
+      ++decoding;
+    } else if (rows_left(*sequence) > 0) {
       if (sequence->running || has_slot()) depth = std::max({depth, sequence->computed, sequence->cached});
     } else if (sequence->rows != 0) {
       ++decoding;
@@ -197,6 +214,11 @@ bool Scheduler::admit(size_t place, bool in_turn) {
     if (!forked || running_ == 0) release(sequence);
     return false;
   }
+  const int on_device = sequence.computed;
+  if (!forked) {
+    sequence.computed =
+        cache_.load_prefix(sequence.pages, reusable_tokens(sequence), on_device, sequence.length(), promised_pages_);
+  }
   cache_.extend(sequence.pages, sequence.computed + 1, copies_);
   sequence.running = true;
   sequence.cached = 0;
@@ -208,7 +230,8 @@ bool Scheduler::admit(size_t place, bool in_turn) {
   if (!std::exchange(shared.started, true)) {
     shared.cached_tokens = sequence.computed;
     totals_.prefix_queried_tokens += shared.prompt_length;
-    totals_.prefix_hit_tokens += sequence.computed;
+    totals_.prefix_hit_tokens += on_device;
+    totals_.host_hit_tokens += sequence.computed - on_device;
   }
   return true;
 }
@@ -274,6 +297,7 @@ Batch Scheduler::launch() {
 
   Batch batch{.step = {.copies = std::exchange(copies_, {})}};
   Step& step = batch.step;
+  if (std::ranges::any_of(line_, [](const auto& sequence) { return sequence->rows != 0; })) cache_.add_moves_to(step);
   for (size_t place = 0; place < line_.size(); ++place) {
     Sequence& sequence = *line_[place];
     if (sequence.rows == 0) continue;
@@ -317,7 +341,7 @@ void Scheduler::fork_choices(size_t place) {
 }
 
 void Scheduler::take_back(Sequence& sequence) {
-  --sequence.computed;
+  if (sequence.running) --sequence.computed;  // in a pipeline, it may have been preempted since
   --sequence.uncommitted;
 }
 

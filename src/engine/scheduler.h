@@ -60,9 +60,12 @@ class Scheduler {
 
   // Counts the step as computed. One earlier step may still be uncommitted: its sequences are taken to go on.
   // While any sequence decodes, a pacer limits the rows of prompts.
-  Batch schedule(const StepPacer* pacer = nullptr);
+  //
+  // In a pipeline any number may be, and a sequence sits steps out until it has its token. Those that decode are dealt
+  // into so many `micro_batches`, to keep every stage busy.
+  Batch schedule(const StepPacer* pacer = nullptr, int micro_batches = 1);
 
-  // Before the next step is scheduled: the chunk's last position will be computed again.
+  // Before the sequence is scheduled again: the chunk's last position will be computed again.
   static void take_back(Sequence& sequence);
   // Likewise: the row of its next draft counts, as that was accepted.
   void keep_draft(Sequence& sequence) const;
@@ -82,6 +85,7 @@ class Scheduler {
   };
 
   std::span<const int32_t> reusable_tokens(const Sequence& sequence) const;
+  void deal_micro_batch(int micro_batches);
   void keep_running();
   int spare_rows(int sequences) const { return (limits_.tokens - sequences) / 2; }
   int spare_outputs(int sequences) const {
@@ -114,6 +118,7 @@ class Scheduler {
   StepLimits limits_;
   bool whole_prompts_;
   bool recurrent_;
+  bool pipelined_;
   PagedCache cache_;
   std::vector<std::shared_ptr<Sequence>> line_;
   int running_ = 0;

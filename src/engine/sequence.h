@@ -60,10 +60,11 @@ struct Sequence {
   // The scheduler's.
   bool running = false;
   PageTables pages;
-  int computed = 0;  // positions in the cache, once the step in flight is over
-  int cached = 0;    // while it waits: positions that the prefix cache had at the last look
-  int rows = 0;      // in the step that is being planned
-  int drafts = 0;    // likewise, after those rows
+  int computed = 0;            // positions in the cache, once the step in flight is over
+  int cached = 0;              // while it waits: positions that the prefix cache had at the last look
+  int rows = 0;                // in the step that is being planned
+  int drafts = 0;              // likewise, after those rows
+  bool in_other_step = false;  // likewise: it decodes in another of a pipeline's steps
   std::optional<double> queue_seconds;
 
   const Request& request() const { return shared->request; }
@@ -75,7 +76,7 @@ struct Sequence {
   }
   // Of the next step: its last token is on the way, or it could not use another yet.
   bool sits_out() const {
-    return mask_is_late || (uncommitted > 0 && generated() + uncommitted >= request().max_tokens);
+    return mask_is_late || in_other_step || (uncommitted > 0 && generated() + uncommitted >= request().max_tokens);
   }
   // Whether a token can be sampled only once the one before it is known.
   bool samples_in_order() const { return filter != nullptr || request().sampling.penalizes(); }

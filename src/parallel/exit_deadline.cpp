@@ -21,4 +21,9 @@ void ExitDeadline::start(std::string cause) {
   });
 }
 
+void ExitDeadline::lift() {
+  std::call_once(started_, [] {});
+  timer_.request_stop();
+}
+
 }  // namespace nibble

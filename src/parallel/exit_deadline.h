@@ -15,6 +15,8 @@ class ExitDeadline {
 
   // Any thread may call it, and the first cause counts. Destroying the deadline lifts it.
   void start(std::string cause);
+  // For good.
+  void lift();
 
  private:
   std::chrono::milliseconds grace_;

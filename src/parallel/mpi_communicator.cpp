@@ -1,9 +1,15 @@
 #include <mpi.h>
+#include <unistd.h>
 
+#include <atomic>
 #include <chrono>
 #include <climits>
+#include <csignal>
+#include <deque>
 #include <numeric>
+#include <optional>
 #include <thread>
+#include <utility>
 
 #include "base/error.h"
 #include "base/stopwatch.h"
@@ -12,11 +18,14 @@
 namespace nibble {
 namespace {
 
+constexpr int kMessageTag = 0;
+constexpr int kFailureTag = 1;
+
 // MPI's own waiting keeps a core busy, even while the server is idle.
-void wait_for(MPI_Request& request) {
+template <class Condition>
+void wait_until(const Condition& holds) {
   constexpr double kSpinSeconds = 0.02;
-  const Stopwatch waited;
-  for (int done = 0; MPI_Test(&request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done == 0;) {
+  for (const Stopwatch waited; !holds();) {
     if (waited.seconds() < kSpinSeconds) {
       std::this_thread::yield();
     } else {
@@ -24,6 +33,40 @@ void wait_for(MPI_Request& request) {
     }
   }
 }
+
+bool is_done(MPI_Request& request) {
+  int done = 0;
+  return MPI_Test(&request, &done, MPI_STATUS_IGNORE) != MPI_SUCCESS || done != 0;
+}
+
+void wait_for(MPI_Request& request) {
+  wait_until([&] { return is_done(request); });
+}
+
+// When a process dies, the others hear of it only by a SIGTERM from mpirun, a second before it kills them.
+class JobEnd {
+ public:
+  // Once the server has a handler of its own, which still runs. Without one, the signal ends the process.
+  static void watch() {
+    if (server_handler != nullptr) return;
+    struct sigaction action{};
+    sigaction(SIGTERM, nullptr, &action);
+    if ((action.sa_flags & SA_SIGINFO) != 0 || action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN) return;
+    server_handler = action.sa_handler;
+    action.sa_flags |= SA_SIGINFO;
+    action.sa_sigaction = [](int signal, siginfo_t* info, void* /*context*/) {
+      if (info->si_pid == getppid()) begun = true;
+      server_handler.load()(signal);
+    };
+    sigaction(SIGTERM, &action, nullptr);
+  }
+
+  static bool has_begun() { return begun; }
+
+ private:
+  static inline std::atomic<void (*)(int)> server_handler = nullptr;
+  static inline std::atomic<bool> begun = false;
+};
 
 int count_of(size_t size) {
   if (size > INT_MAX) {
@@ -35,17 +78,14 @@ int count_of(size_t size) {
 // An error inside MPI ends the whole job, with a message that names the rank.
 class MpiCommunicator final : public Communicator {
  public:
-  MpiCommunicator() {
-    int provided = 0;
-    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
-    if (provided < MPI_THREAD_SERIALIZED) fail("this Open MPI was built without support for threads");
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
-    MPI_Comm_size(MPI_COMM_WORLD, &size_);
+  explicit MpiCommunicator(MPI_Comm group) : group_(group) {
+    MPI_Comm_rank(group_, &rank_);
+    MPI_Comm_size(group_, &size_);
   }
 
   // Leaving without MPI_Finalize is what tells mpirun to end the other ranks.
   ~MpiCommunicator() override {
-    if (!abandoned_) MPI_Finalize();
+    if (group_ == MPI_COMM_WORLD && !abandoned_) MPI_Finalize();
   }
 
   MpiCommunicator(const MpiCommunicator&) = delete;
@@ -55,19 +95,83 @@ class MpiCommunicator final : public Communicator {
   int size() const override { return size_; }
 
   void all_reduce(std::span<float> values) override {
-    MPI_Allreduce(MPI_IN_PLACE, values.data(), count_of(values.size()), MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    MPI_Allreduce(MPI_IN_PLACE, values.data(), count_of(values.size()), MPI_FLOAT, MPI_SUM, group_);
   }
 
   std::vector<Bytes> all_gather(std::span<const std::byte> part) override { return exchange(part, true); }
   std::vector<Bytes> gather(std::span<const std::byte> part) override { return exchange(part, false); }
-  void abandon(std::string_view /*cause*/) override { abandoned_ = true; }
+
+  void send(int to, Bytes message) override { post(to, std::move(message), kMessageTag); }
+
+  Bytes receive(int from) override {
+    JobEnd::watch();
+    std::optional<Bytes> message;
+    wait_until([&] {
+      if (const std::optional<Bytes> cause = take(MPI_ANY_SOURCE, kFailureTag)) {
+        abandoned_ = true;
+        throw RankFailure(std::string(reinterpret_cast<const char*>(cause->data()), cause->size()));
+      }
+      if (JobEnd::has_begun()) throw RankLost("mpirun is ending the job");
+      return (message = take(from, kMessageTag)).has_value();
+    });
+    return std::move(*message);
+  }
+
+  void flush() override {
+    wait_until([&] { return forget_sent(); });
+  }
+
+  std::unique_ptr<Communicator> split(int group_size) override {
+    MPI_Comm group = MPI_COMM_NULL;
+    MPI_Comm_split(group_, rank_ / group_size, rank_, &group);
+    return std::make_unique<MpiCommunicator>(group);
+  }
+
+  // Rank 0 gives the cause to its clients, if it is waiting for a message.
+  void abandon(std::string_view cause) override {
+    constexpr double kMaxSeconds = 0.5;
+    if (std::exchange(abandoned_, true) || rank_ == 0) return;
+    const auto text = std::as_bytes(std::span(cause));
+    post(0, {text.begin(), text.end()}, kFailureTag);
+    wait_until([&, waited = Stopwatch()] { return forget_sent() || waited.seconds() > kMaxSeconds; });
+  }
 
  private:
+  struct Outgoing {
+    Bytes message;
+    MPI_Request request = MPI_REQUEST_NULL;
+  };
+
+  void post(int to, Bytes message, int tag) {
+    forget_sent();
+    const int length = count_of(message.size());
+    Outgoing& sent = outgoing_.emplace_back(Outgoing{std::move(message)});
+    MPI_Isend(sent.message.data(), length, MPI_BYTE, to, tag, group_, &sent.request);
+  }
+
+  // Whether that was all of them.
+  bool forget_sent() {
+    while (!outgoing_.empty() && is_done(outgoing_.front().request)) outgoing_.pop_front();
+    return outgoing_.empty();
+  }
+
+  std::optional<Bytes> take(int from, int tag) const {
+    int found = 0;
+    MPI_Status status;
+    MPI_Iprobe(from, tag, group_, &found, &status);
+    if (found == 0) return std::nullopt;
+    int length = 0;
+    MPI_Get_count(&status, MPI_BYTE, &length);
+    Bytes message(length);
+    MPI_Recv(message.data(), length, MPI_BYTE, status.MPI_SOURCE, tag, group_, MPI_STATUS_IGNORE);
+    return message;
+  }
+
   std::vector<Bytes> exchange(std::span<const std::byte> part, bool to_all) const {
     const int length = count_of(part.size());
     std::vector<int> lengths(size_);
     MPI_Request request = MPI_REQUEST_NULL;
-    MPI_Iallgather(&length, 1, MPI_INT, lengths.data(), 1, MPI_INT, MPI_COMM_WORLD, &request);
+    MPI_Iallgather(&length, 1, MPI_INT, lengths.data(), 1, MPI_INT, group_, &request);
     wait_for(request);
 
     const bool receives = to_all || rank_ == 0;
@@ -76,11 +180,9 @@ class MpiCommunicator final : public Communicator {
     std::exclusive_scan(lengths.begin(), lengths.end(), starts.begin(), 0);
     Bytes joined(receives ? total : 0);
     if (to_all) {
-      MPI_Allgatherv(part.data(), length, MPI_BYTE, joined.data(), lengths.data(), starts.data(), MPI_BYTE,
-                     MPI_COMM_WORLD);
+      MPI_Allgatherv(part.data(), length, MPI_BYTE, joined.data(), lengths.data(), starts.data(), MPI_BYTE, group_);
     } else {
-      MPI_Gatherv(part.data(), length, MPI_BYTE, joined.data(), lengths.data(), starts.data(), MPI_BYTE, 0,
-                  MPI_COMM_WORLD);
+      MPI_Gatherv(part.data(), length, MPI_BYTE, joined.data(), lengths.data(), starts.data(), MPI_BYTE, 0, group_);
     }
     std::vector<Bytes> parts;
     for (int other = 0; receives && other < size_; ++other) {
@@ -89,6 +191,8 @@ class MpiCommunicator final : public Communicator {
     return parts;
   }
 
+  MPI_Comm group_;
+  std::deque<Outgoing> outgoing_;
   int rank_ = 0;
   int size_ = 0;
   bool abandoned_ = false;
@@ -97,4 +201,9 @@ class MpiCommunicator final : public Communicator {
 }  // namespace
 }  // namespace nibble
 
-extern "C" nibble::Communicator* nibble_open_mpi_communicator() { return new nibble::MpiCommunicator(); }
+extern "C" nibble::Communicator* nibble_open_mpi_communicator() {
+  int provided = 0;
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
+  if (provided < MPI_THREAD_SERIALIZED) nibble::fail("this Open MPI was built without support for threads");
+  return new nibble::MpiCommunicator(MPI_COMM_WORLD);
+}

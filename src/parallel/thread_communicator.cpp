@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <map>
 #include <mutex>
 #include <string>
 #include <thread>
@@ -12,14 +15,15 @@
 namespace nibble {
 namespace {
 
+// Ranks usually arrive within microseconds of one another, which is less than waking a thread takes.
+constexpr double kSpinSeconds = 200e-6;
+
 // A barrier that a failure breaks for good.
 class Barrier {
  public:
   explicit Barrier(int size) : size_(size) {}
 
   void wait() {
-    // Ranks usually arrive within microseconds of one another, which is less than waking a thread takes.
-    constexpr double kSpinSeconds = 200e-6;
     const uint32_t entered = state_.load();
     if ((entered & kBroken) == 0 && arrived_.fetch_add(1) + 1 == size_) {
       arrived_.store(0);
@@ -54,10 +58,62 @@ class Barrier {
   std::string cause_;
 };
 
-struct Meeting {
-  explicit Meeting(int size) : barrier(size), values(size), parts(size) {}
+// The messages to one rank.
+class Mailbox {
+ public:
+  void put(int from, Bytes message) {
+    {
+      const std::scoped_lock lock(mutex_);
+      queues_[from].push_back(std::move(message));
+      ++changes_;
+    }
+    changed_.notify_one();
+  }
 
+  Bytes take(int from) {
+    std::unique_lock lock(mutex_);
+    std::deque<Bytes>& queue = queues_[from];
+    if (queue.empty()) {
+      const uint32_t seen = changes_;
+      lock.unlock();
+      for (const Stopwatch spun; changes_ == seen && spun.seconds() < kSpinSeconds;) std::this_thread::yield();
+      lock.lock();
+    }
+    changed_.wait(lock, [&] { return !queue.empty() || !cause_.empty(); });
+    if (!cause_.empty()) throw RankFailure(cause_);
+    Bytes message = std::move(queue.front());
+    queue.pop_front();
+    return message;
+  }
+
+  void break_with(const std::string& cause) {
+    const std::scoped_lock lock(mutex_);
+    if (cause_.empty()) cause_ = cause;
+    changed_.notify_one();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::atomic<uint32_t> changes_ = 0;
+  std::map<int, std::deque<Bytes>> queues_;  // by sender
+  std::string cause_;
+};
+
+struct Meeting {
+  explicit Meeting(int size) : barrier(size), mailboxes(size), values(size), parts(size) {}
+
+  void break_with(const std::string& cause) {
+    const std::scoped_lock lock(mutex);
+    barrier.break_with(cause);
+    for (Mailbox& mailbox : mailboxes) mailbox.break_with(cause);
+    for (const auto& [first, group] : groups) group->break_with(cause);
+  }
+
+  std::mutex mutex;
+  std::map<int, std::shared_ptr<Meeting>> groups;  // by their first ranks
   Barrier barrier;
+  std::vector<Mailbox> mailboxes;
   std::vector<std::span<float>> values;
   std::vector<std::span<const std::byte>> parts;
 };
@@ -88,9 +144,21 @@ class ThreadCommunicator final : public Communicator {
   std::vector<Bytes> all_gather(std::span<const std::byte> part) override { return exchange(part, true); }
   std::vector<Bytes> gather(std::span<const std::byte> part) override { return exchange(part, rank_ == 0); }
 
-  void abandon(std::string_view cause) override {
-    meeting_->barrier.break_with(fmt::format("rank {}: {}", rank_, cause));
+  void send(int to, Bytes message) override { meeting_->mailboxes[to].put(rank_, std::move(message)); }
+  Bytes receive(int from) override { return meeting_->mailboxes[rank_].take(from); }
+  void flush() override {}
+
+  std::unique_ptr<Communicator> split(int group_size) override {
+    std::unique_lock lock(meeting_->mutex);
+    std::shared_ptr<Meeting>& group = meeting_->groups[rank_ - rank_ % group_size];
+    if (!group) group = std::make_shared<Meeting>(group_size);
+    auto own = std::make_unique<ThreadCommunicator>(group, rank_ % group_size);
+    lock.unlock();
+    meeting_->barrier.wait();  // which throws if a rank failed before the group was there to be told
+    return own;
   }
+
+  void abandon(std::string_view cause) override { meeting_->break_with(std::string(cause)); }
 
  private:
   std::vector<Bytes> exchange(std::span<const std::byte> part, bool receives) {

@@ -10,6 +10,7 @@
 #include "models/drafters/drafters.h"
 #include "models/families.h"
 #include "plan/pruned_experts.h"
+#include "plan/stages.h"
 #include "plan/tensor_names.h"
 
 namespace nibble {
@@ -49,6 +50,8 @@ uint64_t fingerprint_of(const Config& model, const LoadPlan& plan) {
   for (const std::optional<CodeKind> codes : {options.quantize, options.quantize_rest}) {
     digest = mix_bits(digest + static_cast<uint64_t>(codes.value_or(CodeKind::bf16)));
   }
+  digest = mix_bits(digest + options.stages);
+  for (const int layers : options.stage_layers) digest = mix_bits(digest + layers);
   for (const Tensor& tensor : plan.store->tensors()) {
     digest += mix_bits(std::hash<std::string>()(tensor.name) + tensor.bytes.size());
   }
@@ -91,7 +94,7 @@ void bind_and_split(const std::filesystem::path& folder, const Config& model, bo
   } else if (format && readable) {
     fit_pruned_experts(*plan.spec, *plan.store, findings.notes);
     plan.binding = bind_weights(*plan.spec, *plan.store, *format, options.fp8_cache, findings);
-    if (options.ranks > 1) plan.fingerprint = fingerprint_of(model, plan);
+    if (options.ranks > 1 || options.stages > 1) plan.fingerprint = fingerprint_of(model, plan);
   }
   findings.attempt([&] { plan.shards = split_model(*plan.spec, options.ranks, options.expert_parallel); });
 }
@@ -213,6 +216,7 @@ LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& optio
   const bool readable = open_store(folder, plan);
   if (has_config) bind_and_split(folder, model, readable, plan);
   if (plan.spec && options.speculation) settle_speculation(folder, model, plan);
+  if (plan.spec) findings.attempt([&] { check_stages(plan); });
   note_set_aside(plan);
   return plan;
 }

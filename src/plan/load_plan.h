@@ -31,6 +31,8 @@ struct PlanOptions {
   bool keeps_layer_outputs = false;
   Speculation speculation;
   std::function<ModelHeaders()> find_drafter;  // if one was named
+  int stages = 1;                              // of a pipeline, each of which has all those ranks
+  std::vector<int> stage_layers;               // if the user has dealt them out
 };
 
 // What will be loaded from where, worked out from configs and headers alone. `check` prints it and `serve` carries

@@ -133,9 +133,30 @@ class DrafterLowering {
   int state_width_ = spec_.taps.empty() ? target_.stack().hidden : stack_.hidden;
 };
 
+// All that the layers before a cut leave for those after it, and for a drafter.
+std::vector<Handoff> handoffs_at(const LoadPlan& plan, StackLowering& model, int cut) {
+  const StackSpec& stack = model.stack();
+  const auto layers = static_cast<int>(stack.layers.size());
+  std::vector<Handoff> handoffs = {{model.residual(), stack.hidden}};
+  const auto add = [&](BufferRole role, int width) {
+    if (width != 0) handoffs.push_back({model.buffer(role, width), width});
+  };
+  if (stack.layer_inputs && cut < layers) add(BufferRole::layer_inputs, stack.layer_inputs->width * layers);
+  int taps = plan.options.keeps_layer_outputs ? cut : 0;
+  for (int index = 0; plan.drafter && index < std::ssize(plan.drafter->spec->drafter->taps); ++index) {
+    if (plan.drafter->spec->drafter->taps[index] < cut) taps = index + 1;
+  }
+  add(BufferRole::taps, taps * stack.hidden);
+  return handoffs;
+}
+
 }  // namespace
 
 Program lower(const LoadPlan& plan, const LoweringOptions& options) {
+  return lower_stage(plan, options, whole_model(plan)).program;
+}
+
+StageProgram lower_stage(const LoadPlan& plan, const LoweringOptions& options, const Stage& stage) {
   ProgramInMaking making{.fp8_cache = plan.options.fp8_cache};
   size_t matrices = 0;
   for (const MatrixShard& part : plan.shards[options.rank]) matrices += part.copies.count;
@@ -145,26 +166,35 @@ Program lower(const LoadPlan& plan, const LoweringOptions& options) {
   if (plan.drafter) drafter.emplace(plan, options, making, model);
 
   const StackSpec& stack = model.stack();
-  model.embed_tokens();
-  for (int layer = 0; layer <= std::ssize(stack.layers); ++layer) {
+  const auto first = static_cast<int>(stage.layers.first);
+  const auto end = static_cast<int>(stage.layers.end());
+  const std::vector<Handoff> taken = stage.first ? std::vector<Handoff>() : handoffs_at(plan, model, first);
+  if (plan.options.keeps_layer_outputs) {
+    making.program.layer_outputs = model.buffer(BufferRole::taps, std::ssize(stack.layers) * stack.hidden);
+  }
+  if (stage.first) model.embed_tokens();
+  for (int layer = first; layer < end; ++layer) {
     if (drafter) drafter->tap(layer);
-    if (layer == std::ssize(stack.layers)) break;
     model.run_layer(layer);
     if (!plan.options.keeps_layer_outputs) continue;
-    making.program.layer_outputs = model.buffer(BufferRole::taps, std::ssize(stack.layers) * stack.hidden);
     model.add(AddOp{.input = model.residual(),
                     .width = stack.hidden,
                     .output = making.program.layer_outputs,
                     .accumulate = false,
                     .first_output = layer * stack.hidden});
   }
+  if (!stage.last) {
+    const std::vector<Handoff> given = handoffs_at(plan, model, end);
+    return {std::move(making.program), taken, given};
+  }
+  if (drafter) drafter->tap(end);
   if (stack.pooler) {
     model.pool(*stack.pooler);
   } else {
     model.add(model.logits());
   }
   if (drafter) drafter->finish();
-  return std::move(making.program);
+  return {std::move(making.program), taken};
 }
 
 Program lower_layer(const LoadPlan& plan, const LoweringOptions& options, int layer) {

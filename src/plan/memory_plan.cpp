@@ -1,9 +1,10 @@
 #include "plan/memory_plan.h"
 
 #include <algorithm>
+#include <array>
+#include <ranges>
 
 #include "base/numbers.h"
-#include "plan/lowering.h"
 
 namespace nibble {
 namespace {
@@ -11,6 +12,7 @@ namespace {
 constexpr int64_t kGiB = int64_t{1} << 30;
 constexpr int64_t kUsualCpuCacheBytes = 4 * kGiB;
 constexpr int64_t kLargeGpuBytes = 60 * kGiB;
+constexpr int64_t kMaxPages = int64_t{1} << 24;
 constexpr int kRowsBesideWholePrompt = 128;  // so that a query need not wait for a queue of the longest passages
 constexpr int kMaxDraftRows = 256;  // in a step. Larger batches gain little from drafts, and each takes a row of logits
 constexpr int kMinOutputRows = 64;  // a scored prompt advances by this many tokens a step, at least
@@ -32,23 +34,36 @@ int64_t largest_that(int64_t most, const Predicate& acceptable) {
 
 class MemoryPlanner {
  public:
-  MemoryPlanner(const LoadPlan& plan, const DeviceCosts& costs, const MemoryBudget& budget,
-                const MemoryOptions& options)
+  MemoryPlanner(const LoadPlan& plan, std::span<const StageDevice> stages, const MemoryOptions& options)
       : plan_(plan),
         spec_(*plan.spec),
-        costs_(costs),
         options_(options),
-        result_{.budget = budget, .whole_prompts = spec_.decoder.needs_whole_prompts()} {
-    for (int rank = 0; rank < plan.options.ranks; ++rank) ranks_.push_back(measure_rank(rank));
-    result_.layout.lookback = plan.options.speculation.starts_at_state() ? 1 : 0;
-    result_.layout.lookahead = plan.options.speculation.shifts_tokens() ? 1 : 0;
+        result_{.budget = stages.back().budget, .whole_prompts = spec_.decoder.needs_whole_prompts()} {
+    // One scheduler deals out the pages of all the stages, so the whole model decides what they are for.
+    const DeviceCosts& costs = *stages.back().costs;
+    Program whole = lower(plan, {.costs = &costs});
+    CacheLayout& layout = result_.layout = lay_out_caches(whole.caches, costs);
+    layout.state_pages = layout.place(whole.caches, costs, 1, whole.state).pages_for(whole.state);
+    layout.lookback = plan.options.speculation.starts_at_state() ? 1 : 0;
+    layout.lookahead = plan.options.speculation.shifts_tokens() ? 1 : 0;
+    for (const StageDevice& device : stages) {
+      StagePlan& stage = result_.stages.emplace_back(StagePlan{device.stage, device.budget, layout});
+      for (int rank = 0; rank < plan.options.ranks; ++rank) {
+        if (stages.size() == 1 && rank == 0) {
+          ranks_.push_back(measure_rank(whole, device, layout));
+          continue;
+        }
+        Program program = lower_stage(plan, {.rank = rank, .costs = device.costs}, device.stage).program;
+        if (rank == 0) stage.layout = lay_out_stage(layout, whole.caches, program.caches, costs);
+        ranks_.push_back(measure_rank(program, device, stage.layout));
+      }
+    }
   }
 
   MemoryPlan finish(Findings& findings) {
     const bool extends = options_.allow_long_context && !spec_.decoder.learned_positions;
     const int64_t allowed = extends ? std::max(spec_.max_context, options_.context) : spec_.max_context;
-    result_.longest_context =
-        largest_that(allowed, [&](int64_t context) { return fits(context, 0, options_.cache_bytes); });
+    result_.longest_context = largest_that(allowed, [&](int64_t context) { return fits(context, 0, 0); });
     int64_t context = options_.context;
     if (context == 0) context = std::min(spec_.default_context, std::max<int64_t>(result_.longest_context, 1));
     if (context > allowed) {
@@ -61,6 +76,7 @@ class MemoryPlanner {
     }
     fill(context);
     report_shortage(context, findings);
+    if (options_.host_cache_bytes != 0) add_host_cache(findings);
     return result_;
   }
 
@@ -70,15 +86,14 @@ class MemoryPlanner {
     WorkShape work;
     std::vector<BufferShape> buffers;
     int64_t page_bytes = 0;
+    StageDevice device;
   };
 
-  Rank measure_rank(int index) {
-    Program program = lower(plan_, {.rank = index, .costs = &costs_});
-    if (index == 0) result_.layout = lay_out_caches(program.caches, costs_);
-    const PoolShape page = result_.layout.place(program.caches, costs_, 1, program.state);
-    result_.layout.state_pages = std::max(result_.layout.state_pages, page.pages_for(program.state));
-    Rank rank{.work = work_shape(program), .buffers = program.buffers, .page_bytes = page.bytes()};
-    for (const ProgramMatrix& matrix : program.matrices) rank.weights += costs_.matrix_bytes(matrix.encoding);
+  static Rank measure_rank(Program& program, const StageDevice& device, const CacheLayout& layout) {
+    const DeviceCosts& costs = *device.costs;
+    const PoolShape page = layout.place(program.caches, costs, 1, program.state);
+    Rank rank{.work = work_shape(program), .buffers = program.buffers, .page_bytes = page.bytes(), .device = device};
+    for (const ProgramMatrix& matrix : program.matrices) rank.weights += costs.matrix_bytes(matrix.encoding);
     for (const ProgramVector& vector : program.vectors) {
       for (const Range part : vector.parts) rank.weights += part.count * 4;
     }
@@ -96,8 +111,9 @@ class MemoryPlanner {
   }
 
   StepLimits limits_for(int64_t context) const {
-    const MemoryBudget& budget = result_.budget;
-    const int usual_tokens = !budget.gpu ? 512 : budget.bytes >= kLargeGpuBytes ? 8192 : 2048;
+    const MemoryBudget& budget = result_.stages.front().budget;
+    // Stages work on different chunks of a prompt at once, so those are better short.
+    const int usual_tokens = !budget.gpu ? 512 : budget.bytes >= kLargeGpuBytes && !result_.pipelined() ? 8192 : 2048;
     const int sequences = options_.sequences != 0 ? options_.sequences : budget.gpu ? 256 : 128;
     const int wanted = options_.step_tokens != 0 ? options_.step_tokens : std::max(usual_tokens, sequences);
     const int64_t least = result_.whole_prompts ? context + kRowsBesideWholePrompt : 1;
@@ -128,49 +144,83 @@ class MemoryPlanner {
   }
 
   RankMemory memory_at(const Rank& rank, const StepLimits& limits, int64_t wanted) const {
-    RankMemory memory{rank.weights, result_.budget.runtime_bytes + costs_.scratch_bytes(rank.work, limits),
+    const DeviceCosts& costs = *rank.device.costs;
+    RankMemory memory{rank.weights, rank.device.budget.runtime_bytes + costs.scratch_bytes(rank.work, limits),
                       rank.page_bytes * pool_pages(limits, wanted)};
-    for (const BufferShape& shape : rank.buffers) memory.workspace += costs_.buffer_bytes(shape, limits.tokens);
+    for (const BufferShape& shape : rank.buffers) memory.workspace += costs.buffer_bytes(shape, limits.tokens);
     return memory;
   }
 
-  bool fits(int64_t context, int64_t wanted, int64_t cache_limit) const {
+  bool fits(int64_t context, int64_t wanted, int64_t cpu_cache_limit) const {
     const StepLimits limits = limits_for(context);
     return std::ranges::all_of(ranks_, [&](const Rank& rank) {
       const RankMemory memory = memory_at(rank, limits, wanted);
-      return memory.total() <= result_.budget.bytes && (cache_limit == 0 || memory.cache <= cache_limit);
+      const MemoryBudget& budget = rank.device.budget;
+      const int64_t cache_limit = options_.cache_bytes != 0 || budget.gpu ? options_.cache_bytes : cpu_cache_limit;
+      return memory.total() <= budget.bytes && (cache_limit == 0 || memory.cache <= cache_limit);
     });
   }
 
   void fill(int64_t context) {
-    constexpr int64_t kMaxPages = int64_t{1} << 24;
-    int64_t cache_limit = options_.cache_bytes;
-    if (cache_limit == 0 && !result_.budget.gpu) {
-      cache_limit =
-          options_.cpu_cache_bytes != 0 ? options_.cpu_cache_bytes : kUsualCpuCacheBytes / plan_.options.ranks;
-    }
+    const int64_t cpu_ranks = result_.offloads() ? plan_.options.ranks : std::ssize(ranks_);
+    const int64_t cache_limit =
+        options_.cpu_cache_bytes != 0 ? options_.cpu_cache_bytes : kUsualCpuCacheBytes / cpu_ranks;
     const int64_t wanted = largest_that(kMaxPages, [&](int64_t pages) { return fits(context, pages, cache_limit); });
     result_.limits = limits_for(context);
     result_.pages = static_cast<int>(pool_pages(result_.limits, wanted));
     for (const Rank& rank : ranks_) result_.ranks.push_back(memory_at(rank, result_.limits, wanted));
   }
 
+  // Every rank keeps its own part of each page.
+  void add_host_cache(Findings& findings) {
+    if (spec_.decoder.needs_whole_prompts()) {
+      return findings.notes.add("--kv-offloading-size has no effect: this model reuses no prefix");
+    }
+    int64_t page_bytes = 0;
+    for (const Rank& rank : ranks_) page_bytes += rank.page_bytes;
+    result_.host_pages = static_cast<int>(std::min(options_.host_cache_bytes / page_bytes, kMaxPages));
+    int64_t room = 0;
+    for (size_t index = 0; index < ranks_.size(); ++index) {
+      const MemoryBudget& budget = ranks_[index].device.budget;
+      result_.ranks[index].host_cache = result_.host_pages * ranks_[index].page_bytes;
+      room += budget.host_bytes - (budget.gpu ? 0 : result_.ranks[index].total());
+    }
+    if (!findings.ok()) return;
+    if (result_.host_pages * page_bytes > room) {
+      findings.problems.add(fmt::format("--kv-offloading-size asks for {}, but the host has {} to spare. Lower it",
+                                        format_bytes(options_.host_cache_bytes),
+                                        format_bytes(std::max<int64_t>(room, 0))));
+    } else if (result_.host_pages <= result_.pages) {
+      findings.notes.add(
+          fmt::format("--kv-offloading-size is {}, and will seldom help unless it exceeds the KV cache's own {}",
+                      format_bytes(options_.host_cache_bytes), format_bytes(result_.pages * page_bytes)));
+    }
+  }
+
   void report_shortage(int64_t context, Findings& findings) const {
-    const RankMemory fullest = std::ranges::max(result_.ranks, {}, &RankMemory::total);
+    const auto excess = [&](size_t rank) { return result_.ranks[rank].total() - ranks_[rank].device.budget.bytes; };
+    const size_t worst = std::ranges::max(std::views::iota(size_t{0}, ranks_.size()), {}, excess);
+    const RankMemory& fullest = result_.ranks[worst];
+    const MemoryBudget& budget = ranks_[worst].device.budget;
+    std::string who = plan_.options.ranks == 1 ? "it" : "a rank";
+    if (result_.pipelined()) {
+      who = fmt::format("{}stage {}{}", plan_.options.ranks == 1 ? "" : "a rank of ", worst / plan_.options.ranks,
+                        result_.offloads() && !budget.gpu ? ", on the CPU," : "");
+    }
     const std::string needs = fmt::format(
-        "{} needs {} for weights, {} of workspace and {} of KV cache{}, and has {}{}",
-        ranks_.size() == 1 ? "it" : "a rank", format_bytes(fullest.weights), format_bytes(fullest.workspace),
-        format_bytes(fullest.cache), result_.layout.state_pages == 0 ? "" : " and recurrent state",
-        format_bytes(result_.budget.bytes),
+        "{} needs {} for weights, {} of workspace and {} of KV cache{}, and has {}{}", who,
+        format_bytes(fullest.weights), format_bytes(fullest.workspace), format_bytes(fullest.cache),
+        result_.layout.state_pages == 0 ? "" : " and recurrent state", format_bytes(budget.bytes),
         options_.cache_bytes != 0 ? fmt::format(", of which the cache may take {}", format_bytes(options_.cache_bytes))
                                   : "");
-    if (result_.longest_context == 0 && options_.cache_bytes != 0 && fullest.total() <= result_.budget.bytes) {
+    if (result_.longest_context == 0 && options_.cache_bytes != 0 && fullest.total() <= budget.bytes) {
       findings.problems.add(fmt::format("the KV cache holds no token: {}. Raise --kv-cache-memory-bytes", needs));
     } else if (result_.longest_context == 0) {
       findings.problems.add(fmt::format(
           "the model does not fit in memory: {}. {}", needs,
-          result_.budget.gpu ? "Split it over more GPUs with --tensor-parallel-size, or raise --gpu-memory-utilization"
-                             : "Free some memory, or choose a smaller model"));
+          budget.gpu ? "Split it over more GPUs with --tensor-parallel-size or --pipeline-parallel-size, or raise "
+                       "--gpu-memory-utilization"
+                     : "Free some memory, or choose a smaller model"));
     } else if (context > result_.longest_context) {
       findings.problems.add(fmt::format(
           "a context of {} tokens does not fit in memory: {}. --max-model-len {} would fit{}", context, needs,
@@ -183,7 +233,6 @@ class MemoryPlanner {
 
   const LoadPlan& plan_;
   const ModelSpec& spec_;
-  const DeviceCosts& costs_;
   MemoryOptions options_;
   MemoryPlan result_;
   std::vector<Rank> ranks_;
@@ -193,11 +242,15 @@ class MemoryPlanner {
 
 MemoryPlan plan_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryBudget& budget,
                        const MemoryOptions& options, Findings& findings) {
-  return MemoryPlanner(plan, costs, budget, options).finish(findings);
+  return plan_memory(plan, std::array{StageDevice{&costs, budget, whole_model(plan)}}, options, findings);
+}
+
+MemoryPlan plan_memory(const LoadPlan& plan, std::span<const StageDevice> stages, const MemoryOptions& options,
+                       Findings& findings) {
+  return MemoryPlanner(plan, stages, options).finish(findings);
 }
 
 int64_t least_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryPlan& alone, MemoryOptions options) {
-  constexpr int kModestContext = 16384;
   options.context = options.context == 0 ? std::min(alone.limits.context, kModestContext) : alone.limits.context;
   if (options.cache_bytes == 0) options.cache_bytes = 1;  // a pool always holds one sequence
   Findings ignored;

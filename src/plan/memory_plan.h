@@ -1,9 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
-#include "plan/load_plan.h"
+#include "plan/lowering.h"
 #include "plan/program/cache_layout.h"
 
 namespace nibble {
@@ -15,7 +16,8 @@ struct MemoryOptions {
   int sequences = 0;
   int step_tokens = 0;
   int64_t cache_bytes = 0;
-  int64_t cpu_cache_bytes = 0;  // in place of the usual size of a CPU's cache
+  int64_t cpu_cache_bytes = 0;   // in place of the usual size of a CPU's cache
+  int64_t host_cache_bytes = 0;  // of the prefix cache in host memory, for all the ranks together
 };
 
 // What each rank may take of its device.
@@ -23,24 +25,45 @@ struct MemoryBudget {
   int64_t bytes = 0;
   int64_t runtime_bytes = 0;  // the part of it that the driver takes
   bool gpu = false;           // a GPU's cache fills its budget, while a CPU's leaves room for others
+  int64_t host_bytes = 0;     // its share of its machine's memory
+};
+
+// A pipeline stage, and where each of its ranks runs.
+struct StageDevice {
+  const DeviceCosts* costs = nullptr;
+  MemoryBudget budget;
+  Stage stage;
+};
+
+struct StagePlan {
+  Stage stage;
+  MemoryBudget budget;
+  CacheLayout layout;
 };
 
 struct RankMemory {
   int64_t weights = 0;
   int64_t workspace = 0;
   int64_t cache = 0;
+  int64_t host_cache = 0;  // which is not on the device
 
   int64_t total() const { return weights + workspace + cache; }
 };
 
 struct MemoryPlan {
-  MemoryBudget budget;
+  MemoryBudget budget;  // of the last stage
   StepLimits limits;
   int64_t longest_context = 0;  // that would fit; 0 if none would
   bool whole_prompts = false;   // each lies in one step, and none shares a page
   CacheLayout layout;
-  int pages = 0;  // the same on every rank
-  std::vector<RankMemory> ranks;
+  int pages = 0;                  // the same on every rank
+  std::vector<RankMemory> ranks;  // stage by stage
+  std::vector<StagePlan> stages;  // there is one without a pipeline
+  int host_pages = 0;
+
+  bool pipelined() const { return stages.size() > 1; }
+  // Whether a GPU leaves some layers to the CPU.
+  bool offloads() const { return pipelined() && budget.gpu && !stages.front().budget.gpu; }
 
   // How many sequences that fill the context can run at once.
   int64_t max_concurrency() const;
@@ -49,6 +72,12 @@ struct MemoryPlan {
 // For a plan without problems. What does not fit is a problem that says what would.
 MemoryPlan plan_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryBudget& budget,
                        const MemoryOptions& options, Findings& findings);
+
+MemoryPlan plan_memory(const LoadPlan& plan, std::span<const StageDevice> stages, const MemoryOptions& options,
+                       Findings& findings);
+
+// A context that is enough for most uses, where memory is short.
+inline constexpr int kModestContext = 16384;
 
 // What the fullest rank needs to be of use: a cache for one sequence, of a modest length unless the user chose one.
 int64_t least_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryPlan& alone, MemoryOptions options);

@@ -21,6 +21,7 @@ struct JobRunner::Choice {
   bool live = true;
   bool begun = false;
   SequenceRecord record;
+  size_t replica = 0;
 };
 
 struct JobRunner::Active {
@@ -57,7 +58,7 @@ struct JobRunner::Active {
   }
 
   const ServedModel& model;
-  Metrics& metrics;
+  std::deque<Metrics>& metrics;
   Job job;
   Clock::time_point arrival;
   std::shared_ptr<Exchange> exchange;
@@ -95,6 +96,9 @@ void JobRunner::start(ModelList::Entry& model, Job job, Clock::time_point arriva
     all.reserve(prepared.requests.size());
     for (Request& request : prepared.requests) all.push_back(add_prompt(key, *active, std::move(request)));
     active->ids = active->model.generator.submit_all(std::move(all));
+    for (size_t index = 0; Choice & choice : active->choices) {
+      choice.replica = active->model.generator.replica_of(active->ids[index++ / active->choices_per_prompt]);
+    }
     active->exchange->on_abort([this, key] { drop(key, nullptr); });
   } catch (const std::exception&) {
     drop(key, nullptr);
@@ -162,7 +166,7 @@ void JobRunner::advance(uint64_t key, size_t index, Progress progress) {
     }
     release(active, choice);
     choice.record.cut_short = reason == FinishReason::length && active.model.task.kind == ModelTask::generate;
-    active.metrics.sequence_finished(choice.record);
+    active.metrics[choice.replica].sequence_finished(choice.record);
     if (active.live == 0) complete(key);
   } catch (const std::exception& error) {
     const HttpError failure = to_http_error(error);
@@ -180,13 +184,13 @@ void JobRunner::record(const Active& active, Choice& choice, const Progress& pro
     record.queued_for = progress.queue_seconds;
     record.started_at = seconds_between(active.arrival, active.submitted) + progress.queue_seconds;
     record.first_token_at = now;
-    active.metrics.first_output(record.prompt_tokens, now);
+    active.metrics[choice.replica].first_output(record.prompt_tokens, now);
     if (progress.choice == 0) outcome.cached_tokens += progress.cached_tokens;
     outcome.queue_seconds = outcome.queue_seconds.value_or(progress.queue_seconds);
     outcome.first_token_seconds = outcome.first_token_seconds.value_or(now);
   }
   if (progress.token) {
-    active.metrics.token(record.output_tokens++ == 0 ? -1 : now - record.last_token_at);
+    active.metrics[choice.replica].token(record.output_tokens++ == 0 ? -1 : now - record.last_token_at);
     ++outcome.completion_tokens;
   }
   record.last_token_at = now;
@@ -203,7 +207,7 @@ void JobRunner::complete(uint64_t key) {
   const std::shared_ptr<Active> active = active_.at(key);
   int64_t longest = 0;
   for (const Choice& choice : active->choices) longest = std::max(longest, choice.record.output_tokens);
-  active->metrics.request_finished(longest);
+  active->metrics[active->choices.front().replica].request_finished(longest);
 
   const Usage usage = active->usage();
   const int64_t tokens = usage.prompt_tokens * active->choices_per_prompt + usage.completion_tokens;
@@ -231,7 +235,7 @@ void JobRunner::drop(uint64_t key, const HttpError* error) {
   for (Choice& choice : active.choices) {
     if (!choice.live) continue;
     release(active, choice);
-    active.metrics.sequence_failed(error == nullptr);
+    active.metrics[choice.replica].sequence_failed(error == nullptr);
   }
   if (error == nullptr) return;
   if (!active.job.stream) return active.exchange->fail(*error);

@@ -43,8 +43,9 @@ void raise_to(Counter& counter, int64_t total) { counter.Increment(static_cast<d
 }  // namespace
 
 struct Metrics::State {
-  State(const ServedModel& model, prometheus::Registry& shared, int index)
-      : generator(model.generator),
+  State(const ServedModel& model, const Generator& replica, prometheus::Registry& shared, int index)
+      : generator(replica),
+        among_replicas(&replica != &model.generator),
         labels{{"model_name", to_valid_utf8(model.options.model_names.front())}, {"engine", std::to_string(index)}},
         registry(shared) {}
 
@@ -91,6 +92,7 @@ struct Metrics::State {
   }
 
   const Generator& generator;
+  bool among_replicas;
   Labels labels;
   prometheus::Registry& registry;
 
@@ -102,6 +104,9 @@ struct Metrics::State {
   prometheus::Family<Counter>& finishes = counters("request_success_total", "Sequences ended, by reason.");
   Counter& prefix_queries = counter("prefix_cache_queries_total", "Tokens looked up in the prefix cache.");
   Counter& prefix_hits = counter("prefix_cache_hits_total", "Tokens found in the prefix cache.");
+  Counter& host_queries =
+      counter("external_prefix_cache_queries_total", "Tokens that the device's prefix cache lacked.");
+  Counter& host_hits = counter("external_prefix_cache_hits_total", "Those of them that were found in host memory.");
   Counter& preemptions = counter("num_preemptions_total", "Sequences set aside for lack of cache.");
   Histogram& first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.");
   Histogram& token_gap = histogram("inter_token_latency_seconds", "From one token to the next.");
@@ -138,8 +143,8 @@ void MetricsPage::count_response(std::string_view route, int status) {
 
 std::string MetricsPage::text() const { return prometheus::TextSerializer().Serialize(registry_->Collect()); }
 
-Metrics::Metrics(const ServedModel& model, MetricsPage& page)
-    : state_(std::make_unique<State>(model, *page.registry_, page.models_++)) {
+Metrics::Metrics(const ServedModel& model, const Generator& replica, MetricsPage& page)
+    : state_(std::make_unique<State>(model, replica, *page.registry_, page.engines_++)) {
   for (const char* reason : {"stop", "length", "abort", "error"}) state_->finished(reason);
   const Labels cache = {{"block_size", std::to_string(model.cache_page_tokens)},
                         {"num_gpu_blocks", std::to_string(model.cache_pages)},
@@ -196,6 +201,8 @@ void Metrics::refresh() {
   state_->cache_usage.Set(stats.cache_usage);
   raise_to(state_->prefix_queries, stats.prefix_queried_tokens);
   raise_to(state_->prefix_hits, stats.prefix_hit_tokens);
+  raise_to(state_->host_queries, stats.prefix_queried_tokens - stats.prefix_hit_tokens);
+  raise_to(state_->host_hits, stats.host_hit_tokens);
   raise_to(state_->preemptions, stats.preemptions);
   if (const DraftStats& drafts = stats.drafts; !drafts.verified.empty()) {
     raise_to(state_->counter("spec_decode_num_drafts_total", "Steps of a sequence that had drafts."),
@@ -221,9 +228,10 @@ void Metrics::log_activity(double seconds, bool with_name) {
                                    ? ""
                                    : fmt::format(" (prefill at {} of {} tokens)",
                                                  stats.prefill_length - stats.prefill_left, stats.prefill_length);
+  std::string name = with_name ? printable(state_->labels.at("model_name")) + ": " : "";
+  if (state_->among_replicas) name = fmt::format("replica {}: ", state_->labels.at("engine"));
   log_info("{}prompt {:.1f} tokens/s{}, generation {:.1f} tokens/s, {} running, {} waiting, KV cache {:.1f}% full",
-           with_name ? printable(state_->labels.at("model_name")) + ": " : "", prompt_rate, progress, output_rate,
-           stats.running, stats.waiting, 100 * stats.cache_usage);
+           name, prompt_rate, progress, output_rate, stats.running, stats.waiting, 100 * stats.cache_usage);
 }
 
 }  // namespace nibble

@@ -36,13 +36,13 @@ class MetricsPage {
  private:
   friend class Metrics;
   std::shared_ptr<prometheus::Registry> registry_;
-  int models_ = 0;
+  int engines_ = 0;
 };
 
-// vLLM's metrics for one model, and its periodic line in the log. For the event loop's thread.
+// vLLM's metrics for one replica of a model, and its periodic line in the log. For the event loop's thread.
 class Metrics {
  public:
-  Metrics(const ServedModel& model, MetricsPage& page);
+  Metrics(const ServedModel& model, const Generator& replica, MetricsPage& page);
   ~Metrics();
 
   void first_output(int64_t prompt_tokens, double seconds);

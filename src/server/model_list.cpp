@@ -55,8 +55,15 @@ bool ModelList::healthy() const {
   return std::ranges::all_of(entries_, [](const Entry& entry) { return entry.api.model.generator.healthy(); });
 }
 
+std::optional<EngineFailure> ModelList::failure() const {
+  for (const Entry& entry : entries_) {
+    if (std::optional<EngineFailure> failure = entry.api.model.generator.failure()) return failure;
+  }
+  return std::nullopt;
+}
+
 std::string ModelList::scrape() {
-  for (Entry& entry : entries_) entry.metrics.refresh();
+  for (Entry& entry : entries_) std::ranges::for_each(entry.metrics, &Metrics::refresh);
   return page_.text();
 }
 

@@ -15,11 +15,12 @@ namespace nibble {
 class ModelList {
  public:
   struct Entry {
-    Entry(const ServedModel& model, ResponseStore& stored, MetricsPage& page)
-        : api{model, stored}, metrics(model, page) {}
+    Entry(const ServedModel& model, ResponseStore& stored, MetricsPage& page) : api{model, stored} {
+      for (const Generator* replica : model.generator.replicas()) metrics.emplace_back(model, *replica, page);
+    }
 
     ApiContext api;
-    Metrics metrics;
+    std::deque<Metrics> metrics;  // for each replica
   };
 
   explicit ModelList(std::span<const ServedModel> models);
@@ -32,6 +33,8 @@ class ModelList {
   Entry& choose(const Fields& fields, std::optional<ModelTask> task);
 
   bool healthy() const;
+  // Of an engine, if one has said why it failed.
+  std::optional<EngineFailure> failure() const;
   std::string scrape();
 
  private:

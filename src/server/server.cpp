@@ -94,7 +94,7 @@ class Router final : public HttpHandler {
     const Clock::time_point now = Clock::now();
     if (const double seconds = seconds_between(stats_logged_, now); options_.log_stats && seconds >= kLogStatsSeconds) {
       for (ModelList::Entry& model : models_.entries()) {
-        model.metrics.log_activity(seconds, models_.entries().size() > 1);
+        for (Metrics& metrics : model.metrics) metrics.log_activity(seconds, models_.entries().size() > 1);
       }
       stats_logged_ = now;
     }
@@ -136,6 +136,7 @@ class Router final : public HttpHandler {
 
   HttpError why_closed() const {
     if (models_.healthy()) return {503, "the server is shutting down"};
+    if (const std::optional<EngineFailure> failure = models_.failure()) return {500, failure->cause};
     return {500, "the engine has failed, and the server is shutting down; its log has the cause"};
   }
 

@@ -54,6 +54,12 @@ def refusal(command, folder, *flags):
     return result.stdout + result.stderr
 
 
+@pytest.mark.parametrize("split", ["-pp", "-dp"])
+@pytest.mark.parametrize("name", ["bert-mean", "xlm-roberta-reranker", "qwen3-last-int4"])
+def test_stages_and_replicas(name, split):
+    assert_right(POOLING / name, split, "3")
+
+
 @pytest.fixture(scope="module")
 def embedder():
     with Server(POOLING / "bert-mean") as server:

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -11,12 +12,13 @@ import threading
 from pathlib import Path
 from unittest import mock
 
+import openai
 import pytest
 from checkpoints import assert_answers, logprobs, nibble, scores
 from serving import CHECKPOINTS, NIBBLE, Server, eventually
 
 LAGUNA = CHECKPOINTS / "seed-laguna-int4-int8-experts"
-MPIRUN = ["mpirun", "-n", "2", "--oversubscribe", "--allow-run-as-root", "--bind-to", "none"]
+MPIRUN = ["mpirun", "--oversubscribe", "--allow-run-as-root", "--bind-to", "none"]
 
 pytestmark = pytest.mark.skipif(
     not shutil.which("mpirun") or "MPI:  none" in nibble("--version").stdout, reason="needs Open MPI"
@@ -38,6 +40,15 @@ def has_nccl():
         return False
 
 
+def launch(tmp_path, processes, flags, variables=""):
+    rank = ["sh", "-c", f'{OPEN_MPI_FAULTS} {variables} exec "$0" "$@"', NIBBLE]
+    launcher = tmp_path / "launch"
+    launcher.write_text(f'#!/bin/sh\nexec {shlex.join([*MPIRUN, "-n", str(processes), *rank])} "$@"\n')
+    launcher.chmod(0o755)
+    with mock.patch("serving.NIBBLE", str(launcher)):
+        return Server(LAGUNA, *flags)
+
+
 @pytest.fixture(
     params=[
         pytest.param(("", []), id="cpu"),
@@ -50,12 +61,7 @@ def job(request, tmp_path):
     through_nccl = variables == AS_TWO_MACHINES
     if through_nccl and not has_nccl():
         pytest.skip("needs NCCL")
-    rank = ["sh", "-c", f'{OPEN_MPI_FAULTS} {variables} exec "$0" "$@"', NIBBLE]
-    launcher = tmp_path / "launch"
-    launcher.write_text(f'#!/bin/sh\nexec {shlex.join([*MPIRUN, *rank])} "$@"\n')
-    launcher.chmod(0o755)
-    with mock.patch("serving.NIBBLE", str(launcher)):
-        server = Server(LAGUNA, "-tp", "2", *flags)
+    server = launch(tmp_path, 2, ["-tp", "2", *flags], variables)
     yield server
     server.process.terminate()
     server.process.wait(30)
@@ -65,8 +71,8 @@ def job(request, tmp_path):
 def ranks_of(job):
     """Each rank's process id, in rank order."""
     children = Path(f"/proc/{job.process.pid}/task/{job.process.pid}/children").read_text().split()
-    assert len(children) == 2
-    return sorted(map(int, children), key=lambda pid: b"WORLD_RANK=1" in Path(f"/proc/{pid}/environ").read_bytes())
+    environments = {int(pid): Path(f"/proc/{pid}/environ").read_bytes() for pid in children}
+    return sorted(environments, key=lambda pid: int(re.search(rb"WORLD_RANK=(\d+)", environments[pid])[1]))
 
 
 def is_gone(pid):
@@ -106,6 +112,36 @@ def test_the_death_of_a_rank_ends_the_job_and_its_requests(job, victim):
     eventually(lambda: all(map(is_gone, ranks)), seconds=5)
 
 
+def test_two_stages_of_two_ranks_match_one_rank_and_stop_cleanly(tmp_path):
+    job = launch(tmp_path, 4, ["-pp", "2", "-tp", "2", "--threads", "1", "--max-num-batched-tokens", "16"])
+    try:
+        assert_answers(job, LAGUNA)
+        os.kill(ranks_of(job)[0], signal.SIGTERM)
+        assert job.process.wait(30) == 0, job.log()
+    finally:
+        job.process.terminate()
+
+
+@pytest.mark.parametrize(
+    ("stage", "fate", "error"),
+    [(0, signal.SIGKILL, "has stopped"), (1, signal.SIGKILL, "has stopped"), (1, signal.SIGSTOP, "is stuck")],
+)
+def test_a_stage_that_dies_or_hangs_is_named_to_its_clients(tmp_path, stage, fate, error):
+    timeout = "2" if fate == signal.SIGSTOP else "0"
+    job = launch(tmp_path, 3, ["-pp", "3", "--threads", "1", "--step-timeout", timeout])
+    try:
+        ranks = ranks_of(job)
+        stream = job.complete([1], stream=True, max_tokens=2000, n=16, ignore_eos=True)
+        next(stream)
+        os.kill(ranks[2 - stage], fate)
+        with pytest.raises(openai.APIError, match=f"stage {stage} {error}"):
+            list(stream)
+        assert job.process.wait(30) != 0
+        eventually(lambda: all(map(is_gone, ranks)), seconds=5)
+    finally:
+        job.process.terminate()
+
+
 def test_the_number_of_ranks_must_match(monkeypatch):
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "3")
     result = nibble("serve", LAGUNA, "-tp", "2")
@@ -118,7 +154,7 @@ def test_ranks_with_different_checkpoints_refuse_to_start(copy):
     other.config["moe_routed_scaling_factor"] = 1.0
     flags = ["--port", "0", "-tp", "2", "--device", "cpu"]
     commands = [[NIBBLE, "serve", folder, *flags] for folder in (LAGUNA, other.save())]
-    command = [*MPIRUN[:2], "1", *MPIRUN[3:], *commands[0], ":", "-n", "1", *commands[1]]
+    command = [*MPIRUN, "-n", "1", *commands[0], ":", "-n", "1", *commands[1]]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert result.returncode != 0
     assert "ranks 0 and 1 differ" in result.stderr

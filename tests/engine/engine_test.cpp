@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <deque>
 #include <future>
 #include <map>
 #include <numeric>
@@ -10,6 +11,7 @@
 
 #include "base/numbers.h"
 #include "engine/ranks/message.h"
+#include "engine/replicas.h"
 #include "support/errors.h"
 
 namespace nibble::testing {
@@ -36,13 +38,25 @@ int32_t next_token(const std::vector<Mask>& groups, int position, FunctionRef<ui
 class PagedModel final : public ModelRunner {
  public:
   PagedModel(MemoryPlan memory, bool asynchronous)
-      : memory_(std::move(memory)), asynchronous_(asynchronous), pages_(memory_.pages) {}
+      : memory_(std::move(memory)),
+        asynchronous_(asynchronous),
+        pages_(memory_.pages),
+        host_pages_(memory_.host_pages) {}
 
   bool asynchronous() const override { return asynchronous_; }
   StepOutput output() override { return {sampled_}; }
   std::span<const int32_t> drafts() override { return drafts_; }
 
+  void start(const Step& step) override {
+    started_.push_back(serialize(step));
+    most_in_flight = std::max(most_in_flight.load(), started_.size());
+  }
+
   void forward(const Step& sent) override {
+    if (memory_.pipelined() && sent.pass == Pass::model) {
+      ASSERT_TRUE(!started_.empty() && started_.front() == serialize(sent));
+      started_.pop_front();
+    }
     auto step = deserialize<Step>(serialize(sent));
     EXPECT_LE(std::ssize(step.tokens), memory_.limits.tokens);
     EXPECT_LE(std::ssize(step.sequences), memory_.limits.sequences);
@@ -50,7 +64,12 @@ class PagedModel final : public ModelRunner {
     EXPECT_TRUE(asynchronous_ || step.feeds.empty());
     if (std::ranges::count(step.tokens, kFatal) != 0) fail("the device fell off the bus");
     if (std::ranges::count(step.tokens, kStuck) != 0) std::this_thread::sleep_for(std::chrono::minutes(1));
+    // Saves are made as late as a device may make them.
+    finish_saves();
+    saves_ = step.saves;
+    if (step.awaits_saves) finish_saves();
     for (const PageCopy& copy : step.copies) pages_.at(copy.to) = pages_.at(copy.from);
+    for (const PageMove& load : step.loads) pages_.at(load.page) = host_pages_.at(load.host_page);
     for (const TokenFeed& feed : step.feeds) {
       step.tokens.at(feed.row) = feed.drafted != 0 ? drafts_.at(feed.output) : sampled_.at(feed.output).token;
     }
@@ -81,7 +100,13 @@ class PagedModel final : public ModelRunner {
     return static_cast<int32_t>((best + mix_bits(random) % 7) % kFatal);
   }
 
+  std::atomic<size_t> most_in_flight = 0;
+
  private:
+  void finish_saves() {
+    for (const PageMove& save : std::exchange(saves_, {})) host_pages_.at(save.host_page) = pages_.at(save.page);
+  }
+
   void run(const Step& step, const StepSequence& sequence) {
     const auto slot = [&](size_t g, int position) -> uint64_t& {
       const PageTable& table = step.tables.at(sequence.first_table + g);
@@ -126,6 +151,9 @@ class PagedModel final : public ModelRunner {
   MemoryPlan memory_;
   bool asynchronous_;
   std::vector<std::array<uint64_t, kPageTokens>> pages_;
+  std::vector<std::array<uint64_t, kPageTokens>> host_pages_;
+  std::vector<PageMove> saves_;
+  std::deque<Bytes> started_;
   std::vector<int32_t> best_;
   std::vector<int32_t> drafts_;
   std::vector<SampledToken> sampled_;
@@ -154,40 +182,49 @@ struct Outcome {
   std::string error;
 };
 
+struct Splits {
+  int stages = 1;
+  int host_pages = 0;
+  std::string name = "the engine";
+};
+
+// One for each choice. Those of a request with a seed are sampled, and the rest greedy.
+std::future<std::vector<Outcome>> submit_to(Generator& generator, Request request, RequestId* id = nullptr) {
+  struct State {
+    std::vector<Outcome> outcomes;
+    int finished = 0;
+    std::promise<std::vector<Outcome>> promise;
+  };
+  request.sampling.temperature = request.sampling.seed ? 1 : 0;
+  auto state = std::make_shared<State>(State{std::vector<Outcome>(request.choices)});
+  const RequestId given = generator.submit(std::move(request), [state](const Progress& progress) {
+    Outcome& outcome = state->outcomes.at(progress.choice);
+    for (const ScoredToken& scored : progress.prompt) outcome.prompt_ranks.push_back(scored.rank);
+    if (progress.token) outcome.tokens.push_back(progress.token->token);
+    outcome.cached_tokens += progress.cached_tokens;
+    outcome.error = progress.error;
+    if (progress.finish && ++state->finished == std::ssize(state->outcomes)) {
+      state->promise.set_value(state->outcomes);
+    }
+  });
+  if (id != nullptr) *id = given;
+  return state->promise.get_future();
+}
+
 class Rig {
  public:
   // With no spare pages, the cache holds just one sequence of the longest length.
   explicit Rig(const std::vector<Mask>& masks, int spare_pages = 200, bool asynchronous = true,
                bool prefix_caching = true, double step_timeout = 0, int state_pages = 0,
-               const Speculation& speculation = {})
-      : memory_(plan_for(masks, spare_pages, state_pages, speculation.drafts)),
-        model_(memory_, asynchronous),
-        engine_(model_, memory_, {kVocab, prefix_caching, true, 0, step_timeout, speculation}) {}
+               const Speculation& speculation = {}, const Splits& splits = {})
+      : memory_(plan_for(masks, spare_pages, state_pages, speculation.drafts, splits)),
+        model_(memory_, asynchronous && splits.stages == 1),
+        engine_(model_, memory_, {kVocab, prefix_caching, true, 0, step_timeout, speculation, false, splits.name}) {}
 
   Engine& engine() { return engine_; }
+  size_t most_in_flight() const { return model_.most_in_flight; }
 
-  // One for each choice. Those of a request with a seed are sampled, and the rest greedy.
-  std::future<std::vector<Outcome>> submit_all(Request request) {
-    struct State {
-      std::vector<Outcome> outcomes;
-      int finished = 0;
-      std::promise<std::vector<Outcome>> promise;
-    };
-    request.sampling.temperature = request.sampling.seed ? 1 : 0;
-    auto state = std::make_shared<State>(State{std::vector<Outcome>(request.choices)});
-    engine_.submit(std::move(request), [state](const Progress& progress) {
-      Outcome& outcome = state->outcomes.at(progress.choice);
-      for (const ScoredToken& scored : progress.prompt) outcome.prompt_ranks.push_back(scored.rank);
-      if (progress.token) outcome.tokens.push_back(progress.token->token);
-      outcome.cached_tokens += progress.cached_tokens;
-      outcome.error = progress.error;
-      if (progress.finish && ++state->finished == std::ssize(state->outcomes)) {
-        state->promise.set_value(state->outcomes);
-      }
-    });
-    return state->promise.get_future();
-  }
-
+  std::future<std::vector<Outcome>> submit_all(Request request) { return submit_to(engine_, std::move(request)); }
   Outcome run(Request request) { return submit_all(std::move(request)).get().front(); }
 
   // Worked out with no pages and no batches.
@@ -212,11 +249,14 @@ class Rig {
   }
 
  private:
-  static MemoryPlan plan_for(const std::vector<Mask>& masks, int spare_pages, int state_pages, int drafts) {
+  static MemoryPlan plan_for(const std::vector<Mask>& masks, int spare_pages, int state_pages, int drafts,
+                             const Splits& splits) {
     MemoryPlan memory{.limits = {.tokens = 40, .sequences = 6, .output_rows = 8 + 3 * drafts, .context = 300},
                       .layout = {masks}};
     memory.layout.state_pages = state_pages;
     memory.pages = static_cast<int>(memory.layout.pages_held(300, 40)) + state_pages + spare_pages;
+    memory.stages.resize(splits.stages);
+    memory.host_pages = splits.host_pages;
     return memory;
   }
 
@@ -245,17 +285,21 @@ Speculation speculation_for(uint32_t seed) {
           .corpus_tokens = looks_up ? 1000 : 0};
 }
 
-TEST(Engine, AnswersDoNotDependOnBatchingCachingForkingPreemptionOrDrafts) {
+TEST(Engine, AnswersDoNotDependOnBatchingCachingForkingPreemptionDraftsOrStages) {
   const std::vector<std::vector<Mask>> models = {{kCausal},
                                                  {kSliding},
                                                  {kCausal, kSliding, kSliding},
                                                  {kSliding, kChunked, kCausal},
                                                  {kCausal, {MaskKind::sliding, 1}}};
   EngineStats totals;
-  for (uint32_t seed = 0; seed < 480; ++seed) {
+  for (uint32_t seed = 0; seed < 720; ++seed) {
     std::mt19937 random(seed);
+    const bool split = seed >= 480;
+    const Splits splits{split ? 1 + static_cast<int>(random() % 3) : 1,
+                        split ? std::array{0, 3, 40, 500}[random() % 4] : 0};
+    const bool drafts = split ? random() % 3 == 0 : seed >= 240;
     Rig rig(models[seed % 5], std::array{0, 5, 200}[seed % 3], seed / 15 % 2 == 0, seed / 30 % 4 != 3, 0,
-            seed % 240 < 120 ? 0 : 3, seed < 240 ? Speculation{} : speculation_for(seed));
+            seed % 240 < 120 ? 0 : 3, drafts ? speculation_for(seed) : Speculation{}, splits);
     std::vector<std::pair<Request, std::future<std::vector<Outcome>>>> running;
     for (int i = 0; i < 30; ++i) {
       const int length = 1 + static_cast<int>(random() % (i % 10 == 0 ? 299 : 200));
@@ -289,6 +333,7 @@ TEST(Engine, AnswersDoNotDependOnBatchingCachingForkingPreemptionOrDrafts) {
   }
   EXPECT_GT(totals.preemptions, 0);
   EXPECT_GT(totals.prefix_hit_tokens, 0);
+  EXPECT_GT(totals.host_hit_tokens, 0);
   EXPECT_GT(totals.drafts.accepted.at(5), 0);
 }
 
@@ -427,6 +472,82 @@ TEST(EngineDeathTest, AStuckStepMakesItUnhealthyAndThenEndsTheProcess) {
     while (rig.engine().healthy()) std::this_thread::yield();
   };
   EXPECT_EXIT(get_stuck(), ::testing::ExitedWithCode(1), "a step has taken more than 0.05 s.*--step-timeout");
+}
+
+TEST(Engine, EveryStageHasAStepOfALongPromptOrOfSequencesThatDecode) {
+  for (const Request& request : {Request{.prompt = prompt_of(200), .max_tokens = 1},
+                                 Request{.prompt = prompt_of(1), .choices = 6, .max_tokens = 50}}) {
+    Rig rig({kCausal}, 200, false, true, 0, 0, {}, {.stages = 3});
+    EXPECT_EQ(rig.run(request).tokens, rig.expected(request).tokens);
+    EXPECT_EQ(rig.most_in_flight(), 3);
+  }
+}
+
+TEST(Engine, APrefixThatTheDeviceHasLostComesFromHostMemory) {
+  for (const int state_pages : {0, 3}) {
+    for (const int host_pages : {0, 300}) {
+      Rig rig({kCausal, kSliding}, 0, true, true, 0, state_pages, {}, {.host_pages = host_pages});
+      const Request request{.prompt = prompt_of(200)};
+      rig.run(request);
+      rig.run({.prompt = prompt_of(280, 1)});
+      const Outcome again = rig.run(request);
+      EXPECT_EQ(again.tokens, rig.expected(request).tokens);
+      EXPECT_EQ(again.cached_tokens, host_pages == 0 ? 0 : state_pages == 0 ? 192 : 160);
+      EXPECT_EQ(rig.engine().stats().host_hit_tokens, again.cached_tokens);
+    }
+  }
+}
+
+class TwoReplicas : public ::testing::Test {
+ protected:
+  // Gives the replica that took it.
+  size_t run(const Request& request) {
+    RequestId id = 0;
+    last = submit_to(replicas, request, &id).get().front();
+    return replicas.replica_of(id);
+  }
+
+  Rig first{{kCausal}, 200, true, true, 0, 0, {}, {.name = "replica 0"}};
+  Rig second{{kCausal}, 200, true, true, 0, 0, {}, {.name = "replica 1"}};
+  Replicas replicas{{{&first.engine(), 3200}, {&second.engine(), 3200}}};
+  Outcome last;
+};
+
+TEST_F(TwoReplicas, NewPromptsTakeTurnsAndKnownOnesGoBack) {
+  for (const int salt : {0, 1, 2, 3}) EXPECT_EQ(run({.prompt = prompt_of(130, salt)}), salt % 2);
+  for (const int salt : {1, 3, 3, 0, 2}) {
+    EXPECT_EQ(run({.prompt = prompt_of(260, salt)}), salt % 2);
+    EXPECT_GE(last.cached_tokens, 128);
+  }
+  EXPECT_EQ(run({.prompt = prompt_of(260, 2), .cache_salt = "tenant"}), 1);
+}
+
+TEST_F(TwoReplicas, AnOverloadedReplicaLosesItsPrefix) {
+  std::promise<void> released;
+  const auto stalls = [wait = released.get_future().share()](int /*call*/) { wait.wait(); };
+  std::vector<size_t> chosen;
+  std::vector<std::future<std::vector<Outcome>>> outcomes;
+  for (RequestId id = 0; outcomes.size() < 7; chosen.push_back(replicas.replica_of(id))) {
+    outcomes.push_back(
+        submit_to(replicas, {.prompt = prompt_of(200), .filters = {std::make_shared<ScriptedFilter>(stalls)}}, &id));
+  }
+  released.set_value();
+  EXPECT_EQ(chosen, (std::vector<size_t>{0, 0, 0, 0, 0, 1, 1}));
+  for (auto& outcome : outcomes) EXPECT_EQ(outcome.get().front().error, "");
+}
+
+TEST_F(TwoReplicas, OneThatFailsIsNamedAndTheOtherGoesOn) {
+  const Request request{.prompt = prompt_of(200)};
+  EXPECT_EQ(run({.prompt = {1}}), 0);
+  EXPECT_EQ(run(request), 1);
+  EXPECT_EQ(run({.prompt = {1}}), 0);
+  run({.prompt = {kFatal}});
+  EXPECT_EQ(last.error, "replica 1 failed: the device fell off the bus");
+  EXPECT_TRUE(replicas.healthy());
+  EXPECT_EQ(run(request), 0);
+  EXPECT_EQ(last.tokens, first.expected(request).tokens);
+  run({.prompt = {kFatal}});
+  EXPECT_FALSE(replicas.healthy());
 }
 
 TEST(Engine, RefusesRequestsThatCannotRun) {

@@ -40,10 +40,32 @@ TEST(ThreadCommunicator, SharesPartsOfAnyLengthInRankOrder) {
 TEST(ThreadCommunicator, AFailureReachesEveryRankWithItsCause) {
   on_each_rank(4, [](Communicator& comm) {
     comm.all_gather({});
-    if (comm.rank() == 2) return comm.abandon("out of memory");
+    if (comm.rank() == 2) return comm.abandon("rank 2: out of memory");
     for (int call = 0; call < 2; ++call) {
       EXPECT_TRUE(fails_with([&] { comm.all_gather({}); }, {"rank 2: out of memory"}));
     }
+  });
+}
+
+TEST(ThreadCommunicator, MessagesKeepTheirOrderForEachSender) {
+  on_each_rank(3, [](Communicator& comm) {
+    for (size_t length = 0; length < 50 && comm.rank() != 0; ++length) comm.send(0, Bytes(length + comm.rank()));
+    for (int from = 2; from > 0 && comm.rank() == 0; --from) {
+      for (size_t length = 0; length < 50; ++length) EXPECT_EQ(comm.receive(from).size(), length + from);
+    }
+  });
+}
+
+TEST(ThreadCommunicator, GroupsSumApartAndFailTogether) {
+  on_each_rank(6, [](Communicator& comm) {
+    const std::unique_ptr<Communicator> group = comm.split(2);
+    std::vector<float> values = {static_cast<float>(comm.rank())};
+    group->all_reduce(values);
+    EXPECT_EQ(values.front(), comm.rank() / 2 * 4 + 1);
+    comm.all_gather({});
+    if (comm.rank() == 2) return comm.abandon("stage 1: out of memory");
+    const auto wait = [&] { return comm.rank() == 3 ? group->all_gather({}).front() : comm.receive(2); };
+    EXPECT_TRUE(fails_with(wait, {"stage 1: out of memory"}));
   });
 }
 

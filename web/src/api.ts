@@ -14,6 +14,7 @@ export interface Memory {
   context: number;
   max_concurrency: number;
   ranks: { weight_bytes: number; cache_bytes: number; workspace_bytes: number; total_bytes: number }[];
+  stages: { budget_bytes: number }[];
 }
 
 /** An entry of /plan. */

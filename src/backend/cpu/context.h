@@ -22,6 +22,7 @@ struct Storage {
   std::vector<Memory> buffers;  // always float32: activations are rounded only on their way into a product or the cache
   PoolShape pool_shape;
   std::byte* pool = nullptr;
+  std::byte* host_pages = nullptr;  // each in one piece
 };
 
 struct Context {

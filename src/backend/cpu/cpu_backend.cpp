@@ -92,9 +92,14 @@ class CpuBackend final : public Backend {
     pool_ = Memory(pool.bytes());
   }
 
+  void allocate_host_pages(int pages) override {
+    host_pages_ = Memory(pool_shape_.slot_bytes * pool_shape_.planes * pages);
+  }
+
   std::unique_ptr<Executable> compile(Program program, std::span<const Matrix* const> matrices,
                                       const StepLimits& limits) override {
     Storage storage{.program = std::move(program), .pool_shape = pool_shape_, .pool = pool_.data()};
+    storage.host_pages = host_pages_.data();
     for (const Matrix* matrix : matrices) storage.matrices.push_back(static_cast<const CpuMatrix*>(matrix));
     return make_executable(context_, comm_, std::move(storage), limits);
   }
@@ -107,6 +112,7 @@ class CpuBackend final : public Backend {
   std::vector<std::unique_ptr<CpuMatrix>> matrices_;
   PoolShape pool_shape_;
   Memory pool_;
+  Memory host_pages_;
 };
 
 }  // namespace

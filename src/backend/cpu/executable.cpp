@@ -32,7 +32,9 @@ class CpuExecutable final : public Executable {
     rows_ = static_cast<int>(step.tokens.size());
     if (rows_ > max_rows_) fail("A step has {} tokens, but only {} were reserved.", rows_, max_rows_);
     step_ = &step;
+    move_pages(step.saves, true);
     for (const PageCopy& copy : step.copies) copy_page(copy);
+    move_pages(step.loads, false);
     ops_.run(step.pass);
   }
 
@@ -203,6 +205,17 @@ class CpuExecutable final : public Executable {
       std::byte* slots = storage_.pool + plane * shape.plane_bytes();
       std::copy_n(slots + copy.from * shape.slot_bytes, shape.slot_bytes, slots + copy.to * shape.slot_bytes);
     }
+  }
+
+  void move_pages(std::span<const PageMove> moves, bool saves) const {
+    const PoolShape& shape = storage_.pool_shape;
+    context_.for_each(std::ssize(moves) * shape.planes, shape.slot_bytes / 4, [&](int64_t index, int) {
+      const PageMove& move = moves[index / shape.planes];
+      const int64_t plane = index % shape.planes;
+      std::byte* slot = storage_.pool + plane * shape.plane_bytes() + move.page * shape.slot_bytes;
+      std::byte* host = storage_.host_pages + (int64_t{move.host_page} * shape.planes + plane) * shape.slot_bytes;
+      std::copy_n(saves ? slot : host, shape.slot_bytes, saves ? host : slot);
+    });
   }
 
   Storage storage_;

@@ -67,11 +67,16 @@ class CudaBackend final : public Backend {
     pool_ = gpu_.allocate(pool.bytes());
   }
 
+  void allocate_host_pages(int pages) override {
+    host_pages_ = std::make_unique<HostPages>(gpu_, pool_shape_, pool_, pages);
+  }
+
   std::unique_ptr<Executable> compile(Program program, std::span<const Matrix* const> matrices,
                                       const StepLimits& limits) override {
     finish_loading();
-    return make_executable({gpu_, costs_, options_.precision, options_.graphs, all_reduce_.get(), pool_shape_, pool_},
-                           std::move(program), matrices, limits);
+    return make_executable(
+        {gpu_, costs_, options_.precision, options_.graphs, all_reduce_.get(), pool_shape_, pool_, host_pages_.get()},
+        std::move(program), matrices, limits);
   }
 
  private:
@@ -90,6 +95,7 @@ class CudaBackend final : public Backend {
   std::unique_ptr<AllReduce> all_reduce_;
   PoolShape pool_shape_;
   std::byte* pool_ = nullptr;
+  std::unique_ptr<HostPages> host_pages_;
 };
 
 std::unique_ptr<Backend> open(const BackendOptions& options, ForEach for_each) {

@@ -65,8 +65,10 @@ class CudaExecutable final : public Executable {
 
   void forward(const Step& step) override {
     gpu_.select();
+    if (device_.host_pages != nullptr) device_.host_pages->save(step);
     // The upload comes between these and the ops, which would otherwise start early and read the pages too soon.
     for (const PageCopy& copy : step.copies) copy_page(copy);
+    if (device_.host_pages != nullptr) device_.host_pages->load(step);
     own_rows_ = static_cast<int>(step.tokens.size());
     sampler_.begin_step();
     const auto launch_all = [&] { ops_.run(step.pass); };
@@ -111,8 +113,8 @@ class CudaExecutable final : public Executable {
     gpu_.select();
     const Rows& to = storage_.buffers[buffer];
     const size_t size = to.element_bytes();
-    std::vector<uint16_t> narrow(values.size());
-    std::ranges::transform(values, narrow.begin(), float_to_bf16);
+    std::vector<uint16_t> narrow(to.float32 ? 0 : values.size());
+    std::ranges::transform(values.first(narrow.size()), narrow.begin(), float_to_bf16);
     const void* from = to.float32 ? static_cast<const void*>(values.data()) : narrow.data();
     copy_rows(to.data, to.stride * size, from, width * size, width * size, values.size() / width);
   }

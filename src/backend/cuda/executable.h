@@ -4,6 +4,7 @@
 #include <span>
 
 #include "backend/cuda/costs.h"
+#include "backend/cuda/host_pages.h"
 #include "backend/cuda/ops/all_reduce.h"
 
 namespace nibble::cuda {
@@ -17,6 +18,7 @@ struct Device {
   AllReduce* all_reduce = nullptr;  // null when there is one rank
   PoolShape pool_shape;
   std::byte* pool = nullptr;
+  HostPages* host_pages = nullptr;  // or none
 };
 
 std::unique_ptr<Executable> make_executable(const Device& device, Program program,

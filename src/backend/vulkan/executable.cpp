@@ -83,24 +83,26 @@ class VulkanExecutable final : public Executable {
   std::vector<float> read(BufferRef buffer, int width) override {
     const Rows& from = storage_.buffers[buffer];
     const int64_t bytes = kWordBytes * step_.rows * from.stride;
-    const Allocation staging = gpu_.heaps().allocate(bytes, Memory::host, "reading rows");
+    const Place& staging = staging_for(bytes);
     Commands commands(gpu_);
-    commands.copy(*staging, from.place, bytes);
+    commands.copy(staging, from.place, bytes);
     gpu_.wait(commands.submit());
     std::vector<float> values(size_t{1} * step_.rows * width);
     for (int64_t row = 0; row < step_.rows; ++row) {
-      std::memcpy(&values[row * width], staging->host + row * from.stride * kWordBytes, width * kWordBytes);
+      std::memcpy(&values[row * width], staging.host + row * from.stride * kWordBytes, width * kWordBytes);
     }
     return values;
   }
 
   void write(BufferRef buffer, int width, std::span<const float> values) override {
-    const Allocation staging = gpu_.heaps().allocate(std::ssize(values) * kWordBytes, Memory::host, "writing rows");
-    std::ranges::copy(std::as_bytes(values), staging->host);
+    const Rows& to = storage_.buffers[buffer];
+    const Rows from{staging_for(std::ssize(values) * kWordBytes), width};
+    std::ranges::copy(std::as_bytes(values), from.place.host);
     Commands commands(gpu_);
-    for (int64_t row = 0; row < std::ssize(values) / width; ++row) {
-      commands.copy(storage_.buffers[buffer].from(row).place, Rows{*staging, width}.from(row).place, width * kWordBytes,
-                    Order::beside);
+    const int64_t rows = std::ssize(values) / width;
+    const int64_t together = to.stride == width ? rows : 1;
+    for (int64_t row = 0; row < rows; row += together) {
+      commands.copy(to.from(row).place, from.from(row).place, together * width * kWordBytes, Order::beside);
     }
     gpu_.wait(commands.submit());
   }
@@ -243,6 +245,14 @@ class VulkanExecutable final : public Executable {
     BufferRef output = kAbsent;
   };
 
+  // A pipeline's stages read and write rows in every step.
+  const Place& staging_for(int64_t bytes) {
+    if (!staging_ || bytes > staging_bytes_) {
+      staging_ = gpu_.heaps().allocate(staging_bytes_ = bytes, Memory::host, "reading and writing rows");
+    }
+    return *staging_;
+  }
+
   void prepare(const void* op, const std::vector<MatrixRef>& refs) {
     std::vector<const GpuMatrix*> matrices(refs.size());
     std::ranges::transform(refs, matrices.begin(), [&](MatrixRef ref) { return storage_.matrix(ref); });
@@ -321,6 +331,8 @@ class VulkanExecutable final : public Executable {
   Sampler sampler_{gpu_, all_reduce_, program_, storage_, limits_.output_rows, sizes_};
   BoundOps ops_;
   std::map<StepShape, Commands> recordings_;
+  Allocation staging_;
+  int64_t staging_bytes_ = 0;
   // Of the step that is being recorded.
   UploadedStep step_;
   Commands* commands_ = nullptr;

@@ -34,6 +34,18 @@ class Arrays {
   int64_t bytes_ = 0;
 };
 
+void move_pages(Commands& commands, const Pool& pool, std::span<const PageMove> moves, bool saves) {
+  Order order = Order::after;
+  for (const PageMove& move : moves) {
+    for (int plane = 0; plane < pool.shape.planes; ++plane) {
+      const Place slot = pool.page(move.page) + plane * pool.shape.plane_bytes();
+      const Place host = pool.host_pages[move.host_page] + plane * pool.shape.slot_bytes;
+      commands.copy(saves ? host : slot, saves ? slot : host, pool.shape.slot_bytes,
+                    std::exchange(order, Order::beside));
+    }
+  }
+}
+
 }  // namespace
 
 StepUploader::StepUploader(Gpu& gpu, const Pool& pool, const StepLimits& limits, int64_t bytes, bool tiles_prompts)
@@ -100,6 +112,7 @@ UploadedStep StepUploader::upload(const Step& step) {
 
   Commands commands(gpu_);
   commands.copy(device_, staging.place, arrays.bytes());
+  move_pages(commands, pool_, step.saves, true);
   for (const PageCopy& copy : step.copies) {
     for (int plane = 0; plane < pool_.shape.planes && copy.from != copy.to; ++plane) {
       const int64_t at = plane * pool_.shape.plane_bytes();
@@ -107,6 +120,7 @@ UploadedStep StepUploader::upload(const Step& step) {
                     plane == 0 ? Order::after : Order::beside);
     }
   }
+  move_pages(commands, pool_, step.loads, false);
   commands.enqueue();
   return sent;
 }

@@ -31,6 +31,7 @@ struct Rows {
 struct Pool {
   PoolShape shape;  // of one allocation
   std::vector<Place> allocations;
+  std::vector<Place> host_pages;  // of the prefix cache in host memory, each in one piece
 
   Place page(int number) const { return allocations[number / shape.pages] + number % shape.pages * shape.slot_bytes; }
 };

@@ -62,6 +62,16 @@ class VulkanBackend final : public Backend {
     }
   }
 
+  void allocate_host_pages(int pages) override {
+    const int64_t page_bytes = pool_.shape.planes * pool_.shape.slot_bytes;
+    const int64_t most_pages = std::max<int64_t>(gpu_.traits().max_allocation / page_bytes, 1);
+    for (int64_t first = 0; first < pages; first += most_pages) {
+      const int64_t count = std::min(most_pages, pages - first);
+      const Place place = gpu_.allocate(count * page_bytes, "the prefix cache in host memory", Memory::host);
+      for (int64_t page = 0; page < count; ++page) pool_.host_pages.push_back(place + page * page_bytes);
+    }
+  }
+
   std::unique_ptr<Executable> compile(Program program, std::span<const Matrix* const> matrices,
                                       const StepLimits& limits) override {
     loader_.reset();

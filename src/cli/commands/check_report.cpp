@@ -1,5 +1,7 @@
 #include "cli/commands/check_report.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
@@ -123,24 +125,39 @@ class TextWriter {
     }
   }
 
-  void write_memory(const MemoryPlan& memory) {
+  void write_ranks(std::span<const RankMemory> ranks, std::string_view indent) {
     constexpr size_t kMaxRanksListed = 8;
-    text_ += fmt::format("\n{} on {}, of {}{}\n", painted(kBold, "Memory"), report_.device,
-                         format_bytes(memory.budget.bytes), memory.ranks.size() > 1 ? " for each rank" : "");
     const auto write_rank = [&](const std::string& label, const RankMemory& rank) {
-      text_ += fmt::format("  {}{} = weights {} + KV cache {} + workspace {}\n", label, format_bytes(rank.total()),
-                           format_bytes(rank.weights), format_bytes(rank.cache), format_bytes(rank.workspace));
+      text_ +=
+          fmt::format("{}{}{} = weights {} + KV cache {} + workspace {}\n", indent, label, format_bytes(rank.total()),
+                      format_bytes(rank.weights), format_bytes(rank.cache), format_bytes(rank.workspace));
     };
-    if (memory.ranks.size() > kMaxRanksListed) {
-      write_rank("fullest rank: ", std::ranges::max(memory.ranks, {}, &RankMemory::total));
+    if (ranks.size() > kMaxRanksListed)
+      return write_rank("fullest rank: ", std::ranges::max(ranks, {}, &RankMemory::total));
+    for (size_t rank = 0; rank < ranks.size(); ++rank) {
+      write_rank(ranks.size() == 1 ? "" : fmt::format("rank {}: ", rank), ranks[rank]);
     }
-    for (size_t rank = 0; rank < memory.ranks.size() && memory.ranks.size() <= kMaxRanksListed; ++rank) {
-      write_rank(memory.ranks.size() == 1 ? "" : fmt::format("rank {}: ", rank), memory.ranks[rank]);
+  }
+
+  void write_memory(const MemoryPlan& memory) {
+    text_ += fmt::format("\n{} on {}", painted(kBold, "Memory"), report_.device);
+    if (report_.replicas > 1) text_ += fmt::format(", for each of {} replicas", report_.replicas);
+    const size_t ranks = plan_.options.ranks;
+    int64_t state_bytes = 0;
+    int64_t host_cache = 0;
+    for (size_t index = 0; index < memory.stages.size(); ++index) {
+      if (memory.pipelined()) text_ += fmt::format("{}  {}", index == 0 ? "\n" : "", describe_stage(memory, index));
+      text_ += fmt::format(", of {}{}\n", format_bytes(memory.stages[index].budget.bytes),
+                           ranks > 1 ? " for each rank" : "");
+      write_ranks(std::span(memory.ranks).subspan(index * ranks, ranks), memory.pipelined() ? "    " : "  ");
+      state_bytes += memory.ranks[index * ranks].cache / memory.pages * memory.layout.state_pages;
     }
-    if (memory.layout.state_pages != 0) {
+    for (const RankMemory& rank : memory.ranks) host_cache += rank.host_cache;
+    if (host_cache != 0) text_ += fmt::format("  prefix cache in host memory: {}\n", format_bytes(host_cache));
+    if (state_bytes != 0) {
       text_ +=
           fmt::format("  of the cache, each sequence's recurrent state takes {}, and so does each snapshot for reuse\n",
-                      format_bytes(memory.ranks.front().cache / memory.pages * memory.layout.state_pages));
+                      format_bytes(state_bytes));
     }
     if (memory.longest_context == 0) return;
     text_ += fmt::format("  longest context that fits: {} tokens{}\n", memory.longest_context,
@@ -179,20 +196,30 @@ Json to_json(const FindingList& findings) {
   return list;
 }
 
-Json to_json(const MemoryPlan& memory, const std::string& device) {
+Json to_json(const MemoryPlan& memory, const std::string& device, int replicas) {
+  Json stages = Json::array();
+  for (const StagePlan& stage : memory.stages) {
+    stages.push_back({{"first_layer", stage.stage.layers.first},
+                      {"layers", stage.stage.layers.count},
+                      {"gpu", stage.budget.gpu},
+                      {"budget_bytes", stage.budget.bytes}});
+  }
   Json ranks = Json::array();
   for (const RankMemory& rank : memory.ranks) {
     ranks.push_back({{"weight_bytes", rank.weights},
                      {"cache_bytes", rank.cache},
                      {"workspace_bytes", rank.workspace},
-                     {"total_bytes", rank.total()}});
+                     {"total_bytes", rank.total()},
+                     {"host_cache_bytes", rank.host_cache}});
   }
   return {{"device", device},
           {"budget_bytes", memory.budget.bytes},
           {"context", memory.limits.context},
           {"longest_context", memory.longest_context},
           {"max_concurrency", memory.limits.context > memory.longest_context ? 0 : memory.max_concurrency()},
-          {"ranks", ranks}};
+          {"ranks", ranks},
+          {"stages", stages},
+          {"replicas", replicas}};
 }
 
 std::string printed(const Json& document) { return document.dump(2, ' ', true, Json::error_handler_t::replace) + '\n'; }
@@ -200,6 +227,18 @@ std::string printed(const Json& document) { return document.dump(2, ' ', true, J
 Json or_null(const std::optional<std::string>& text) { return text ? Json(*text) : Json(); }
 
 }  // namespace
+
+std::string describe_stage(const MemoryPlan& memory, size_t index) {
+  const auto& [layers, first, last] = memory.stages[index].stage;
+  std::vector<std::string> parts;
+  if (first) parts.emplace_back("the embedding");
+  if (layers.count == 1) parts.push_back(fmt::format("layer {}", layers.first));
+  if (layers.count > 1) parts.push_back(fmt::format("layers {} to {}", layers.first, layers.end() - 1));
+  if (last) parts.emplace_back("the head");
+  if (parts.empty()) parts.emplace_back("nothing");
+  return fmt::format("stage {}{}: {}", index, index == 0 && memory.offloads() ? ", on the CPU" : "",
+                     fmt::join(parts, " and "));
+}
 
 const char* name_of(ModelTask task) {
   return task == ModelTask::generate ? "generate" : task == ModelTask::embed ? "embed" : "score";
@@ -239,7 +278,7 @@ Json document_of(const CheckReport& report) {
       {"reasoning_parser", report.parsers ? or_null(report.parsers->reasoning) : Json()},
       {"precision", precision},
       {"set_aside", set_aside},
-      {"memory", report.memory ? to_json(*report.memory, report.device) : Json()},
+      {"memory", report.memory ? to_json(*report.memory, report.device, report.replicas) : Json()},
       {"problems", to_json(plan.findings.problems)},
       {"notes", to_json(plan.findings.notes)},
   };

@@ -23,7 +23,11 @@ struct CheckReport {
   std::string device;
   std::optional<MemoryPlan> memory;
   std::optional<ChosenParsers> parsers;  // of a model that generates text
+  int replicas = 1;                      // each of which has that memory
 };
+
+// "stage 0: the embedding and layers 0 to 11"
+std::string describe_stage(const MemoryPlan& memory, size_t index);
 
 const char* name_of(ModelTask task);
 

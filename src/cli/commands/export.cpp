@@ -59,9 +59,10 @@ int write_checkpoint(const Options& options) {
   const WriteOptions& write = options.write;
   const PlanOptions& asked = options.model.plan;
   if (asked.random_weights || asked.must_be_quantized || asked.quantize_rest || asked.overrides || asked.fp8_cache ||
-      asked.ranks > 1 || find_mpi_launch()) {
+      asked.ranks > 1 || asked.stages > 1 || options.model.placement.replicas > 1 || find_mpi_launch()) {
     fail_usage(
-        "a checkpoint is written by one process from the model as it is stored. Leave out mpirun, -tp, --hf-overrides, "
+        "a checkpoint is written by one process from the model as it is stored. Leave out mpirun, -tp, -pp, -dp, "
+        "--hf-overrides, "
         "--load-format, --kv-cache-dtype, --quantization and --quantize-rest");
   }
   if (write.folder.empty()) fail_usage("OUT is empty. Name a new folder");

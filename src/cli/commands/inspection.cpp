@@ -59,9 +59,10 @@ void inspect(const ModelHeaders& headers, const Options& options, CheckReport& r
   const bool knows_memory = options.command == Command::check || !find_mpi_launch();
   if (findings.ok() && knows_memory) {
     findings.attempt([&] {
-      const FoundDevice device = find_device(options.model.placement);
-      report.device = device.name;
-      report.memory = plan_memory_on(device, plan, options.model, findings);
+      const Placement& placement = options.model.placement;
+      report.device = placement.unequal_memory.empty() ? find_device(placement).name : "GPUs of unequal memory";
+      report.replicas = placement.replicas;
+      report.memory = plan_memory_alone(plan, options.model, findings);
     });
   }
   if (!plan.binding) return;

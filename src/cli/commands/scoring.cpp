@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "base/log/progress_bar.h"
+#include "cli/devices.h"
 #include "cli/startup.h"
 
 namespace nibble {
@@ -17,8 +18,8 @@ constexpr int kStepTokens = 64;
 class LogitReader {
  public:
   LogitReader(const LoadPlan& plan, const ModelOptions& options, int window)
-      : model_(plan, options.placement,
-               {.context = window, .allow_long_context = true, .sequences = 1, .step_tokens = kStepTokens}),
+      : memory_{.context = window, .allow_long_context = true, .sequences = 1, .step_tokens = kStepTokens},
+        model_(plan, settle_offload(plan, options.placement, memory_), memory_),
         cache_(model_.leader().memory().layout, model_.leader().memory().pages, false),
         pages_(cache_.new_tables("")) {}
 
@@ -32,6 +33,7 @@ class LogitReader {
     step.add_sequence(tokens, first_position);
     cache_.add_to(pages_, step);
     for (int row = 0; row < rows; ++row) step.output_rows.push_back(row);
+    model_.start(step);
     model_.forward(step);
     model_.sample({.rows = std::vector<SamplingRow>(rows, {.wants_logits = true})});
     const StepOutput output = model_.output();
@@ -47,6 +49,7 @@ class LogitReader {
   std::vector<float> layer_outputs() { return model_.leader().read_layer_outputs(); }
 
  private:
+  MemoryOptions memory_;
   LoadedModel model_;
   PagedCache cache_;
   PageTables pages_;

@@ -39,6 +39,7 @@ struct OpenedModel {
   ServedModel served_by(Generator& generator, const MemoryPlan& memory, std::string device) {
     report.memory = memory;
     report.device = std::move(device);
+    report.replicas = options.model.placement.replicas;
     return {.generator = generator,
             .text = text,
             .options = options.api,
@@ -70,13 +71,27 @@ struct OpenedModel {
 
 void log_loaded(std::string_view name, const LoadPlan& plan, RunningModel& model, const Stopwatch& since) {
   const MemoryPlan& memory = model.memory();
+  const size_t ranks = plan.options.ranks;
+  RankMemory first;  // rank 0 of every stage
+  int64_t host_cache = 0;
+  for (size_t stage = 0; stage < memory.stages.size(); ++stage) {
+    const RankMemory& own = memory.ranks[stage * ranks];
+    first = {.weights = first.weights + own.weights, .cache = first.cache + own.cache};
+    if (memory.pipelined())
+      log_info("{}, with {} of weights", describe_stage(memory, stage), format_bytes(own.weights));
+  }
+  for (const RankMemory& rank : memory.ranks) host_cache += rank.host_cache;
+  if (host_cache != 0) log_info("the prefix cache has {} in host memory", format_bytes(host_cache));
+  if (const size_t replicas = model.generator().replicas().size(); replicas > 1) {
+    log_info("{} replicas share the requests, and the figures here are for one", replicas);
+  }
   log_info(
       "loaded {} ({}) on {}{} in {:.2f} s: {} of weights, {} of KV cache, a context of {} tokens, and room for {} "
       "sequence{} of that length",
       printable(name), plan.quantization, model.backend().name(),
-      memory.ranks.size() > 1 ? fmt::format(" as rank 0 of {}", memory.ranks.size()) : "", since.seconds(),
-      format_bytes(memory.ranks.front().weights), format_bytes(memory.ranks.front().cache), memory.limits.context,
-      memory.max_concurrency(), memory.max_concurrency() == 1 ? "" : "s");
+      ranks > 1 ? fmt::format(" as rank 0 of {}", ranks) : "", since.seconds(), format_bytes(first.weights),
+      format_bytes(first.cache), memory.limits.context, memory.max_concurrency(),
+      memory.max_concurrency() == 1 ? "" : "s");
 }
 
 // Unloading a model waits for its engine's thread, which may be stuck in a step, and a busy worker still uses it.
@@ -95,11 +110,14 @@ int serve_one(Server& server, const Options& options) {
   OpenedModel opened(options);
   RunningModel model(opened.plan, options.model);
   log_loaded(opened.plan.spec->family, opened.plan, model, startup);
-  int64_t host_cache = 0;
-  for (const RankMemory& rank : model.memory().ranks) host_cache += rank.cache;
+  // A CPU's caches take their memory only as they fill.
+  int64_t untouched = 0;
+  for (size_t index = 0; const RankMemory& rank : model.memory().ranks) {
+    if (model.memory().stages[index++ / options.model.plan.ranks].budget.gpu) continue;
+    untouched += (rank.cache + rank.host_cache) * options.model.placement.replicas;
+  }
   const ServedModel served = opened.served_by(model.generator(), model.memory(), model.backend().name());
-  return serve_until_stopped(server, options.server, {&served, 1},
-                             memory_for_requests(options.model.placement.device == DeviceKind::cpu ? host_cache : 0));
+  return serve_until_stopped(server, options.server, {&served, 1}, memory_for_requests(untouched));
 }
 
 // Weights that were used in place are still resident, and the allocator keeps what was freed.

@@ -22,7 +22,6 @@ namespace nibble {
 namespace {
 
 constexpr int64_t kMaxBytes = int64_t{1} << 50;
-constexpr int kMaxRanks = 4096;
 
 void apply_log_level(std::string_view name) {
   const std::string level = lower_case(name);
@@ -30,6 +29,10 @@ void apply_log_level(std::string_view name) {
   if (level == "info") set_log_level(LogLevel::info);
   if (level == "warning") set_log_level(LogLevel::warning);
   if (level == "error" || level == "critical") set_log_level(LogLevel::error);
+}
+
+int64_t parse_gibibytes(std::string_view flag, std::string_view text) {
+  return static_cast<int64_t>(parse_number(flag, text, 0.0, 1e6) * 0x1p30);
 }
 
 void add_cache_folder_flag(Flags& flags, ModelLocation& location) {
@@ -115,6 +118,10 @@ void add_device_flags(Flags& flags, ModelOptions& model) {
                 model.placement.precision = text == "float32" || text == "float" ? Precision::float32 : Precision::fast;
               });
   flags.number("--tensor-parallel-size", "Ranks that share each layer; also -tp (1)", model.plan.ranks, 1, kMaxRanks);
+  flags.number("--pipeline-parallel-size", "Stages that each have some of the layers; also -pp (1)", model.plan.stages,
+               1, kMaxRanks);
+  flags.number("--data-parallel-size", "Replicas of the whole model; also -dp (1)", model.placement.replicas, 1,
+               kMaxRanks);
   flags.enables("--enable-expert-parallel", "Give ranks whole experts; also -ep", model.plan.expert_parallel);
   flags.disables("--enforce-eager", "Replay no CUDA graphs or Vulkan commands", model.placement.graphs);
 }
@@ -132,6 +139,17 @@ void add_memory_flags(Flags& flags, ModelOptions& model) {
   flags.size("--memory-limit", "The most to take of each device, for all models together", model.placement.memory_limit,
              kMaxBytes);
   flags.size("--kv-cache-memory-bytes", "The most for each rank's KV cache", model.memory.cache_bytes, kMaxBytes);
+  flags.value(
+      "--kv-offloading-size", "GIB", "Keep a larger prefix cache in host memory (0)", [&](const std::string& text) {
+        model.memory.host_cache_bytes = lower_case(text) == "none" ? 0 : parse_gibibytes("--kv-offloading-size", text);
+      });
+  flags.value("--cpu-offload-gb", "GIB|auto",
+              "Layers that each GPU leaves to the CPU; 0 is none (auto: what does not fit)",
+              [&](const std::string& text) {
+                model.placement.offload_bytes.reset();
+                if (text != "auto" && lower_case(text) != "none")
+                  model.placement.offload_bytes = parse_gibibytes("--cpu-offload-gb", text);
+              });
   flags.value("--kv-cache-dtype", "auto|fp8", "fp8 halves the cache, using the checkpoint's scales",
               [&](const std::string& text) {
                 require_one_of("--kv-cache-dtype", text, {"auto", "bfloat16", "float16", "fp8", "fp8_e4m3"});
@@ -285,8 +303,15 @@ void add_own_flags(Flags& flags, Options& options) {
   } else if (options.command == Command::check) {
     flags.enables("--deep", "Also read the values", options.check.deep);
     flags.enables("--self-test", "Test the device's kernels, in place of a MODEL", options.check.self_test);
-    flags.size("--device-memory", "Answer for GPUs with this much memory each", options.model.placement.device_memory,
-               kMaxBytes);
+    flags.value("--device-memory", "N[,...]", "Answer for GPUs with this much memory each, or stage by stage",
+                [&placement = options.model.placement](const std::string& text) {
+                  std::vector<int64_t> sizes;
+                  for (const std::string& size : split(text, ','))
+                    sizes.push_back(parse_size("--device-memory", size, kMaxBytes));
+                  if (sizes.empty()) fail_usage("--device-memory is empty. Give a size, such as 24G");
+                  placement.device_memory = sizes.front();
+                  placement.unequal_memory = sizes.size() == 1 ? std::vector<int64_t>() : sizes;
+                });
   } else if (options.command == Command::compare) {
     flags.positional("... ORIGINAL", "More candidates, then the original. Without it, only perplexity is measured",
                      options.compare.others);
@@ -365,8 +390,25 @@ void read_environment(Options& options) {
     options.model.step_timeout = parse_number("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", seconds, 0.0, 1e9);
   }
   if (const auto gibibytes = environment("VLLM_CPU_KVCACHE_SPACE"); !gibibytes.empty()) {
-    options.model.memory.cpu_cache_bytes =
-        static_cast<int64_t>(parse_number("VLLM_CPU_KVCACHE_SPACE", gibibytes, 0.0, 1e6) * 0x1p30);
+    options.model.memory.cpu_cache_bytes = parse_gibibytes("VLLM_CPU_KVCACHE_SPACE", gibibytes);
+  }
+}
+
+// These need the flags to have been read.
+void settle_splits(Options& options) {
+  ModelOptions& model = options.model;
+  if (const auto layers = environment("VLLM_PP_LAYER_PARTITION"); !layers.empty() && model.plan.stages > 1) {
+    for (const std::string& count : split(layers, ',')) {
+      model.plan.stage_layers.push_back(parse_number("a part of VLLM_PP_LAYER_PARTITION", trim(count), 0, kMaxRanks));
+    }
+  }
+  const size_t sizes = model.placement.unequal_memory.size();
+  if (sizes != 0 && sizes != static_cast<size_t>(model.plan.stages)) {
+    fail_usage("--device-memory lists {} sizes, but --pipeline-parallel-size is {}. Give one, or one for each stage",
+               sizes, model.plan.stages);
+  }
+  if (!model.prefix_caching && model.memory.host_cache_bytes != 0) {
+    fail_usage("--kv-offloading-size extends the prefix cache, which --no-enable-prefix-caching turns off");
   }
 }
 
@@ -458,6 +500,7 @@ std::optional<Options> read_options(const CommandFacts& facts, const std::vector
   }
   take_positionals(words.positionals, flags, facts.name);
   declared.speculation.apply(options);
+  settle_splits(options);
   check_unimplemented_variables(options);
   options.api.model_root = options.model.location.model;
   if (options.api.model_names.empty()) options.api.model_names = {options.api.model_root};
@@ -514,6 +557,13 @@ std::optional<Options> parse_options(std::vector<std::string> arguments) {
   for (const FileSettings& model : std::exchange(listed, {})) {
     Options& own = options->models.emplace_back(read_options(*facts, arguments, model, listed).value());
     own.model.inherits_context = own.model.memory.context == options->model.memory.context;
+    Placement& placement = own.model.placement;
+    if (own.model.plan.stages > 1 || placement.replicas > 1 || placement.offload_bytes.value_or(0) != 0) {
+      fail_usage(
+          "--pipeline-parallel-size, --data-parallel-size and --cpu-offload-gb are for a server of one model, and the "
+          "config file lists `models`");
+    }
+    placement.offload_bytes = 0;
     for (const std::string& served : own.api.model_names) {
       if (!names.insert(served).second) {
         fail_usage("two of `models` are named {}. Give each a served-model-name of its own", printable(served));

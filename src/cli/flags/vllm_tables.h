@@ -17,8 +17,8 @@ inline constexpr auto kIgnoredFlags = std::to_array<VllmSettings>({
     {"nibble never runs a checkpoint's code", "trust-remote-code code-revision="},
     {"reasoning is always parsed", "enable-reasoning"},
     {"a page always holds 16 tokens", "block-size= prefix-match-unit="},
-    {"a preempted request is computed again",
-     "swap-space= preemption-mode= kv-offloading-size= kv-offloading-backend="},
+    {"a preempted request is computed again", "swap-space= preemption-mode="},
+    {"the prefix cache in host memory is nibble's own", "kv-offloading-backend="},
     {"nibble chooses its own kernels",
      "moe-backend= linear-backend= attention-backend= attention-config= kernel-config= compilation-config= "
      "optimization-level= performance-mode= cudagraph-capture-sizes=... cuda-graph-sizes=... "
@@ -43,7 +43,7 @@ inline constexpr auto kIgnoredFlags = std::to_array<VllmSettings>({
      "dbo-schedule= enable-eplb eplb-config= expert-placement-strategy= ray-workers-use-nsight worker-use-ray"},
     {"--step-timeout ends a step that is stuck",
      "distributed-timeout-seconds= cpu-distributed-timeout-seconds= all2all-timeout-seconds= watchdog-config="},
-    {"it tunes pipeline, data or context parallelism, which is off",
+    {"it tunes vLLM's own pipeline, data or context parallelism",
      "dcp-comm-backend= dcp-q-replicate dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size= "
      "pp-microbatch-min-tokens= data-parallel-address= data-parallel-rpc-port= data-parallel-backend= "
      "data-parallel-coordinator-startup-timeout-seconds= data-parallel-supervisor-port= "
@@ -55,7 +55,7 @@ inline constexpr auto kIgnoredFlags = std::to_array<VllmSettings>({
      "max-cpu-loras= max-expert-lora-rank= lora-dtype= lora-split-k-reduction= lora-target-modules=... "
      "lora-extra-vocab-size= fully-sharded-loras specialize-active-lora enable-tower-connector-lora "
      "enable-lora-embedding-modules enable-mixed-moe-lora-format enable-moe-shared-loras max-lora-cls-labels="},
-    {"it tunes offloading, transfer or sleep, which are off",
+    {"it tunes vLLM's own offloading, transfer or sleep",
      "offload-backend= cpu-offload-params=... offload-params=... offload-num-in-group= offload-prefetch-step= "
      "max-num-inflight-kv-loads= max-async-kv-loads-per-step= sleep-mode-backend= sleep-mode-offload-cudagraph "
      "sleep-preserve-parameter-names=... enable-nccl-comm-suspend"},
@@ -100,14 +100,13 @@ inline constexpr auto kIgnoredFlags = std::to_array<VllmSettings>({
 // In these two, the reason follows "nibble has no".
 inline constexpr auto kLackedFlags = std::to_array<VllmSettings>({
     {"LoRA adapters", "enable-lora lora-modules=... default-mm-loras= max-loras=1 max-lora-rank=16"},
-    {"pipeline stages; use --tensor-parallel-size", "pipeline-parallel-size=1"},
-    {"data-parallel replicas; start one server for each",
-     "data-parallel-size=1 data-parallel-size-local=1 data-parallel-rank=0 data-parallel-start-rank=0 "
+    {"replicas but those of --data-parallel-size; put a router before a server on each machine",
+     "data-parallel-size-local=1 data-parallel-rank=0 data-parallel-start-rank=0 "
      "data-parallel-hybrid-lb data-parallel-external-lb data-parallel-multi-port-external-lb enable-elastic-ep "
      "enable-fault-tolerance"},
     {"launcher of its own; start several machines with mpirun", "nnodes=1 node-rank=0 headless"},
     {"context parallelism", "decode-context-parallel-size=1 prefill-context-parallel-size=1"},
-    {"offloading of weights", "cpu-offload-gb=0|0.0 offload-group-size=0"},
+    {"prefetching of offloaded weights; use --cpu-offload-gb", "offload-group-size=0"},
     {"such flag; give rope_scaling in --hf-overrides", "rope-scaling="},
     {"such flag; give rope_theta in --hf-overrides", "rope-theta="},
     {"such flag; give the differences in --hf-overrides", "hf-config-path="},
@@ -157,7 +156,7 @@ inline constexpr auto kLackedVariables = std::to_array<VllmSettings>({
     {"mode that quantizes activations just as a checkpoint declares", "VLLM_STRICT_QUANT_SCHEME"},
     {"quantizing at load", "VLLM_HUMMING_ONLINE_QUANT_CONFIG VLLM_HUMMING_INPUT_QUANT_CONFIG VLLM_FP8_MOE_REQUANT"},
     {"simulated routing", "VLLM_MOE_ROUTING_SIMULATION_STRATEGY"},
-    {"data-parallel replicas; start one server for each", "VLLM_DP_SIZE=1"},
+    {"such setting; use --data-parallel-size", "VLLM_DP_SIZE=1"},
     {"LoRA adapters", "VLLM_ALLOW_RUNTIME_LORA_UPDATING VLLM_LORA_RESOLVER_CACHE_DIR VLLM_LORA_RESOLVER_HF_REPO_LIST"},
     {"such setting; list the names in --served-model-name", "VLLM_SKIP_MODEL_NAME_VALIDATION"},
 });

@@ -18,10 +18,12 @@ struct PageKey {
   bool operator==(const PageKey&) const = default;
 };
 
+class HostCache;
+
 // All the pages, for every cache group. One that nobody holds keeps its content until it is needed for another.
 class PagePool {
  public:
-  explicit PagePool(int size) : size_(size) {}
+  explicit PagePool(int size, HostCache* host = nullptr) : size_(size), host_(host) {}
 
   int size() const { return size_; }
   int held() const { return held_; }
@@ -37,6 +39,8 @@ class PagePool {
   // Unless it is held, or already gone.
   void forget(const PageKey& key);
   std::optional<int32_t> find(const PageKey& key) const;
+  // Here, or in host memory.
+  bool can_load(const PageKey& key) const;
 
  private:
   struct Page {
@@ -49,6 +53,7 @@ class PagePool {
   };
 
   int size_;
+  HostCache* host_;  // or none
   int held_ = 0;
   std::vector<Page> pages_;  // grows on use, as a CPU's memory does
   std::vector<int32_t> blank_;

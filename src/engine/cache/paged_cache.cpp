@@ -12,7 +12,10 @@ int64_t PageTables::held() const {
   return pages;
 }
 
-PagedCache::PagedCache(CacheLayout layout, int pages, bool prefix_caching) : layout_(std::move(layout)), pool_(pages) {
+PagedCache::PagedCache(CacheLayout layout, int pages, bool prefix_caching, int host_pages)
+    : layout_(std::move(layout)),
+      host_(host_pages == 0 ? nullptr : std::make_unique<HostCache>(host_pages, pages)),
+      pool_(pages, host_.get()) {
   if (prefix_caching) hasher_.emplace();
 }
 
@@ -30,11 +33,16 @@ void PagedCache::hash_pages(PageTables& own, std::span<const int32_t> tokens) {
 }
 
 // A prefix serves if each group has every page that the next position can see.
-int PagedCache::reusable_pages(const PageTables& own, int pages, bool with_state) const {
+int PagedCache::reusable_pages(const PageTables& own, int pages, bool with_state, bool with_host) const {
+  const auto has = [&](const PageKey& key) { return with_host ? pool_.can_load(key) : pool_.find(key).has_value(); };
+  const auto has_snapshot = [&](const PrefixKey& key) {
+    // Most lack their first page.
+    return !states_.exists() || (has({key, own.tables.size()}) && std::ranges::all_of(states_.snapshot_keys(key), has));
+  };
   for (int page = pages - 1; page >= 0; --page) {
-    if (with_state && page + 1 == pages && !states_.has_snapshot(own.keys[pages])) pages = page;
+    if (with_state && page + 1 == pages && !has_snapshot(own.keys[pages])) pages = page;
     for (size_t group = 0; group < own.tables.size() && page < pages; ++group) {
-      if (page >= first_page(group, pages * kPageTokens) && !pool_.find({own.keys[page + 1], group})) pages = page;
+      if (page >= first_page(group, pages * kPageTokens) && !has({own.keys[page + 1], group})) pages = page;
     }
   }
   return pages;
@@ -43,16 +51,59 @@ int PagedCache::reusable_pages(const PageTables& own, int pages, bool with_state
 int PagedCache::find_prefix(PageTables& own, std::span<const int32_t> tokens) {
   if (!hasher_) return 0;
   hash_pages(own, tokens);
-  return reusable_pages(own, full_pages(tokens), true) * kPageTokens;
+  return reusable_pages(own, full_pages(tokens), true, true) * kPageTokens;
 }
 
 int PagedCache::reuse_prefix(PageTables& own, std::span<const int32_t> tokens) {
-  const int length = find_prefix(own, tokens);
+  if (hasher_) hash_pages(own, tokens);
+  const int length = hasher_ ? reusable_pages(own, full_pages(tokens), true) * kPageTokens : 0;
   share(own, length, [&](size_t group, int page) { return *pool_.find({own.keys[page + 1], group}); });
   if (!hasher_ || !states_.exists()) return length;
-  const int seen = own.tables.empty() ? 0 : reusable_pages(own, full_pages(tokens), false);
+  const int seen = own.tables.empty() ? 0 : reusable_pages(own, full_pages(tokens), false, true);
   states_.resume(own.state, own.keys, length, seen * kPageTokens);
   return length;
+}
+
+std::vector<PageKey> PagedCache::keys_of_prefix(const PageTables& own, int pages) const {
+  std::vector<PageKey> keys = states_.snapshot_keys(own.keys[pages]);
+  for (size_t group = 0; group < own.tables.size(); ++group) {
+    for (int page = first_page(group, pages * kPageTokens); page < pages; ++page) {
+      keys.push_back({own.keys[page + 1], group});
+    }
+  }
+  return keys;
+}
+
+int PagedCache::load_prefix(PageTables& own, std::span<const int32_t> tokens, int reused, int length, int64_t spared) {
+  if (!host_ || find_prefix(own, tokens) <= reused) return reused;
+  // Giving up pages can push others out of host memory, so the prefix is found again.
+  release(own);
+  const int pages = reusable_pages(own, full_pages(tokens), true, true);
+  const std::vector<PageKey> keys = pages == 0 ? std::vector<PageKey>() : keys_of_prefix(own, pages);
+  const int64_t in_use = std::ranges::count_if(keys, [&](const PageKey& key) {
+    const std::optional<int32_t> page = pool_.find(key);
+    return page && pool_.holders(*page) != 0;
+  });
+  // A snapshot is held beside the sequence's own state.
+  const int64_t needed = std::max(layout_.pages_held(length) + layout_.state_pages, std::ssize(keys)) - in_use;
+  if (needed > pool_.available() - spared) return reuse_prefix(own, tokens);
+
+  std::vector<int32_t> held;
+  std::vector<PageKey> missing;
+  for (const PageKey& key : keys) {
+    if (const std::optional<int32_t> page = pool_.find(key)) {
+      pool_.hold(held.emplace_back(*page));
+    } else {
+      missing.push_back(key);
+    }
+  }
+  for (const PageKey& key : missing) {
+    host_->load(key, held.emplace_back(pool_.allocate()));
+    pool_.publish(held.back(), key);
+  }
+  const int loaded = reuse_prefix(own, tokens);
+  for (const int32_t page : held) pool_.release(page);
+  return loaded;
 }
 
 void PagedCache::fork(PageTables& parent, int length, PageTables& own) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -9,6 +10,7 @@
 
 #include "backend/step.h"
 #include "base/function_ref.h"
+#include "engine/cache/host_cache.h"
 #include "engine/cache/state_cache.h"
 #include "plan/program/cache_layout.h"
 
@@ -34,7 +36,7 @@ struct PageTables {
 // Decides which pages hold which positions. A layer with a window keeps only the pages that it can still see.
 class PagedCache {
  public:
-  PagedCache(CacheLayout layout, int pages, bool prefix_caching);
+  PagedCache(CacheLayout layout, int pages, bool prefix_caching, int host_pages = 0);
   PagedCache(const PagedCache&) = delete;
   PagedCache& operator=(const PagedCache&) = delete;
 
@@ -45,10 +47,13 @@ class PagedCache {
     return all.first(std::min<size_t>(positions + layout_.lookahead, all.size()));
   }
 
-  // How many of the tokens are cached.
+  // How many of the tokens are cached, on the device or in host memory.
   int find_prefix(PageTables& own, std::span<const int32_t> tokens);
-  // Gives empty tables those pages, and returns the same.
+  // Gives empty tables the pages that the device has, and returns how many tokens that is.
   int reuse_prefix(PageTables& own, std::span<const int32_t> tokens);
+  // After that has given `reused`: trades them for a longer prefix from host memory, if there is one and the sequence
+  // could still reach `length` and leave so many pages to others. It must then run in the next step.
+  int load_prefix(PageTables& own, std::span<const int32_t> tokens, int reused, int length, int64_t spared);
   // Gives empty tables the first `length` positions of another sequence, which may end within a page.
   void fork(PageTables& parent, int length, PageTables& own);
 
@@ -61,6 +66,10 @@ class PagedCache {
   // Once every sequence of a step has been extended. Gives the end that this one may have.
   int plan_snapshot(PageTables& own, int end, int prompt_length) {
     return states_.plan_snapshot(own.state, own.keys, end, prompt_length);
+  }
+  // Once the step has taken all its pages, and is sure to run.
+  void add_moves_to(Step& step) {
+    if (host_) host_->add_moves_to(step);
   }
   // For the step's last sequence, once the step has taken all its pages.
   void add_to(PageTables& own, Step& step);
@@ -83,12 +92,15 @@ class PagedCache {
     return std::max(static_cast<int>(tokens.size()) - layout_.lookahead, 0) / kPageTokens;
   }
   // Of the first so many pages, how many can be reused.
-  int reusable_pages(const PageTables& own, int pages, bool with_state) const;
+  int reusable_pages(const PageTables& own, int pages, bool with_state, bool with_host = false) const;
+  // All that the position after so many pages needs.
+  std::vector<PageKey> keys_of_prefix(const PageTables& own, int pages) const;
   void hash_pages(PageTables& own, std::span<const int32_t> tokens);
   // Fills empty tables with what position `length` can see.
   void share(PageTables& own, int length, FunctionRef<int32_t(size_t group, int page)> page_at);
 
   CacheLayout layout_;
+  std::unique_ptr<HostCache> host_;  // or none
   PagePool pool_;
   StateCache states_{pool_, layout_.state_pages, layout_.groups.size()};
   std::optional<PrefixHasher> hasher_;  // none without prefix caching

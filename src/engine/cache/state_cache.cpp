@@ -23,6 +23,12 @@ bool StateCache::has_snapshot(const PrefixKey& key) const {
   return true;
 }
 
+std::vector<PageKey> StateCache::snapshot_keys(const PrefixKey& key) const {
+  std::vector<PageKey> keys(pages_);
+  for (int page = 0; page < pages_; ++page) keys[page] = {key, first_group_ + page};
+  return keys;
+}
+
 std::vector<int32_t> StateCache::hold_snapshot(const PrefixKey& key) {
   std::vector<int32_t> pages(pages_);
   for (int page = 0; page < pages_; ++page) pool_.hold(pages[page] = *pool_.find({key, first_group_ + page}));

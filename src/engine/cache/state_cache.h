@@ -35,6 +35,7 @@ class StateCache {
 
   bool exists() const { return pages_ != 0; }
   bool has_snapshot(const PrefixKey& key) const;
+  std::vector<PageKey> snapshot_keys(const PrefixKey& key) const;
 
   // These are for a sequence with no pages. `branches` is how far its keys and values are cached.
   void resume(StatePages& state, std::span<const PrefixKey> keys, int length, int branches);

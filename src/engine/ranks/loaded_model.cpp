@@ -15,10 +15,26 @@ RankInfo mpi_rank_info(Communicator& comm, const Placement& placement, const Mpi
           placement.threads != 0 ? placement.threads : std::min(usable_cores(), fair_share)};
 }
 
-[[noreturn]] void abandon(Communicator& comm, ExitDeadline& deadline, const std::exception& error) {
-  const std::string cause = fmt::format("rank {}: {}", comm.rank(), error.what());
+// The stages take the GPUs in order. One that a GPU leaves to the CPU has all the cores.
+RankInfo thread_rank_info(Communicator* comm, const RankGrid& grid, const Placement& placement) {
+  const int rank = comm == nullptr ? 0 : comm->rank();
+  const int stage = grid.stage_of(rank) - placement.host_stages();
+  const int ranks = grid.stage_ranks * (stage < 0 ? 1 : grid.stages - placement.host_stages());
+  return {comm, std::max(stage, 0) * grid.stage_ranks + rank % grid.stage_ranks, ranks,
+          std::max(1, (placement.threads != 0 ? placement.threads : usable_cores()) / ranks)};
+}
+
+void stay_near_memory(const Placement& placement, const RankInfo& info) {
+  if (placement.device != DeviceKind::cpu || info.local_ranks * placement.replicas == 1) return;
+  stay_on_numa_node(placement.replica * info.local_ranks + info.local_rank);
+}
+
+[[noreturn]] void abandon(Communicator& comm, const RankGrid& grid, ExitDeadline& deadline,
+                          const std::exception& error) {
+  const bool named = dynamic_cast<const RankFailure*>(&error) != nullptr;
+  const std::string cause = named ? error.what() : fmt::format("{}: {}", grid.name_of(comm.rank()), error.what());
   deadline.start(cause);
-  comm.abandon(error.what());
+  comm.abandon(cause);
   throw Error(cause);
 }
 
@@ -28,24 +44,23 @@ void follow(const LoadPlan& plan, const Placement& placement, const MemoryOption
   try {
     rank.emplace(plan, placement, options, info).follow();
   } catch (const std::exception& error) {
-    abandon(*info.comm, deadline, error);
+    abandon(*info.comm, grid_of(plan, placement), deadline, error);
   }
 }
 
 }  // namespace
 
-LoadedModel::LoadedModel(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options) {
-  const int ranks = plan.options.ranks;
-  RankInfo info{.local_ranks = ranks,
-                .threads = std::max(1, (placement.threads != 0 ? placement.threads : usable_cores()) / ranks)};
+LoadedModel::LoadedModel(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options)
+    : grid_(grid_of(plan, placement)), among_replicas_(placement.replicas > 1) {
   try {
+    RankInfo info;
     if (const std::optional<MpiLaunch> launch = find_mpi_launch()) {
       info = mpi_rank_info(*comms_.emplace_back(open_mpi_communicator()), placement, *launch);
-    } else if (ranks > 1) {
-      comms_ = make_thread_communicators(ranks);
-      info.comm = comms_.front().get();
-      start_followers(plan, placement, options, info);
-      if (placement.device == DeviceKind::cpu) stay_on_numa_node(0);
+    } else {
+      if (grid_.size() > 1) comms_ = make_thread_communicators(grid_.size());
+      info = thread_rank_info(comms_.empty() ? nullptr : comms_.front().get(), grid_, placement);
+      start_followers(plan, placement, options);
+      stay_near_memory(placement, info);
     }
     leader_ = std::make_unique<Rank>(plan, placement, options, info);
   } catch (const std::exception&) {
@@ -53,12 +68,11 @@ LoadedModel::LoadedModel(const LoadPlan& plan, const Placement& placement, const
   }
 }
 
-void LoadedModel::start_followers(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options,
-                                  const RankInfo& info) {
-  for (int rank = 1; rank < plan.options.ranks; ++rank) {
+void LoadedModel::start_followers(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options) {
+  for (int rank = 1; rank < grid_.size(); ++rank) {
     followers_.emplace_back(
-        [this, &plan, placement, options, info = RankInfo{comms_[rank].get(), rank, info.local_ranks, info.threads}] {
-          if (placement.device == DeviceKind::cpu) stay_on_numa_node(info.local_rank);
+        [this, &plan, placement, options, rank, info = thread_rank_info(comms_[rank].get(), grid_, placement)] {
+          stay_near_memory(placement.of_stage(grid_.stage_of(rank)), info);
           try {
             follow(plan, placement, options, info, deadline_);
           } catch (const Error&) {
@@ -78,13 +92,13 @@ LoadedModel::~LoadedModel() {
 
 void LoadedModel::give_up() {
   failed_ = true;
+  // This rank is not stuck, so the other replicas can go on.
+  if (among_replicas_ && leader_) deadline_.lift();
   try {
-    throw;
-  } catch (const RankFailure&) {
     throw;
   } catch (const std::exception& error) {
     if (comms_.empty()) throw;
-    abandon(*comms_.front(), deadline_, error);
+    abandon(*comms_.front(), grid_, deadline_, error);
   }
 }
 
@@ -95,6 +109,10 @@ auto LoadedModel::or_give_up(const Call& call) {
   } catch (const std::exception&) {
     give_up();
   }
+}
+
+void LoadedModel::start(const Step& step) {
+  or_give_up([&] { leader_->start(step); });
 }
 
 void LoadedModel::forward(const Step& step) {

@@ -26,16 +26,19 @@ class LoadedModel final : public ModelRunner {
   void sample(const Sampling& sampling) override;
   StepOutput output() override;
   std::span<const int32_t> drafts() override { return leader_->drafts(); }
+  void start(const Step& step) override;
+  int awaited_stage() const override { return leader_->awaited_stage(); }
 
  private:
-  void start_followers(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options,
-                       const RankInfo& info);
+  void start_followers(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options);
   // Called in a catch block. Tells the other ranks, and rethrows with the name of the rank that failed.
   [[noreturn]] void give_up();
   template <class Call>
   auto or_give_up(const Call& call);
 
-  ExitDeadline deadline_;                             // first, so that it outlasts the ranks
+  RankGrid grid_;
+  bool among_replicas_;
+  ExitDeadline deadline_;                             // before the ranks, so that it outlasts them
   std::vector<std::unique_ptr<Communicator>> comms_;  // rank 0's first
   std::vector<std::jthread> followers_;
   std::unique_ptr<Rank> leader_;

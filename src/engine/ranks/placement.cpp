@@ -4,6 +4,7 @@
 
 #include "base/os/limits.h"
 #include "base/os/topology.h"
+#include "plan/stages.h"
 
 namespace nibble {
 namespace {
@@ -15,7 +16,37 @@ constexpr int64_t kGpuLaterBytes = int64_t{256} << 20;
 constexpr double kCpuUtilization = 0.95;
 constexpr int64_t kHostReserveBytes = int64_t{8} << 30;
 
+// Stages as the plan takes them, with the costs that they point to.
+struct StageDevices {
+  StageDevices(std::span<const StageBudget> stages, Precision precision) {
+    for (const StageBudget& stage : stages) {
+      all.push_back({costs.emplace_back(device_costs(stage.device, precision)).get(), stage.budget});
+    }
+  }
+
+  std::vector<std::unique_ptr<DeviceCosts>> costs;
+  std::vector<StageDevice> all;
+};
+
 }  // namespace
+
+Placement Placement::of_stage(int stage) const {
+  Placement own = *this;
+  if (stage < host_stages()) {
+    own.device = DeviceKind::cpu;
+    own.gpus.clear();
+    own.device_memory = own.memory_limit = 0;
+  } else if (!unequal_memory.empty()) {
+    own.device_memory = unequal_memory[stage - host_stages()];
+  }
+  return own;
+}
+
+std::string RankGrid::name_of(int rank) const {
+  if (stages == 1) return fmt::format("rank {}", rank);
+  if (stage_ranks == 1) return fmt::format("stage {}", stage_of(rank));
+  return fmt::format("stage {}, rank {}", stage_of(rank), rank % stage_ranks);
+}
 
 int64_t host_memory() { return available_memory(numa_nodes_for_memory()); }
 
@@ -28,8 +59,10 @@ MemoryBudget memory_budget(const Placement& placement, const DeviceMemory& memor
     return placement.memory_limit == 0 ? bytes : std::min(bytes, placement.memory_limit);
   };
   const bool imagined = placement.device_memory != 0;
+  const int64_t host_share = part_of(host, kCpuUtilization) / placement.replicas;
   if (placement.device == DeviceKind::cpu) {
-    return {.bytes = limited(imagined ? placement.device_memory : part_of(host, kCpuUtilization)) / local_ranks};
+    return {.bytes = limited(imagined ? placement.device_memory : host_share) / local_ranks,
+            .host_bytes = host_share / local_ranks};
   }
   int64_t bytes = part_of(imagined ? placement.device_memory : memory.total, placement.memory_utilization);
   // The driver counts the page cache as taken, and knows of no cgroup. A cache that fills the rest would starve the
@@ -37,7 +70,21 @@ MemoryBudget memory_budget(const Placement& placement, const DeviceMemory& memor
   const int64_t free = memory.unified ? host - std::min(host / 4, kHostReserveBytes) : memory.free;
   if (!imagined) bytes = std::min(bytes, free + kGpuRuntimeBytes - kGpuLaterBytes);
   const int64_t sharers = placement.gpus.empty() ? 1 : std::ranges::count(placement.gpus, placement.gpu_of(local_rank));
-  return {.bytes = limited(bytes) / sharers, .runtime_bytes = kGpuRuntimeBytes / sharers, .gpu = true};
+  return {.bytes = limited(bytes) / sharers,
+          .runtime_bytes = kGpuRuntimeBytes / sharers,
+          .gpu = true,
+          .host_bytes = placement.host_layers ? 0 : host_share / local_ranks};
+}
+
+MemoryPlan plan_placed(const LoadPlan& plan, const Placement& placement, std::span<const StageBudget> stages,
+                       const MemoryOptions& options, Findings& findings) {
+  return plan_stages(plan, StageDevices(stages, placement.precision).all, placement.host_layers, options, findings);
+}
+
+std::optional<int> choose_host_layers(const LoadPlan& plan, const Placement& placement, std::vector<StageBudget> stages,
+                                      const MemoryOptions& options) {
+  stages.insert(stages.begin(), StageBudget());
+  return layers_for_host(plan, StageDevices(stages, placement.precision).all, placement.offload_bytes, options);
 }
 
 }  // namespace nibble

@@ -6,7 +6,6 @@
 #include "base/log/log.h"
 #include "base/numbers.h"
 #include "engine/ranks/message.h"
-#include "plan/lowering.h"
 
 namespace nibble {
 namespace {
@@ -24,54 +23,69 @@ void send(Communicator& comm, Bytes message, std::byte kind) {
 
 Rank::Rank(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options, const RankInfo& info)
     : plan_(plan),
-      comm_(info.comm),
+      grid_(grid_of(plan, placement)),
+      world_(info.comm),
+      placement_(placement.of_stage(stage_)),
+      stage_comm_(grid_.stages > 1 && grid_.stage_ranks > 1 ? world_->split(grid_.stage_ranks) : nullptr),
+      comm_(grid_.stages > 1 ? stage_comm_.get() : world_),
       pool_(info.threads),
-      backend_(open_backend(placement.device, {.precision = placement.precision,
-                                               .pool = &pool_,
-                                               .comm = comm_,
-                                               .gpu = placement.gpu_of(info.local_rank),
-                                               .graphs = placement.graphs})) {
+      backend_(open_backend(placement_.device, {.precision = placement.precision,
+                                                .pool = &pool_,
+                                                .comm = comm_,
+                                                .gpu = placement_.gpu_of(info.local_rank),
+                                                .graphs = placement.graphs})) {
   // Vulkan's drivers are many, and each compiles the shaders itself.
-  if (placement.device == DeviceKind::vulkan) {
+  if (placement_.device == DeviceKind::vulkan) {
     run_short_self_test(placement.device, placement.gpu_of(info.local_rank), placement.precision);
   }
   Findings findings;
-  const Terms terms = agree(placement, options, info);
-  memory_ = plan_memory(plan, backend_->costs(), terms.budget, terms.options, findings);
-  if (index() == 0) {
+  MemoryOptions agreed = options;
+  const std::vector<StageBudget> stages = agree(agreed, info);
+  memory_ = plan_placed(plan, placement, stages, agreed, findings);
+  if (world_ == nullptr || world_->rank() == 0) {
     findings.throw_problems();
     for (const Finding& note : findings.notes.items()) log_warning("{}", note.text());
   }
-  if (findings.ok()) load(placement.precision);
-  if (comm_ != nullptr) comm_->all_gather({});  // so that a failure anywhere is known before any request
+  if (findings.ok()) load();
+  if (world_ != nullptr) world_->all_gather({});  // so that a failure anywhere is known before any request
   findings.throw_problems();
 }
 
 // Ranks must hold the same pages, though their machines and environments may differ. So all follow rank 0's options,
-// within the poorest one's budget.
-Rank::Terms Rank::agree(const Placement& placement, const MemoryOptions& options, const RankInfo& info) {
-  if (comm_ != nullptr) comm_->all_gather({});  // ranks on one GPU have all opened it
-  Terms terms{memory_budget(placement, backend_->memory(), host_memory(), info.local_rank, info.local_ranks), options,
-              plan_.fingerprint, placement.precision};
-  if (comm_ == nullptr) return terms;
-  const std::vector<Bytes> all = comm_->all_gather(std::as_bytes(std::span(&terms, 1)));
-  terms = load_unaligned<Terms>(all.front().data());
-  for (size_t rank = 1; rank < all.size(); ++rank) {
+// each stage within its poorest rank's budget.
+std::vector<StageBudget> Rank::agree(MemoryOptions& options, const RankInfo& info) {
+  if (world_ != nullptr) world_->all_gather({});  // ranks on one GPU have all opened it
+  const MemoryBudget budget =
+      memory_budget(placement_, backend_->memory(), host_memory(), info.local_rank, info.local_ranks);
+  const Terms own{{placement_.device, budget}, options, plan_.fingerprint, placement_.precision};
+  if (world_ == nullptr) return {own.stage};
+  const std::vector<Bytes> all = world_->all_gather(std::as_bytes(std::span(&own, 1)));
+  const auto leader = load_unaligned<Terms>(all.front().data());
+  options = leader.options;
+  std::vector<StageBudget> stages(grid_.stages);
+  for (int rank = 0; rank < grid_.size(); ++rank) {
     const auto theirs = load_unaligned<Terms>(all[rank].data());
-    if (theirs.fingerprint != terms.fingerprint || theirs.precision != terms.precision ||
-        theirs.budget.gpu != terms.budget.gpu) {
+    const int stage = grid_.stage_of(rank);
+    if (theirs.fingerprint != leader.fingerprint || theirs.precision != leader.precision ||
+        (theirs.stage.budget.gpu != leader.stage.budget.gpu && stage >= placement_.host_stages())) {
       fail("ranks 0 and {} differ in their checkpoints, flags or kinds of device. Give every rank the same", rank);
     }
-    terms.budget.bytes = std::min(terms.budget.bytes, theirs.budget.bytes);
+    if (rank == grid_.rank_at(stage, 0)) stages[stage] = theirs.stage;
+    stages[stage].budget.bytes = std::min(stages[stage].budget.bytes, theirs.stage.budget.bytes);
   }
-  return terms;
+  return stages;
 }
 
-void Rank::load(Precision precision) {
+void Rank::load() {
   const DeviceCosts& costs = backend_->costs();
-  Program program = lower(plan_, {index(), &costs, memory_.limits.context, precision == Precision::fast});
+  const StagePlan& stage = memory_.stages[stage_];
+  const bool fast = placement_.precision == Precision::fast;
+  StageProgram part = lower_stage(plan_, {index(), &costs, memory_.limits.context, fast}, stage.stage);
+  if (grid_.stages > 1) link_.emplace(*world_, grid_, part);
+  Program& program = part.program;
   weights_.emplace(plan_, index(), program, *backend_, pool_);
-  backend_->allocate_pool(memory_.layout.place(program.caches, costs, memory_.pages, program.state));
+  backend_->allocate_pool(stage.layout.place(program.caches, costs, memory_.pages, program.state));
+  if (memory_.host_pages != 0) backend_->allocate_host_pages(memory_.host_pages);
   layer_outputs_ = program.layer_outputs;
   executable_ = backend_->compile(std::move(program), weights_->matrices(), memory_.limits);
 }
@@ -81,9 +95,30 @@ std::vector<float> Rank::read_layer_outputs() {
   return executable_->read(layer_outputs_, static_cast<int>(stack.layers.size()) * stack.hidden);
 }
 
+void Rank::start(const Step& step) {
+  if (link_) link_->start(step);
+}
+
 void Rank::forward(const Step& step) {
+  // The activations come first, as only the wait for those is told why another stage has failed.
+  if (link_ && step.pass == Pass::model) link_->take(*executable_);
   if (comm_ != nullptr) send(*comm_, serialize(step), kStep);
   executable_->forward(step);
+  if (!link_ || step.pass != Pass::draft) return;
+  link_->note_unstarted(step);
+  // The first stage needs the drafts from the host too, and a GPU has them there once it has given an output.
+  if (executable_->asynchronous()) {
+    executable_->sample({});
+    executable_->output();
+  }
+}
+
+// On the other ranks.
+void Rank::run(const Step& step) {
+  const bool staged = link_ && step.pass == Pass::model;
+  if (staged) link_->take(*executable_);
+  executable_->forward(step);
+  if (staged) link_->give(*executable_);
 }
 
 void Rank::sample(const Sampling& sampling) {
@@ -94,9 +129,13 @@ void Rank::sample(const Sampling& sampling) {
 
 // Until a message is empty.
 void Rank::follow() {
+  if (link_ && stage_ != grid_.stages - 1) {
+    while (const std::optional<Step> step = link_->next_step()) run(*step);
+    return;
+  }
   for (Bytes message; !(message = std::move(comm_->all_gather({}).front())).empty();) {
     if (message.back() == kStep) {
-      executable_->forward(deserialize<Step>(message));
+      run(deserialize<Step>(message));
     } else {
       executable_->sample(deserialize<Sampling>(message));
     }
@@ -104,6 +143,7 @@ void Rank::follow() {
 }
 
 void Rank::dismiss() {
+  if (link_) link_->dismiss();
   if (comm_ != nullptr) comm_->all_gather({});
 }
 

@@ -4,13 +4,14 @@
 #include <optional>
 
 #include "engine/ranks/placement.h"
+#include "engine/ranks/stage_link.h"
 #include "engine/ranks/weights.h"
 
 namespace nibble {
 
 struct RankInfo {
-  Communicator* comm = nullptr;  // null when there is one rank
-  int local_rank = 0;
+  Communicator* comm = nullptr;  // of all the stages; null when there is one rank
+  int local_rank = 0;            // among those of its machine that have its kind of device
   int local_ranks = 1;
   int threads = 1;
 };
@@ -27,11 +28,14 @@ class Rank final : public ModelRunner {
   // For the rows of the last step, if the plan keeps them.
   std::vector<float> read_layer_outputs();
 
-  bool asynchronous() const override { return executable_->asynchronous(); }
+  // The first stage needs each token from the host.
+  bool asynchronous() const override { return !link_ && executable_->asynchronous(); }
   void forward(const Step& step) override;
   void sample(const Sampling& sampling) override;
   StepOutput output() override { return executable_->output(); }
   std::span<const int32_t> drafts() override { return executable_->drafts(); }
+  void start(const Step& step) override;
+  int awaited_stage() const override { return link_ ? link_->awaited_stage() : kAbsent; }
 
   // On the other ranks: runs steps until rank 0 calls dismiss().
   void follow();
@@ -39,24 +43,31 @@ class Rank final : public ModelRunner {
 
  private:
   struct Terms {
-    MemoryBudget budget;
+    StageBudget stage;
     MemoryOptions options;
     uint64_t fingerprint = 0;
     Precision precision = Precision::fast;
   };
 
   int index() const { return comm_ == nullptr ? 0 : comm_->rank(); }
-  Terms agree(const Placement& placement, const MemoryOptions& options, const RankInfo& info);
-  void load(Precision precision);
+  std::vector<StageBudget> agree(MemoryOptions& options, const RankInfo& info);
+  void load();
+  void run(const Step& step);
 
   const LoadPlan& plan_;
-  Communicator* comm_;
+  RankGrid grid_;
+  Communicator* world_;
+  int stage_ = world_ == nullptr ? 0 : grid_.stage_of(world_->rank());
+  Placement placement_;
+  std::unique_ptr<Communicator> stage_comm_;
+  Communicator* comm_;  // of the ranks that share its layers; null when there is one
   ThreadPool pool_;
   std::unique_ptr<Backend> backend_;
   MemoryPlan memory_;
   BufferRef layer_outputs_ = kAbsent;
   std::optional<Weights> weights_;
   std::unique_ptr<Executable> executable_;
+  std::optional<StageLink> link_;
 };
 
 }  // namespace nibble

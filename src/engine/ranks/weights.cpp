@@ -60,8 +60,8 @@ void Weights::load_matrices(Program& program, Backend& backend, ThreadPool& pool
   const auto layer_of = [&](const ProgramMatrix& matrix) {
     return plan_of(matrix.of_drafter).spec->matrices[matrix.source].layer;
   };
-  const bool has_head = find(spec.decoder.head) < std::ssize(matrices_);
-  const int64_t repeated = has_head && head_repeats_embedding() ? find(spec.decoder.head) : kAbsent;
+  const bool has_both = std::max(find(spec.decoder.head), find(spec.decoder.embedding)) < std::ssize(matrices_);
+  const int64_t repeated = has_both && head_repeats_embedding() ? find(spec.decoder.head) : kAbsent;
   std::vector<Job> jobs;
   int64_t pending = 0;
   for (MatrixRef ref = 0; ref < std::ssize(matrices_); ++ref) {

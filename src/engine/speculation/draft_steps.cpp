@@ -11,11 +11,10 @@ class DraftSteps {
       : model_(model),
         speculation_(speculation),
         batch_(batch),
-        // Pages are copied before anything can write to one that was given up for its copy.
-        step_{.tables = batch.step.tables,
-              .pages = batch.step.pages,
-              .copies = std::exchange(batch.step.copies, {}),
-              .pass = Pass::draft} {}
+        step_{.tables = batch.step.tables, .pages = batch.step.pages, .pass = Pass::draft} {
+    // Pages are copied before anything can write to one that was given up for its copy.
+    step_.take_page_moves(batch.step);
+  }
 
   // One step for all: each mask's row gives the draft for its own position.
   void draft_blocks() {

@@ -11,6 +11,7 @@ namespace {
 
 constexpr double kMinFill = 0.94;
 constexpr int kBlocksInBarePage = 32;  // of a model without attention
+constexpr int64_t kMinSlotBytes = 16;  // of a stage that caches nothing, and still has every page
 
 // Layers that agree in mask and size.
 struct Kind {
@@ -46,10 +47,7 @@ int64_t choose_page_bytes(const std::vector<Kind>& kinds) {
   return best.second;
 }
 
-}  // namespace
-
-CacheLayout lay_out_caches(std::span<const KvCache> caches, const DeviceCosts& costs) {
-  if (caches.empty()) return {};
+std::vector<Kind> kinds_of(std::span<const KvCache> caches, const DeviceCosts& costs) {
   std::vector<Kind> kinds;
   for (CacheRef index = 0; index < std::ssize(caches); ++index) {
     const Kind own{caches[index].mask, costs.page_bytes(caches[index])};
@@ -58,6 +56,14 @@ CacheLayout lay_out_caches(std::span<const KvCache> caches, const DeviceCosts& c
     if (kind == kinds.end()) kind = kinds.insert(kind, own);
     kind->caches.push_back(index);
   }
+  return kinds;
+}
+
+}  // namespace
+
+CacheLayout lay_out_caches(std::span<const KvCache> caches, const DeviceCosts& costs) {
+  if (caches.empty()) return {};
+  std::vector<Kind> kinds = kinds_of(caches, costs);
 
   // Cut to about one size, the layers of every kind can fill a page.
   const int64_t smallest = std::ranges::min(kinds, {}, &Kind::layer_bytes).layer_bytes;
@@ -81,6 +87,27 @@ CacheLayout lay_out_caches(std::span<const KvCache> caches, const DeviceCosts& c
   return layout;
 }
 
+CacheLayout lay_out_stage(CacheLayout whole, std::span<const KvCache> all, std::span<const KvCache> own,
+                          const DeviceCosts& costs) {
+  const std::vector<Kind> all_kinds = kinds_of(all, costs);
+  std::vector<CacheLayout::Place> places(own.size());
+  int planes = 0;
+  for (const Kind& kind : kinds_of(own, costs)) {
+    const auto same = std::ranges::find_if(
+        all_kinds, [&](const Kind& other) { return other.mask == kind.mask && other.layer_bytes == kind.layer_bytes; });
+    const CacheLayout::Place first = whole.places[same->caches.front()];
+    const int runs = (whole.places[same->caches.back()].group - first.group) / first.parts + 1;
+    for (int n = 0; n < std::ssize(kind.caches); ++n) {
+      places[kind.caches[n]] = {first.group + n % runs * first.parts, first.parts, n / runs};
+    }
+    planes = std::gcd(planes, static_cast<int>(ceil_div(std::ssize(kind.caches), runs)));
+  }
+  whole.planes = std::max(planes, 1);
+  for (CacheLayout::Place& place : places) place.plane %= whole.planes;
+  whole.places = std::move(places);
+  return whole;
+}
+
 PoolShape CacheLayout::place(std::span<KvCache> caches, const DeviceCosts& costs, int pages,
                              const StateShape& state) const {
   PoolShape pool{pages, planes, int64_t{state.block_bytes} * (caches.empty() ? kBlocksInBarePage : 1)};
@@ -95,6 +122,9 @@ PoolShape CacheLayout::place(std::span<KvCache> caches, const DeviceCosts& costs
     end += costs.page_bytes(cache) / cache.kv_heads * cache.part_heads();
     pool.slot_bytes = std::max(pool.slot_bytes, end);
   }
+  // A stage's share of the state need not match its share of the attention.
+  const int64_t slot_blocks = state_pages == 0 ? 0 : ceil_div(state.blocks, int64_t{state_pages} * planes);
+  if (tables() != 0) pool.slot_bytes = std::max({pool.slot_bytes, slot_blocks * state.block_bytes, kMinSlotBytes});
   return pool;
 }
 

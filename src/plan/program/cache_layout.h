@@ -40,4 +40,9 @@ struct CacheLayout {
 // The largest pages that waste little: small ones would make the tables long.
 CacheLayout lay_out_caches(std::span<const KvCache> caches, const DeviceCosts& costs);
 
+// The same groups, for a pipeline stage that has only its `own` of `all` the caches. They are spread over the groups
+// anew, so that a page shrinks with the stage.
+CacheLayout lay_out_stage(CacheLayout whole, std::span<const KvCache> all, std::span<const KvCache> own,
+                          const DeviceCosts& costs);
+
 }  // namespace nibble

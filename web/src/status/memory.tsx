@@ -8,8 +8,16 @@ const PARTS = [
 ] as const;
 
 export function MemoryPlan({ memory }: { memory: Memory }) {
-  const { ranks } = memory;
-  const whole = Math.max(memory.budget_bytes, ...ranks.map((rank) => rank.total_bytes));
+  const { stages } = memory;
+  const each = memory.ranks.length / stages.length;
+  const ranks = stages.flatMap(({ budget_bytes }, stage) =>
+    memory.ranks.slice(stage * each, (stage + 1) * each).map((rank, number) => ({
+      ...rank,
+      budget_bytes,
+      label: `${stages.length > 1 ? `Stage ${stage}: ` : ""}${each > 1 ? `Rank ${number}: ` : ""}`,
+    })),
+  );
+  const whole = Math.max(...ranks.flatMap((rank) => [rank.budget_bytes, rank.total_bytes]));
   return (
     <section class="card memory" aria-label="Memory">
       <h2>Memory</h2>
@@ -31,8 +39,8 @@ export function MemoryPlan({ memory }: { memory: Memory }) {
               </li>
             ))}
             <li class="total">
-              {ranks.length > 1 && `Rank ${number}: `}
-              {formatBytes(rank.total_bytes)} of {formatBytes(memory.budget_bytes)}
+              {rank.label}
+              {formatBytes(rank.total_bytes)} of {formatBytes(rank.budget_bytes)}
             </li>
           </ul>
         </div>

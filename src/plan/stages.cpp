@@ -1,0 +1,202 @@
+#include "plan/stages.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+#include "plan/program/bytes_read.h"
+
+namespace nibble {
+namespace {
+
+constexpr double kUsualHostBandwidth = 50e9;
+
+int layers_of(const LoadPlan& plan) { return static_cast<int>(plan.spec->decoder.layers.size()); }
+
+int64_t wanted_context(const LoadPlan& plan, const MemoryOptions& options) {
+  return options.context != 0 ? options.context : std::min<int64_t>(plan.spec->default_context, kModestContext);
+}
+
+// One more than there are cuts.
+std::vector<Stage> stages_between(const LoadPlan& plan, const std::vector<int>& cuts) {
+  std::vector<Stage> stages;
+  for (size_t index = 0; index <= cuts.size(); ++index) {
+    const int first = index == 0 ? 0 : cuts[index - 1];
+    const int end = index == cuts.size() ? layers_of(plan) : cuts[index];
+    stages.push_back({{first, end - first}, index == 0, index == cuts.size()});
+  }
+  return stages;
+}
+
+// What rank 0 needs for the model up to each allowed cut, after a 0 and before the total: its weights, and the cache of
+// a sequence of this length.
+std::vector<int64_t> bytes_up_to_cuts(const LoadPlan& plan, const DeviceCosts& costs, int64_t context) {
+  std::vector<int64_t> sums = {0};
+  for (const Stage& piece : stages_between(plan, allowed_cuts(plan))) {
+    const Program program = lower_stage(plan, {.costs = &costs}, piece).program;
+    int64_t bytes = context == 0 ? 0 : int64_t{program.state.blocks} * program.state.block_bytes;
+    for (const ProgramMatrix& matrix : program.matrices) bytes += costs.matrix_bytes(matrix.encoding);
+    for (const KvCache& cache : program.caches) {
+      bytes += costs.page_bytes(cache) * CacheLayout{{cache.mask}}.pages_held(context);
+    }
+    sums.push_back(sums.back() + bytes);
+  }
+  return sums;
+}
+
+// Weighs the pieces between allowed cuts once, for any number of plans.
+class Cutter {
+ public:
+  Cutter(const LoadPlan& plan, const StageDevice& last, MemoryOptions options)
+      : plan_(plan), sums_(bytes_up_to_cuts(plan, *last.costs, wanted_context(plan, options))) {
+    options.context = wanted_context(plan, options);
+    options.step_tokens = options.step_tokens != 0 ? options.step_tokens : kUsualStepTokens;
+    Findings ignored;
+    workspace_ = plan_memory(plan, *last.costs, last.budget, options, ignored).ranks.front().workspace;
+  }
+
+  // The fullest stage is left as empty as it can be, and the others are evened out.
+  std::vector<int> cuts(std::span<const StageDevice> devices, std::optional<int> host_layers) const {
+    const size_t start = host_layers ? std::ranges::find(allowed_, *host_layers) - allowed_.begin() + 1 : 0;
+    std::vector<std::optional<Split>> best(sums_.size());  // for the pieces before each index
+    best[start] = Split{.cuts = host_layers ? std::vector{*host_layers} : std::vector<int>()};
+    for (const StageDevice& device : devices.subspan(host_layers ? 1 : 0)) {
+      const auto room = static_cast<double>(std::max<int64_t>(device.budget.bytes - workspace_, 1));
+      std::vector<std::optional<Split>> next(sums_.size());
+      for (size_t end = 1; end < sums_.size(); ++end) {
+        for (size_t first = 0; first < end; ++first) {
+          if (!best[first]) continue;
+          const double fill = static_cast<double>(sums_[end] - sums_[first]) / room;
+          const std::pair cost(std::max(best[first]->cost.first, fill), best[first]->cost.second + fill * fill * room);
+          if (next[end] && next[end]->cost <= cost) continue;
+          next[end] = Split{cost, best[first]->cuts};
+          if (end <= allowed_.size()) next[end]->cuts.push_back(allowed_[end - 1]);
+        }
+      }
+      best = std::move(next);
+    }
+    return best.back().value().cuts;
+  }
+
+ private:
+  static constexpr int kUsualStepTokens = 2048;
+
+  struct Split {
+    std::pair<double, double> cost;
+    std::vector<int> cuts;
+  };
+
+  const LoadPlan& plan_;
+  std::vector<int> allowed_ = allowed_cuts(plan_);
+  std::vector<int64_t> sums_;
+  int64_t workspace_ = 0;
+};
+
+MemoryPlan plan_with_cuts(const LoadPlan& plan, std::vector<StageDevice> devices, const std::vector<int>& cuts,
+                          const MemoryOptions& options, Findings& findings) {
+  for (size_t index = 0; const Stage& stage : stages_between(plan, cuts)) devices[index++].stage = stage;
+  return plan_memory(plan, devices, options, findings);
+}
+
+std::vector<int> users_cuts(const PlanOptions& options) {
+  std::vector<int> cuts(options.stage_layers.size());
+  std::partial_sum(options.stage_layers.begin(), options.stage_layers.end(), cuts.begin());
+  if (!cuts.empty()) cuts.pop_back();
+  return cuts;
+}
+
+std::string describe_offload(const LoadPlan& plan, const MemoryPlan& memory, const DeviceCosts& cpu) {
+  const Stage& stage = memory.stages.front().stage;
+  if (stage.layers.empty()) return "the embedding is in host memory, to leave the GPU room for the rest";
+  int64_t weights = 0;
+  double read = 0;
+  for (int rank = 0; rank < plan.options.ranks; ++rank) {
+    weights += memory.ranks[rank].weights;
+    read += bytes_read(lower_stage(plan, {rank}, stage).program, cpu, 1, 0, 1);
+  }
+  return fmt::format(
+      "the CPU runs the embedding and {} of the {} layers, with {} of weights, which is much slower than the GPU. If "
+      "the host reads 50 GB/s, a stream gets at most {:.0f} tokens/s. --cpu-offload-gb 0 forbids this",
+      stage.layers.count, layers_of(plan), format_bytes(weights), std::max(kUsualHostBandwidth / read, 1.0));
+}
+
+}  // namespace
+
+std::vector<int> allowed_cuts(const LoadPlan& plan) {
+  std::vector<int> cuts(layers_of(plan) + 1);
+  std::iota(cuts.begin(), cuts.end(), 0);
+  const auto keep_together = [&](const LayerSpec& layer, int reader) {
+    for (const BlockSpec& block : layer) {
+      const auto* attention = std::get_if<AttentionSpec>(&block.body);
+      if (attention == nullptr || attention->math.kv_source != KvSource::other_layer) continue;
+      std::erase_if(cuts, [&](int cut) { return cut > attention->cache_layer && cut <= reader; });
+    }
+  };
+  for (int layer = 0; layer < layers_of(plan); ++layer) keep_together(plan.spec->decoder.layers[layer], layer);
+  if (plan.drafter && plan.drafter->spec && plan.drafter->spec->drafter->method == DraftMethod::assistant) {
+    for (const LayerSpec& layer : plan.drafter->spec->decoder.layers) keep_together(layer, layers_of(plan));
+  }
+  return cuts;
+}
+
+void check_stages(const LoadPlan& plan) {
+  const PlanOptions& options = plan.options;
+  const std::vector<int> allowed = allowed_cuts(plan);
+  if (options.stages > std::ssize(allowed) + 1) {
+    fail("--pipeline-parallel-size is {}, but this model can be cut into at most {} stages", options.stages,
+         allowed.size() + 1);
+  }
+  const std::vector<int>& layers = options.stage_layers;
+  if (layers.empty()) return;
+  if (std::ssize(layers) != options.stages || std::reduce(layers.begin(), layers.end()) != layers_of(plan)) {
+    fail("VLLM_PP_LAYER_PARTITION is {}, but must deal {} layers to {} stages", fmt::join(layers, ","), layers_of(plan),
+         options.stages);
+  }
+  for (const int cut : users_cuts(options)) {
+    if (std::ranges::binary_search(allowed, cut)) continue;
+    fail("VLLM_PP_LAYER_PARTITION cuts after {} layers, across keys and values that are shared. A cut may follow {}",
+         cut, fmt::join(allowed, ", "));
+  }
+}
+
+MemoryPlan plan_stages(const LoadPlan& plan, std::vector<StageDevice> devices, std::optional<int> host_layers,
+                       const MemoryOptions& options, Findings& findings) {
+  const bool chooses = devices.size() > 1 && plan.options.stage_layers.empty();
+  const std::vector<int> cuts =
+      chooses ? Cutter(plan, devices.back(), options).cuts(devices, host_layers) : users_cuts(plan.options);
+  MemoryPlan memory = plan_with_cuts(plan, devices, cuts, options, findings);
+  if (host_layers && findings.ok()) findings.notes.add(describe_offload(plan, memory, *devices.front().costs));
+  return memory;
+}
+
+std::optional<int> layers_for_host(const LoadPlan& plan, std::vector<StageDevice> devices,
+                                   std::optional<int64_t> offload_bytes, MemoryOptions options) {
+  // The GPUs' stages need cuts of their own.
+  std::vector<int> choices = allowed_cuts(plan);
+  choices.resize(choices.size() + 1 - plan.options.stages);
+  if (offload_bytes) {
+    if (choices.empty()) fail("--cpu-offload-gb needs a stage, and --pipeline-parallel-size has taken them all");
+    const std::vector<int64_t> sums = bytes_up_to_cuts(plan, *devices.back().costs, 0);
+    const size_t enough =
+        std::lower_bound(sums.begin() + 1, sums.end(), *offload_bytes * plan.options.stages) - (sums.begin() + 1);
+    return choices[std::min(enough, choices.size() - 1)];
+  }
+
+  options.cache_bytes = options.host_cache_bytes = 0;
+  Findings ignored;
+  if (plan_stages(plan, {devices.begin() + 1, devices.end()}, std::nullopt, options, ignored).longest_context != 0) {
+    return std::nullopt;
+  }
+  // If the host lacks the memory, the real plan says so.
+  devices.front().budget.bytes = std::numeric_limits<int64_t>::max() / 2;
+  const Cutter cutter(plan, devices.back(), options);
+  const int64_t context = std::min(wanted_context(plan, options), plan.spec->max_context);
+  const auto fewest = std::ranges::partition_point(choices, [&](int layers) {
+    return plan_with_cuts(plan, devices, cutter.cuts(devices, layers), options, ignored).longest_context < context;
+  });
+  return fewest == choices.end() ? std::nullopt : std::optional(*fewest);
+}
+
+}  // namespace nibble
