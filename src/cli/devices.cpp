@@ -123,14 +123,10 @@ std::vector<Placement> place_replicas(const LoadPlan& plan, const Placement& pla
 
 Placement settle_offload(const LoadPlan& plan, Placement placement, const MemoryOptions& options) {
   if (placement.device == DeviceKind::cpu || placement.offload_bytes == 0) return placement;
-  const char* obstacle = find_mpi_launch()                       ? "mpirun"
-                         : !plan.options.stage_layers.empty()    ? "VLLM_PP_LAYER_PARTITION"
-                         : find_device(placement).memory.unified ? "a GPU that has only the host's memory"
-                                                                 : nullptr;
-  if (obstacle == nullptr) {
+  if (find_mpi_launch() || !plan.options.stage_layers.empty()) {
+    if (placement.offload_bytes) fail("--cpu-offload-gb cannot be used with mpirun or VLLM_PP_LAYER_PARTITION");
+  } else if (placement.offload_bytes || !find_device(placement).memory.unified) {
     placement.host_layers = choose_host_layers(plan, placement, stage_budgets(plan, placement), options);
-  } else if (placement.offload_bytes) {
-    fail("--cpu-offload-gb cannot be used with {}", obstacle);
   }
   return placement;
 }

@@ -43,7 +43,7 @@ void wait_for(MPI_Request& request) {
   wait_until([&] { return is_done(request); });
 }
 
-// When a process dies, the others hear of it only by a SIGTERM from mpirun, a second before it kills them.
+// When a process dies, the others hear of it only by a SIGTERM from mpirun, shortly before it kills them.
 class JobEnd {
  public:
   // Once the server has a handler of its own, which still runs. Without one, the signal ends the process.
@@ -57,6 +57,18 @@ class JobEnd {
     action.sa_sigaction = [](int signal, siginfo_t* info, void* /*context*/) {
       if (info->si_pid == getppid()) begun = true;
       server_handler.load()(signal);
+    };
+    sigaction(SIGTERM, &action, nullptr);
+  }
+
+  // mpirun kills them all as soon as one more has ended, so the other ranks leave rank 0 time to tell its clients.
+  static void linger() {
+    struct sigaction action{};
+    action.sa_flags = SA_RESETHAND;
+    action.sa_handler = [](int signal) {
+      constexpr timespec kDelay{0, 500'000'000};
+      nanosleep(&kDelay, nullptr);
+      raise(signal);
     };
     sigaction(SIGTERM, &action, nullptr);
   }
@@ -81,6 +93,7 @@ class MpiCommunicator final : public Communicator {
   explicit MpiCommunicator(MPI_Comm group) : group_(group) {
     MPI_Comm_rank(group_, &rank_);
     MPI_Comm_size(group_, &size_);
+    if (group_ == MPI_COMM_WORLD && rank_ != 0) JobEnd::linger();
   }
 
   // Leaving without MPI_Finalize is what tells mpirun to end the other ranks.
@@ -104,7 +117,7 @@ class MpiCommunicator final : public Communicator {
   void send(int to, Bytes message) override { post(to, std::move(message), kMessageTag); }
 
   Bytes receive(int from) override {
-    JobEnd::watch();
+    if (rank_ == 0) JobEnd::watch();
     std::optional<Bytes> message;
     wait_until([&] {
       if (const std::optional<Bytes> cause = take(MPI_ANY_SOURCE, kFailureTag)) {

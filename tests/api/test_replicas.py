@@ -39,7 +39,7 @@ def test_replicas_of_stages_share_one_requests_prompts_and_sample_apart():
         choices = server.complete(["Hi", "Hi"], temperature=5, ignore_eos=True, return_token_ids=True).choices
         assert choices[0].token_ids != choices[1].token_ids
         assert server.metric("generation_tokens_total", 'engine="1"') == 16
-        assert server.json("/plan")["memory"]["replicas"] == 2
+        assert server.json("/plan")["models"][0]["memory"]["replicas"] == 2
 
 
 def test_what_replicas_cannot_do_is_refused(tmp_path, monkeypatch):

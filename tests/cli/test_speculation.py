@@ -74,7 +74,7 @@ def test_drafts_are_the_references_in_chunks_on_two_ranks(name, device):
 @pytest.mark.parametrize("name", CASES)
 def test_drafts_are_the_references_in_a_pipeline_with_a_cache_in_host_memory(name, device):
     case = Case(name)
-    flags = ["--max-num-batched-tokens", "20", "--max-num-seqs", "2", "--kv-offloading-size", "0.05"]
+    flags = ["--max-num-batched-tokens", "48", "--max-num-seqs", "2", "--kv-offloading-size", "0.05"]
     with case.serve("--device", device, "-pp", "2", *flags) as server:
         for threads in (1, 4):
             case.assert_counts(server, threads)
