@@ -78,13 +78,9 @@ FoundDevice find_device(const Placement& placement, int rank) {
                                                 : fmt::format("a GPU with {}", format_bytes(placement.device_memory))};
   }
   ThreadPool pool(1);
-  try {
-    const std::unique_ptr<Backend> backend = open_backend(
-        placement.device, {.precision = placement.precision, .pool = &pool, .gpu = placement.gpu_of(rank)});
-    return {backend->name(), backend->memory()};
-  } catch (const Error& error) {
-    fail("{}. --device-memory answers for a GPU that is not in this machine", error.what());
-  }
+  const std::unique_ptr<Backend> backend =
+      open_backend(placement.device, {.precision = placement.precision, .pool = &pool, .gpu = placement.gpu_of(rank)});
+  return {backend->name(), backend->memory()};
 }
 
 MemoryPlan plan_memory_on(const FoundDevice& device, const LoadPlan& plan, const ModelOptions& options,

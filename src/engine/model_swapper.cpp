@@ -32,6 +32,11 @@ class ModelSwapper::Slot final : public Generator {
     return !failed();
   }
 
+  std::optional<EngineFailure> failure() const override {
+    const Lock lock(swapper_.mutex_);
+    return engine_ ? engine_->failure() : std::nullopt;
+  }
+
   EngineStats stats() const override {
     const Lock lock(swapper_.mutex_);
     EngineStats stats = engine_ ? engine_->stats() : EngineStats{.loaded = false, .loads = 0};

@@ -2,12 +2,13 @@
 
 #include <condition_variable>
 #include <cstdlib>
+#include <system_error>
 
 #include "base/log/log.h"
 
 namespace nibble {
 
-void ExitDeadline::start(std::string cause) {
+void ExitDeadline::start(std::string cause) try {
   std::call_once(started_, [&] {
     timer_ = std::jthread([grace = grace_, cause = std::move(cause)](const std::stop_token& lifted) {
       std::mutex mutex;
@@ -19,6 +20,9 @@ void ExitDeadline::start(std::string cause) {
       std::_Exit(EXIT_FAILURE);
     });
   });
+} catch (const std::system_error& error) {
+  // The failure may be a lack of memory, and must still be reported.
+  log_warning("there is no deadline for the ranks to stop: {}", error.what());
 }
 
 void ExitDeadline::lift() {

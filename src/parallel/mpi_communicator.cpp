@@ -6,6 +6,7 @@
 #include <climits>
 #include <csignal>
 #include <deque>
+#include <exception>
 #include <numeric>
 #include <optional>
 #include <thread>
@@ -96,9 +97,10 @@ class MpiCommunicator final : public Communicator {
     if (group_ == MPI_COMM_WORLD && rank_ != 0) JobEnd::linger();
   }
 
-  // Leaving without MPI_Finalize is what tells mpirun to end the other ranks.
+  // Leaving without MPI_Finalize is what tells mpirun to end the other ranks. One that is out of memory may not
+  // even have got as far as abandoning them.
   ~MpiCommunicator() override {
-    if (group_ == MPI_COMM_WORLD && !abandoned_) MPI_Finalize();
+    if (group_ == MPI_COMM_WORLD && !abandoned_ && std::uncaught_exceptions() == 0) MPI_Finalize();
   }
 
   MpiCommunicator(const MpiCommunicator&) = delete;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
+#include <tuple>
 
 #include "plan/program/bytes_read.h"
 
@@ -30,18 +31,23 @@ std::vector<Stage> stages_between(const LoadPlan& plan, const std::vector<int>& 
   return stages;
 }
 
-// What rank 0 needs for the model up to each allowed cut, after a 0 and before the total: its weights, and the cache of
-// a sequence of this length.
-std::vector<int64_t> bytes_up_to_cuts(const LoadPlan& plan, const DeviceCosts& costs, int64_t context) {
-  std::vector<int64_t> sums = {0};
+struct Need {
+  int64_t weights = 0;
+  int64_t cache = 0;  // of one sequence
+};
+
+// What rank 0 needs for the model up to each allowed cut, after nothing and before the total.
+std::vector<Need> bytes_up_to_cuts(const LoadPlan& plan, const DeviceCosts& costs, int64_t context) {
+  std::vector<Need> sums(1);
   for (const Stage& piece : stages_between(plan, allowed_cuts(plan))) {
     const Program program = lower_stage(plan, {.costs = &costs}, piece).program;
-    int64_t bytes = context == 0 ? 0 : int64_t{program.state.blocks} * program.state.block_bytes;
-    for (const ProgramMatrix& matrix : program.matrices) bytes += costs.matrix_bytes(matrix.encoding);
+    Need sum = sums.back();
+    for (const ProgramMatrix& matrix : program.matrices) sum.weights += costs.matrix_bytes(matrix.encoding);
     for (const KvCache& cache : program.caches) {
-      bytes += costs.page_bytes(cache) * CacheLayout{{cache.mask}}.pages_held(context);
+      sum.cache += costs.page_bytes(cache) * CacheLayout{{cache.mask}}.pages_held(context);
     }
-    sums.push_back(sums.back() + bytes);
+    sum.cache += int64_t{program.state.blocks} * program.state.block_bytes;
+    sums.push_back(sum);
   }
   return sums;
 }
@@ -57,18 +63,29 @@ class Cutter {
     workspace_ = plan_memory(plan, *last.costs, last.budget, options, ignored).ranks.front().workspace;
   }
 
-  // The fullest stage is left as empty as it can be, and the others are evened out.
-  std::vector<int> cuts(std::span<const StageDevice> devices, std::optional<int> host_layers) const {
-    const size_t start = host_layers ? std::ranges::find(allowed_, *host_layers) - allowed_.begin() + 1 : 0;
+  // How many sequences the devices could hold, if layers could be cut anywhere.
+  double capacity(std::span<const StageDevice> devices, std::optional<int> host_layers) const {
+    const Need& before = sums_[start_after(host_layers)];
+    auto spare = static_cast<double>(before.weights - sums_.back().weights);
+    for (const StageDevice& device : devices.subspan(host_layers ? 1 : 0)) spare += room_of(device);
+    return std::max(spare / static_cast<double>(std::max<int64_t>(sums_.back().cache - before.cache, 1)), 1.0);
+  }
+
+  // With a cache for so many sequences, the fullest stage is left as empty as it can be, and the others are evened out.
+  std::vector<int> cuts(std::span<const StageDevice> devices, std::optional<int> host_layers,
+                        double sequences = 1) const {
+    const auto load = [&](size_t index) {
+      return static_cast<double>(sums_[index].weights) + sequences * static_cast<double>(sums_[index].cache);
+    };
     std::vector<std::optional<Split>> best(sums_.size());  // for the pieces before each index
-    best[start] = Split{.cuts = host_layers ? std::vector{*host_layers} : std::vector<int>()};
+    best[start_after(host_layers)] = Split{.cuts = host_layers ? std::vector{*host_layers} : std::vector<int>()};
     for (const StageDevice& device : devices.subspan(host_layers ? 1 : 0)) {
-      const auto room = static_cast<double>(std::max<int64_t>(device.budget.bytes - workspace_, 1));
+      const double room = room_of(device);
       std::vector<std::optional<Split>> next(sums_.size());
       for (size_t end = 1; end < sums_.size(); ++end) {
         for (size_t first = 0; first < end; ++first) {
           if (!best[first]) continue;
-          const double fill = static_cast<double>(sums_[end] - sums_[first]) / room;
+          const double fill = (load(end) - load(first)) / room;
           const std::pair cost(std::max(best[first]->cost.first, fill), best[first]->cost.second + fill * fill * room);
           if (next[end] && next[end]->cost <= cost) continue;
           next[end] = Split{cost, best[first]->cuts};
@@ -88,9 +105,16 @@ class Cutter {
     std::vector<int> cuts;
   };
 
+  size_t start_after(std::optional<int> host_layers) const {
+    return host_layers ? std::ranges::find(allowed_, *host_layers) - allowed_.begin() + 1 : 0;
+  }
+  double room_of(const StageDevice& device) const {
+    return static_cast<double>(std::max<int64_t>(device.budget.bytes - workspace_, 1));
+  }
+
   const LoadPlan& plan_;
   std::vector<int> allowed_ = allowed_cuts(plan_);
-  std::vector<int64_t> sums_;
+  std::vector<Need> sums_;
   int64_t workspace_ = 0;
 };
 
@@ -98,6 +122,20 @@ MemoryPlan plan_with_cuts(const LoadPlan& plan, std::vector<StageDevice> devices
                           const MemoryOptions& options, Findings& findings) {
   for (size_t index = 0; const Stage& stage : stages_between(plan, cuts)) devices[index++].stage = stage;
   return plan_memory(plan, devices, options, findings);
+}
+
+// Stages that are even in weights take even times. They give way to cuts that leave more cache.
+std::vector<int> best_cuts(const LoadPlan& plan, const std::vector<StageDevice>& devices,
+                           std::optional<int> host_layers, const MemoryOptions& options) {
+  const Cutter cutter(plan, devices.back(), options);
+  const std::vector<int> even = cutter.cuts(devices, host_layers);
+  const std::vector<int> full = cutter.cuts(devices, host_layers, cutter.capacity(devices, host_layers));
+  const auto worth = [&](const std::vector<int>& cuts) {
+    Findings findings;
+    const MemoryPlan memory = plan_with_cuts(plan, devices, cuts, options, findings);
+    return std::tuple(findings.ok(), memory.limits.context, memory.pages);
+  };
+  return devices.back().budget.gpu && full != even && worth(full) > worth(even) ? full : even;
 }
 
 std::vector<int> users_cuts(const PlanOptions& options) {
@@ -164,8 +202,7 @@ void check_stages(const LoadPlan& plan) {
 MemoryPlan plan_stages(const LoadPlan& plan, std::vector<StageDevice> devices, std::optional<int> host_layers,
                        const MemoryOptions& options, Findings& findings) {
   const bool chooses = devices.size() > 1 && plan.options.stage_layers.empty();
-  const std::vector<int> cuts =
-      chooses ? Cutter(plan, devices.back(), options).cuts(devices, host_layers) : users_cuts(plan.options);
+  const std::vector<int> cuts = chooses ? best_cuts(plan, devices, host_layers, options) : users_cuts(plan.options);
   MemoryPlan memory = plan_with_cuts(plan, devices, cuts, options, findings);
   if (host_layers && findings.ok()) findings.notes.add(describe_offload(plan, memory, *devices.front().costs));
   return memory;
@@ -178,9 +215,10 @@ std::optional<int> layers_for_host(const LoadPlan& plan, std::vector<StageDevice
   choices.resize(choices.size() + 1 - plan.options.stages);
   if (offload_bytes) {
     if (choices.empty()) fail("--cpu-offload-gb needs a stage, and --pipeline-parallel-size has taken them all");
-    const std::vector<int64_t> sums = bytes_up_to_cuts(plan, *devices.back().costs, 0);
-    const size_t enough =
-        std::lower_bound(sums.begin() + 1, sums.end(), *offload_bytes * plan.options.stages) - (sums.begin() + 1);
+    const std::vector<Need> sums = bytes_up_to_cuts(plan, *devices.back().costs, 0);
+    const size_t enough = std::ranges::lower_bound(sums.begin() + 1, sums.end(), *offload_bytes * plan.options.stages,
+                                                   {}, &Need::weights) -
+                          (sums.begin() + 1);
     return choices[std::min(enough, choices.size() - 1)];
   }
 

@@ -82,6 +82,7 @@ def test_vllms_router_before_two_servers(tmp_path):
 
     with Server(TINY, DETAILS) as first, Server(TINY, DETAILS) as second, (tmp_path / "log").open("w") as log:
         command = [sys.executable, "-m", "vllm_router.launch_router", "--policy", "cache_aware"]
+        command += ["--cb-failure-threshold", "2"]
         command += ["--host", "127.0.0.1", "--port", port, "--worker-urls", first.url, second.url]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
         router = subprocess.Popen(command, stdout=log, stderr=log, env={"NO_PROXY": "*"})
@@ -97,13 +98,13 @@ def test_vllms_router_before_two_servers(tmp_path):
             assert json.loads(ask("/v1/chat/completions", chat))["choices"][0]["message"]["content"] == answer
             assert ask("/v1/chat/completions", chat | {"stream": True}).endswith("data: [DONE]\n\n")
 
-            # Whichever had an agent, the other takes over.
-            first.process.terminate()
-            first.process.wait(60)
-            before = second.metric("request_success_total")
+            holder, other = sorted((first, second), key=lambda server: -server.metric("prefix_cache_hits_total"))
+            holder.process.terminate()
+            holder.process.wait(60)
+            before = other.metric("request_success_total")
             for agent in "ab":
                 ask("/v1/completions", turn(agent, 3))
-            assert second.metric("request_success_total") == before + 2
+            assert other.metric("request_success_total") == before + 2
         finally:
             router.kill()
             router.wait()

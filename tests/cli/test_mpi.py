@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import re
+import resource
 import shlex
 import shutil
 import signal
@@ -138,6 +139,23 @@ def test_a_stage_that_dies_or_hangs_is_named_to_its_clients(tmp_path, stage, fat
             list(stream)
         assert job.process.wait(30) != 0
         eventually(lambda: all(map(is_gone, ranks)), seconds=5)
+    finally:
+        job.process.terminate()
+
+
+@pytest.mark.skipif(b"san_init\0" in Path(NIBBLE).read_bytes(), reason="sanitizers map terabytes")
+@pytest.mark.parametrize("spare", [0, 200_000])
+def test_a_stage_that_runs_out_of_memory_is_named(tmp_path, spare):
+    error = "stage 0: (Cannot allocate|std::bad_alloc)" if spare else "stage 0(:| has stopped)"
+    job = launch(tmp_path, 2, ["-pp", "2", "--threads", "1", "--step-timeout", "20"])
+    try:
+        job.complete([1])
+        stage = ranks_of(job)[1]
+        limit = int(Path(f"/proc/{stage}/statm").read_text().split()[0]) * resource.getpagesize() + spare
+        resource.prlimit(stage, resource.RLIMIT_AS, (limit, limit))
+        with pytest.raises(openai.APIError, match=error):
+            job.complete([2] * 500)
+        assert job.process.wait(30) != 0
     finally:
         job.process.terminate()
 

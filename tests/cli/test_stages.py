@@ -79,6 +79,11 @@ def test_stages_are_sized_to_their_cards(llama_8b):
     assert "stage 1: layers 16 to 31 and the head" in nibble("check", *llama_8b, "-pp=2", "--device-memory=12G").stdout
 
 
+def test_large_cards_are_filled_by_the_cache_and_not_by_the_weights(llama_8b):
+    memory = check(*llama_8b, "-pp", "4", "--device-memory", "80G")["memory"]
+    assert [stage["layers"] for stage in memory["stages"]] == [8, 8, 8, 8]  # though two have 1 GiB more of weights
+
+
 def test_stages_together_hold_no_more_for_a_page_than_one_would(llama_8b):
     flags = ["--device-memory", "80G", "--max-model-len", "1K", "--max-num-seqs", "4"]
     caches = [[rank["cache_bytes"] for rank in check(*llama_8b, *flags, "-pp", n)["memory"]["ranks"]] for n in "13"]

@@ -38,6 +38,15 @@ void check_text(const ModelHeaders& headers, const Options& options, CheckReport
   }
 }
 
+std::string device_name(const Placement& placement) {
+  if (!placement.unequal_memory.empty()) return "GPUs of unequal memory";
+  try {
+    return find_device(placement).name;
+  } catch (const Error& error) {
+    fail("{}. --device-memory answers for a GPU that is not in this machine", error.what());
+  }
+}
+
 }  // namespace
 
 ChosenParsers chosen_parsers(const ChatModel& text, const ChatOptions& options, bool vocabulary_unread) {
@@ -60,7 +69,7 @@ void inspect(const ModelHeaders& headers, const Options& options, CheckReport& r
   if (findings.ok() && knows_memory) {
     findings.attempt([&] {
       const Placement& placement = options.model.placement;
-      report.device = placement.unequal_memory.empty() ? find_device(placement).name : "GPUs of unequal memory";
+      report.device = device_name(placement);
       report.replicas = placement.replicas;
       report.memory = plan_memory_alone(plan, options.model, findings);
     });
