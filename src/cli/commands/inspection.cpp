@@ -38,6 +38,15 @@ void check_text(const ModelHeaders& headers, const Options& options, CheckReport
   }
 }
 
+std::string device_name(const Placement& placement) {
+  if (!placement.unequal_memory.empty()) return "GPUs of unequal memory";
+  try {
+    return find_device(placement).name;
+  } catch (const Error& error) {
+    fail("{}. --device-memory answers for a GPU that is not in this machine", error.what());
+  }
+}
+
 }  // namespace
 
 ChosenParsers chosen_parsers(const ChatModel& text, const ChatOptions& options, bool vocabulary_unread) {
@@ -59,9 +68,10 @@ void inspect(const ModelHeaders& headers, const Options& options, CheckReport& r
   const bool knows_memory = options.command == Command::check || !find_mpi_launch();
   if (findings.ok() && knows_memory) {
     findings.attempt([&] {
-      const FoundDevice device = find_device(options.model.placement);
-      report.device = device.name;
-      report.memory = plan_memory_on(device, plan, options.model, findings);
+      const Placement& placement = options.model.placement;
+      report.device = device_name(placement);
+      report.replicas = placement.replicas;
+      report.memory = plan_memory_alone(plan, options.model, findings);
     });
   }
   if (!plan.binding) return;
