@@ -122,7 +122,7 @@ Placement settle_offload(const LoadPlan& plan, Placement placement, const Memory
   if (find_mpi_launch() || !plan.options.stage_layers.empty()) {
     if (placement.offload_bytes) fail("--cpu-offload-gb cannot be used with mpirun or VLLM_PP_LAYER_PARTITION");
   } else if (placement.offload_bytes || !find_device(placement).memory.unified) {
-    placement.host_layers = choose_host_layers(plan, placement, stage_budgets(plan, placement), options);
+    return choose_offload(plan, placement, stage_budgets(plan, placement), options);
   }
   return placement;
 }

@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kGiB = int64_t{1} << 30;
 constexpr int64_t kUsualCpuCacheBytes = 4 * kGiB;
+constexpr int64_t kMediumGpuBytes = 10 * kGiB;
 constexpr int64_t kLargeGpuBytes = 60 * kGiB;
 constexpr int64_t kMaxPages = int64_t{1} << 24;
 constexpr int kRowsBesideWholePrompt = 128;  // so that a query need not wait for a queue of the longest passages
@@ -63,6 +64,7 @@ class MemoryPlanner {
   MemoryPlan finish(Findings& findings) {
     const bool extends = options_.allow_long_context && !spec_.decoder.learned_positions;
     const int64_t allowed = extends ? std::max(spec_.max_context, options_.context) : spec_.max_context;
+    if (options_.host_expert_bytes != 0) size_expert_caches();
     result_.longest_context = largest_that(allowed, [&](int64_t context) { return fits(context, 0, 0); });
     int64_t context = options_.context;
     if (context == 0) context = std::min(spec_.default_context, std::max<int64_t>(result_.longest_context, 1));
@@ -76,6 +78,7 @@ class MemoryPlanner {
     }
     fill(context);
     report_shortage(context, findings);
+    if (options_.host_expert_bytes != 0 && findings.ok()) report_host_experts(findings);
     if (options_.host_cache_bytes != 0) add_host_cache(findings);
     return result_;
   }
@@ -87,13 +90,17 @@ class MemoryPlanner {
     std::vector<BufferShape> buffers;
     int64_t page_bytes = 0;
     StageDevice device;
+    HostExpertSizes host_experts;
+    int64_t expert_cache = 0;
   };
 
-  static Rank measure_rank(Program& program, const StageDevice& device, const CacheLayout& layout) {
+  Rank measure_rank(Program& program, const StageDevice& device, const CacheLayout& layout) const {
     const DeviceCosts& costs = *device.costs;
     const PoolShape page = layout.place(program.caches, costs, 1, program.state);
     Rank rank{.work = work_shape(program), .buffers = program.buffers, .page_bytes = page.bytes(), .device = device};
     for (const ProgramMatrix& matrix : program.matrices) rank.weights += costs.matrix_bytes(matrix.encoding);
+    rank.host_experts = move_experts_to_host(program, costs, options_.host_expert_bytes);
+    rank.weights -= rank.host_experts.bytes;
     for (const ProgramVector& vector : program.vectors) {
       for (const Range part : vector.parts) rank.weights += part.count * 4;
     }
@@ -113,7 +120,9 @@ class MemoryPlanner {
   StepLimits limits_for(int64_t context) const {
     const MemoryBudget& budget = result_.stages.front().budget;
     // Stages work on different chunks of a prompt at once, so those are better short.
-    const int usual_tokens = !budget.gpu ? 512 : budget.bytes >= kLargeGpuBytes && !result_.pipelined() ? 8192 : 2048;
+    int usual_tokens = !budget.gpu ? 512 : budget.bytes >= kLargeGpuBytes && !result_.pipelined() ? 8192 : 2048;
+    // Each chunk brings the experts from the host again.
+    if (options_.host_expert_bytes != 0) usual_tokens = budget.bytes >= kMediumGpuBytes ? 8192 : 4096;
     const int sequences = options_.sequences != 0 ? options_.sequences : budget.gpu ? 256 : 128;
     const int wanted = options_.step_tokens != 0 ? options_.step_tokens : std::max(usual_tokens, sequences);
     const int64_t least = result_.whole_prompts ? context + kRowsBesideWholePrompt : 1;
@@ -145,8 +154,12 @@ class MemoryPlanner {
 
   RankMemory memory_at(const Rank& rank, const StepLimits& limits, int64_t wanted) const {
     const DeviceCosts& costs = *rank.device.costs;
-    RankMemory memory{rank.weights, rank.device.budget.runtime_bytes + costs.scratch_bytes(rank.work, limits),
-                      rank.page_bytes * pool_pages(limits, wanted)};
+    RankMemory memory{rank.weights,
+                      rank.device.budget.runtime_bytes + costs.scratch_bytes(rank.work, limits),
+                      rank.page_bytes * pool_pages(limits, wanted),
+                      rank.expert_cache,
+                      0,
+                      rank.host_experts};
     for (const BufferShape& shape : rank.buffers) memory.workspace += costs.buffer_bytes(shape, limits.tokens);
     return memory;
   }
@@ -171,6 +184,36 @@ class MemoryPlanner {
     for (const Rank& rank : ranks_) result_.ranks.push_back(memory_at(rank, result_.limits, wanted));
   }
 
+  // The KV cache has one sequence of a modest length, and an eighth of what is left.
+  void size_expert_caches() {
+    const StepLimits limits =
+        limits_for(options_.context != 0 ? options_.context : std::min<int64_t>(spec_.default_context, kModestContext));
+    for (Rank& rank : ranks_) {
+      const RankMemory least = memory_at(rank, limits, 0);
+      const int64_t spare = rank.device.budget.bytes - least.total();
+      const int64_t usual = options_.cache_bytes != 0 ? spare + least.cache - options_.cache_bytes : spare / 8 * 7;
+      const int64_t asked = options_.expert_cache.bytes;
+      rank.expert_cache = std::clamp<int64_t>(asked != kAbsent ? asked : usual, 0, rank.host_experts.bytes);
+    }
+  }
+
+  void report_host_experts(Findings& findings) const {
+    HostExpertSizes all;
+    int64_t caches = 0;
+    int64_t room = 0;
+    for (size_t index = 0; const Rank& rank : ranks_) {
+      all.layers += index++ % plan_.options.ranks == 0 ? rank.host_experts.layers : 0;
+      all.bytes += rank.host_experts.bytes;
+      all.token_bytes += rank.host_experts.token_bytes;
+      caches += rank.expert_cache;
+      room += rank.device.budget.host_bytes;
+    }
+    if (all.bytes <= room) return findings.notes.add(describe_host_experts(all, caches));
+    findings.problems.add(
+        fmt::format("the experts need {} of host memory, and it has {} to spare. Lower --cpu-offload-gb",
+                    format_bytes(all.bytes), format_bytes(room)));
+  }
+
   // Every rank keeps its own part of each page.
   void add_host_cache(Findings& findings) {
     if (spec_.decoder.needs_whole_prompts()) {
@@ -183,7 +226,7 @@ class MemoryPlanner {
     for (size_t index = 0; index < ranks_.size(); ++index) {
       const MemoryBudget& budget = ranks_[index].device.budget;
       result_.ranks[index].host_cache = result_.host_pages * ranks_[index].page_bytes;
-      room += budget.host_bytes - (budget.gpu ? 0 : result_.ranks[index].total());
+      room += budget.host_bytes - (budget.gpu ? ranks_[index].host_experts.bytes : result_.ranks[index].total());
     }
     if (!findings.ok()) return;
     if (result_.host_pages * page_bytes > room) {
@@ -209,8 +252,9 @@ class MemoryPlanner {
     }
     const std::string needs = fmt::format(
         "{} needs {} for weights, {} of workspace and {} of KV cache{}, and has {}{}", who,
-        format_bytes(fullest.weights), format_bytes(fullest.workspace), format_bytes(fullest.cache),
-        result_.layout.state_pages == 0 ? "" : " and recurrent state", format_bytes(budget.bytes),
+        format_bytes(fullest.weights + fullest.expert_cache), format_bytes(fullest.workspace),
+        format_bytes(fullest.cache), result_.layout.state_pages == 0 ? "" : " and recurrent state",
+        format_bytes(budget.bytes),
         options_.cache_bytes != 0 ? fmt::format(", of which the cache may take {}", format_bytes(options_.cache_bytes))
                                   : "");
     if (result_.longest_context == 0 && options_.cache_bytes != 0 && fullest.total() <= budget.bytes) {

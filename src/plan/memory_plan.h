@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "plan/expert_offload.h"
 #include "plan/lowering.h"
 #include "plan/program/cache_layout.h"
 
@@ -16,8 +17,10 @@ struct MemoryOptions {
   int sequences = 0;
   int step_tokens = 0;
   int64_t cache_bytes = 0;
-  int64_t cpu_cache_bytes = 0;   // in place of the usual size of a CPU's cache
-  int64_t host_cache_bytes = 0;  // of the prefix cache in host memory, for all the ranks together
+  int64_t cpu_cache_bytes = 0;                        // in place of the usual size of a CPU's cache
+  int64_t host_cache_bytes = 0;                       // of the prefix cache in host memory, for all the ranks together
+  int64_t host_expert_bytes = 0;                      // of each rank's experts, to leave in host memory
+  ExpertCacheOptions expert_cache{.bytes = kAbsent};  // by default, most of what the GPU has to spare
 };
 
 // What each rank may take of its device.
@@ -45,9 +48,12 @@ struct RankMemory {
   int64_t weights = 0;
   int64_t workspace = 0;
   int64_t cache = 0;
-  int64_t host_cache = 0;  // which is not on the device
+  int64_t expert_cache = 0;
+  // These are not on the device.
+  int64_t host_cache = 0;
+  HostExpertSizes host_experts;
 
-  int64_t total() const { return weights + workspace + cache; }
+  int64_t total() const { return weights + workspace + cache + expert_cache; }
 };
 
 struct MemoryPlan {

@@ -12,8 +12,6 @@
 namespace nibble {
 namespace {
 
-constexpr double kUsualHostBandwidth = 50e9;
-
 int layers_of(const LoadPlan& plan) { return static_cast<int>(plan.spec->decoder.layers.size()); }
 
 int64_t wanted_context(const LoadPlan& plan, const MemoryOptions& options) {
@@ -206,6 +204,27 @@ MemoryPlan plan_stages(const LoadPlan& plan, std::vector<StageDevice> devices, s
   MemoryPlan memory = plan_with_cuts(plan, devices, cuts, options, findings);
   if (host_layers && findings.ok()) findings.notes.add(describe_offload(plan, memory, *devices.front().costs));
   return memory;
+}
+
+int64_t experts_for_host(const LoadPlan& plan, const std::vector<StageDevice>& devices,
+                         std::optional<int64_t> offload_bytes, MemoryOptions options) {
+  const DeviceCosts& costs = *devices.front().costs;
+  Program program = lower(plan, {.costs = &costs});
+  const HostExpertSizes all = move_experts_to_host(program, costs, std::numeric_limits<int64_t>::max());
+  if (all.layers == 0) return 0;
+  if (offload_bytes) return *offload_bytes;
+
+  options.cache_bytes = options.host_cache_bytes = options.expert_cache.bytes = 0;
+  const auto longest_context = [&] {
+    Findings ignored;
+    return plan_stages(plan, devices, std::nullopt, options, ignored).longest_context;
+  };
+  if (longest_context() != 0) return 0;
+  // Whole layers are moved, and the last may be twice the usual size.
+  const int64_t room = devices.front().budget.host_bytes;
+  options.host_expert_bytes = all.bytes <= room ? room : room - 2 * all.bytes / all.layers;
+  const int64_t context = std::min(wanted_context(plan, options), plan.spec->max_context);
+  return options.host_expert_bytes > 0 && longest_context() >= context ? options.host_expert_bytes : 0;
 }
 
 std::optional<int> layers_for_host(const LoadPlan& plan, std::vector<StageDevice> devices,

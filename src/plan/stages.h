@@ -20,6 +20,11 @@ void check_stages(const LoadPlan& plan);
 MemoryPlan plan_stages(const LoadPlan& plan, std::vector<StageDevice> devices, std::optional<int> host_layers,
                        const MemoryOptions& options, Findings& findings);
 
+// The bytes of each GPU's experts to leave in host memory: `offload_bytes`, or without that as many as the host can
+// take of a model that does not fit at all. 0 if the model fits, has no experts, or does not fit even without them.
+int64_t experts_for_host(const LoadPlan& plan, const std::vector<StageDevice>& devices,
+                         std::optional<int64_t> offload_bytes, MemoryOptions options);
+
 // How many layers the first of these devices, a CPU, must take from the GPUs after it: enough to relieve each of
 // `offload_bytes`, or without that the fewest for a model that does not fit at all. Nothing if it has no part.
 std::optional<int> layers_for_host(const LoadPlan& plan, std::vector<StageDevice> devices,

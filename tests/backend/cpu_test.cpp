@@ -256,6 +256,10 @@ struct Tripling final : Communicator {
   std::vector<Bytes> all_gather(std::span<const std::byte> part) override {
     return {2, Bytes(part.begin(), part.end())};
   }
+  void send(int /*to*/, Bytes /*message*/) override { FAIL(); }
+  Bytes receive(int /*from*/) override { throw Error("it has no stages"); }
+  void flush() override {}
+  std::unique_ptr<Communicator> split(int /*group_size*/) override { throw Error("it has no stages"); }
 };
 
 TEST(CpuBackend, SumsABufferOverRanks) {

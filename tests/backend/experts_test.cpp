@@ -30,6 +30,7 @@ struct ExpertsCase {
   bool gated = true;
   bool shared = false;
   bool one_always_chosen = false;
+  std::optional<int> cached_experts;  // if they are in host memory, about how many the GPU has room for
   int tokens = Rig::kTokens;
   std::vector<int> batches = kBatches;
 
@@ -72,7 +73,13 @@ void check_steps(const Target& target, const ExpertsCase& test) {
   Rig rig(target, std::ranges::max(test.batches));
   const int hidden = test.distinct[0].gate.input_width();
   std::vector<LoadedMatrix> matrices;
-  for (const ExpertSpec& expert : test.distinct) {
+  for (ExpertSpec expert : test.distinct) {
+    int64_t bytes = 0;
+    for (MatrixSpec* spec : {&expert.gate, &expert.up, &expert.down}) {
+      spec->in_host = test.cached_experts.has_value();
+      bytes += rig.backend().costs().matrix_bytes(spec->encoding(target));
+    }
+    rig.expert_cache().bytes = std::max(rig.expert_cache().bytes, bytes * test.cached_experts.value_or(0));
     std::ranges::move(rig.load({{expert.gate, expert.up}}, expert.gate.rows), std::back_inserter(matrices));
     std::ranges::move(rig.load({{expert.down}}), std::back_inserter(matrices));
   }
@@ -251,6 +258,33 @@ TEST_P(Ops, ExpertsWithTransforms) {
   smoothed.down.transforms.input_factors = random_floats(64, 3, 0.3F, 1);
   check(target(), "rotations", {.router = {{4, 2}}, .distinct = {rotated, rotated}});
   check(target(), "input factors", {.router = {{4, 2}}, .distinct = {smoothed, expert_of(kNvfp4, 128, 64), smoothed}});
+}
+
+// With no cache the CPU computes them all. A small one evicts in every step, and one that holds the layer streams it.
+TEST_P(Ops, ExpertsInHostMemory) {
+  if (target().device != DeviceKind::cuda) GTEST_SKIP() << "only CUDA leaves experts to the host";
+  ExpertSpec mixed = {{kAwq, 72, 200, true}, {kFp8, 72, 200, false, true}, {kNf4, 200, 72, true}};
+  for (const int cached : {0, 3, 12, 20}) {
+    const auto check_case = [&](const std::string& name, ExpertsCase test) {
+      test.cached_experts = cached;
+      check(target(), name + " with room for " + std::to_string(cached), test);
+    };
+    check_case("int4",
+               {.router = {{20, 4}}, .distinct = std::vector(7, expert_of(kGptq, 264, 136, true)), .in_place = true});
+    check_case("mixed", {.router = {{20, 3}},
+                         .distinct = {mixed, expert_of(kMxfp4, 200, 40), expert_of(kBf16, 200, 64)},
+                         .activation = Activation::clamped_swish,
+                         .accumulate = false,
+                         .present_one_in = 2,
+                         .shared = true});
+    check_case("weighing the input", {.router = {{.experts = 19, .top_k = 1, .weighs_input = true}},
+                                      .distinct = std::vector(5, expert_of(kInt8, 136, 96))});
+    check_case("ungated", {.router = {{19, 2}},
+                           .distinct = std::vector(5, expert_of(kFp8, 136, 96)),
+                           .activation = Activation::relu,
+                           .gated = false,
+                           .one_always_chosen = true});
+  }
 }
 
 TEST_P(Ops, ExpertsW8A8) {

@@ -45,13 +45,13 @@ std::string why_missing(DeviceKind device) {
   }
 }
 
+}  // namespace
+
 std::vector<int32_t> scattered_columns(const Encoding& encoding, uint64_t seed) {
   std::vector<int32_t> order = shuffled(static_cast<int>(encoding.cols), seed);
   std::ranges::replace_if(order, [&](int32_t input) { return input >= encoding.inputs; }, -1);
   return order;
 }
-
-}  // namespace
 
 INSTANTIATE_TEST_SUITE_P(, Ops, ::testing::ValuesIn(all_targets()), [](const auto& test) { return test.param.name(); });
 
@@ -215,7 +215,8 @@ std::vector<LoadedMatrix> Rig::load(std::span<const MatrixSpec> specs, int64_t c
     sources_.push_back(std::make_unique<RandomSource>(encoding, ++seed_, std::move(order)));
     if (spec.bias) biases[index] = random_floats(spec.rows, ++seed_);
     const bool transforms = spec.transforms.changes_input() || spec.transforms.output;
-    loads.push_back({sources_.back().get(), biases[index], transforms ? &spec.transforms : nullptr, spec.w8a8});
+    loads.push_back(
+        {sources_.back().get(), biases[index], transforms ? &spec.transforms : nullptr, spec.w8a8, spec.in_host});
   }
   const std::vector<const Matrix*> matrices = backend_->load_matrices(loads);
   std::vector<LoadedMatrix> loaded;

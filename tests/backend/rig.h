@@ -64,6 +64,7 @@ inline const std::vector<int> kBatches = {1, 2, 7, 16, 17, 33, 64, 130, 600, 1, 
 // Normally distributed.
 std::vector<float> random_floats(int64_t count, uint64_t seed, float deviation = 1, float mean = 0);
 std::vector<int32_t> shuffled(int count, uint64_t seed);
+std::vector<int32_t> scattered_columns(const Encoding& encoding, uint64_t seed);
 
 struct Format {
   CodeKind codes = CodeKind::bf16;
@@ -94,6 +95,7 @@ struct MatrixSpec {
   bool bias = false;
   Transforms transforms;
   bool w8a8 = false;
+  bool in_host = false;
 
   int input_width() const { return static_cast<int>(inputs - transforms.input.before - transforms.input.after); }
   int output_width() const { return static_cast<int>(rows - transforms.output.before - transforms.output.after); }
@@ -146,6 +148,7 @@ class Rig {
   // Whether it takes up a matrix's leave to quantize its input, in a product of so many rows.
   bool uses_w8a8(const MatrixSpec& spec, int rows, int experts = 1) const;
   StepLimits& limits() { return limits_; }
+  ExpertCacheOptions& expert_cache() { return program_.expert_cache; }
 
   // Random weights. About `checked_rows` of each have a reference.
   std::vector<LoadedMatrix> load(std::span<const MatrixSpec> specs, int64_t checked_rows = 300);

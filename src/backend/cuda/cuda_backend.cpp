@@ -74,9 +74,9 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Executable> compile(Program program, std::span<const Matrix* const> matrices,
                                       const StepLimits& limits) override {
     finish_loading();
-    return make_executable(
-        {gpu_, costs_, options_.precision, options_.graphs, all_reduce_.get(), pool_shape_, pool_, host_pages_.get()},
-        std::move(program), matrices, limits);
+    return make_executable({gpu_, costs_, options_.precision, options_.graphs, all_reduce_.get(), pool_shape_, pool_,
+                            host_pages_.get(), options_.pool, for_each_},
+                           std::move(program), matrices, limits);
   }
 
  private:

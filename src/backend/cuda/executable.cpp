@@ -51,7 +51,15 @@ class CudaExecutable final : public Executable {
         sizes_(device.costs.scratch_sizes(work_shape(program_), limits)),
         storage_(allocate_storage(device, program_, matrices, limits)),
         ops_(program_, *this, "CUDA") {
-    for (const MoeOp* moe : program_.all<MoeOp>()) expert_sets_.try_emplace(moe, gpu_, storage_, *moe);
+    std::vector<ExpertLayer> host_layers;
+    for (const MoeOp* moe : program_.all<MoeOp>()) {
+      const ExpertSet& set = expert_sets_.try_emplace(moe, gpu_, storage_, *moe).first->second;
+      if (set.in_host) host_layers.emplace_back(*moe, storage_, set.views);
+    }
+    if (!host_layers.empty()) {
+      host_experts_ = std::make_unique<HostExperts>(gpu_, std::move(host_layers), program_.expert_cache, limits.tokens,
+                                                    HostMixture(*device.threads, device.for_each));
+    }
     for (const PoolOp* pool : program_.all<PoolOp>()) {
       pooler_.emplace(gpu_, device.all_reduce, pool->width, limits.output_rows);
     }
@@ -75,7 +83,9 @@ class CudaExecutable final : public Executable {
       ops_.run(step.pass);
       gpu_.launcher().release();
     };
-    const bool records = device_.graphs && (device_.all_reduce == nullptr || device_.all_reduce->can_be_recorded());
+    const bool streams = host_experts_ && step.pass == Pass::model && host_experts_->begin_step(own_rows_);
+    const bool records =
+        device_.graphs && !streams && (device_.all_reduce == nullptr || device_.all_reduce->can_be_recorded());
     step_ = uploader_.upload(step, records);
     const Graphs::Shape shape = step_.shape(step.pass);
     if (!records || step_.view.prompts != 0 || (step_.view.width > 1 && !graphs_.has_room_for(shape))) {
@@ -153,7 +163,7 @@ class CudaExecutable final : public Executable {
   void run(const AttentionOp& op) { mixers_.run(op, step_.view); }
   void run(const LatentAttentionOp& op) { mixers_.run(op, step_.view); }
   void run(const RecurrentOp& op) { mixers_.run(op, step_.view); }
-  void run(const MoeOp& op) { moe_.run(op, expert_sets_.at(&op), storage_, step_); }
+  void run(const MoeOp& op) { moe_.run(op, expert_sets_.at(&op), storage_, step_, host_experts_.get()); }
 
   void run(const MeanSquareOp& op) {
     const Rows& means = storage_.buffers[op.means];
@@ -249,6 +259,7 @@ class CudaExecutable final : public Executable {
   Mixers mixers_{gpu_, device_.precision, program_, storage_, matmul_, sizes_};
   BoundOps ops_;
   Graphs graphs_;
+  std::unique_ptr<HostExperts> host_experts_;
   UploadedStep step_;
   int own_rows_ = 0;  // without padding
 };

@@ -1,6 +1,10 @@
 #include "backend/cuda/gpu.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
+#include <cstdlib>
+#include <cstring>
 
 #include "backend/cuda/kernels/loading.h"
 #include "base/error.h"
@@ -121,7 +125,27 @@ std::byte* Gpu::allocate_zeros(int64_t bytes) {
   return memory;
 }
 
-const std::byte* Gpu::upload_bytes(std::span<const std::byte> bytes) {
+std::byte* Gpu::allocate_in_host(int64_t bytes, ThreadPool& pool, ForEach for_each) {
+  constexpr int64_t kHugePage = int64_t{2} << 20;
+  bytes = round_up(bytes, kHugePage);
+  auto* memory = static_cast<std::byte*>(std::aligned_alloc(kHugePage, bytes));
+  if (memory == nullptr) fail("the host has no memory for {} more of experts", format_bytes(bytes));
+  host_blocks_.emplace_back(memory, [](void* block) {
+    cudaHostUnregister(block);
+    std::free(block);
+  });
+  madvise(memory, bytes, MADV_HUGEPAGE);
+  // The driver would fault the pages in on one thread.
+  for_each(pool, bytes / kHugePage,
+           [&](int64_t page, int /*thread*/) { std::memset(memory + page * kHugePage, 0, kHugePage); });
+  check(cudaHostRegister(memory, bytes, cudaHostRegisterMapped), "pinning experts in host memory");
+  void* mapped = nullptr;
+  check(cudaHostGetDevicePointer(&mapped, memory, 0), "pinning experts in host memory");
+  if (mapped != memory) fail("this GPU cannot reach host memory by the host's addresses. Use --cpu-offload-gb 0");
+  return memory;
+}
+
+std::byte* Gpu::upload_bytes(std::span<const std::byte> bytes) {
   if (bytes.empty()) return nullptr;
   std::byte* memory = allocate(std::ssize(bytes));
   // The call returns only once it has finished with memory that is not pinned.

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "backend/cuda/kernels/launcher.h"
+#include "backend/cuda/module.h"
 
 // One GPU, and handles that give back what they hold of it.
 namespace nibble::cuda {
@@ -50,21 +51,19 @@ class Gpu {
   const std::string& name() const { return name_; }
   std::span<const std::byte> uuid() const { return std::as_bytes(std::span(uuid_.bytes)); }
   const GpuLimits& limits() const { return launcher_.limits(); }
-  // What is put on it follows every launch so far.
-  cudaStream_t stream() {
-    launcher_.release();
-    return stream_.get();
-  }
+  cudaStream_t stream() { return launcher_.stream(); }
   Launcher& launcher() { return launcher_; }
 
   // The memory lasts as long as this object. It is cut from slabs, as the driver rounds each request up to 2 MiB.
   std::byte* allocate(int64_t bytes);
   std::byte* allocate_zeros(int64_t bytes);
+  // Pinned, in huge pages, which the CPU reads faster.
+  std::byte* allocate_in_host(int64_t bytes, ThreadPool& pool, ForEach for_each);
 
   // Null if there are no values.
   template <class T>
-  const T* upload(std::span<const T> values) {
-    return reinterpret_cast<const T*>(upload_bytes(std::as_bytes(values)));
+  T* upload(std::span<const T> values) {
+    return reinterpret_cast<T*>(upload_bytes(std::as_bytes(values)));
   }
 
  private:
@@ -74,7 +73,7 @@ class Gpu {
     int64_t used = 0;
   };
 
-  const std::byte* upload_bytes(std::span<const std::byte> bytes);
+  std::byte* upload_bytes(std::span<const std::byte> bytes);
 
   int index_;
   std::string name_;
@@ -83,6 +82,7 @@ class Gpu {
   Stream stream_;
   Launcher launcher_{nullptr, {}};
   std::vector<Slab> slabs_;
+  std::vector<std::shared_ptr<void>> host_blocks_;
 };
 
 // Scratch memory, sized ahead for the usual paths. If a rare one needs more it moves, and the old memory stays valid

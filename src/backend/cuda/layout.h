@@ -108,14 +108,15 @@ constexpr uint32_t place_code(CodeKind codes, const FragmentPlace& place, uint32
   return spread << (16 * place.half);
 }
 
-// The inverse of place_code.
-constexpr uint32_t extract_code(CodeKind codes, const FragmentPlace& place, uint32_t word) {
+// The inverse of place_code, for a word or a vector of them.
+template <class Word>
+constexpr Word extract_code(CodeKind codes, const FragmentPlace& place, Word word) {
   const int bits = code_bits(codes);
   if (bits == 32) return word;
-  const uint32_t half = word >> (16 * place.half);
+  const Word half = word >> (16 * place.half);
   if (codes != CodeKind::fp4) return half >> (place.reg * bits % 16) & ((1U << bits) - 1);
   if (place.reg == 3) return (half >> 11 & 12) | (half >> 10 & 3);
-  const uint32_t spread = half << (3 * place.reg);
+  const Word spread = half << (3 * place.reg);
   return (spread >> 12 & 8) | (spread >> 6 & 7);
 }
 

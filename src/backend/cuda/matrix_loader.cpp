@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <utility>
 
 #include "backend/cuda/kernels/loading.h"
 #include "base/error.h"
@@ -12,6 +13,18 @@ namespace {
 
 constexpr int kMaxLanes = 16;
 constexpr int64_t kPieceBytes = int64_t{2} << 20;
+
+std::unique_ptr<HostMatrix> describe_for_host(const MatrixLoad& load, const MatrixView& view, int64_t bytes) {
+  const auto copy = []<class T>(std::span<const T> values, std::vector<T>& kept) {
+    kept.assign(values.begin(), values.end());
+    return kept.empty() ? nullptr : kept.data();
+  };
+  auto matrix = std::make_unique<HostMatrix>(HostMatrix{view, bytes});
+  matrix->view.bias = copy(load.bias, matrix->bias);
+  matrix->view.column_order = copy(load.source->column_order(), matrix->column_order);
+  if (view.table != nullptr) matrix->view.table = copy(std::span<const float>(load.source->table()), matrix->table);
+  return matrix;
+}
 
 }  // namespace
 
@@ -28,12 +41,18 @@ MatrixLoader::MatrixLoader(Gpu& gpu, const Costs& costs, ThreadPool& pool, ForEa
 
 std::vector<std::unique_ptr<GpuMatrix>> MatrixLoader::load(std::span<const MatrixLoad> loads) {
   int64_t bytes = 0;
-  for (const MatrixLoad& load : loads) bytes += costs_.matrix_bytes(load.source->encoding());
+  int64_t host_bytes = 0;
+  for (const MatrixLoad& load : loads) {
+    (load.in_host ? host_bytes : bytes) += costs_.matrix_bytes(load.source->encoding());
+  }
   std::byte* memory = gpu_.allocate(bytes);
+  std::byte* host_memory = host_bytes == 0 ? nullptr : gpu_.allocate_in_host(host_bytes, pool_, for_each_);
   std::vector<std::unique_ptr<GpuMatrix>> matrices;
   for (const MatrixLoad& load : loads) {
-    matrices.push_back(describe(load, memory));
-    memory += costs_.matrix_bytes(load.source->encoding());
+    const int64_t size = costs_.matrix_bytes(load.source->encoding());
+    std::byte*& next = load.in_host ? host_memory : memory;
+    GpuMatrix& matrix = *matrices.emplace_back(describe(load, std::exchange(next, next + size)));
+    if (load.in_host) matrix.host = describe_for_host(load, matrix.view, size);
   }
   send_all(loads, matrices);
   return matrices;
@@ -91,7 +110,7 @@ void MatrixLoader::make_slots(int64_t bytes) {
   bytes =
       round_up(std::max(bytes, std::min(4 * slot_bytes_, kPieceBytes + kAllocationAlignment)), kAllocationAlignment);
   pinned_slots_ = allocate_pinned(2 * std::ssize(lanes_) * bytes);
-  device_slots_ = allocate_device(2 * std::ssize(lanes_) * bytes);
+  device_slots_ = allocate_device(3 * std::ssize(lanes_) * bytes);
   slot_bytes_ = bytes;
 }
 
@@ -106,7 +125,9 @@ void MatrixLoader::send_all(std::span<const MatrixLoad> loads, std::span<const s
       pieces.push_back({index, first, std::min(rows, encoding.rows - first)});
     }
     unread_rows[index] = encoding.rows;
-    largest = std::max(largest, std::min(rows, encoding.rows) * encoding.bytes_per_row());
+    const int64_t most_rows = std::min(rows, encoding.rows);
+    largest = std::max({largest, most_rows * encoding.bytes_per_row(),
+                        loads[index].in_host ? ceil_div(most_rows, kTileRows) * tile_bytes(encoding) : 0});
   }
   make_slots(largest);
 
@@ -116,14 +137,14 @@ void MatrixLoader::send_all(std::span<const MatrixLoad> loads, std::span<const s
     for (size_t slot = 0, index = next++; index < pieces.size(); slot ^= 1, index = next++) {
       const Piece& piece = pieces[index];
       const MatrixSource& source = *loads[piece.matrix].source;
-      send(lane, slot, source, matrices[piece.matrix]->view, piece);
+      send(lane, slot, source, *matrices[piece.matrix], piece);
       if ((unread_rows[piece.matrix] -= piece.rows) == 0) source.release();
     }
     check(cudaStreamSynchronize(lanes_[lane].stream.get()), "repacking weights");
   });
 }
 
-void MatrixLoader::send(size_t lane, size_t slot, const MatrixSource& source, const MatrixView& view,
+void MatrixLoader::send(size_t lane, size_t slot, const MatrixSource& source, const GpuMatrix& matrix,
                         const Piece& piece) {
   constexpr const char* kDoing = "uploading weights";
   const Encoding& encoding = source.encoding();
@@ -138,6 +159,12 @@ void MatrixLoader::send(size_t lane, size_t slot, const MatrixSource& source, co
   source.read(piece.first_row, piece.rows, {pinned, pinned + scales_at, reinterpret_cast<uint8_t*>(pinned + zeros_at)});
   check(cudaMemcpyAsync(device, pinned, piece.rows * encoding.bytes_per_row(), cudaMemcpyHostToDevice, stream), kDoing);
   check(cudaEventRecord(uploaded, stream), kDoing);
+  // Scattered writes would crawl over the link, so a piece for the host is repacked here, and then sent back.
+  MatrixView view = matrix.view;
+  const int64_t tile_size = int64_t{view.units_per_tile()} * view.layout.bytes;
+  const int64_t piece_at = piece.first_row / kTileRows * tile_size;
+  std::byte* repacked = device_slots_.get() + (2 * std::ssize(lanes_) + lane) * slot_bytes_;
+  if (matrix.host) view.units = repacked - piece_at;
   repack(lanes_[lane].launcher,
          {.codes = device,
           .scales = device + scales_at,
@@ -147,6 +174,9 @@ void MatrixLoader::send(size_t lane, size_t slot, const MatrixSource& source, co
           .first_row = static_cast<int>(piece.first_row),
           .rows = static_cast<int>(piece.rows)},
          view);
+  if (!matrix.host) return;
+  const int64_t bytes = ceil_div(piece.rows, kTileRows) * tile_size;
+  check(cudaMemcpyAsync(matrix.view.units + piece_at, repacked, bytes, cudaMemcpyDeviceToHost, stream), kDoing);
 }
 
 }  // namespace nibble::cuda

@@ -39,7 +39,7 @@ class MatrixLoader {
   std::unique_ptr<GpuMatrix> describe(const MatrixLoad& load, std::byte* memory);
   RotationView describe(const Rotation& rotation);
   void send_all(std::span<const MatrixLoad> loads, std::span<const std::unique_ptr<GpuMatrix>> matrices);
-  void send(size_t lane, size_t slot, const MatrixSource& source, const MatrixView& view, const Piece& piece);
+  void send(size_t lane, size_t slot, const MatrixSource& source, const GpuMatrix& matrix, const Piece& piece);
   void make_slots(int64_t bytes);
 
   // Equal values get one address, which is how siblings are seen to agree.

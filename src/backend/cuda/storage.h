@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -22,7 +23,18 @@ struct Operand {
   int output_width = 0;
 };
 
-struct GpuMatrix final : Matrix, Operand {};
+// A matrix in host memory, as the CPU reads it.
+struct HostMatrix {
+  MatrixView view;
+  int64_t bytes = 0;
+  std::vector<float> bias;
+  std::vector<int32_t> column_order;
+  std::vector<float> table;
+};
+
+struct GpuMatrix final : Matrix, Operand {
+  std::unique_ptr<HostMatrix> host;  // if its units are there
+};
 
 // The memory behind a program's references.
 struct Storage {

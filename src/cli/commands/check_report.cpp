@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
@@ -128,12 +129,14 @@ class TextWriter {
   void write_ranks(std::span<const RankMemory> ranks, std::string_view indent) {
     constexpr size_t kMaxRanksListed = 8;
     const auto write_rank = [&](const std::string& label, const RankMemory& rank) {
-      text_ +=
-          fmt::format("{}{}{} = weights {} + KV cache {} + workspace {}\n", indent, label, format_bytes(rank.total()),
-                      format_bytes(rank.weights), format_bytes(rank.cache), format_bytes(rank.workspace));
+      text_ += fmt::format("{}{}{} = weights {}{} + KV cache {} + workspace {}\n", indent, label,
+                           format_bytes(rank.total()), format_bytes(rank.weights),
+                           rank.expert_cache == 0 ? "" : " + expert cache " + format_bytes(rank.expert_cache),
+                           format_bytes(rank.cache), format_bytes(rank.workspace));
     };
-    if (ranks.size() > kMaxRanksListed)
+    if (ranks.size() > kMaxRanksListed) {
       return write_rank("fullest rank: ", std::ranges::max(ranks, {}, &RankMemory::total));
+    }
     for (size_t rank = 0; rank < ranks.size(); ++rank) {
       write_rank(ranks.size() == 1 ? "" : fmt::format("rank {}: ", rank), ranks[rank]);
     }
@@ -210,7 +213,10 @@ Json to_json(const MemoryPlan& memory, const std::string& device, int replicas) 
                      {"cache_bytes", rank.cache},
                      {"workspace_bytes", rank.workspace},
                      {"total_bytes", rank.total()},
-                     {"host_cache_bytes", rank.host_cache}});
+                     {"host_cache_bytes", rank.host_cache},
+                     {"host_expert_bytes", rank.host_experts.bytes},
+                     {"host_expert_token_bytes", std::llround(rank.host_experts.token_bytes)},
+                     {"expert_cache_bytes", rank.expert_cache}});
   }
   return {{"device", device},
           {"budget_bytes", memory.budget.bytes},

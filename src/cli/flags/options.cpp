@@ -144,11 +144,16 @@ void add_memory_flags(Flags& flags, ModelOptions& model) {
         model.memory.host_cache_bytes = lower_case(text) == "none" ? 0 : parse_gibibytes("--kv-offloading-size", text);
       });
   flags.value("--cpu-offload-gb", "GIB|auto",
-              "Layers that each GPU leaves to the CPU; 0 is none (auto: what does not fit)",
+              "Experts or layers that each GPU leaves to the CPU; 0 is none (auto: what does not fit)",
               [&](const std::string& text) {
                 model.placement.offload_bytes.reset();
-                if (text != "auto" && lower_case(text) != "none")
+                if (text != "auto" && lower_case(text) != "none") {
                   model.placement.offload_bytes = parse_gibibytes("--cpu-offload-gb", text);
+                }
+              });
+  flags.value("--expert-cache-bytes", "N", "Each GPU's cache of the experts in host memory (most of what is spare)",
+              [&](const std::string& text) {
+                model.memory.expert_cache.bytes = text == "0" ? 0 : parse_size("--expert-cache-bytes", text, kMaxBytes);
               });
   flags.value("--kv-cache-dtype", "auto|fp8", "fp8 halves the cache, using the checkpoint's scales",
               [&](const std::string& text) {
@@ -306,8 +311,9 @@ void add_own_flags(Flags& flags, Options& options) {
     flags.value("--device-memory", "N[,...]", "Answer for GPUs with this much memory each, or stage by stage",
                 [&placement = options.model.placement](const std::string& text) {
                   std::vector<int64_t> sizes;
-                  for (const std::string& size : split(text, ','))
+                  for (const std::string& size : split(text, ',')) {
                     sizes.push_back(parse_size("--device-memory", size, kMaxBytes));
+                  }
                   if (sizes.empty()) fail_usage("--device-memory is empty. Give a size, such as 24G");
                   placement.device_memory = sizes.front();
                   placement.unequal_memory = sizes.size() == 1 ? std::vector<int64_t>() : sizes;
@@ -324,6 +330,8 @@ void add_own_flags(Flags& flags, Options& options) {
     flags.size("--decode-tokens", "Steps that are timed (64)", options.bench.decode_tokens, 1 << 20);
     flags.size("--repeats", "The median counts (3)", options.bench.repeats, 1000);
     flags.number("--temperature", "0 is greedy (0)", options.bench.temperature, 0.0F, 100.0F);
+    flags.number("--synthetic-routing", "Experts in host memory are chosen at random, but this share repeats",
+                 options.model.memory.expert_cache.synthetic_repeats, 0.0F, 1.0F);
   }
   if (options.command != Command::serve && options.command != Command::run) {
     flags.enables("--json", "Print JSON", options.json);

@@ -77,14 +77,27 @@ MemoryBudget memory_budget(const Placement& placement, const DeviceMemory& memor
 }
 
 MemoryPlan plan_placed(const LoadPlan& plan, const Placement& placement, std::span<const StageBudget> stages,
-                       const MemoryOptions& options, Findings& findings) {
+                       MemoryOptions options, Findings& findings) {
+  options.host_expert_bytes = placement.host_expert_bytes;
+  // Whoever names a size wants that room on the GPU, so a cache comes on top of it.
+  if (placement.offload_bytes && options.host_expert_bytes != 0 && options.expert_cache.bytes == kAbsent) {
+    options.expert_cache.bytes = options.host_expert_bytes / 3;
+    options.host_expert_bytes += options.expert_cache.bytes;
+  }
   return plan_stages(plan, StageDevices(stages, placement.precision).all, placement.host_layers, options, findings);
 }
 
-std::optional<int> choose_host_layers(const LoadPlan& plan, const Placement& placement, std::vector<StageBudget> stages,
-                                      const MemoryOptions& options) {
+Placement choose_offload(const LoadPlan& plan, Placement placement, std::vector<StageBudget> stages,
+                         const MemoryOptions& options) {
+  if (placement.device == DeviceKind::cuda) {
+    placement.host_expert_bytes =
+        experts_for_host(plan, StageDevices(stages, placement.precision).all, placement.offload_bytes, options);
+    if (placement.host_expert_bytes != 0) return placement;
+  }
   stages.insert(stages.begin(), StageBudget());
-  return layers_for_host(plan, StageDevices(stages, placement.precision).all, placement.offload_bytes, options);
+  placement.host_layers =
+      layers_for_host(plan, StageDevices(stages, placement.precision).all, placement.offload_bytes, options);
+  return placement;
 }
 
 }  // namespace nibble

@@ -25,6 +25,7 @@ struct Placement {
   std::vector<int64_t> unequal_memory;   // in place of device_memory, for each stage
   std::optional<int64_t> offload_bytes;  // of each GPU's weights, to leave to the CPU. By default, what does not fit
   std::optional<int> host_layers;        // once that is settled: those of a stage on the CPU, before the others
+  int64_t host_expert_bytes = 0;         // or these, of each rank's experts
   int replicas = 1;
   int replica = 0;  // which of those this is for, once they have been dealt their devices
 
@@ -65,10 +66,11 @@ MemoryBudget memory_budget(const Placement& placement, const DeviceMemory& memor
 
 // Cuts the model into these stages, and sizes their memory.
 MemoryPlan plan_placed(const LoadPlan& plan, const Placement& placement, std::span<const StageBudget> stages,
-                       const MemoryOptions& options, Findings& findings);
+                       MemoryOptions options, Findings& findings);
 
-// For Placement::host_layers, in one process whose GPUs have these budgets.
-std::optional<int> choose_host_layers(const LoadPlan& plan, const Placement& placement, std::vector<StageBudget> stages,
-                                      const MemoryOptions& options);
+// Settles what is left to the CPU, in one process whose GPUs have these budgets: experts if that will do, or else
+// layers.
+Placement choose_offload(const LoadPlan& plan, Placement placement, std::vector<StageBudget> stages,
+                         const MemoryOptions& options);
 
 }  // namespace nibble

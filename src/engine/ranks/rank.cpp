@@ -46,7 +46,7 @@ Rank::Rank(const LoadPlan& plan, const Placement& placement, const MemoryOptions
     findings.throw_problems();
     for (const Finding& note : findings.notes.items()) log_warning("{}", note.text());
   }
-  if (findings.ok()) load();
+  if (findings.ok()) load(options.expert_cache.synthetic_repeats);
   if (world_ != nullptr) world_->all_gather({});  // so that a failure anywhere is known before any request
   findings.throw_problems();
 }
@@ -76,13 +76,16 @@ std::vector<StageBudget> Rank::agree(MemoryOptions& options, const RankInfo& inf
   return stages;
 }
 
-void Rank::load() {
+void Rank::load(float synthetic_repeats) {
   const DeviceCosts& costs = backend_->costs();
   const StagePlan& stage = memory_.stages[stage_];
   const bool fast = placement_.precision == Precision::fast;
   StageProgram part = lower_stage(plan_, {index(), &costs, memory_.limits.context, fast}, stage.stage);
   if (grid_.stages > 1) link_.emplace(*world_, grid_, part);
   Program& program = part.program;
+  const RankMemory& own = memory_.ranks[stage_ * grid_.stage_ranks + index()];
+  move_experts_to_host(program, costs, own.host_experts.bytes);
+  program.expert_cache = {own.expert_cache, synthetic_repeats};
   weights_.emplace(plan_, index(), program, *backend_, pool_);
   backend_->allocate_pool(stage.layout.place(program.caches, costs, memory_.pages, program.state));
   if (memory_.host_pages != 0) backend_->allocate_host_pages(memory_.host_pages);

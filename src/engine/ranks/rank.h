@@ -51,7 +51,7 @@ class Rank final : public ModelRunner {
 
   int index() const { return comm_ == nullptr ? 0 : comm_->rank(); }
   std::vector<StageBudget> agree(MemoryOptions& options, const RankInfo& info);
-  void load();
+  void load(float synthetic_repeats);
   void run(const Step& step);
 
   const LoadPlan& plan_;

@@ -127,7 +127,7 @@ void Weights::load(std::vector<Job>& jobs, Backend& backend, ThreadPool& pool) {
   std::vector<MatrixLoad> loads;
   loads.reserve(jobs.size());
   for (const Job& job : jobs) {
-    loads.push_back({job.source.get(), job.bias, job.transforms.get(), job.may_quantize_input});
+    loads.push_back({job.source.get(), job.bias, job.transforms.get(), job.may_quantize_input, job.matrix->in_host});
   }
   const std::vector<const Matrix*> loaded = backend.load_matrices(loads);
   for (size_t index = 0; index < jobs.size(); ++index) {

@@ -170,6 +170,9 @@ struct MoeOp {
   bool accumulate = false;
   // Or a float32 buffer that is added too, times the sigmoid of the logit after the experts'.
   BufferRef shared = kAbsent;
+
+  // For each token.
+  int choices() const { return router.top_k + static_cast<int>(experts.size()) - router.experts; }
 };
 
 // output = ((accumulate ? output : 0) + norm(input) * factor) * scale, between float32 buffers. The norm treats each

@@ -40,6 +40,7 @@ struct ProgramMatrix {
   Range cols;
   MatrixForm form = MatrixForm::packed;
   bool of_drafter = false;  // whose spec the source is in
+  bool in_host = false;     // an expert that a GPU leaves in host memory
 };
 
 struct ProgramVector {
@@ -80,6 +81,14 @@ enum class Pass : uint8_t {
 
 inline constexpr int kPasses = 3;
 
+// A GPU's cache of the experts that are in host memory.
+struct ExpertCacheOptions {
+  int64_t bytes = 0;
+  // For timing. Unless it is negative, the router is overruled: so large a share of its choices are those of the step
+  // before, and the rest are random.
+  float synthetic_repeats = -1;
+};
+
 struct Program {
   std::vector<BufferShape> buffers;
   std::vector<ProgramMatrix> matrices;
@@ -89,6 +98,7 @@ struct Program {
   std::vector<Op> ops;
   std::vector<Op> follow_ops;
   std::vector<Op> draft_ops;
+  ExpertCacheOptions expert_cache;
   BufferRef layer_outputs = kAbsent;  // side by side, if they were asked for
 
   std::array<const std::vector<Op>*, kPasses> passes() const { return {&ops, &follow_ops, &draft_ops}; }

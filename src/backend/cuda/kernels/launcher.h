@@ -41,6 +41,11 @@ class Launcher {
  public:
   Launcher(cudaStream_t stream, const GpuLimits& limits) : stream_(stream), limits_(limits) {}
 
+  // What is put on it follows every launch so far.
+  cudaStream_t stream() {
+    release();
+    return stream_;
+  }
   const GpuLimits& limits() const { return limits_; }
   int64_t launches() const { return launches_ + std::ssize(held_); }
 

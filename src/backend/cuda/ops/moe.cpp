@@ -34,7 +34,7 @@ bool is_alike(const MatrixView& bound, const MatrixView& view) {
 ExpertSet::ExpertSet(Gpu& gpu, const Storage& storage, const MoeOp& op) {
   const std::array operands = {&gate, &up, &down};
   const size_t count = op.experts.size();
-  std::vector<MatrixView> views(operands.size() * count);
+  std::vector<MatrixView> all(operands.size() * count);
   for (size_t index = 0; index < count; ++index) {
     const std::optional<Expert>& expert = op.experts[index];
     some_absent |= !expert;
@@ -42,15 +42,16 @@ ExpertSet::ExpertSet(Gpu& gpu, const Storage& storage, const MoeOp& op) {
     gated = expert->gate != kAbsent;
     const std::array own = {storage.matrices[gated ? expert->gate : expert->up], storage.matrices[expert->up],
                             storage.matrices[expert->down]};
+    in_host = own[1]->host != nullptr;
     pairs &= can_pair(*own[0], *own[1]);
     for (size_t role = 0; role < operands.size(); ++role) {
       alike &= is_alike(operands[role]->view, own[role]->view);
       include(*operands[role], *own[role]);
-      views[role * count + index] = own[role]->view;
+      all[role * count + index] = own[role]->view;
     }
   }
-  const MatrixView* uploaded = gpu.upload<MatrixView>(views);
-  for (size_t role = 0; role < operands.size(); ++role) operands[role]->by_expert = uploaded + role * count;
+  views = gpu.upload<MatrixView>(all);
+  for (size_t role = 0; role < operands.size(); ++role) operands[role]->by_expert = views + role * count;
 }
 
 Moe::Moe(Gpu& gpu, Precision precision, Matmul& matmul, const ScratchSizes& sizes)
@@ -79,8 +80,9 @@ int Moe::choose_tile_rows(const ExpertSet& set, const RouterMath& router, int to
   return suits_gemv ? kMaxGemvRows : tile_rows;
 }
 
-void Moe::run(const MoeOp& op, const ExpertSet& set, const Storage& storage, const UploadedStep& step) {
-  const int choices = op.router.top_k + static_cast<int>(op.experts.size()) - op.router.experts;
+void Moe::run(const MoeOp& op, const ExpertSet& set, const Storage& storage, const UploadedStep& step,
+              HostExperts* host) {
+  const int choices = op.choices();
   const Mixture mixture{
       .choice = {.router = op.router,
                  .logits = storage.buffers[op.router_logits],
@@ -98,11 +100,19 @@ void Moe::run(const MoeOp& op, const ExpertSet& set, const Storage& storage, con
       .hidden = matmul_.activations(hidden_, step.view.rows * choices, set.gate.output_width),
       .output = {storage.buffers[op.output], op.accumulate ? OutputMode::accumulate : OutputMode::store},
       .shared = op.shared == kAbsent ? Rows{} : storage.buffers[op.shared]};
+  if (set.in_host) {
+    route_and_mix(mixture, set, op.width,
+                  [&](const ExpertChoice& choice) { host->fetch(op, choice, mixture.input, mixture.output); });
+    return host->finish();
+  }
   const bool suits_resident = precision_ == Precision::fast && set.alike && set.gated && set.pairs;
-  if (!suits_resident || !mix_resident_experts(gpu_.launcher(), mixture)) route_and_mix(mixture, set, op.width);
+  if (!suits_resident || !mix_resident_experts(gpu_.launcher(), mixture)) {
+    route_and_mix(mixture, set, op.width, [](const ExpertChoice& /*choice*/) {});
+  }
 }
 
-void Moe::route_and_mix(const Mixture& mixture, const ExpertSet& set, int width) {
+void Moe::route_and_mix(const Mixture& mixture, const ExpertSet& set, int width,
+                        FunctionRef<void(const ExpertChoice&)> fetch) {
   ExpertChoice choice = mixture.choice;
   const RouterMath& router = choice.router;
   const int rows = choice.token_count * choice.choices;
@@ -114,6 +124,7 @@ void Moe::route_and_mix(const Mixture& mixture, const ExpertSet& set, int width)
   choice.weight_of_row = weights;
   matmul_.unsettle_routing();
   choose_experts(gpu_.launcher(), choice);
+  fetch(choice);
 
   const bool accumulate = mixture.output.mode == OutputMode::accumulate;
   const Rows outputs = matmul_.activations(outputs_, rows, width);

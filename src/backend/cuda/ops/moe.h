@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/moe/resident_experts.h"
+#include "backend/cuda/offload/host_experts.h"
 #include "backend/cuda/ops/matmul.h"
 #include "backend/cuda/step_upload.h"
 
@@ -10,6 +11,7 @@ namespace nibble::cuda {
 struct ExpertSet {
   ExpertSet(Gpu& gpu, const Storage& storage, const MoeOp& op);
 
+  MatrixView* views = nullptr;  // on the GPU: the gates, then the ups, then the downs
   Operand gate;
   Operand up;
   Operand down;
@@ -17,6 +19,7 @@ struct ExpertSet {
   bool pairs = true;  // every gate can share a launch with its up
   bool alike = true;  // in size and layout, with no column order or transforms
   bool some_absent = false;
+  bool in_host = false;
 };
 
 // Runs a MoeOp without asking the GPU anything, so that it can be recorded in a graph.
@@ -24,11 +27,12 @@ class Moe {
  public:
   Moe(Gpu& gpu, Precision precision, Matmul& matmul, const ScratchSizes& sizes);
 
-  void run(const MoeOp& op, const ExpertSet& set, const Storage& storage, const UploadedStep& step);
+  void run(const MoeOp& op, const ExpertSet& set, const Storage& storage, const UploadedStep& step, HostExperts* host);
 
  private:
   // For any experts, and any number of tokens.
-  void route_and_mix(const Mixture& mixture, const ExpertSet& set, int width);
+  void route_and_mix(const Mixture& mixture, const ExpertSet& set, int width,
+                     FunctionRef<void(const ExpertChoice&)> fetch);
   int choose_tile_rows(const ExpertSet& set, const RouterMath& router, int tokens) const;
 
   Gpu& gpu_;
