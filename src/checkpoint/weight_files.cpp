@@ -79,8 +79,8 @@ void refuse_other_layouts(const std::string& model, const FileNames& available) 
     fail("{} has {} in place of model.safetensors. nibble does not read GGUF: use the checkpoint that it was made from",
          model, file);
   }
-  if (available.contains("adapter_config.json")) {
-    fail("{} is an adapter, not a whole model. Merge it into its base model and serve the result", model);
+  if (available.contains(kAdapterConfig)) {
+    fail("{} is an adapter, not a whole model. Serve its base, with --lora-modules NAME=THIS", model);
   }
 }
 
@@ -101,6 +101,18 @@ void require_weights(const std::string& model, const FileNames& available) {
       "{} has no weights: expected model.safetensors, or shards with an index, at its top level. If they are on "
       "another branch of a Hub repository, name it with --revision",
       model);
+}
+
+void require_adapter(const std::string& adapter, const FileNames& available) {
+  if (!available.contains(kAdapterWeights) && available.contains("adapter_model.bin")) {
+    fail(
+        "{} has adapter_model.bin in place of {}. Pickle files can run code, so nibble does not read them: have PEFT "
+        "save the adapter again",
+        printable(adapter), kAdapterWeights);
+  }
+  for (const char* file : {kAdapterConfig, kAdapterWeights}) {
+    if (!available.contains(file)) fail("{} has no {}, so it is not a PEFT adapter", printable(adapter), file);
+  }
 }
 
 WeightFiles choose_weight_files(const FileNames& available, const std::filesystem::path& folder) {

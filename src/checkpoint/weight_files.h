@@ -12,6 +12,9 @@ namespace nibble {
 
 using FileNames = std::set<std::string>;
 
+inline constexpr const char* kAdapterConfig = "adapter_config.json";
+inline constexpr const char* kAdapterWeights = "adapter_model.safetensors";
+
 struct WeightFiles {
   std::vector<std::string> shards;  // those that an index lists may be missing
   std::string index;                // empty unless it lists the shards
@@ -28,6 +31,9 @@ void refuse_other_layouts(const std::string& model, const FileNames& available);
 
 // Throws, saying what `model` holds instead, unless it has safetensors.
 void require_weights(const std::string& model, const FileNames& available);
+
+// Likewise, unless it has both files of a PEFT adapter.
+void require_adapter(const std::string& adapter, const FileNames& available);
 
 // Any index must be in `folder`.
 WeightFiles choose_weight_files(const FileNames& available, const std::filesystem::path& folder);

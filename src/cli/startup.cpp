@@ -83,6 +83,12 @@ PlanOptions plan_options(const std::filesystem::path& folder, const Options& opt
       return files;
     };
   }
+  plan.adapters.reads_values = downloads;
+  plan.adapters.find = [&base = options.model.location, downloads](const std::string& path) {
+    const ModelLocation location{
+        .model = path, .token = base.token, .cache_folder = base.cache_folder, .is_adapter = true};
+    return downloads ? ModelHeaders{.folder = resolve_model(location)} : resolve_headers(location);
+  };
   plan.task.find_tokens = [folder, &options](const std::vector<std::string>& words) {
     const ChatModel text(tokenizer_folder(folder, options));
     std::vector<int> tokens;
@@ -151,7 +157,8 @@ RunningModel::RunningModel(const LoadPlan& plan, const ModelOptions& options)
     : model_(plan, options.placement, options.memory),
       engine_(model_, memory(),
               {plan.spec->vocab, options.prefix_caching, options.priority_scheduling, options.seed.value_or(0),
-               options.step_timeout, plan.options.speculation, options.paces_steps}) {}
+               options.step_timeout, plan.options.speculation, options.paces_steps,
+               [this](const AdapterLoad& load) { model_.load_adapter(load.slot, *load.adapter); }}) {}
 
 int follow(const Options& options, const MpiLaunch& launch) {
   set_log_level(LogLevel::error);

@@ -159,6 +159,7 @@ void Engine::run_steps() {
       speculator_.ask(drafts);
     }
     Batch batch = scheduler_.schedule(options_.paces_steps ? &pacer_ : nullptr);
+    for (const AdapterLoad& load : batch.adapter_loads) options_.load_adapter(load);
     resume_late_sequences(batch.empty() && in_flight.empty());
     start_first_masks(batch);
     speculator_.draft(batch);

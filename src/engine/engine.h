@@ -27,6 +27,7 @@ struct EngineOptions {
   double step_timeout = 0;  // in seconds; 0 is none. A step that takes longer ends the process
   Speculation speculation;
   bool paces_steps = false;  // by the clock, so that long prompts do not stall other streams
+  std::function<void(const AdapterLoad&)> load_adapter;  // onto every rank
 };
 
 // Throws what Generator::submit() is to throw.

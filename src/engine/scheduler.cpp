@@ -4,6 +4,8 @@
 #include <limits>
 #include <utility>
 
+#include "plan/adapters/adapter.h"
+
 namespace nibble {
 namespace {
 
@@ -25,13 +27,19 @@ int scored_rows(const Sequence& sequence, int end) {
                                   : 0;
 }
 
+// Requests share prefixes only if they agree in their adapter too.
+std::string salt_of(const Request& request) {
+  return fmt::format("{}:{}", request.adapter ? request.adapter->id() : 0, request.cache_salt);
+}
+
 }  // namespace
 
 Scheduler::Scheduler(const MemoryPlan& memory, bool prefix_caching)
     : limits_(memory.limits),
       whole_prompts_(memory.whole_prompts),
       recurrent_(memory.layout.state_pages != 0),
-      cache_(memory.layout, memory.pages, prefix_caching && !whole_prompts_) {}
+      cache_(memory.layout, memory.pages, prefix_caching && !whole_prompts_),
+      adapters_(memory.adapter_slots) {}
 
 // Positions whose logits are still needed must be computed.
 std::span<const int32_t> Scheduler::reusable_tokens(const Sequence& sequence) const {
@@ -40,7 +48,7 @@ std::span<const int32_t> Scheduler::reusable_tokens(const Sequence& sequence) co
 }
 
 void Scheduler::add(std::shared_ptr<Sequence> sequence) {
-  sequence->pages = cache_.new_tables(sequence->request().cache_salt);
+  sequence->pages = cache_.new_tables(salt_of(sequence->request()));
   if (sequence->choice == 0) sequence->cached = cache_.find_prefix(sequence->pages, reusable_tokens(*sequence));
   const auto place = std::ranges::upper_bound(line_, priority_of(*sequence), {},
                                               [](const auto& other) { return priority_of(*other); });
@@ -51,6 +59,7 @@ void Scheduler::retire(Sequence& sequence) {
   if (sequence.running) {
     cache_.publish(sequence.pages, cache_.tokens_behind(sequence.tokens, sequence.computed));
     --running_;
+    adapters_.release(sequence.adapter_slot);
   }
   sequence.done = true;
   cache_.release(sequence.pages);
@@ -131,6 +140,7 @@ int Scheduler::serve_in_order() {
   for (size_t place = 0; place < line_.size(); ++place) {
     Sequence& sequence = *line_[place];
     if (!sequence.running) {
+      adapters_.queue(sequence.request().adapter.get());
       if (!may_start(place)) continue;
       // Whoever gives up a slot leaves a row too.
       if (has_slot() ? !has_rows_for(sequence) : whole_prompts_ || !outranks_one_running(sequence)) break;
@@ -152,8 +162,8 @@ void Scheduler::serve_shortest(int longest_passing) {
       places, {}, [&](size_t place) { return std::pair(priority_of(*line_[place]), rows_left(*line_[place])); });
   int failures = 0;
   for (const size_t place : places) {
-    const bool tries =
-        !line_[place]->running && has_slot() && has_rows_for(*line_[place]) && failures < kMaxFailedAdmissions;
+    const bool tries = !line_[place]->running && has_slot() && has_rows_for(*line_[place]) &&
+                       has_adapter_room(*line_[place]) && failures < kMaxFailedAdmissions;
     if (tries && !admit(place, false)) ++failures;
     if (line_[place]->running) grant(*line_[place]);
   }
@@ -176,7 +186,7 @@ void Scheduler::grant(Sequence& sequence) {
 // Later choices wait for the first to compute the prompt.
 bool Scheduler::may_start(size_t place) const {
   const Sequence& sequence = *line_[place];
-  return admitting_ && !sequence.sits_out() &&
+  return admitting_ && !sequence.sits_out() && has_adapter_room(sequence) &&
          (sequence.shared->prefilled || place == 0 || line_[place - 1]->shared != sequence.shared);
 }
 
@@ -199,6 +209,7 @@ bool Scheduler::admit(size_t place, bool in_turn) {
   }
   cache_.extend(sequence.pages, sequence.computed + 1, copies_);
   sequence.running = true;
+  sequence.adapter_slot = adapters_.hold(sequence.request().adapter);
   sequence.cached = 0;
   ++running_;
   promised_pages_ += pages_promised(sequence);
@@ -247,6 +258,7 @@ void Scheduler::preempt(Sequence& sequence) {
   release(sequence);
   if (!std::exchange(sequence.running, false)) return;
   --running_;
+  adapters_.release(sequence.adapter_slot);
   ++totals_.preemptions;
 }
 
@@ -272,7 +284,7 @@ Batch Scheduler::launch() {
     sequence->rows = end - sequence->computed;
   }
 
-  Batch batch{.step = {.copies = std::exchange(copies_, {})}};
+  Batch batch{.step = {.copies = std::exchange(copies_, {})}, .adapter_loads = adapters_.take_loads()};
   Step& step = batch.step;
   for (size_t place = 0; place < line_.size(); ++place) {
     Sequence& sequence = *line_[place];
@@ -281,6 +293,7 @@ Batch Scheduler::launch() {
     const auto known = std::span(sequence.tokens).first(std::min<size_t>(end, sequence.tokens.size()));
     step.add_sequence(known.subspan(sequence.computed), sequence.computed);
     step.sequences.back().second_segment = sequence.request().second_segment;
+    step.sequences.back().adapter = sequence.adapter_slot;
     if (end > std::ssize(known)) step.add_fed_row(sequence.output_row);
     const bool yields_token = end == sequence.length();
     const int drafts = yields_token ? sequence.drafts : 0;
@@ -334,6 +347,10 @@ EngineStats Scheduler::stats() const {
   stats.waiting = static_cast<int>(line_.size()) - running_;
   stats.cache_usage = cache_.usage();
   for (const std::shared_ptr<Sequence>& sequence : line_) {
+    if (const auto& adapter = sequence->request().adapter) {
+      std::vector<std::string>& names = sequence->running ? stats.running_adapters : stats.waiting_adapters;
+      if (std::ranges::count(names, adapter->name()) == 0) names.push_back(adapter->name());
+    }
     if (!sequence->running || sequence->computed >= sequence->prompt_length()) continue;
     stats.prefill_length += sequence->prompt_length();
     stats.prefill_left += sequence->prompt_length() - sequence->computed;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/stopwatch.h"
+#include "engine/adapter_slots.h"
 #include "engine/sequence.h"
 #include "engine/step_pacer.h"
 #include "plan/memory_plan.h"
@@ -33,6 +34,7 @@ struct Batch {
   std::vector<int32_t> drafts;  // their tokens, or else their numbers on the device
   bool followed = false;        // by a drafter's pass
   Stopwatch age;
+  std::vector<AdapterLoad> adapter_loads;  // before the step, and even if it is empty
 
   bool empty() const { return chunks.empty(); }
   bool has_drafts() const { return !drafts.empty(); }
@@ -48,6 +50,8 @@ struct Batch {
 // Drafts come before prompts, but take at most half of the spare rows, and no page that anyone needs.
 //
 // Where prompts must stay whole, each gets all its rows or none.
+//
+// A sequence whose adapter has no slot waits for one, and others pass it.
 class Scheduler {
  public:
   Scheduler(const MemoryPlan& memory, bool prefix_caching);
@@ -99,6 +103,9 @@ class Scheduler {
     return !budget_.spent() && (!whole_prompts_ || sequence.length() <= budget_.rows);
   }
   bool has_slot() const { return running_ < limits_.sequences; }
+  bool has_adapter_room(const Sequence& sequence) const {
+    return adapters_.has_room_for(sequence.request().adapter.get());
+  }
   bool outranks_one_running(const Sequence& sequence) const;
   // With `in_turn`, those behind it in line give up their pages, if that is enough.
   bool admit(size_t place, bool in_turn);
@@ -115,6 +122,7 @@ class Scheduler {
   bool whole_prompts_;
   bool recurrent_;
   PagedCache cache_;
+  AdapterSlots adapters_;
   std::vector<std::shared_ptr<Sequence>> line_;
   int running_ = 0;
   // For the step that is being planned.

@@ -59,6 +59,7 @@ struct Sequence {
 
   // The scheduler's.
   bool running = false;
+  int adapter_slot = kAbsent;  // while it runs
   PageTables pages;
   int computed = 0;  // positions in the cache, once the step in flight is over
   int cached = 0;    // while it waits: positions that the prefix cache had at the last look

@@ -213,6 +213,7 @@ LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& optio
   const bool readable = open_store(folder, plan);
   if (has_config) bind_and_split(folder, model, readable, plan);
   if (plan.spec && options.speculation) settle_speculation(folder, model, plan);
+  if (plan.binding) plan_adapters(plan);
   note_set_aside(plan);
   return plan;
 }

@@ -11,6 +11,7 @@
 #include "checkpoint/config.h"
 #include "checkpoint/hub/resolve.h"
 #include "models/head.h"
+#include "plan/adapters/adapter_plan.h"
 #include "plan/binding.h"
 #include "plan/sharding.h"
 #include "plan/speculation.h"
@@ -31,6 +32,7 @@ struct PlanOptions {
   bool keeps_layer_outputs = false;
   Speculation speculation;
   std::function<ModelHeaders()> find_drafter;  // if one was named
+  AdapterOptions adapters;
 };
 
 // What will be loaded from where, worked out from configs and headers alone. `check` prints it and `serve` carries
@@ -45,6 +47,7 @@ struct LoadPlan {
   std::vector<RankShard> shards;
   uint64_t fingerprint = 0;           // of the config, the headers and the options
   std::unique_ptr<LoadPlan> drafter;  // whose findings are among these
+  AdapterPlan adapters;
 
   // What a matrix is quantized to at load, if anything.
   std::optional<CodeKind> codes_at_load(MatrixId id, int expert = 0) const;

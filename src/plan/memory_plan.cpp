@@ -82,6 +82,11 @@ class MemoryPlanner {
     for (const ProgramVector& vector : program.vectors) {
       for (const Range part : vector.parts) rank.weights += part.count * 4;
     }
+    const AdapterLayout adapters = lay_out_adapters(plan_.adapters, program, costs_.decoded_codes());
+    result_.adapter_slots = adapters.slots;
+    result_.adapter_bytes = std::max(result_.adapter_bytes, adapters.slots * adapters.slot_bytes);
+    rank.weights += adapters.slots * adapters.slot_bytes;
+    std::ranges::copy(adapters.scratch(), std::back_inserter(rank.buffers));
     return rank;
   }
 
@@ -164,6 +169,11 @@ class MemoryPlanner {
         format_bytes(result_.budget.bytes),
         options_.cache_bytes != 0 ? fmt::format(", of which the cache may take {}", format_bytes(options_.cache_bytes))
                                   : "");
+    if (context > result_.longest_context && result_.adapter_slots != 0) {
+      findings.notes.add(
+          fmt::format("adapters take {}. --max-loras, --max-lora-rank and --lora-target-modules limit that",
+                      format_bytes(result_.adapter_bytes)));
+    }
     if (result_.longest_context == 0 && options_.cache_bytes != 0 && fullest.total() <= result_.budget.bytes) {
       findings.problems.add(fmt::format("the KV cache holds no token: {}. Raise --kv-cache-memory-bytes", needs));
     } else if (result_.longest_context == 0) {

@@ -41,6 +41,8 @@ struct MemoryPlan {
   CacheLayout layout;
   int pages = 0;  // the same on every rank
   std::vector<RankMemory> ranks;
+  int adapter_slots = 0;
+  int64_t adapter_bytes = 0;  // among the weights of the rank that has the most of them
 
   // How many sequences that fill the context can run at once.
   int64_t max_concurrency() const;

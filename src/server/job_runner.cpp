@@ -88,7 +88,7 @@ void JobRunner::start(ModelList::Entry& model, Job job, Clock::time_point arriva
   active_[key] = active;
   try {
     Outcome& outcome = active->exchange->outcome();
-    outcome.model = active->model.options.model_names.front();
+    outcome.model = active->job.model_name;
     outcome.response_id = active->job.id;
     for (const Request& request : prepared.requests) outcome.prompt_tokens += std::ssize(request.prompt);
     std::vector<Submission> all;

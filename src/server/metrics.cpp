@@ -1,5 +1,6 @@
 #include "server/metrics.h"
 
+#include <fmt/ranges.h>
 #include <prometheus/counter.h>
 #include <prometheus/gauge.h>
 #include <prometheus/histogram.h>
@@ -46,7 +47,8 @@ struct Metrics::State {
   State(const ServedModel& model, prometheus::Registry& shared, int index)
       : generator(model.generator),
         labels{{"model_name", to_valid_utf8(model.options.model_names.front())}, {"engine", std::to_string(index)}},
-        registry(shared) {}
+        registry(shared),
+        adapter_slots(model.adapter_slots) {}
 
   // A name is one of vLLM's unless it has a prefix.
   static std::string full(const std::string& name) { return contains(name, ":") ? name : "vllm:" + name; }
@@ -90,9 +92,25 @@ struct Metrics::State {
     }
   }
 
+  // As in vLLM, the labels say it all, and the value is the time.
+  void show_adapters(const EngineStats& stats) {
+    auto& family =
+        prometheus::BuildGauge().Name(full("lora_requests_info")).Help("Adapters in use.").Register(registry);
+    if (adapters != nullptr) family.Remove(adapters);
+    const auto joined = [](const auto& names) { return to_valid_utf8(fmt::format("{}", fmt::join(names, ","))); };
+    Labels own = labels;
+    own["max_lora"] = std::to_string(adapter_slots);
+    own["running_lora_adapters"] = joined(stats.running_adapters);
+    own["waiting_lora_adapters"] = joined(stats.waiting_adapters);
+    adapters = &family.Add(own);
+    adapters->SetToCurrentTime();
+  }
+
   const Generator& generator;
   Labels labels;
   prometheus::Registry& registry;
+  int adapter_slots;
+  Gauge* adapters = nullptr;
 
   Gauge& running = gauge("num_requests_running", "Sequences in the running batch.");
   Gauge& waiting = gauge("num_requests_waiting", "Sequences that wait for their turn.");
@@ -194,6 +212,7 @@ void Metrics::refresh() {
   state_->running.Set(stats.running);
   state_->waiting.Set(stats.waiting);
   state_->cache_usage.Set(stats.cache_usage);
+  if (state_->adapter_slots != 0) state_->show_adapters(stats);
   raise_to(state_->prefix_queries, stats.prefix_queried_tokens);
   raise_to(state_->prefix_hits, stats.prefix_hit_tokens);
   raise_to(state_->preemptions, stats.preemptions);

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <deque>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
+#include "base/function_ref.h"
 #include "server/api/api.h"
 #include "server/metrics.h"
 
@@ -22,22 +24,39 @@ class ModelList {
     Metrics metrics;
   };
 
+  // What a name stands for.
+  struct Choice {
+    Entry* entry = nullptr;
+    std::optional<ServedAdapter> adapter;
+  };
+
   explicit ModelList(std::span<const ServedModel> models);
 
   std::deque<Entry>& entries() { return entries_; }
   MetricsPage& metrics_page() { return page_; }
   // A 404 if there is none of that name.
-  Entry& named(std::string_view name);
+  Choice named(std::string_view name);
   // The one that a request's `model` names, or else the first for its task. A 400 if it is made for another.
-  Entry& choose(const Fields& fields, std::optional<ModelTask> task);
+  Choice choose(const Fields& fields, std::optional<ModelTask> task);
+
+  // Any thread may change the adapters. A request that has begun keeps its own.
+  std::vector<Choice> adapters() const;
+  // A 400 if the name is taken, unless by an adapter that this one `replaces`.
+  void add_adapter(Entry& base, const std::string& name, bool replaces, FunctionRef<ServedAdapter()> open);
+  // A 404 if there is none of that name.
+  void remove_adapter(const std::string& name);
 
   bool healthy() const;
   std::string scrape();
 
  private:
+  Entry* base_named(std::string_view name);
+
   ResponseStore stored_;
   MetricsPage page_;
   std::deque<Entry> entries_;
+  mutable std::mutex mutex_;
+  std::vector<Choice> adapters_;
 };
 
 }  // namespace nibble

@@ -68,7 +68,7 @@ class Router final : public HttpHandler {
     check_room(1, 0);
     const uint64_t key = next_key_++;
     const GoneFlag gone = exchange->gone();
-    const Lane lane = lane_for(body->size());
+    const Lane lane = find_route(request)->changes_models() ? Lane::bulk : lane_for(body->size());
     exchange->on_abort([this, key] { preparing_.erase(key); });
     workers_.run(lane, gone, [this, key, gone, request, body = std::move(body)]() mutable {
       Continuation next = prepare(request, *body);
@@ -157,7 +157,13 @@ class Router final : public HttpHandler {
       memory.resize(memory_to_prepare(text.text()));
       const TornDownJson body{parse_body(text.text())};
       const Fields fields(body.value);
-      ModelList::Entry& model = models_.choose(fields, route.task);
+      if (const auto* change = std::get_if<Change*>(&route.handler)) {
+        return [answer = (*change)(models_, fields)](const auto& exchange) {
+          exchange->respond({200, answer, "text/plain; charset=utf-8"});
+        };
+      }
+      const ModelList::Choice choice = models_.choose(fields, route.task);
+      ModelList::Entry& model = *choice.entry;
       if (const auto* query = std::get_if<Query*>(&route.handler)) {
         JsonWriter json;
         (*query)(model.api, fields, json);
@@ -166,6 +172,8 @@ class Router final : public HttpHandler {
         };
       }
       auto job = std::make_shared<Job>(std::get<Generate*>(route.handler)(model.api, request, fields));
+      job->model_name = model_name_in_reply(model.api, fields);
+      for (Request& one : job->prepared.requests) one.adapter = choice.adapter ? choice.adapter->weights : nullptr;
       job->memory.resize(memory_to_run(job->prepared, model.api.model.task, memory.bytes()));
       if (options_.log_requests) log_info("request {}: {}", printable(job->id), printable(text.text(), 2000));
       return [this, &model, job, arrival = request.arrival](const auto& exchange) {

@@ -36,7 +36,8 @@ struct ServerOptions {
   std::string root_path;
   std::vector<std::string> api_keys;  // --api-key, else VLLM_API_KEY; and those of --api-key-file
   std::vector<std::string> allowed_origins = {"*"};
-  bool web_page = true;  // --disable-web-page
+  bool web_page = true;         // --disable-web-page
+  bool adapter_routes = false;  // VLLM_ALLOW_RUNTIME_LORA_UPDATING
 
   bool log_requests = false;  // --enable-log-requests
   bool log_stats = true;      // --disable-log-stats
@@ -47,6 +48,13 @@ struct ServerOptions {
   double client_timeout_seconds = 30;  // for a client that stalls while it sends or receives
   double stream_silence_seconds = 10;  // --sse-keep-alive-interval: the longest silence on a stream, or 0
   double shutdown_seconds = 25;        // --shutdown-timeout: how long requests may run on after a signal
+};
+
+// A LoRA adapter, which requests name as their model.
+struct ServedAdapter {
+  std::string name;
+  std::string path;  // as typed
+  std::shared_ptr<const Adapter> weights;
 };
 
 struct ServedModel {
@@ -62,6 +70,10 @@ struct ServedModel {
   int64_t cache_pages = 0;
   // Its precision and memory, for /plan. Only the event loop's thread calls it.
   std::function<Json()> describe_plan;
+  std::vector<ServedAdapter> adapters;  // at the start
+  int adapter_slots = 0;
+  // If it has room for more. Any thread may call it.
+  std::function<ServedAdapter(const std::string& name, const std::string& path)> open_adapter;
 };
 
 // Throws what a Server would, but takes no port.

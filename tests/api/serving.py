@@ -17,6 +17,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 CHECKPOINTS = ROOT / "tests" / "data" / "checkpoints"
+ADAPTERS = ROOT / "tests" / "data" / "adapters"
 POOLING = ROOT / "tests" / "data" / "pooling"
 TINY = CHECKPOINTS / "plain-llama"
 NIBBLE = os.environ.get("NIBBLE", str(ROOT / "build" / "nibble"))

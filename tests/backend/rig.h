@@ -146,6 +146,7 @@ class Rig {
   // Whether it takes up a matrix's leave to quantize its input, in a product of so many rows.
   bool uses_w8a8(const MatrixSpec& spec, int rows, int experts = 1) const;
   StepLimits& limits() { return limits_; }
+  const Program& program() const { return program_; }
 
   // Random weights. About `checked_rows` of each have a reference.
   std::vector<LoadedMatrix> load(std::span<const MatrixSpec> specs, int64_t checked_rows = 300);

@@ -47,8 +47,8 @@ def logprobs(server: Server, prompt: list[int], new_tokens: int) -> list[float]:
     return server.json("/v1/completions", body | {"ignore_eos": True})["choices"][0]["logprobs"]["token_logprobs"][1:]
 
 
-def assert_answers(server: Server, folder: Path, exact: bool = True) -> None:
-    """Exact bounds the worst token. Fast bounds the median and the tail."""
+def assert_answers(server: Server, folder: Path, exact: bool = True, base: Path | None = None) -> None:
+    """Exact bounds the worst token. Fast bounds the median and the tail. An adapter's folder needs its `base`."""
     expected = json.loads((folder / "expected.json").read_text())
     tolerance = EXACT_TOLERANCE if exact else expected["fast_tolerance"]
     prefill, decode = [], []
@@ -65,7 +65,7 @@ def assert_answers(server: Server, folder: Path, exact: bool = True) -> None:
     else:
         assert_median(prefill, folder)
         assert_median(decode, folder)
-        assert_tail(prefill + decode, folder)
+        assert_tail(prefill + decode, base or folder)
 
 
 def assert_right(folder: Path, *flags: str, exact: bool = True) -> None:

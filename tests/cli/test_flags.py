@@ -118,7 +118,7 @@ def test_flags_that_cannot_change_results_are_accepted_with_a_note():
 @pytest.mark.parametrize(
     ("flags", "fragment"),
     [
-        ("--enable-lora", "LoRA"),
+        ("--default-mm-loras.image a", "adapters"),
         ("--speculative-config.method medusa", "no method 'medusa'"),
         ("--spec-tokens 3", "needs the drafter's `model`"),
         ("-sc.method ngram -sc.rejection_sample_method fly", "only exactly"),

@@ -7,6 +7,7 @@
 
 #include "backend/devices.h"
 #include "base/numbers.h"
+#include "plan/adapters/adapter.h"
 
 // What the scheduler and the pool promise, counted in steps and bytes.
 namespace nibble::testing {
@@ -35,9 +36,10 @@ class Rig {
   Rig(std::vector<KvCache> caches, int64_t bytes, int sequences = 256, bool whole_prompts = false)
       : caches_(std::move(caches)), scheduler_(plan(bytes, sequences, whole_prompts), true) {}
 
-  std::shared_ptr<Sequence> add(int prompt, int max_tokens, int64_t priority = 0, int salt = -1) {
+  std::shared_ptr<Sequence> add(int prompt, int max_tokens, int64_t priority = 0, int salt = -1,
+                                std::shared_ptr<const Adapter> adapter = nullptr) {
     auto sequence = std::make_shared<Sequence>(Sequence{std::make_shared<RequestState>()});
-    sequence->shared->request = {.max_tokens = max_tokens, .priority = priority};
+    sequence->shared->request = {.max_tokens = max_tokens, .priority = priority, .adapter = std::move(adapter)};
     sequence->shared->prompt_length = prompt;
     sequence->tokens.assign(prompt, salt < 0 ? ++last_salt_ : salt);
     scheduler_.add(sequence);
@@ -80,7 +82,8 @@ class Rig {
   MemoryPlan plan(int64_t bytes, int sequences, bool whole_prompts) {
     MemoryPlan memory{.limits = {8192, sequences, std::max(sequences, 64), whole_prompts ? 8000 : 131072},
                       .whole_prompts = whole_prompts,
-                      .layout = lay_out_caches(caches_, gpu_costs())};
+                      .layout = lay_out_caches(caches_, gpu_costs()),
+                      .adapter_slots = 2};
     memory.pages = static_cast<int>(bytes / memory.layout.place(caches_, gpu_costs(), 1).bytes());
     return memory;
   }
@@ -104,6 +107,41 @@ TEST(Scheduler, WholePromptsAreNeverCutAndAShortOneGoesAtOnce) {
     for (const auto& other : all) ASSERT_TRUE(other->computed == 0 || other->computed == other->prompt_length());
   }
   EXPECT_EQ(rig.stats().prefix_hit_tokens, 0);
+}
+
+std::shared_ptr<const Adapter> tiny_adapter(const std::string& name) {
+  const std::string header = R"({"w.lora_A.weight": {"dtype": "F16", "shape": [1, 1], "data_offsets": [0, 2]},
+                                 "w.lora_B.weight": {"dtype": "F16", "shape": [1, 1], "data_offsets": [2, 4]}})";
+  std::vector<std::byte> weights(8 + header.size() + 4);
+  weights[0] = static_cast<std::byte>(header.size());
+  std::ranges::copy(std::as_bytes(std::span(header)), &weights[8]);
+  Findings findings;
+  const auto adapter =
+      std::make_shared<const Adapter>(name, AdapterFiles::of(R"({"r": 1})", weights),
+                                      ModelSpec{.matrices = {{.places = {{"w", {1, 1}}}}}}, "", findings);
+  findings.throw_problems();
+  return adapter;
+}
+
+TEST(Scheduler, AnAdapterWithoutASlotHoldsNobodyUpAndGetsItsTurn) {
+  Rig rig(kLlama, 8 * kGiB);
+  const std::array adapters = {tiny_adapter("a"), tiny_adapter("b"), tiny_adapter("c")};
+  const auto add = [&](int adapter) { return rig.add(5, 10, 0, -1, adapters[adapter]); };
+  add(0);
+  add(1);
+  const auto third = add(2);
+  const auto base = rig.add(5, 100);
+  EXPECT_EQ(rig.steps_to_first_token(*base), 1);
+  EXPECT_EQ(rig.stats().waiting_adapters, std::vector<std::string>{"c"});
+  // New requests for the other two never stop coming.
+  for (int step = 0; step < 10; ++step) {
+    EXPECT_EQ(third->generated(), 0);
+    add(0);
+    add(1);
+    rig.step();
+    EXPECT_LE(rig.stats().running_adapters.size(), 2);
+  }
+  EXPECT_EQ(third->generated(), 1);
 }
 
 TEST(Scheduler, APromptIsCountedStepByStep) {

@@ -120,6 +120,21 @@ TEST_F(Hub, ATiktokenModelStandsInForTokenizerJson) {
   EXPECT_EQ(resolve_tokenizer({.model = "owner/model"}), folder);
 }
 
+TEST_F(Hub, AnAdapterIsItsTwoFiles) {
+  const ModelLocation location{.model = "owner/model", .is_adapter = true};
+  EXPECT_TRUE(fails_with([&] { resolve_model(location); }, {"no adapter_config.json"}));
+  const Names needed = {"adapter_config.json", "adapter_model.safetensors"};
+  for (const std::string& name : needed) hub.files[name] = shard(100, 300'000);
+  const ModelHeaders headers = resolve_headers(location);
+  EXPECT_EQ(headers.origin, ModelOrigin::hub_headers);
+  EXPECT_EQ(names_in(headers.folder), needed);
+  const fs::path folder = resolve_model(location);
+  ASSERT_EQ(names_in(folder), needed);
+  for (const std::string& name : needed) EXPECT_TRUE(read(folder / name) == hub.files.at(name)) << name;
+  setenv("HF_HUB_OFFLINE", "1", 1);
+  EXPECT_EQ(resolve_model(location), folder);
+}
+
 TEST_F(Hub, ATokenizerComesWithoutItsWeights) {
   const fs::path folder = resolve_tokenizer({.model = "owner/model"});
   EXPECT_EQ(names_in(folder), (Names{"config.json", "tokenizer.json", "chat_template.jinja", kIndex}));

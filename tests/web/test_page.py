@@ -7,7 +7,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 from scripted import write_scripted_model
-from serving import CHECKPOINTS, POOLING, TINY, Server, eventually
+from serving import ADAPTERS, CHECKPOINTS, POOLING, TINY, Server, eventually
 
 TEMPLATE = "{# <think></think> #}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
 CODE = 'if a < b: print("<b>' + "wide " * 20 + '")'
@@ -217,6 +217,17 @@ def test_the_key_under_a_root_path(visit, talker, path):
         button(page, "Forget the API key").click()
         expect(page.get_by_label("API key", exact=True)).to_be_visible()
         assert "hidden-name" not in page.content() and "A secret" not in page.content()
+
+
+def test_an_adapter_is_among_the_models(visit):
+    flags = ["--lora-modules", f"tuned={ADAPTERS / 'qwen3-gptq-all-linear'}", "--max-model-len", "64"]
+    with Server(CHECKPOINTS / "gptq-v2-asym", "--chat-template", TEMPLATE, *flags) as adapted:
+        page = visit(adapted.url)
+        picker = page.get_by_role("combobox", name="Model")
+        expect(picker.get_by_role("option")).to_have_text(["m", "tuned"])
+        picker.select_option("tuned")
+        assert ask(page, "Hello")["model"] == "tuned"
+        eventually(lambda: "POST /v1/chat/completions 200" in adapted.log())
 
 
 def test_several_models_and_their_status(visit, talker, tmp_path):

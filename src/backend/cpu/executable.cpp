@@ -32,6 +32,7 @@ class CpuExecutable final : public Executable {
     rows_ = static_cast<int>(step.tokens.size());
     if (rows_ > max_rows_) fail("A step has {} tokens, but only {} were reserved.", rows_, max_rows_);
     step_ = &step;
+    lora_.begin_step(step);
     for (const PageCopy& copy : step.copies) copy_page(copy);
     ops_.run(step.pass);
   }
@@ -41,6 +42,9 @@ class CpuExecutable final : public Executable {
   }
   StepOutput output() override { return output_; }
   std::span<const int32_t> drafts() override { return drafts_; }
+
+  void reserve_adapters(const AdapterLayout& layout) override { lora_.reserve(layout); }
+  void load_adapter(int slot, std::span<const std::byte> bytes) override { lora_.load(slot, bytes); }
 
   std::vector<float> read(BufferRef buffer, int width) override {
     std::vector<float> values(static_cast<size_t>(rows_) * width);
@@ -79,14 +83,15 @@ class CpuExecutable final : public Executable {
       products_.clear();
       float* output = context_.row(op.output, first);
       for (const MatrixRef matrix : op.matrices) {
-        products_.push_back({.input = rows_from(op.input, op.norm, first),
-                             .matrix = context_.matrix(matrix),
-                             .output = output,
-                             .stride = context_.stride(op.output),
-                             .accumulate = op.accumulate});
+        const Product product = {.input = rows_from(op.input, op.norm, first),
+                                 .matrix = context_.matrix(matrix),
+                                 .output = output,
+                                 .stride = context_.stride(op.output),
+                                 .accumulate = op.accumulate};
+        products_.push_back({.product = product, .matrix = matrix, .first_token = first});
         output += context_.matrix(matrix)->output_width();
       }
-      matmul_.run(products_);
+      lora_.run(products_);
     }
   }
 
@@ -95,7 +100,7 @@ class CpuExecutable final : public Executable {
       const Product product =
           Product::gated(rows_from(op.input, op.norm, first), context_.matrix(op.gate), context_.matrix(op.up),
                          op.activation, context_.row(op.output, first), context_.stride(op.output));
-      matmul_.run({&product, 1});
+      lora_.run({{{.product = product, .matrix = op.gate, .up = op.up, .first_token = first}}});
     }
   }
 
@@ -213,9 +218,10 @@ class CpuExecutable final : public Executable {
   Attention attention_{context_};
   LatentAttention latent_attention_{context_, matmul_, attention_};
   Recurrent recurrent_;
-  Moe moe_{context_, matmul_};
+  Lora lora_{context_, matmul_};
+  Moe moe_{context_, lora_};
   LmHead head_{context_, matmul_, comm_};
-  std::vector<Product> products_;
+  std::vector<AdaptedProduct> products_;
   std::vector<Memory> row_scratch_;  // for each thread
   BoundOps ops_;
   const Step* step_ = nullptr;

@@ -128,6 +128,17 @@ struct StateChunk {
   alignas(64) float values[kChunkTokens][kMaxStateValueDim];  // v, which becomes y
 };
 
+// Some of a LoRA factor. Its rows can be read up to a multiple of kColumnMultiple.
+struct FactorRows {
+  const std::byte* data = nullptr;
+  bool bf16 = false;  // or else float32
+  int64_t stride = 0;
+  int rank = 0;
+  int64_t width = 0;
+};
+
+inline constexpr int kShrinkRanks = 4;  // that share each load of the input
+
 struct Kernels {
   const char* name;
   bool has_integer_dots;
@@ -145,6 +156,9 @@ struct Kernels {
   void (*narrow_slab)(const Weights& weights, int64_t slab, std::byte* narrowed);
   // All the columns of a row of dense weights.
   void (*widen_row)(const Weights& weights, int64_t row, float* values);
+  // low = A values, and results += B low
+  void (*shrink)(const FactorRows& a, const float* values, float* low);
+  void (*expand)(const FactorRows& b, const float* low, float* results);
 
   // Adds each query's [dim] weighted values to its `sums` [padded_dim]. Queries are in order of position, and do not
   // depend on one another.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cuda/kernels/lora/tiles.h"
 #include "backend/cuda/kernels/recurrent/chunk_layout.h"
 #include "backend/cuda/kernels/step_view.h"
 #include "base/numbers.h"
@@ -18,7 +19,9 @@ constexpr int64_t kUsualEditBytes = 16 << 10;
 int64_t step_bytes(const StepLimits& limits) {
   const int64_t sequence_words =
       int64_t{limits.sequences + 1} * (int64_t{sizeof(SequenceView)} / kWordBytes + limits.cache_groups);
-  return (2 + 5 * int64_t{limits.tokens} + sequence_words + limits.table_entries) * kWordBytes;
+  const int64_t tiles = limits.tokens / kLoraTileRows + limits.sequences;
+  return (2 + 6 * int64_t{limits.tokens} + sequence_words + limits.table_entries) * kWordBytes +
+         tiles * int64_t{sizeof(LoraTile)};
 }
 
 }  // namespace

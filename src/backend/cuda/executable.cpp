@@ -72,6 +72,7 @@ class CudaExecutable final : public Executable {
     const auto launch_all = [&] { ops_.run(step.pass); };
     const bool records = device_.graphs && (device_.all_reduce == nullptr || device_.all_reduce->can_be_recorded());
     step_ = uploader_.upload(step, records);
+    lora_.begin_step(step_.lora, rows());
     const Graphs::Shape shape = step_.shape(step.pass);
     if (!records || step_.view.prompts != 0 || (step_.view.width > 1 && !graphs_.has_room_for(shape))) {
       return launch_all();
@@ -93,6 +94,22 @@ class CudaExecutable final : public Executable {
   }
 
   std::span<const int32_t> drafts() override { return sampler_.drafts(); }
+
+  void reserve_adapters(const AdapterLayout& layout) override {
+    gpu_.select();
+    lora_.reserve(layout, storage_, device_.costs, limits_.tokens,
+                  limits_.tokens * std::max(work_shape(program_).top_k, 1));
+    for (const auto& [op, set] : expert_sets_) {
+      lora_.add_experts(set.gate, *op, &Expert::gate);
+      lora_.add_experts(set.up, *op, &Expert::up);
+      lora_.add_experts(set.down, *op, &Expert::down);
+    }
+  }
+
+  void load_adapter(int slot, std::span<const std::byte> bytes) override {
+    gpu_.select();
+    lora_.load(slot, bytes);
+  }
 
   std::vector<float> read(BufferRef buffer, int width) override {
     gpu_.select();
@@ -128,7 +145,7 @@ class CudaExecutable final : public Executable {
     std::vector<const Operand*> operands;
     for (const MatrixRef matrix : op.matrices) operands.push_back(storage_.matrices[matrix]);
     const ProductOutput output{storage_.buffers[op.output], op.accumulate ? OutputMode::accumulate : OutputMode::store};
-    matmul_.side_by_side({{storage_.buffers[op.input], storage_.norm(op.norm)}, output, rows()}, operands);
+    lora_.side_by_side({{storage_.buffers[op.input], storage_.norm(op.norm)}, output, rows()}, operands);
   }
 
   void run(const GatedOp& op) {
@@ -141,8 +158,8 @@ class CudaExecutable final : public Executable {
     const ProductOutput output{.rows = storage_.buffers[op.output], .gating = gating_of(op.activation)};
     const Operand* gate = op.gate == kAbsent ? nullptr : storage_.matrices[op.gate];
     const Operand& up = *storage_.matrices[op.up];
-    matmul_.gated({{storage_.buffers[op.input], storage_.norm(op.norm)}, output, rows()}, gate, up,
-                  gate != nullptr && can_pair(*gate, up));
+    lora_.gated({{storage_.buffers[op.input], storage_.norm(op.norm)}, output, rows()}, gate, up,
+                gate != nullptr && can_pair(*gate, up));
   }
 
   void run(const AttentionOp& op) { mixers_.run(op, step_.view); }
@@ -239,7 +256,8 @@ class CudaExecutable final : public Executable {
   std::map<const MoeOp*, ExpertSet> expert_sets_;
   StepUploader uploader_{gpu_, limits_, sizes_.step};
   Matmul matmul_{gpu_, device_.precision, sizes_};
-  Moe moe_{gpu_, device_.precision, matmul_, sizes_};
+  Lora lora_{gpu_, device_.precision, matmul_};
+  Moe moe_{gpu_, device_.precision, matmul_, lora_, sizes_};
   Sampler sampler_{gpu_, device_.all_reduce, limits_.output_rows, sizes_};
   std::optional<Pooler> pooler_;
   Mixers mixers_{gpu_, device_.precision, program_, storage_, matmul_, sizes_};

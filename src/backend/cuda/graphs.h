@@ -12,7 +12,7 @@ namespace nibble::cuda {
 // far, so every rank records and replays together, as NCCL requires.
 class Graphs {
  public:
-  using Shape = std::array<int, 7>;
+  using Shape = std::array<int, 8>;
 
   // Drafts can give steps thousands of shapes, and each graph takes memory. Plain decoding has a few dozen.
   bool has_room_for(const Shape& shape) const { return graphs_.size() < kMaxShapes || graphs_.contains(shape); }

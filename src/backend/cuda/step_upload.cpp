@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <map>
 
 #include "backend/cuda/layout.h"
 #include "base/error.h"
@@ -40,9 +41,11 @@ struct Offsets {
   int64_t sequence_of_row = 0;
   int64_t output_rows = 0;
   int64_t table_starts = 0;
+  int64_t slot_of_row = 0;
+  int64_t lora_tiles = 0;
   int64_t pages = 0;
 
-  Offsets(int64_t rows, int64_t sequences, int64_t groups)
+  Offsets(int64_t rows, int64_t sequences, int64_t groups, int64_t tiles)
       : live_rows((sequences + 1) * int64_t{sizeof(SequenceView) / 4}),
         first_draft(live_rows + 1),
         tokens(first_draft + 1),
@@ -51,8 +54,28 @@ struct Offsets {
         sequence_of_row(state_rows + rows),
         output_rows(sequence_of_row + rows),
         table_starts(output_rows + rows),
-        pages(table_starts + groups * sequences) {}
+        slot_of_row(table_starts + groups * sequences),
+        lora_tiles(slot_of_row + (tiles == 0 ? 0 : rows)),
+        pages(lora_tiles + tiles * int64_t{sizeof(LoraTile) / 4}) {}
 };
+
+// Empty ones follow, up to a count that depends little on which rows have which adapter.
+std::vector<LoraTile> tile_by_adapter(std::span<const int32_t> slot_of_row, int padded_rows, int sequences) {
+  std::vector<LoraTile> tiles;
+  std::map<int32_t, size_t> last_tile;  // of each slot
+  for (int32_t row = 0; const int32_t slot : slot_of_row) {
+    const auto [last, fresh] = last_tile.try_emplace(slot);
+    if (fresh || tiles[last->second].count == kLoraTileRows) {
+      last->second = tiles.size();
+      tiles.push_back({slot});
+    }
+    LoraTile& tile = tiles[last->second];
+    std::ranges::fill(std::span(tile.rows).subspan(tile.count++), row++);
+  }
+  const int groups = std::min(static_cast<int>(std::bit_ceil(last_tile.size())), sequences);
+  if (!tiles.empty()) tiles.resize(most_lora_tiles(padded_rows, groups));
+  return tiles;
+}
 
 // Attention ends when its longest sequence does, so one far above the rest is cut to about their length.
 int least_splits(std::span<const StepSequence* const> decoding) {
@@ -85,7 +108,9 @@ UploadedStep StepUploader::upload(const Step& step, bool for_graphs) {
   const Counts own{static_cast<int>(step.tokens.size()), static_cast<int>(order_.size()),
                    static_cast<int>(step.output_rows.size())};
   const auto [rows, sequences, outputs] = for_graphs && prompts.empty() ? padded(own, limits_) : own;
-  const Offsets at(rows, sequences, limits_.cache_groups);
+  const std::vector<int32_t> slots = step.adapter_of_rows();
+  const std::vector<LoraTile> tiles = tile_by_adapter(slots, rows, std::min(sequences, rows));
+  const Offsets at(rows, sequences, limits_.cache_groups, std::ssize(tiles));
   const int64_t end = at.pages + std::ssize(step.pages);
   if (end > capacity_) {
     fail("a step of {} tokens, {} sequences and {} pages is larger than the GPU was prepared for", rows, sequences,
@@ -106,6 +131,8 @@ UploadedStep StepUploader::upload(const Step& step, bool for_graphs) {
   std::ranges::copy(step.state_rows, words + at.state_rows);
   std::fill_n(words + at.sequence_of_row, rows, sequences);
   std::ranges::copy(step.output_rows, words + at.output_rows);
+  std::fill(std::ranges::copy(slots, words + at.slot_of_row).out, words + at.lora_tiles, kAbsent);
+  std::ranges::copy(std::as_bytes(std::span(tiles)), reinterpret_cast<std::byte*>(words + at.lora_tiles));
   std::ranges::copy(step.pages, words + at.pages);
 
   const auto* sent = reinterpret_cast<const int32_t*>(device_);
@@ -146,7 +173,9 @@ UploadedStep StepUploader::upload(const Step& step, bool for_graphs) {
           .feeds = sent + at.feeds,
           .state_rows = sent + at.state_rows,
           .output_rows = own.outputs == own.rows ? nullptr : sent + at.output_rows,
-          .outputs = outputs};
+          .outputs = outputs,
+          .lora = {sent + at.slot_of_row, reinterpret_cast<const LoraTile*>(sent + at.lora_tiles),
+                   static_cast<int>(tiles.size())}};
 }
 
 }  // namespace nibble::cuda

@@ -5,6 +5,7 @@
 
 #include "backend/cuda/gpu.h"
 #include "backend/cuda/graphs.h"
+#include "backend/cuda/kernels/lora/tiles.h"
 #include "backend/cuda/kernels/step_view.h"
 #include "backend/step.h"
 
@@ -20,11 +21,12 @@ struct UploadedStep {
   const int32_t* state_rows = nullptr;
   const int32_t* output_rows = nullptr;  // null if every row has an output
   int outputs = 0;
+  LoraStep lora;
 
   // Steps without prompts that agree in this have the same launches.
   Graphs::Shape shape(Pass pass) const {
-    return {static_cast<int>(pass),        view.rows, view.decoding, view.width, view.least_splits, outputs,
-            output_rows == nullptr ? 1 : 0};
+    return {static_cast<int>(pass),         view.rows,      view.decoding, view.width, view.least_splits, outputs,
+            output_rows == nullptr ? 1 : 0, lora.tile_count};
   }
 };
 

@@ -43,7 +43,7 @@ macro(add_shader name source)
 endmacro()
 
 foreach(name attend_prompt attend_row best combine convolve embed gate_state gemm gemv group keep_history merge_splits mix
-    norm pool read_through recur rope_and_cache route sample stage)
+    lora_expand lora_shrink norm pool read_through recur rope_and_cache route sample stage)
   add_shader(${name} ${name})
 endforeach()
 add_shader(cooperative_gemm gemm -DCOOPERATIVE)
@@ -53,7 +53,7 @@ file(CONFIGURE OUTPUT ${generated}/shaders.cpp
 add_library(nibble_vulkan MODULE
   api.cpp commands.cpp device_traits.cpp executable.cpp gpu.cpp logical_device.cpp matrix_loader.cpp memory.cpp step_upload.cpp
   vulkan_backend.cpp ops/all_reduce.cpp ops/attention.cpp ops/matmul.cpp ops/matrix_set.cpp ops/moe.cpp ops/recurrent.cpp
-  ops/sampler.cpp ${generated}/shaders.cpp ${compiled_shaders})
+  ops/lora.cpp ops/sampler.cpp ${generated}/shaders.cpp ${compiled_shaders})
 target_include_directories(nibble_vulkan SYSTEM PRIVATE ${NIBBLE_VULKAN_HEADERS})
 target_link_libraries(nibble_vulkan PRIVATE nibble_vulkan_loader ${CMAKE_DL_LIBS})
 target_compile_definitions(nibble_vulkan PRIVATE ${version_definition} VK_NO_PROTOTYPES)

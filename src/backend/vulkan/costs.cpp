@@ -13,7 +13,7 @@ constexpr int64_t kUsualEditBytes = 16 << 10;
 
 int64_t step_bytes(const StepLimits& limits) {
   const int64_t row_bytes =
-      int64_t{sizeof(RowView) + sizeof(SequenceView) + sizeof(PromptTile)} + (4 + limits.cache_groups) * kWordBytes;
+      int64_t{sizeof(RowView) + sizeof(SequenceView) + sizeof(PromptTile)} + (5 + limits.cache_groups) * kWordBytes;
   return kAlignment + limits.tokens * row_bytes + limits.table_entries * int64_t{sizeof(Address)};
 }
 

@@ -80,6 +80,18 @@ class VulkanExecutable final : public Executable {
   StepOutput output() override { return sampler_.output(); }
   std::span<const int32_t> drafts() override { return sampler_.drafts(); }
 
+  void reserve_adapters(const AdapterLayout& layout) override {
+    lora_.reserve(layout, device_.costs, limits_.tokens);
+    for (const ProjectOp* op : program_.all<ProjectOp>()) {
+      lora_.add(sets_.at(op).front(), op->matrices, static_cast<int>(op->matrices.size()));
+    }
+    for (const auto& [op, sets] : gated_sets_) lora_.add(sets, {{Expert{op->gate, op->up}}});
+    moe_.add_adapters();
+    gpu_.send_uploads();
+  }
+
+  void load_adapter(int slot, std::span<const std::byte> bytes) override { lora_.load(slot, bytes); }
+
   std::vector<float> read(BufferRef buffer, int width) override {
     const Rows& from = storage_.buffers[buffer];
     const int64_t bytes = kWordBytes * step_.rows * from.stride;
@@ -128,26 +140,27 @@ class VulkanExecutable final : public Executable {
 
   void run(const ProjectOp& op) {
     const std::vector<MatrixSet>& sets = sets_.at(&op);
-    const Order order = order_of({op.input, op.output}, sets.size() == 1 ? &sets.front() : nullptr);
-    matmul_.project(*commands_, sets,
-                    {.input = storage_.buffers[op.input],
-                     .norm = storage_.norm(op.norm),
-                     .output = storage_.buffers[op.output],
-                     .rows = step_.rows,
-                     .accumulate = op.accumulate,
-                     .order = order});
+    const Order order =
+        order_of({op.input, op.output}, sets.size() == 1 && !lora_.adapts(sets.front()) ? &sets.front() : nullptr);
+    lora_.project(*commands_, sets,
+                  {.input = storage_.buffers[op.input],
+                   .norm = storage_.norm(op.norm),
+                   .output = storage_.buffers[op.output],
+                   .rows = step_.rows,
+                   .accumulate = op.accumulate,
+                   .order = order});
   }
 
   void run(const GatedOp& op) {
     const GatedSets& sets = gated_sets_.at(&op);
-    const Order order = order_of({op.input, op.output}, sets.pairs ? &*sets.pairs : nullptr);
-    matmul_.gate(*commands_, sets,
-                 {.input = storage_.buffers[op.input],
-                  .norm = storage_.norm(op.norm),
-                  .output = storage_.buffers[op.output],
-                  .rows = step_.rows,
-                  .activation = static_cast<int>(op.activation),
-                  .order = order});
+    const Order order = order_of({op.input, op.output}, sets.pairs && !lora_.adapts(sets.ups) ? &*sets.pairs : nullptr);
+    lora_.gate(*commands_, sets,
+               {.input = storage_.buffers[op.input],
+                .norm = storage_.norm(op.norm),
+                .output = storage_.buffers[op.output],
+                .rows = step_.rows,
+                .activation = static_cast<int>(op.activation),
+                .order = order});
   }
 
   void run(const AttentionOp& op) { attention_.run(commands(), op, step_); }
@@ -251,6 +264,7 @@ class VulkanExecutable final : public Executable {
 
   void record(Commands& commands) {
     commands_ = &commands;
+    lora_.begin_step(step_.has_adapters ? step_.slot_of_row : 0);
     running_.clear();
     ops_.run(step_.pass);
   }
@@ -313,7 +327,8 @@ class VulkanExecutable final : public Executable {
   std::map<const GatedOp*, GatedSets> gated_sets_;
   StepUploader uploader_{gpu_, device_.pool, limits_, sizes_.step, device_.tiles_prompts()};
   Matmul matmul_{gpu_, device_.precision, sizes_};
-  Moe moe_{gpu_, program_, storage_, matmul_, sizes_};
+  Lora lora_{gpu_, matmul_};
+  Moe moe_{gpu_, program_, storage_, matmul_, lora_, sizes_};
   Place mixer_ = gpu_.allocate(sizes_.mixer, "queries");
   Attention attention_{device_, program_, storage_, matmul_, sizes_, mixer_};
   Recurrent recurrent_{device_, program_, storage_, mixer_};

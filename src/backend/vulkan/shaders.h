@@ -14,6 +14,7 @@ struct Shader {
 namespace shaders {
 extern const Shader attend_prompt, attend_row, best, combine, convolve, cooperative_gemm, embed, gate_state, gemm, gemv,
     group, keep_history, merge_splits, mix, norm, pool, read_through, recur, rope_and_cache, route, sample, stage;
+extern const Shader lora_expand, lora_shrink;
 }  // namespace shaders
 
 }  // namespace nibble::vulkan

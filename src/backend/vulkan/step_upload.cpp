@@ -63,6 +63,9 @@ UploadedStep StepUploader::upload(const Step& step) {
   auto* lone_rows = arrays.add<int>(sent.rows, sent.lone_row_list);
   auto* tiles = arrays.add<PromptTile>(sent.rows / kMaxLoneRows, sent.tile_list);
   auto* table_starts = arrays.add<int>(int64_t{sent.rows} * tables, sent.view.table_starts);
+  const std::vector<int32_t> adapters = step.adapter_of_rows();
+  sent.has_adapters = !adapters.empty();
+  auto* slot_of_row = arrays.add<int>(std::ssize(adapters), sent.slot_of_row);
   auto* pages = arrays.add<Address>(std::ssize(step.pages), sent.view.pages);
   if (arrays.bytes() > capacity_ || sent.rows > limits_.tokens || sent.outputs > limits_.output_rows) {
     fail("a step of {} tokens, {} outputs and {} pages is larger than the GPU was prepared for", sent.rows,
@@ -73,6 +76,7 @@ UploadedStep StepUploader::upload(const Step& step) {
   *first_draft = step.first_draft;
   std::ranges::copy(step.state_rows, state_rows);
   std::ranges::copy(step.output_rows, output_rows);
+  std::ranges::copy(adapters, slot_of_row);
   std::ranges::transform(step.pages, pages, [&](int32_t page) { return pool_.page(page).address; });
   for (int index = 0; const StepSequence& sequence : step.sequences) {
     const int end = sequence.first_position + sequence.rows;

@@ -18,6 +18,7 @@ struct StepShape {
   int lone_rows = 0;  // those that attend one by one
   int tiles = 0;      // of the others
   int context = 0;    // a power of two that no sequence is longer than
+  bool has_adapters = false;
 
   auto operator<=>(const StepShape&) const = default;
 };
@@ -32,6 +33,7 @@ struct UploadedStep : StepShape {
   Address lone_row_list = 0;
   Address tile_list = 0;
   Address first_draft = 0;
+  Address slot_of_row = 0;
 };
 
 // Sends all that shaders must know about a step in one copy, and copies the pages that it asks for.

@@ -205,4 +205,15 @@ void download_headers(const Repository& repository, const fs::path& folder) {
   repository.http().in_parallel(shards.size(), [&](size_t i) { download_header(repository, shards[i], folder); });
 }
 
+void download_adapter(const Repository& repository, const ModelCache& cache) {
+  require_adapter(repository.id(), repository.files());
+  download_files(repository, cache, {kAdapterConfig, kAdapterWeights}, "adapter");
+}
+
+void download_adapter_headers(const Repository& repository, const fs::path& folder) {
+  require_adapter(repository.id(), repository.files());
+  download_config(repository, kAdapterConfig, folder);
+  download_header(repository, kAdapterWeights, folder);
+}
+
 }  // namespace nibble::hub

@@ -17,4 +17,8 @@ void download_text(const Repository& repository, const ModelCache& cache);
 // Fills `folder` with the configs, and with each shard as a sparse file that holds only its header.
 void download_headers(const Repository& repository, const std::filesystem::path& folder);
 
+// The same two, for a PEFT adapter.
+void download_adapter(const Repository& repository, const ModelCache& cache);
+void download_adapter_headers(const Repository& repository, const std::filesystem::path& folder);
+
 }  // namespace nibble::hub

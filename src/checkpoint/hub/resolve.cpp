@@ -44,7 +44,7 @@ bool is_local(const std::string& model) {
   if (fs::exists(status) && model.ends_with(".gguf")) {
     fail("{} is a GGUF file, which nibble does not read. Give a folder or a Hub id with safetensors", printable(model));
   }
-  if (fs::exists(status)) fail("{} is a file. Give the folder that holds it and config.json", printable(model));
+  if (fs::exists(status)) fail("{} is a file. Give the folder that holds it and its config", printable(model));
   if (hub::is_repository_id(model)) return false;
   refuse_other_spellings(model);
   if (contains(model, "://")) {
@@ -76,6 +76,7 @@ class HubModel {
       : id_(location.model),
         text_only_(text_only),
         with_companions_(location.with_companions),
+        is_adapter_(location.is_adapter),
         revision_(checked_revision(location.revision)),
         http_(hub::read_settings(location.token, location.cache_folder)),
         cache_(http_.settings().cache_folder, id_),
@@ -96,7 +97,8 @@ class HubModel {
     }
     if (repository_) {
       or_else_cached([&] {
-        (text_only_ ? hub::download_text : hub::download_model)(*repository_, cache_);
+        const auto download_weights = is_adapter_ ? hub::download_adapter : hub::download_model;
+        (text_only_ ? hub::download_text : download_weights)(*repository_, cache_);
         if (with_companions_) hub::download_companions(*repository_, cache_);
         remember_revision();
       });
@@ -110,7 +112,7 @@ class HubModel {
       if (!repository_) fail("{}", cache_gap());
       or_else_cached([&] {
         ModelHeaders fetched = temporary_folder();
-        hub::download_headers(*repository_, fetched.folder);
+        (is_adapter_ ? hub::download_adapter_headers : hub::download_headers)(*repository_, fetched.folder);
         fetched.tokenizer_on_hub = !hub::tokenizer_file(repository_->files()).empty();
         headers = std::move(fetched);
       });
@@ -176,6 +178,7 @@ class HubModel {
   bool cached_whole(const std::string& commit) const {
     const FileNames present = cache_.files(commit);
     if (text_only_) return !hub::tokenizer_file(present).empty();
+    if (is_adapter_) return present.contains(kAdapterConfig) && present.contains(kAdapterWeights);
     const FileNames& listed = repository_ ? repository_->files() : present;
     const auto all_present = [&](const std::vector<std::string>& names) {
       return std::ranges::all_of(names, [&](const std::string& name) { return present.contains(name); });
@@ -207,6 +210,7 @@ class HubModel {
   std::string id_;
   bool text_only_;
   bool with_companions_;
+  bool is_adapter_;
   std::string revision_;
   hub::HttpClient http_;
   hub::ModelCache cache_;

@@ -51,8 +51,8 @@ double bytes_per_step(const LoadPlan& plan, RunningModel& model, int batch, int 
 
 class Meter {
  public:
-  Meter(Generator& generator, const Options& options, int step_tokens)
-      : generator_(generator), options_(options), step_tokens_(step_tokens) {}
+  Meter(Generator& generator, const Options& options, int step_tokens, const AdapterPlan& adapters)
+      : generator_(generator), options_(options), step_tokens_(step_tokens), adapters_(adapters.listed) {}
 
   double seconds_to_first_token(int prompt_tokens) {
     std::promise<std::string> finished;
@@ -109,12 +109,15 @@ class Meter {
     for (int i = 0; i < prompt_tokens; ++i) {
       request.prompt.push_back(static_cast<int32_t>(mix_bits(++draws_) % generator_.vocab_size()));
     }
+    if (!adapters_.empty()) request.adapter = adapters_[requests_++ % adapters_.size()];
     return request;
   }
 
   Generator& generator_;
   const Options& options_;
   int step_tokens_;
+  std::span<const std::shared_ptr<const Adapter>> adapters_;  // requests take them in turn
+  size_t requests_ = 0;
   uint64_t draws_ = 0;
 };
 
@@ -177,9 +180,10 @@ int bench(const Options& options) {
                  {"load_seconds", launch.seconds()},
                  {"prefill", Json::array()},
                  {"decode", Json::array()}};
-  Meter meter(model.generator(), options, memory.limits.tokens);
+  Meter meter(model.generator(), options, memory.limits.tokens, plan.adapters);
   meter.seconds_to_first_token(1);
   report["first_token_seconds"] = launch.seconds();
+  for (int slot = 1; slot < plan.adapters.slots; ++slot) meter.seconds_to_first_token(1);  // which loads an adapter
 
   for (const int tokens : bench.prompt_tokens) {
     const double seconds = median_of(bench.repeats, [&] { return meter.seconds_to_first_token(tokens); });

@@ -7,6 +7,7 @@
 #include "base/strings.h"
 #include "cli/commands/precision_map.h"
 #include "cli/flags/values.h"
+#include "plan/adapters/adapter.h"
 #include "quant/encoding_choice.h"
 
 namespace nibble {
@@ -103,6 +104,11 @@ class TextWriter {
                            painted(kBold, "Inputs"));
     }
     if (report_.parsers) text_ += fmt::format("{}  {}\n", painted(kBold, "Parsers"), report_.parsers->text());
+    for (const auto& adapter : plan_.adapters.listed) {
+      text_ += fmt::format("{}  {}: rank {} on {} of the matrices, {}\n", painted(kBold, "Adapter"),
+                           printable(adapter->name()), adapter->rank(), adapter->matrices(),
+                           format_bytes(std::ssize(adapter->files().weights)));
+    }
     if (!plan_.options.speculation || !plan_.findings.ok()) return;
     const LoadPlan* drafter = plan_.drafter.get();
     text_ +=
@@ -136,6 +142,10 @@ class TextWriter {
     }
     for (size_t rank = 0; rank < memory.ranks.size() && memory.ranks.size() <= kMaxRanksListed; ++rank) {
       write_rank(memory.ranks.size() == 1 ? "" : fmt::format("rank {}: ", rank), memory.ranks[rank]);
+    }
+    if (memory.adapter_slots != 0) {
+      text_ += fmt::format("  of the weights, {} is room for {} at once\n", format_bytes(memory.adapter_bytes),
+                           count_of(memory.adapter_slots, "adapter"));
     }
     if (memory.layout.state_pages != 0) {
       text_ +=
@@ -189,6 +199,8 @@ Json to_json(const MemoryPlan& memory, const std::string& device) {
   }
   return {{"device", device},
           {"budget_bytes", memory.budget.bytes},
+          {"adapter_slots", memory.adapter_slots},
+          {"adapter_bytes", memory.adapter_bytes},
           {"context", memory.limits.context},
           {"longest_context", memory.longest_context},
           {"max_concurrency", memory.limits.context > memory.longest_context ? 0 : memory.max_concurrency()},
@@ -223,6 +235,10 @@ Json document_of(const CheckReport& report) {
       set_aside.push_back({{"reason", entry.reason}, {"tensors", entry.tensors}, {"bytes", entry.bytes}});
     }
   }
+  Json adapters = Json::array();
+  for (const auto& adapter : plan.adapters.listed) {
+    adapters.push_back({{"name", adapter->name()}, {"rank", adapter->rank()}, {"matrices", adapter->matrices()}});
+  }
   return {
       {"ok", plan.findings.ok()},
       {"model", report.model},
@@ -234,6 +250,7 @@ Json document_of(const CheckReport& report) {
       {"weight_bytes", plan.binding ? plan.binding->stored_bytes : 0},
       {"bits_per_weight", plan.binding ? Json(bits_per_weight(*plan.binding)) : Json()},
       {"speculation", plan.options.speculation && plan.findings.ok() ? Json(plan.describe_drafting()) : Json()},
+      {"adapters", adapters},
       {"w8a8", uses_w8a8(plan)},
       {"tool_call_parser", report.parsers ? or_null(report.parsers->tool_calls) : Json()},
       {"reasoning_parser", report.parsers ? or_null(report.parsers->reasoning) : Json()},

@@ -86,6 +86,7 @@ int run(const Options& options) {
   RunningModel model(plan, seeded);
   const InputProcessor inputs(text, model.generator(), defaults);
   GenerationRequest request = read_options(options, defaults);
+  if (!plan.adapters.listed.empty()) request.engine.adapter = plan.adapters.listed.front();
   if (!text.has_template()) {
     // A base model continues the text.
     request.prompts = {{.text = prompt}};

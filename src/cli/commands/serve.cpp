@@ -39,15 +39,25 @@ struct OpenedModel {
   ServedModel served_by(Generator& generator, const MemoryPlan& memory, std::string device) {
     report.memory = memory;
     report.device = std::move(device);
-    return {.generator = generator,
-            .text = text,
-            .options = options.api,
-            .task = plan.spec->task,
-            .defaults = defaults,
-            .max_new_tokens_cap = max_new_tokens_cap(defaults, options.text),
-            .cache_page_tokens = kPageTokens,
-            .cache_pages = memory.pages,
-            .describe_plan = [this] { return described_plan(); }};
+    ServedModel served{.generator = generator,
+                       .text = text,
+                       .options = options.api,
+                       .task = plan.spec->task,
+                       .defaults = defaults,
+                       .max_new_tokens_cap = max_new_tokens_cap(defaults, options.text),
+                       .cache_page_tokens = kPageTokens,
+                       .cache_pages = memory.pages,
+                       .describe_plan = [this] { return described_plan(); },
+                       .adapter_slots = memory.adapter_slots};
+    for (size_t index = 0; const auto& [name, path] : plan.options.adapters.listed) {
+      served.adapters.push_back({name, path, plan.adapters.listed[index++]});
+    }
+    if (plan.options.adapters.expects_more) {
+      served.open_adapter = [this](const std::string& name, const std::string& path) {
+        return ServedAdapter{name, path, open_adapter(plan, {name, path})};
+      };
+    }
+    return served;
   }
 
   // Made when it is first wanted, as going through every expert would slow the launch.

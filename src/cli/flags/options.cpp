@@ -10,6 +10,7 @@
 #include "base/os/system.h"
 #include "base/strings.h"
 #include "cli/commands/version.h"
+#include "cli/flags/adapter_flags.h"
 #include "cli/flags/completion.h"
 #include "cli/flags/flags.h"
 #include "cli/flags/help.h"
@@ -356,8 +357,12 @@ constexpr auto kCommands = std::to_array<CommandFacts>({
 void read_environment(Options& options) {
   apply_log_level(environment("VLLM_LOGGING_LEVEL"));
   if (const auto key = environment("VLLM_API_KEY"); !key.empty()) options.server.api_keys = {std::string(key)};
-  const std::string allow = lower_case(trim(environment("VLLM_ALLOW_LONG_MAX_MODEL_LEN")));
-  options.model.memory.allow_long_context = allow == "1" || allow == "true";
+  const auto is_on = [](const char* name) {
+    const std::string value = lower_case(trim(environment(name)));
+    return value == "1" || value == "true";
+  };
+  options.model.memory.allow_long_context = is_on("VLLM_ALLOW_LONG_MAX_MODEL_LEN");
+  options.server.adapter_routes = is_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING");
   if (const auto seconds = environment("VLLM_HTTP_TIMEOUT_KEEP_ALIVE"); !seconds.empty()) {
     options.server.keep_alive_seconds = parse_number("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", seconds, 0.01, 1e6);
   }
@@ -388,6 +393,7 @@ struct Declared {
   Flags flags;
   Flags serving_flags;  // if the command lacks them, only their names are used
   SpeculationFlags speculation;
+  AdapterFlags adapters;
   bool wants_help = false;
   bool takes_model = false;
 };
@@ -417,6 +423,7 @@ Declared::Declared(Options& options) {
   add_device_flags(flags, options.model);
   add_memory_flags(flags, options.model);
   speculation.add_to(flags);
+  adapters.add_to(flags, options.model.plan.adapters);
   add_text_flags(command != Command::bench ? flags : serving_flags, options.text);
   add_unimplemented_flags(flags, options);
 }
@@ -461,6 +468,7 @@ std::optional<Options> read_options(const CommandFacts& facts, const std::vector
   check_unimplemented_variables(options);
   options.api.model_root = options.model.location.model;
   if (options.api.model_names.empty()) options.api.model_names = {options.api.model_root};
+  declared.adapters.apply(options);
   return options;
 }
 
@@ -514,9 +522,12 @@ std::optional<Options> parse_options(std::vector<std::string> arguments) {
   for (const FileSettings& model : std::exchange(listed, {})) {
     Options& own = options->models.emplace_back(read_options(*facts, arguments, model, listed).value());
     own.model.inherits_context = own.model.memory.context == options->model.memory.context;
-    for (const std::string& served : own.api.model_names) {
+    std::vector<std::string> own_names = own.api.model_names;
+    for (const AdapterSource& adapter : own.model.plan.adapters.listed) own_names.push_back(adapter.name);
+    for (const std::string& served : own_names) {
       if (!names.insert(served).second) {
-        fail_usage("two of `models` are named {}. Give each a served-model-name of its own", printable(served));
+        fail_usage("two of `models` are named {}. Give each a served-model-name, and lora-modules, of its own",
+                   printable(served));
       }
     }
   }

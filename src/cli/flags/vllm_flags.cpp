@@ -14,7 +14,7 @@ namespace {
 
 constexpr auto kHonouredVariables = std::to_array<std::string_view>(
     {"VLLM_API_KEY", "VLLM_LOGGING_LEVEL", "VLLM_ALLOW_LONG_MAX_MODEL_LEN", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE",
-     "VLLM_CPU_KVCACHE_SPACE", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"});
+     "VLLM_CPU_KVCACHE_SPACE", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "VLLM_ALLOW_RUNTIME_LORA_UPDATING"});
 
 struct Setting {
   std::string name;

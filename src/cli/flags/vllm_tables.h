@@ -51,10 +51,13 @@ inline constexpr auto kIgnoredFlags = std::to_array<VllmSettings>({
      "dp-sync-interval= disable-nccl-for-dp-synchronization elastic-ep-max-dp-size= enable-prefill-hold "
      "prefill-hold-ttft-weight= prefill-hold-max-wait= aggregate-engine-logging fault-tolerance-config= "
      "headless-client-handshake-address="},
-    {"it tunes LoRA, which is off",
-     "max-cpu-loras= max-expert-lora-rank= lora-dtype= lora-split-k-reduction= lora-target-modules=... "
-     "lora-extra-vocab-size= fully-sharded-loras specialize-active-lora enable-tower-connector-lora "
-     "enable-lora-embedding-modules enable-mixed-moe-lora-format enable-moe-shared-loras max-lora-cls-labels="},
+    {"every adapter stays in the host's memory", "max-cpu-loras="},
+    {"adapters follow --dtype", "lora-dtype="},
+    {"nibble chooses how to hold and multiply adapters",
+     "max-expert-lora-rank= lora-split-k-reduction= fully-sharded-loras specialize-active-lora "
+     "enable-mixed-moe-lora-format enable-moe-shared-loras"},
+    {"an adapter that changes embeddings, a head or a tower is refused",
+     "lora-extra-vocab-size= enable-tower-connector-lora enable-lora-embedding-modules max-lora-cls-labels="},
     {"it tunes offloading, transfer or sleep, which are off",
      "offload-backend= cpu-offload-params=... offload-params=... offload-num-in-group= offload-prefetch-step= "
      "max-num-inflight-kv-loads= max-async-kv-loads-per-step= sleep-mode-backend= sleep-mode-offload-cudagraph "
@@ -99,7 +102,7 @@ inline constexpr auto kIgnoredFlags = std::to_array<VllmSettings>({
 
 // In these two, the reason follows "nibble has no".
 inline constexpr auto kLackedFlags = std::to_array<VllmSettings>({
-    {"LoRA adapters", "enable-lora lora-modules=... default-mm-loras= max-loras=1 max-lora-rank=16"},
+    {"adapters that an input turns on; name one as the model", "default-mm-loras="},
     {"pipeline stages; use --tensor-parallel-size", "pipeline-parallel-size=1"},
     {"data-parallel replicas; start one server for each",
      "data-parallel-size=1 data-parallel-size-local=1 data-parallel-rank=0 data-parallel-start-rank=0 "
@@ -158,7 +161,8 @@ inline constexpr auto kLackedVariables = std::to_array<VllmSettings>({
     {"quantizing at load", "VLLM_HUMMING_ONLINE_QUANT_CONFIG VLLM_HUMMING_INPUT_QUANT_CONFIG VLLM_FP8_MOE_REQUANT"},
     {"simulated routing", "VLLM_MOE_ROUTING_SIMULATION_STRATEGY"},
     {"data-parallel replicas; start one server for each", "VLLM_DP_SIZE=1"},
-    {"LoRA adapters", "VLLM_ALLOW_RUNTIME_LORA_UPDATING VLLM_LORA_RESOLVER_CACHE_DIR VLLM_LORA_RESOLVER_HF_REPO_LIST"},
+    {"resolvers of adapters; use --lora-modules or /v1/load_lora_adapter",
+     "VLLM_LORA_RESOLVER_CACHE_DIR VLLM_LORA_RESOLVER_HF_REPO_LIST"},
     {"such setting; list the names in --served-model-name", "VLLM_SKIP_MODEL_NAME_VALIDATION"},
 });
 

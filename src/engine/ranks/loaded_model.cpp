@@ -105,6 +105,10 @@ void LoadedModel::sample(const Sampling& sampling) {
   or_give_up([&] { leader_->sample(sampling); });
 }
 
+void LoadedModel::load_adapter(int slot, const Adapter& adapter) {
+  or_give_up([&] { leader_->load_adapter(slot, adapter); });
+}
+
 StepOutput LoadedModel::output() {
   return or_give_up([&] { return leader_->output(); });
 }

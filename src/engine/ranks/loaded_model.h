@@ -26,6 +26,7 @@ class LoadedModel final : public ModelRunner {
   void sample(const Sampling& sampling) override;
   StepOutput output() override;
   std::span<const int32_t> drafts() override { return leader_->drafts(); }
+  void load_adapter(int slot, const Adapter& adapter);
 
  private:
   void start_followers(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options,

@@ -14,6 +14,7 @@ namespace {
 // A message's last byte.
 constexpr std::byte kStep{0};
 constexpr std::byte kSampling{1};
+constexpr std::byte kAdapter{2};
 
 void send(Communicator& comm, Bytes message, std::byte kind) {
   message.push_back(kind);
@@ -73,7 +74,9 @@ void Rank::load(Precision precision) {
   weights_.emplace(plan_, index(), program, *backend_, pool_);
   backend_->allocate_pool(memory_.layout.place(program.caches, costs, memory_.pages, program.state));
   layer_outputs_ = program.layer_outputs;
+  if (plan_.adapters.slots != 0) adapters_.emplace(plan_, program, costs, pool_);
   executable_ = backend_->compile(std::move(program), weights_->matrices(), memory_.limits);
+  if (adapters_) executable_->reserve_adapters(adapters_->layout());
 }
 
 std::vector<float> Rank::read_layer_outputs() {
@@ -92,11 +95,21 @@ void Rank::sample(const Sampling& sampling) {
   executable_->sample(sampling);
 }
 
+void Rank::load_adapter(int slot, const Adapter& adapter) {
+  if (comm_ != nullptr) {
+    send(*comm_, {}, kAdapter);
+    RankAdapters::send(slot, adapter, *comm_);
+  }
+  adapters_->load(slot, adapter, *executable_);
+}
+
 // Until a message is empty.
 void Rank::follow() {
   for (Bytes message; !(message = std::move(comm_->all_gather({}).front())).empty();) {
     if (message.back() == kStep) {
       executable_->forward(deserialize<Step>(message));
+    } else if (message.back() == kAdapter) {
+      adapters_->receive(*comm_, *executable_);
     } else {
       executable_->sample(deserialize<Sampling>(message));
     }

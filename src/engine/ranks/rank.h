@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "engine/ranks/placement.h"
+#include "engine/ranks/rank_adapters.h"
 #include "engine/ranks/weights.h"
 
 namespace nibble {
@@ -32,6 +33,7 @@ class Rank final : public ModelRunner {
   void sample(const Sampling& sampling) override;
   StepOutput output() override { return executable_->output(); }
   std::span<const int32_t> drafts() override { return executable_->drafts(); }
+  void load_adapter(int slot, const Adapter& adapter);
 
   // On the other ranks: runs steps until rank 0 calls dismiss().
   void follow();
@@ -56,6 +58,7 @@ class Rank final : public ModelRunner {
   MemoryPlan memory_;
   BufferRef layer_outputs_ = kAbsent;
   std::optional<Weights> weights_;
+  std::optional<RankAdapters> adapters_;
   std::unique_ptr<Executable> executable_;
 };
 

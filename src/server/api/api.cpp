@@ -2,9 +2,17 @@
 
 #include <openssl/rand.h>
 
+#include <algorithm>
+
 #include "base/utf8.h"
 
 namespace nibble {
+
+std::string model_name_in_reply(const ApiContext& api, const Fields& fields) {
+  const std::vector<std::string>& names = api.options.model_names;
+  const std::string asked = fields.text("model").value_or("");
+  return asked.empty() || std::ranges::count(names, asked) != 0 ? names.front() : asked;
+}
 
 std::string random_id(size_t length) {
   constexpr std::string_view kAlphabet = "0123456789abcdefghijklmnopqrstuvwxyz";

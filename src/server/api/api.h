@@ -50,12 +50,16 @@ struct Job {
   PreparedRequest prepared;
   std::unique_ptr<ResponseWriter> writer;
   MemoryLease memory;
+  std::string model_name;
 };
 
 // Whether an event begins another block or item of a reply, after one of the kind `open`.
 inline bool begins_part(const ReplyEvent& event, std::optional<ReplyEvent::Kind> open) {
   return event.kind == ReplyEvent::Kind::call || (event.kind != ReplyEvent::Kind::arguments && event.kind != open);
 }
+
+// That of the adapter that the request names, or else the model's first.
+std::string model_name_in_reply(const ApiContext& api, const Fields& fields);
 
 // Letters and digits that nobody can guess.
 std::string random_id(size_t length);

@@ -326,7 +326,7 @@ Job messages(const ApiContext& api, const HttpRequest& http, const Fields& field
     request.deferred_tools.insert(request.deferred_tools.begin(), callable->begin(), callable->end());
     callable = std::make_shared<const Json>(std::move(request.deferred_tools));
   }
-  job.writer = std::make_unique<MessageWriter>(job, api.options.model_names.front());
+  job.writer = std::make_unique<MessageWriter>(job, model_name_in_reply(api, fields));
   return job;
 }
 

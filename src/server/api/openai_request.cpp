@@ -203,7 +203,7 @@ std::optional<int> read_max_tokens(const Fields& fields, int least) {
 }
 
 OpenAiFormat read_format(const ApiContext& api, const Fields& fields) {
-  OpenAiFormat format{.model_name = api.options.model_names.front(), .stream = fields.flag("stream", false)};
+  OpenAiFormat format{.model_name = model_name_in_reply(api, fields), .stream = fields.flag("stream", false)};
   if (!format.stream && !fields.object("stream_options").empty()) {
     refuse("stream_options", "'stream_options' needs 'stream' to be true");
   }

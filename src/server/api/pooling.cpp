@@ -21,9 +21,9 @@ class PoolingWriter final : public ResponseWriter {
  public:
   using Results = std::function<void(JsonWriter& json, Rows& rows)>;
 
-  PoolingWriter(const ApiContext& api, const Job& job, Results results)
+  PoolingWriter(std::string model_name, const Job& job, Results results)
       : id_(job.id),
-        model_name_(api.options.model_names.front()),
+        model_name_(std::move(model_name)),
         results_(std::move(results)),
         rows_(job.prepared.requests.size()) {}
 
@@ -70,9 +70,10 @@ PoolingInputs start_inputs(const ApiContext& api, const Fields& fields, const ch
   return {api.model.text, api.model.generator, api.model.task, std::move(options)};
 }
 
-Job make_job(const ApiContext& api, std::string id, PoolingInputs& inputs, PoolingWriter::Results results) {
+Job make_job(const ApiContext& api, const Fields& fields, std::string id, PoolingInputs& inputs,
+             PoolingWriter::Results results) {
   Job job{.id = std::move(id), .prepared = inputs.take()};
-  job.writer = std::make_unique<PoolingWriter>(api, job, std::move(results));
+  job.writer = std::make_unique<PoolingWriter>(model_name_in_reply(api, fields), job, std::move(results));
   return job;
 }
 
@@ -184,7 +185,7 @@ Job embeddings(const ApiContext& api, const HttpRequest& http, const Fields& fie
   const bool normalize = fields.flag(spelling_in(fields, {"use_activation", "normalize"}), task.activation);
   PoolingInputs inputs = start_inputs(api, fields, "input");
   read_embedding_inputs(api, fields, inputs);
-  return make_job(api, response_id("embd-", http, fields), inputs, [=](JsonWriter& json, Rows& rows) {
+  return make_job(api, fields, response_id("embd-", http, fields), inputs, [=](JsonWriter& json, Rows& rows) {
     json.key("data").list([&] {
       for (size_t index = 0; index < rows.size(); ++index) {
         finish_embedding(rows[index], dimensions, normalize);
@@ -209,7 +210,7 @@ Job score(const ApiContext& api, const HttpRequest& http, const Fields& fields) 
   }
   PoolingInputs inputs = start_inputs(api, fields, second);
   const Scorer scorer = add_pairs(api, fields, std::move(queries), documents, inputs);
-  return make_job(api, response_id("score-", http, fields), inputs, [scorer](JsonWriter& json, Rows& rows) {
+  return make_job(api, fields, response_id("score-", http, fields), inputs, [scorer](JsonWriter& json, Rows& rows) {
     json.key("data").list([&] {
       for (size_t index = 0; const double value : scorer(rows)) {
         json.object([&] {
@@ -246,7 +247,7 @@ Job rerank(const ApiContext& api, const HttpRequest& http, const Fields& fields)
       }
     });
   };
-  return make_job(api, response_id("rerank-", http, fields), inputs, std::move(write));
+  return make_job(api, fields, response_id("rerank-", http, fields), inputs, std::move(write));
 }
 
 }  // namespace nibble

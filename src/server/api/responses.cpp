@@ -177,7 +177,7 @@ class ItemWriter final : public ResponseWriter {
     response_ = {{"id", job.id},
                  {"object", "response"},
                  {"created_at", std::time(nullptr)},
-                 {"model", api.options.model_names.front()},
+                 {"model", model_name_in_reply(api, fields)},
                  {"status", "in_progress"},
                  {"error", nullptr},
                  {"incomplete_details", nullptr},

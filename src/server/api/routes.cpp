@@ -17,23 +17,27 @@ HttpResponse metrics(const ServerStatus& status) {
 
 HttpResponse load(const ServerStatus& status) { return {200, to_json_text({{"server_load", status.open_requests}})}; }
 
-Json describe_model(const ServerStatus& status, const ServedModel& model, const std::string& name) {
+Json describe_model(const ServerStatus& status, const ModelList::Choice& choice, const std::string& name) {
+  const ServedModel& model = choice.entry->api.model;
   return {{"id", name},
           {"object", "model"},
           {"created", status.started},
           {"owned_by", "nibble"},
-          {"root", model.options.model_root},
-          {"parent", nullptr},
+          {"root", choice.adapter ? choice.adapter->path : model.options.model_root},
+          {"parent", choice.adapter ? Json(model.options.model_names.front()) : Json()},
           {"max_model_len", model.generator.max_context()},
           {"permission", Json::array()}};
 }
 
 HttpResponse models(const ServerStatus& status) {
   Json body = {{"object", "list"}};
-  for (const ModelList::Entry& entry : status.models.entries()) {
+  for (ModelList::Entry& entry : status.models.entries()) {
     for (const std::string& name : entry.api.options.model_names) {
-      body["data"].push_back(describe_model(status, entry.api.model, name));
+      body["data"].push_back(describe_model(status, {&entry}, name));
     }
+  }
+  for (const ModelList::Choice& choice : status.models.adapters()) {
+    body["data"].push_back(describe_model(status, choice, choice.adapter->name));
   }
   return {200, to_json_text(body)};
 }
@@ -43,7 +47,7 @@ constexpr std::string_view kModelPath = "/v1/models/";
 HttpResponse model(const ServerStatus& status) {
   const std::string_view escaped = status.path.substr(status.path.find(kModelPath) + kModelPath.size());
   const std::string name = replace_all(escaped, "%2F", "/");
-  return {200, to_json_text(describe_model(status, status.models.named(name).api.model, name))};
+  return {200, to_json_text(describe_model(status, status.models.named(name), name))};
 }
 
 constexpr std::string_view kChatFields =
@@ -109,6 +113,9 @@ constexpr auto kRoutes = std::to_array<Route>({
     {"POST", "/tokenize", Access::key, tokenize, "Turn a text or a chat into tokens",
      "prompt:string messages:array add_special_tokens:boolean return_token_strs:boolean"},
     {"POST", "/detokenize", Access::key, detokenize, "Turn tokens into text", "tokens!:array"},
+    {"POST", "/v1/load_lora_adapter", Access::key, load_adapter, "Serve a LoRA adapter",
+     "lora_name!:string lora_path!:string load_inplace:boolean"},
+    {"POST", "/v1/unload_lora_adapter", Access::key, unload_adapter, "Stop serving one", "lora_name!:string"},
 });
 
 }  // namespace

@@ -22,11 +22,12 @@ struct ServerStatus {
   std::string_view path;
 };
 
-// The kinds of handler. A report takes no body and runs on the event loop. The other two read JSON on a worker's
-// thread.
+// The kinds of handler. A report takes no body and runs on the event loop. The others read JSON on a worker's thread.
+// A change is to the list of models, and answers in plain text.
 using Report = HttpResponse(const ServerStatus& status);
 using Query = void(const ApiContext& api, const Fields& fields, JsonWriter& response);
 using Generate = Job(const ApiContext& api, const HttpRequest& http, const Fields& fields);
+using Change = std::string(ModelList& models, const Fields& fields);
 
 Generate chat_completions;
 Generate completions;
@@ -41,6 +42,8 @@ Report web_page;
 Query count_message_tokens;
 Query tokenize;
 Query detokenize;
+Change load_adapter;
+Change unload_adapter;
 
 std::string anthropic_error(const HttpError& error);
 std::string responses_error(const HttpError& error);
@@ -54,7 +57,7 @@ struct Route {
   std::string_view method;
   std::string_view path;
   Access access;
-  std::variant<Report*, Query*, Generate*> handler;
+  std::variant<Report*, Query*, Generate*, Change*> handler;
   std::string_view summary;
   // The main fields of its body, for /openapi.json: "name:type|type", with ! after the name of one that is required.
   std::string_view fields;
@@ -63,7 +66,10 @@ struct Route {
 
   // It then serves every path below it.
   bool is_folder() const { return path != kPagePath && path.ends_with('/'); }
-  bool is_offered(const ServerOptions& options) const { return path != kPagePath || options.web_page; }
+  bool changes_models() const { return std::holds_alternative<Change*>(handler); }
+  bool is_offered(const ServerOptions& options) const {
+    return changes_models() ? options.adapter_routes : path != kPagePath || options.web_page;
+  }
 };
 
 std::span<const Route> routes();

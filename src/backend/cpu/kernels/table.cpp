@@ -2,6 +2,7 @@
 #include "backend/cpu/kernels/attention.h"
 #include "backend/cpu/kernels/dense_product.h"
 #include "backend/cpu/kernels/float_product.h"
+#include "backend/cpu/kernels/lora.h"
 #include "backend/cpu/kernels/recurrent.h"
 #include "backend/cpu/kernels/rows.h"
 
@@ -109,6 +110,8 @@ extern constinit const Kernels kKernels = {
     .narrow_slab = narrow_slab,
 #endif
     .widen_row = widen_row,
+    .shrink = shrink,
+    .expand = expand,
     .attend = attend,
     .convolve = convolve,
     .recur = recur,

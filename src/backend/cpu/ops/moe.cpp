@@ -147,14 +147,16 @@ void Moe::run_wave(const MoeOp& op, const float* inputs, int first, int count) {
                              .factors = op.router.weighs_input ? &weights_[first + start] : nullptr};
     float* middle = activated + start * widest;
     gated_.push_back(
-        Product::gated(input, context_.matrix(expert.gate), context_.matrix(expert.up), op.activation, middle, widest));
-    downs_.push_back({.input = {middle, widest, end - start},
-                      .matrix = context_.matrix(expert.down),
-                      .output = results + start * width,
-                      .stride = width});
+        {Product::gated(input, context_.matrix(expert.gate), context_.matrix(expert.up), op.activation, middle, widest),
+         expert.gate, expert.up, input.picks});
+    const Product down = {.input = {middle, widest, end - start},
+                          .matrix = context_.matrix(expert.down),
+                          .output = results + start * width,
+                          .stride = width};
+    downs_.push_back({.product = down, .matrix = expert.down, .tokens = input.picks});
   }
-  matmul_.run(gated_);
-  matmul_.run(downs_);
+  lora_.run(gated_);
+  lora_.run(downs_);
 
   // Threads take columns, so each token's experts are added in ascending order whatever else is in the step.
   constexpr int64_t kColumns = 512;

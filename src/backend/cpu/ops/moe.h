@@ -2,14 +2,14 @@
 
 #include <vector>
 
-#include "backend/cpu/ops/matmul.h"
+#include "backend/cpu/ops/lora.h"
 
 namespace nibble::cpu {
 
 // Mixture of experts. Routes each token, and runs each expert once over all the tokens that chose it.
 class Moe {
  public:
-  Moe(const Context& context, Matmul& matmul) : context_(context), matmul_(matmul) {}
+  Moe(const Context& context, Lora& lora) : context_(context), lora_(lora) {}
 
   void run(const MoeOp& op, int rows);
 
@@ -26,15 +26,15 @@ class Moe {
   void run_wave(const MoeOp& op, const float* inputs, int first, int count);
 
   const Context& context_;
-  Matmul& matmul_;
+  Lora& lora_;
   std::vector<Choice> choices_;  // [rows, top_k]
   // The choices of experts that live here, in order of expert.
   std::vector<int32_t> experts_;
   std::vector<int32_t> rows_;
   std::vector<float> weights_;
   std::vector<int32_t> starts_;
-  std::vector<Product> gated_;
-  std::vector<Product> downs_;
+  std::vector<AdaptedProduct> gated_;
+  std::vector<AdaptedProduct> downs_;
   Memory inputs_;
   Memory activated_;
   Memory results_;

@@ -101,6 +101,7 @@ void Matmul::multiply(Product product, const Operand& operand) {
                          gains_from_quantized_input(gpu_.limits(), product);
   if (quantized || operand.changes_input || !(gemv || readable)) product.input = stage(product, operand, quantized);
 
+  input_settled_ = !plain;
   if (plain) {
     multiply_plain(gpu_.launcher(), product);
   } else if (gemv) {
@@ -122,6 +123,7 @@ void Matmul::launch_gemv(const Product& product) {
     multiply_gemv(launcher, product, {.routing = routing_settled_, .input = alongside}, follow(product.matrices));
   }
   routing_settled_ |= routed;
+  input_settled_ = !resident;
   if (alongside || (resident && !product.matrices.paired)) return;  // it settles nothing for the next
   last_gemv_ = {launcher.launches(), product.input.rows.data, product.output.rows.data};
 }

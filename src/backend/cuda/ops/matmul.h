@@ -37,6 +37,8 @@ class Matmul {
 
   // Says that the routing is being written anew.
   void unsettle_routing() { routing_settled_ = false; }
+  // Whether the last product waited for its input and its routing before it let the next kernel start.
+  bool has_settled_input() const { return input_settled_; }
 
  private:
   struct LastGemv {
@@ -58,6 +60,7 @@ class Matmul {
   ScratchArea rotation_;
   PartialSums partial_sums_;
   bool routing_settled_ = false;
+  bool input_settled_ = false;
   LastGemv last_gemv_;
   const std::byte* last_weights_ = nullptr;
   std::unordered_map<const std::byte*, std::span<const std::byte>> next_weights_;

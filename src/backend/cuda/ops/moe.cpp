@@ -53,10 +53,11 @@ ExpertSet::ExpertSet(Gpu& gpu, const Storage& storage, const MoeOp& op) {
   for (size_t role = 0; role < operands.size(); ++role) operands[role]->by_expert = uploaded + role * count;
 }
 
-Moe::Moe(Gpu& gpu, Precision precision, Matmul& matmul, const ScratchSizes& sizes)
+Moe::Moe(Gpu& gpu, Precision precision, Matmul& matmul, Lora& lora, const ScratchSizes& sizes)
     : gpu_(gpu),
       precision_(precision),
       matmul_(matmul),
+      lora_(lora),
       routing_(gpu, sizes.routing),
       hidden_(gpu, sizes.expert_hidden),
       outputs_(gpu, sizes.expert_outputs) {}
@@ -95,7 +96,8 @@ void Moe::run(const MoeOp& op, const ExpertSet& set, const Storage& storage, con
       .hidden = matmul_.activations(hidden_, step.view.rows * choices, set.gate.output_width),
       .output = {storage.buffers[op.output], op.accumulate ? OutputMode::accumulate : OutputMode::store},
       .shared = op.shared == kAbsent ? Rows{} : storage.buffers[op.shared]};
-  const bool suits_resident = precision_ == Precision::fast && set.alike && set.gated && set.pairs;
+  const bool adapted = lora_.adapts(&set.gate) || lora_.adapts(&set.up) || lora_.adapts(&set.down);
+  const bool suits_resident = precision_ == Precision::fast && !adapted && set.alike && set.gated && set.pairs;
   if (!suits_resident || !mix_resident_experts(gpu_.launcher(), mixture)) route_and_mix(mixture, set, op.width);
 }
 
@@ -125,12 +127,12 @@ void Moe::route_and_mix(const Mixture& mixture, const ExpertSet& set, int width)
     }
     const ProductOutput gated{
         .rows = mixture.hidden, .gating = mixture.gating, .row_factors = router.weighs_input ? weights : nullptr};
-    matmul_.gated({mixture.input, gated, rows, routing}, set.gated ? &set.gate : nullptr, set.up, set.pairs);
+    lora_.gated({mixture.input, gated, rows, routing}, set.gated ? &set.gate : nullptr, set.up, set.pairs);
     if (choice.choices == 1 && router.weighs_input && accumulate && mixture.shared.data == nullptr) {
       // A token's only row needs no weight and no sum.
-      return matmul_.side_by_side({{mixture.hidden}, mixture.output, rows, routing}, std::array{&set.down});
+      return lora_.side_by_side({{mixture.hidden}, mixture.output, rows, routing}, std::array{&set.down});
     }
-    matmul_.side_by_side({{mixture.hidden}, {outputs}, rows, routing}, std::array{&set.down});
+    lora_.side_by_side({{mixture.hidden}, {outputs}, rows, routing}, std::array{&set.down});
   }
   sum_experts(gpu_.launcher(),
               {.expert_outputs = outputs,

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/moe/resident_experts.h"
-#include "backend/cuda/ops/matmul.h"
+#include "backend/cuda/ops/lora.h"
 #include "backend/cuda/step_upload.h"
 
 namespace nibble::cuda {
@@ -22,7 +22,7 @@ struct ExpertSet {
 // Runs a MoeOp without asking the GPU anything, so that it can be recorded in a graph.
 class Moe {
  public:
-  Moe(Gpu& gpu, Precision precision, Matmul& matmul, const ScratchSizes& sizes);
+  Moe(Gpu& gpu, Precision precision, Matmul& matmul, Lora& lora, const ScratchSizes& sizes);
 
   void run(const MoeOp& op, const ExpertSet& set, const Storage& storage, const UploadedStep& step);
 
@@ -34,6 +34,7 @@ class Moe {
   Gpu& gpu_;
   Precision precision_;
   Matmul& matmul_;
+  Lora& lora_;
   ScratchArea routing_;
   ScratchArea hidden_;
   ScratchArea outputs_;

@@ -5,10 +5,12 @@
 
 namespace nibble::vulkan {
 
-Moe::Moe(Gpu& gpu, const Program& program, const Storage& storage, const Matmul& matmul, const ScratchSizes& sizes)
+Moe::Moe(Gpu& gpu, const Program& program, const Storage& storage, const Matmul& matmul, Lora& lora,
+         const ScratchSizes& sizes)
     : gpu_(gpu),
       storage_(storage),
       matmul_(matmul),
+      lora_(lora),
       experts_(gpu.allocate(sizes.routing, "routing")),
       weights_(gpu.allocate(sizes.routing, "routing")),
       sorted_(gpu.allocate(sizes.routing, "routing")),
@@ -38,6 +40,18 @@ Moe::Layer Moe::prepare(const MoeOp& op, const ScratchSizes& sizes) const {
   }
   layer.wave_rows = static_cast<int>(std::clamp<int64_t>(choices / layer.choices, 1, kMaxWaveRows));
   return layer;
+}
+
+void Moe::add_adapters() {
+  for (const auto& [op, layer] : layers_) {
+    std::vector<Expert> experts;
+    std::vector<MatrixRef> downs;
+    for (const std::optional<Expert>& expert : op->experts) {
+      downs.push_back(experts.emplace_back(expert.value_or(Expert{})).down);
+    }
+    lora_.add(layer.first, experts);
+    lora_.add(layer.downs, downs, 1);
+  }
 }
 
 void Moe::run(Commands& commands, const MoeOp& op, int rows) const {
@@ -80,17 +94,18 @@ void Moe::run_wave(Commands& commands, const MoeOp& op, const Layer& layer, int 
   }
   const Rows hidden{hidden_, row_stride(layer.first.ups.width)};
   const Rows results{outputs_, row_stride(op.width)};
-  matmul_.gate(commands, layer.first,
-               {.input = storage_.buffers[op.input].from(first),
-                .norm = storage_.norm(op.norm),
-                .output = hidden,
-                .rows = choices,
-                .activation = static_cast<int>(op.activation),
-                .routing = &routing,
-                .divisor = layer.choices,
-                .factors = router.weighs_input ? weights_.address : 0});
-  matmul_.project(commands, {&layer.downs, 1},
-                  {.input = hidden, .output = results, .rows = choices, .routing = &routing});
+  lora_.gate(commands, layer.first,
+             {.input = storage_.buffers[op.input].from(first),
+              .norm = storage_.norm(op.norm),
+              .output = hidden,
+              .rows = choices,
+              .activation = static_cast<int>(op.activation),
+              .routing = &routing,
+              .divisor = layer.choices,
+              .factors = router.weighs_input ? weights_.address : 0},
+             first, layer.choices);
+  lora_.project(commands, {&layer.downs, 1}, {.input = hidden, .output = results, .rows = choices, .routing = &routing},
+                first, layer.choices);
 
   const Rows output = storage_.buffers[op.output].from(first);
   const Rows shared = op.shared == kAbsent ? Rows{} : storage_.buffers[op.shared].from(first);

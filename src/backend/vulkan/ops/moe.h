@@ -2,15 +2,18 @@
 
 #include <map>
 
-#include "backend/vulkan/ops/matmul.h"
+#include "backend/vulkan/ops/lora.h"
 
 namespace nibble::vulkan {
 
 // Routes on the GPU. With few tokens each choice is a GEMV, and with many they are grouped by expert for the GEMM.
 class Moe {
  public:
-  Moe(Gpu& gpu, const Program& program, const Storage& storage, const Matmul& matmul, const ScratchSizes& sizes);
+  Moe(Gpu& gpu, const Program& program, const Storage& storage, const Matmul& matmul, Lora& lora,
+      const ScratchSizes& sizes);
 
+  // Once the Lora has its layout.
+  void add_adapters();
   void run(Commands& commands, const MoeOp& op, int rows) const;
 
  private:
@@ -27,6 +30,7 @@ class Moe {
   Gpu& gpu_;
   const Storage& storage_;
   const Matmul& matmul_;
+  Lora& lora_;
   Place experts_;
   Place weights_;
   Place sorted_;

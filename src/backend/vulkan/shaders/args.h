@@ -100,6 +100,38 @@ struct ProductArgs {
   float epsilon;
 };
 
+// A LoraFactors, with its offsets in bytes.
+struct FactorsView {
+  Address a_offset;
+  Address b_offset;
+  int rank;
+  int inputs;
+  int outputs;
+  int a_stride;
+  int b_stride;
+  int first_output;
+};
+
+struct LoraArgs {
+  Address factors;  // [expert][count]
+  Address slots;    // their addresses
+  Address slot_of_row;
+  Address experts;
+  Address source;
+  Address norm_weight;
+  Address row_factors;
+  Address lows;  // [row][count][max_rank]
+  Address target;
+  int source_stride;
+  int target_stride;
+  int divisor;
+  int choices;  // rows for each of the step's
+  int count;
+  int max_rank;
+  int normalizes;
+  float epsilon;
+};
+
 struct StageArgs {
   Address matrices;
   Address source;
