@@ -248,6 +248,7 @@ def test_loading_replacing_and_unloading(tmp_path, monkeypatch, ranks):
         assert answer(server, "m") == expected["m"]
 
 
+@pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 def test_a_request_outlives_the_unloading_of_its_adapter(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")

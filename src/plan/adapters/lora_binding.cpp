@@ -129,6 +129,11 @@ class LoraBinder {
       fail("{}{} is missing, though the other of its pair is there", name,
            stored.a == nullptr ? kEndingOfA : kEndingOfB);
     }
+    // What the model never computes, such as the keys of a layer that reads another's, cannot change an answer.
+    const auto is_unneeded = [local = local_name(name) + '.'](const Unneeded& one) {
+      return local.starts_with(one.prefix);
+    };
+    if (std::ranges::any_of(spec_.unneeded, is_unneeded)) return;
     const Module module = find_module(name);
     const Target& any = module.targets.front();
     if (!adaptable_[any.id]) {
