@@ -33,7 +33,9 @@ class Adapter:
             self.config = json.loads((ADAPTERS / like / "adapter_config.json").read_text())
             header, data = read_header(ADAPTERS / like / "adapter_model.safetensors")
             header.pop("__metadata__", None)
-            self.tensors = {k: Tensor(v["dtype"], v["shape"], data[slice(*v["data_offsets"])]) for k, v in header.items()}
+            self.tensors = {
+                k: Tensor(v["dtype"], v["shape"], data[slice(*v["data_offsets"])]) for k, v in header.items()
+            }
 
     def add_random(self, module: str, outputs: int, inputs: int, experts: int = 1) -> tuple[list, list]:
         draw, ranks = random.Random(f"{self.folder.name}{module}"), self.config["r"] * experts
@@ -106,7 +108,10 @@ def close_to(values: list[float]) -> object:
 @pytest.mark.parametrize("name", NAMES)
 def test_pefts_answers_beside_the_bases(name, exact, device):
     flags = ["--dtype", "float32" if exact else "auto", "--device", device, "--max-model-len", "128"]
-    with Server(base_of(name), "--lora-modules", f"a={ADAPTERS / name}", *flags) as server, ThreadPoolExecutor() as pool:
+    with (
+        Server(base_of(name), "--lora-modules", f"a={ADAPTERS / name}", *flags) as server,
+        ThreadPoolExecutor() as pool,
+    ):
         jobs = [("a", ADAPTERS / name), ("m", base_of(name))] * 2
         list(pool.map(lambda job: assert_answers(as_model(server, job[0]), job[1], exact, base_of(name)), jobs))
 
@@ -170,16 +175,22 @@ def test_stacked_experts_as_peft_saved_them_before_it_knew_their_order(tmp_path)
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_more_adapters_than_slots_with_drafts_forks_and_preemption(tmp_path, device):
-    listed = [f"{name}={on_attention(tmp_path / name, TINY, rank)}" for name, rank in zip("abc", (3, 20, 1), strict=True)]
+    listed = [
+        f"{name}={on_attention(tmp_path / name, TINY, rank)}" for name, rank in zip("abc", (3, 20, 1), strict=True)
+    ]
     with Server(TINY, "--lora-modules", *listed) as server:
         expected = {name: answer(server, name, max_tokens=40) for name in "mabc"}
     assert len({round(sum(values), 2) for values in expected.values()}) == 4
     flags = ["--max-loras", "2", "--max-model-len", "96", "--kv-cache-memory-bytes", "160K", "--device", device]
     flags += ["--spec-model", str(ROOT / "tests" / "data" / "drafters" / "llama-eagle3")]
     with Server(TINY, "--lora-modules", *listed, *flags) as server, ThreadPoolExecutor(16) as pool:
-        replies = pool.map(lambda name: (name, ask(server, name, max_tokens=40, n=2, temperature=1, top_k=1)), "mabc" * 4)
+        replies = pool.map(
+            lambda name: (name, ask(server, name, max_tokens=40, n=2, temperature=1, top_k=1)), "mabc" * 4
+        )
         for name, reply in replies:
-            assert [choice["logprobs"]["token_logprobs"] for choice in reply["choices"]] == [close_to(expected[name])] * 2
+            assert [choice["logprobs"]["token_logprobs"] for choice in reply["choices"]] == [
+                close_to(expected[name])
+            ] * 2
         assert server.metric("num_preemptions_total") > 0 and server.metric("spec_decode_num_drafts_total") > 0
 
 

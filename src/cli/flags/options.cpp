@@ -522,12 +522,14 @@ std::optional<Options> parse_options(std::vector<std::string> arguments) {
   for (const FileSettings& model : std::exchange(listed, {})) {
     Options& own = options->models.emplace_back(read_options(*facts, arguments, model, listed).value());
     own.model.inherits_context = own.model.memory.context == options->model.memory.context;
-    std::vector<std::string> own_names = own.api.model_names;
-    for (const AdapterSource& adapter : own.model.plan.adapters.listed) own_names.push_back(adapter.name);
-    for (const std::string& served : own_names) {
+    for (const std::string& served : own.api.model_names) {
       if (!names.insert(served).second) {
-        fail_usage("two of `models` are named {}. Give each a served-model-name, and lora-modules, of its own",
-                   printable(served));
+        fail_usage("two of `models` are named {}. Give each a served-model-name of its own", printable(served));
+      }
+    }
+    for (const AdapterSource& adapter : own.model.plan.adapters.listed) {
+      if (!names.insert(adapter.name).second) {
+        fail_usage("two models are named {}. List an adapter under the one that it is for", printable(adapter.name));
       }
     }
   }
