@@ -25,8 +25,9 @@ void for_each_wave(const Product& product, const Take& take) {
 void Lora::reserve(const AdapterLayout& layout, const Costs& costs, int tokens) {
   layout_ = layout;
   std::vector<Address> addresses(layout.slots);
-  for (Address& address : addresses)
+  for (Address& address : addresses) {
     address = slots_.emplace_back(gpu_.allocate(layout.slot_bytes, "an adapter")).address;
+  }
   slot_addresses_ = gpu_.upload<Address>(addresses);
   const auto [unactivated, lows] = layout.scratch();
   unactivated_ = gpu_.allocate(costs.buffer_bytes(unactivated, std::min(tokens, kMaxWaveRows)), "adapters' rows");
