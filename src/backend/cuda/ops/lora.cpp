@@ -124,8 +124,8 @@ void Lora::launch(LoraProduct product, bool settled) {
     return add_lora_plain(gpu_.launcher(), product, reinterpret_cast<float*>(lows));
   }
   look_ahead(product);
-  if (add_lora_by_row(gpu_.launcher(), product, tagged_lows_, 1 + launches_++ % (kMaxLoraLaunches - 1), settled))
-    return;
+  const int number = 1 + launches_++ % (kMaxLoraLaunches - 1);
+  if (add_lora_by_row(gpu_.launcher(), product, tagged_lows_, number, settled)) return;
   const LoraPlan plan(gpu_.limits(), product);
   add_lora(gpu_.launcher(), product, plan, reinterpret_cast<float*>(lows_->take(plan.partial_bytes())), counters_,
            settled);
