@@ -113,6 +113,12 @@ PlanOptions plan_options(const std::filesystem::path& folder, const Options& opt
       return files;
     };
   }
+  plan.adapters.reads_values = downloads;
+  plan.adapters.find = [&base = options.model.location, downloads](const std::string& path) {
+    const ModelLocation location{
+        .model = path, .token = base.token, .cache_folder = base.cache_folder, .is_adapter = true};
+    return downloads ? ModelHeaders{.folder = resolve_model(location)} : resolve_headers(location);
+  };
   plan.task.find_tokens = [folder, &options](const std::vector<std::string>& words) {
     const ChatModel text(tokenizer_folder(folder, options));
     std::vector<int> tokens;

@@ -28,6 +28,7 @@ struct EngineOptions {
   Speculation speculation;
   bool paces_steps = false;         // by the clock, so that long prompts do not stall other streams
   std::string name = "the engine";  // in its errors
+  std::function<void(const AdapterLoad&)> load_adapter;  // onto every rank
 };
 
 // Throws what Generator::submit() is to throw.

@@ -217,6 +217,7 @@ LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& optio
   if (has_config) bind_and_split(folder, model, readable, plan);
   if (plan.spec && options.speculation) settle_speculation(folder, model, plan);
   if (plan.spec) findings.attempt([&] { check_stages(plan); });
+  if (plan.binding) plan_adapters(plan);
   note_set_aside(plan);
   return plan;
 }

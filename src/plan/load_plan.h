@@ -11,6 +11,7 @@
 #include "checkpoint/config.h"
 #include "checkpoint/hub/resolve.h"
 #include "models/head.h"
+#include "plan/adapters/adapter_plan.h"
 #include "plan/binding.h"
 #include "plan/sharding.h"
 #include "plan/speculation.h"
@@ -33,6 +34,7 @@ struct PlanOptions {
   std::function<ModelHeaders()> find_drafter;  // if one was named
   int stages = 1;                              // of a pipeline, each of which has all those ranks
   std::vector<int> stage_layers;               // if the user has dealt them out
+  AdapterOptions adapters;
 };
 
 // What will be loaded from where, worked out from configs and headers alone. `check` prints it and `serve` carries
@@ -47,6 +49,7 @@ struct LoadPlan {
   std::vector<RankShard> shards;
   uint64_t fingerprint = 0;           // of the config, the headers and the options
   std::unique_ptr<LoadPlan> drafter;  // whose findings are among these
+  AdapterPlan adapters;
 
   // What a matrix is quantized to at load, if anything.
   std::optional<CodeKind> codes_at_load(MatrixId id, int expert = 0) const;

@@ -89,7 +89,7 @@ class MemoryPlanner {
     StageDevice device;
   };
 
-  static Rank measure_rank(Program& program, const StageDevice& device, const CacheLayout& layout) {
+  Rank measure_rank(Program& program, const StageDevice& device, const CacheLayout& layout) {
     const DeviceCosts& costs = *device.costs;
     const PoolShape page = layout.place(program.caches, costs, 1, program.state);
     Rank rank{.work = work_shape(program), .buffers = program.buffers, .page_bytes = page.bytes(), .device = device};
@@ -97,6 +97,11 @@ class MemoryPlanner {
     for (const ProgramVector& vector : program.vectors) {
       for (const Range part : vector.parts) rank.weights += part.count * 4;
     }
+    const AdapterLayout adapters = lay_out_adapters(plan_.adapters, program, costs.decoded_codes());
+    result_.adapter_slots = adapters.slots;
+    result_.adapter_bytes = std::max(result_.adapter_bytes, adapters.slots * adapters.slot_bytes);
+    rank.weights += adapters.slots * adapters.slot_bytes;
+    std::ranges::copy(adapters.scratch(), std::back_inserter(rank.buffers));
     return rank;
   }
 
@@ -213,6 +218,11 @@ class MemoryPlanner {
         result_.layout.state_pages == 0 ? "" : " and recurrent state", format_bytes(budget.bytes),
         options_.cache_bytes != 0 ? fmt::format(", of which the cache may take {}", format_bytes(options_.cache_bytes))
                                   : "");
+    if (context > result_.longest_context && result_.adapter_slots != 0) {
+      findings.notes.add(
+          fmt::format("adapters take {}. --max-loras, --max-lora-rank and --lora-target-modules limit that",
+                      format_bytes(result_.adapter_bytes)));
+    }
     if (result_.longest_context == 0 && options_.cache_bytes != 0 && fullest.total() <= budget.bytes) {
       findings.problems.add(fmt::format("the KV cache holds no token: {}. Raise --kv-cache-memory-bytes", needs));
     } else if (result_.longest_context == 0) {

@@ -60,6 +60,8 @@ struct MemoryPlan {
   std::vector<RankMemory> ranks;  // stage by stage
   std::vector<StagePlan> stages;  // there is one without a pipeline
   int host_pages = 0;
+  int adapter_slots = 0;
+  int64_t adapter_bytes = 0;  // among the weights of the rank that has the most of them
 
   bool pipelined() const { return stages.size() > 1; }
   // Whether a GPU leaves some layers to the CPU.

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "engine/ranks/placement.h"
+#include "engine/ranks/rank_adapters.h"
 #include "engine/ranks/stage_link.h"
 #include "engine/ranks/weights.h"
 
@@ -36,6 +37,7 @@ class Rank final : public ModelRunner {
   std::span<const int32_t> drafts() override { return executable_->drafts(); }
   void start(const Step& step) override;
   int awaited_stage() const override { return link_ ? link_->awaited_stage() : kAbsent; }
+  void load_adapter(int slot, const Adapter& adapter);
 
   // On the other ranks: runs steps until rank 0 calls dismiss().
   void follow();
@@ -66,6 +68,7 @@ class Rank final : public ModelRunner {
   MemoryPlan memory_;
   BufferRef layer_outputs_ = kAbsent;
   std::optional<Weights> weights_;
+  std::optional<RankAdapters> adapters_;
   std::unique_ptr<Executable> executable_;
   std::optional<StageLink> link_;
 };
