@@ -15,12 +15,16 @@ dependencies:
   - rust>=1.87
   # Libraries
   - fmt
+  - giflib
   - libboost-headers
   - libcurl
   - libedit
   - libhwloc
+  - libjpeg-turbo
   - libopenblas=*=*pthreads*
+  - libpng
   - libsystemd0
+  - libwebp-base
   - libxml2-devel # for hwloc.pc
   - nlohmann_json
   - openmpi

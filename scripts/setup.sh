@@ -11,7 +11,7 @@ readonly OLDEST_RUST=1.87
 readonly BUILD_PACKAGES=(
   ca-certificates cmake g++ ninja-build pkgconf
   libboost-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libgtest-dev libhwloc-dev libpcre2-dev libsimdjson-dev
-  libedit-dev libsystemd0
+  libedit-dev libgif-dev libjpeg-dev libpng-dev libsystemd0 libwebp-dev
   libspdlog-dev libssl-dev libutfcpp-dev libyaml-cpp-dev nlohmann-json3-dev prometheus-cpp-dev zlib1g-dev
   libopenblas0-pthread libopenmpi-dev openmpi-bin
 )

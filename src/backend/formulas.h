@@ -33,6 +33,22 @@ NIBBLE_ANY_DEVICE float query_temperature(const AttentionMath& math, int positio
   return 1 + math.temperature_gain * log1pf(static_cast<float>(periods));
 }
 
+// What a pair turns by. `shifts` are a RowPlace's.
+NIBBLE_ANY_DEVICE float rope_angle(const Rotary& rotary, const float* frequencies, int pair, int position,
+                                   const int32_t* shifts) {
+  if (rotary.by_axis) position += shifts[static_cast<int>(frequencies[rotary.pairs + pair])];
+  return static_cast<float>(position) * frequencies[pair];
+}
+
+// Of a RescaleOp. A NaN passes through.
+NIBBLE_ANY_DEVICE float rescaled(float value, int col, const float* offsets, const float* factors, const float* low,
+                                 const float* high) {
+  if (offsets != nullptr) value -= offsets[col];
+  if (factors != nullptr) value *= factors[col];
+  if (low != nullptr && value < *low) value = *low;
+  return high != nullptr && value > *high ? *high : value;
+}
+
 // Where in a projected row the gate of a head's output is.
 NIBBLE_ANY_DEVICE int gate_column(const AttentionMath& math, int head, int dim) {
   if (math.gate == OutputGate::after_query) return head * math.q_stride() + math.head_dim + dim;

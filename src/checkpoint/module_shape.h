@@ -14,7 +14,7 @@ struct ModuleShape {
   // For one expert of tensors that stack them all.
   int experts = 0;
   int expert = 0;
-  bool inputs_first = false;
+  bool inputs_first = false;  // also of a lone matrix, which is then a bare parameter as a stack is
   // For one of the matrices that a module fuses, which may each have a scale of their own.
   int parts = 1;
   int part = 0;

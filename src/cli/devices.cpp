@@ -117,6 +117,7 @@ DeviceShares share_devices(const Options& all, std::span<const LoadPlan* const> 
     }
     // Clients are told the context before the model is loaded.
     share.options.memory.context = share.memory.limits.context;
+    share.options.memory.image_tokens = share.memory.tower.max_tokens;
     ++model;
   }
   return result;

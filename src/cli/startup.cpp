@@ -4,6 +4,7 @@
 #include "backend/vulkan/loader.h"
 #include "base/log/log.h"
 #include "checkpoint/hub/files.h"
+#include "checkpoint/hub/settings.h"
 #include "cli/commands/inspection.h"
 
 namespace nibble {
@@ -83,6 +84,9 @@ PlanOptions plan_options(const std::filesystem::path& folder, const Options& opt
       return files;
     };
   }
+  plan.tower.wanted = options.command != Command::bench && options.command != Command::compare;
+  if (options.text.images.max_images == 0) plan.tower.refused_by = "--limit-mm-per-prompt";
+  if (options.model.language_model_only) plan.tower.refused_by = "--language-model-only";
   plan.task.find_tokens = [folder, &options](const std::vector<std::string>& words) {
     const ChatModel text(tokenizer_folder(folder, options));
     std::vector<int> tokens;
@@ -118,6 +122,14 @@ std::filesystem::path tokenizer_folder(const std::filesystem::path& model_folder
   return resolve_tokenizer(location);
 }
 
+ImageInput image_input(const LoadPlan& plan, const MemoryPlan& memory, const Options& options) {
+  if (std::string reason = why_no_images(plan, memory); !reason.empty()) return {.why_not = std::move(reason)};
+  ImageOptions images = options.text.images;
+  images.access.ca_file = hub::trusted_certificates();
+  return {
+      std::make_shared<ImageProcessor>(plan.tower->spec->tower->images.limited_to(memory.tower.max_tokens), images)};
+}
+
 GenerationDefaults settle_generation_defaults(const std::filesystem::path& folder, const TextOptions& options) {
   GenerationDefaults defaults = read_generation_defaults(folder);
   if (options.generation_config != "auto") defaults = {.end_tokens = std::move(defaults.end_tokens)};
@@ -151,7 +163,8 @@ RunningModel::RunningModel(const LoadPlan& plan, const ModelOptions& options)
     : model_(plan, options.placement, options.memory),
       engine_(model_, memory(),
               {plan.spec->vocab, options.prefix_caching, options.priority_scheduling, options.seed.value_or(0),
-               options.step_timeout, plan.options.speculation, options.paces_steps}) {}
+               options.step_timeout, plan.options.speculation, options.paces_steps,
+               [this](const Image& image) { return model_.leader().tower().encode(image); }}) {}
 
 int follow(const Options& options, const MpiLaunch& launch) {
   set_log_level(LogLevel::error);

@@ -28,6 +28,8 @@ LoadPlan plan_or_refuse(const std::filesystem::path& folder, const Options& opti
 
 std::filesystem::path tokenizer_folder(const std::filesystem::path& model_folder, const Options& options);
 
+ImageInput image_input(const LoadPlan& plan, const MemoryPlan& memory, const Options& options);
+
 // The checkpoint's generation config, with the flags that replace or override it.
 GenerationDefaults settle_generation_defaults(const std::filesystem::path& folder, const TextOptions& options);
 // The same, and logs what it cannot apply.

@@ -55,6 +55,7 @@ Engine::Engine(ModelRunner& model, const MemoryPlan& memory, const EngineOptions
       options_(options),
       context_(memory.limits.context),
       scheduler_(memory, options.prefix_caching),
+      images_(options.encode_image, memory.tower),
       speculator_(options.speculation, model, scheduler_, options.vocab),
       builder_(options.vocab),
       watchdog_(std::chrono::duration<double>(options.step_timeout), [this] { give_up_on_step(); }),
@@ -161,6 +162,7 @@ void Engine::run_steps() {
     Batch batch = scheduler_.schedule(options_.paces_steps ? &pacer_ : nullptr);
     resume_late_sequences(batch.empty() && in_flight.empty());
     start_first_masks(batch);
+    images_.feed(batch);
     speculator_.draft(batch);
     if (!batch.empty()) model_.forward(batch.step);
     commit(in_flight);
@@ -279,7 +281,8 @@ void Engine::commit(Batch& batch) {
     // On a GPU, a step that was sent early starts when the one before it ends.
     const double seconds = std::exchange(since_commit_, {}).seconds();
     speculator_.learn(batch, seconds);
-    pacer_.record(batch.step, std::min(seconds, batch.age.seconds()));
+    // A tower's time says nothing of the model's.
+    if (batch.step.image_rows.empty()) pacer_.record(batch.step, std::min(seconds, batch.age.seconds()));
   }
   batch = {};
 }
@@ -381,6 +384,7 @@ void Engine::fail_request(const RequestState& request, const std::string& error,
 EngineStats Engine::current_stats() const {
   EngineStats stats = scheduler_.stats();
   stats.drafts = speculator_.stats();
+  stats.encoded_images = images_.encoded();
   return stats;
 }
 

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "backend/model_runner.h"
+#include "engine/images/image_feeder.h"
 #include "engine/sampling/sampling_builder.h"
 #include "engine/scheduler.h"
 #include "engine/speculation/speculator.h"
@@ -26,7 +27,8 @@ struct EngineOptions {
   uint64_t seed = 0;        // for requests that have none
   double step_timeout = 0;  // in seconds; 0 is none. A step that takes longer ends the process
   Speculation speculation;
-  bool paces_steps = false;  // by the clock, so that long prompts do not stall other streams
+  bool paces_steps = false;   // by the clock, so that long prompts do not stall other streams
+  ImageEncoder encode_image;  // if the memory has a tower
 };
 
 // Throws what Generator::submit() is to throw.
@@ -84,6 +86,7 @@ class Engine final : public Generator {
   EngineOptions options_;
   int context_;
   Scheduler scheduler_;
+  ImageFeeder images_;
   StepPacer pacer_;
   Stopwatch since_commit_;
   Speculator speculator_;

@@ -4,6 +4,8 @@
 #include <limits>
 #include <utility>
 
+#include "engine/images/image_layout.h"
+
 namespace nibble {
 namespace {
 
@@ -31,7 +33,10 @@ Scheduler::Scheduler(const MemoryPlan& memory, bool prefix_caching)
     : limits_(memory.limits),
       whole_prompts_(memory.whole_prompts),
       recurrent_(memory.layout.state_pages != 0),
-      cache_(memory.layout, memory.pages, prefix_caching && !whole_prompts_) {}
+      image_rows_(memory.tower.spare_rows()),
+      cache_(memory.layout, memory.pages, prefix_caching && !whole_prompts_) {
+  limits_.tokens -= image_rows_;
+}
 
 // Positions whose logits are still needed must be computed.
 std::span<const int32_t> Scheduler::reusable_tokens(const Sequence& sequence) const {
@@ -40,7 +45,7 @@ std::span<const int32_t> Scheduler::reusable_tokens(const Sequence& sequence) co
 }
 
 void Scheduler::add(std::shared_ptr<Sequence> sequence) {
-  sequence->pages = cache_.new_tables(sequence->request().cache_salt);
+  sequence->pages = cache_.new_tables(sequence->request().cache_salt, sequence->request().images);
   if (sequence->choice == 0) sequence->cached = cache_.find_prefix(sequence->pages, reusable_tokens(*sequence));
   const auto place = std::ranges::upper_bound(line_, priority_of(*sequence), {},
                                               [](const auto& other) { return priority_of(*other); });
@@ -85,9 +90,9 @@ void Scheduler::keep_running() {
   auto victim = line_.rbegin();
   for (const std::shared_ptr<Sequence>& sequence : line_) {
     if (sequence->sits_out()) continue;
-    while (sequence->running && cache_.extend(sequence->pages, sequence->computed + 1, copies_) <= sequence->computed) {
-      preempt(**victim++);
-    }
+    const PromptImage* image = image_cut_at(*sequence, sequence->computed + 1);
+    const int end = image != nullptr ? image->end() : sequence->computed + 1;
+    while (sequence->running && cache_.extend(sequence->pages, end, copies_) < end) preempt(**victim++);
     if (!sequence->running) continue;
     sequence->rows = 1;
     budget_ = {budget_.rows - 1, budget_.outputs - 1};
@@ -255,6 +260,27 @@ void Scheduler::release(Sequence& sequence) {
   sequence.computed = 0;
 }
 
+const PromptImage* Scheduler::image_cut_at(const Sequence& sequence, int end) const {
+  const PromptImage* image = image_rows_ == 0 ? nullptr : image_at(sequence.request().images, end);
+  return image != nullptr && image->position < end ? image : nullptr;
+}
+
+void Scheduler::finish_images() {
+  int spare = image_rows_;
+  for (const std::shared_ptr<Sequence>& sequence : line_) {
+    const int end = sequence->computed + sequence->rows;
+    const PromptImage* image = sequence->rows == 0 ? nullptr : image_cut_at(*sequence, end);
+    if (image == nullptr) continue;
+    const int rest = image->end() - end;
+    if (rest <= spare && cache_.extend(sequence->pages, image->end(), copies_) == image->end()) {
+      sequence->rows += rest;
+      spare -= rest;
+    } else {
+      sequence->rows = std::max(image->position - sequence->computed, 0);
+    }
+  }
+}
+
 Batch Scheduler::launch() {
   // Windows need more pages for a chunk than they keep. If those are short, the longest chunks shrink.
   std::vector<Sequence*> prompts;
@@ -265,6 +291,7 @@ Batch Scheduler::launch() {
   for (Sequence* sequence : prompts) {
     sequence->rows = cache_.extend(sequence->pages, sequence->computed + sequence->rows, copies_) - sequence->computed;
   }
+  if (image_rows_ != 0) finish_images();
   for (const std::shared_ptr<Sequence>& sequence : line_) {
     if (sequence->rows == 0) continue;
     const int end =

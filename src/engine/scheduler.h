@@ -47,7 +47,8 @@ struct Batch {
 //
 // Drafts come before prompts, but take at most half of the spare rows, and no page that anyone needs.
 //
-// Where prompts must stay whole, each gets all its rows or none.
+// Where prompts must stay whole, each gets all its rows or none. Where an image must, a chunk that would end in it
+// takes the rest of it from rows that are kept for that, or else stops before it.
 class Scheduler {
  public:
   Scheduler(const MemoryPlan& memory, bool prefix_caching);
@@ -108,12 +109,16 @@ class Scheduler {
   void preempt(Sequence& sequence);
   void release(Sequence& sequence);
 
+  // The image that a chunk must not end in, if this end is in one.
+  const PromptImage* image_cut_at(const Sequence& sequence, int end) const;
+  void finish_images();
   Batch launch();
   void fork_choices(size_t place);
 
   StepLimits limits_;
   bool whole_prompts_;
   bool recurrent_;
+  int image_rows_;  // beyond limits_.tokens
   PagedCache cache_;
   std::vector<std::shared_ptr<Sequence>> line_;
   int running_ = 0;

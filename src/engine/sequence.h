@@ -56,6 +56,8 @@ struct Sequence {
   int output_row = 0;           // of the last of those, in its step
   bool done = false;
   DraftState drafting;
+  // The embeddings of an image that its last chunk ended in.
+  std::pair<ImageKey, std::shared_ptr<const std::vector<float>>> image;
 
   // The scheduler's.
   bool running = false;

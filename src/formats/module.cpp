@@ -47,7 +47,7 @@ const Tensor* Module::find_spelled(std::string_view suffix) const {
     return ledger_->store().find(candidate.assign(name_).append(separator).append(ending));
   };
   const Tensor* tensor = lookup(".", suffix);
-  if (tensor != nullptr || shape_.experts == 0) return tensor;
+  if (tensor != nullptr || (shape_.experts == 0 && !shape_.inputs_first)) return tensor;
   // A stack is a bare parameter, so its companions are its siblings: X, X_weight_scale, X_scale_inv.
   tensor = lookup("_", suffix);
   return tensor == nullptr && suffix.starts_with("weight") ? lookup("", suffix.substr(6)) : tensor;
@@ -57,6 +57,7 @@ std::optional<Grid> Module::take(std::string_view suffix) const {
   const Tensor* tensor = find(suffix);
   if (tensor == nullptr) return std::nullopt;
   ledger_->take(tensor->name);
+  if (shape_.experts == 0 && shape_.inputs_first) return Grid::of(*tensor).transposed();
   if (shape_.experts == 0 || tensor->elements() <= 1) return Grid::of(*tensor);
   if (tensor->shape.front() != shape_.experts) {
     Grid::of(*tensor).refuse(fmt::format("its first axis must count the {} experts of the config", shape_.experts));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -8,6 +9,7 @@
 
 #include "checkpoint/module_shape.h"
 #include "models/blocks.h"
+#include "models/image_rules.h"
 #include "models/model_task.h"
 
 // A model as data: its stacks of layers, their residual blocks, and the weights that they need in logical sizes.
@@ -44,7 +46,7 @@ struct VectorSpec {
   int64_t size = 0;
   float offset = 0;
   float factor = 1;
-  bool filters = false;  // stored as [channels, 1, taps]
+  bool filters = false;  // stored with several axes, such as [channels, 1, taps]
   bool integers = false;
 };
 
@@ -66,6 +68,7 @@ struct RopeTable {
   std::vector<float> long_frequencies;
   int64_t long_after = 0;
   double ntk_factor = 0;  // of dynamic NTK scaling, which slows those further as the context grows
+  std::vector<int> axes;  // of each pair, in M-RoPE
 
   // One table serves every request, because cached keys are already rotated.
   std::vector<float> frequencies_for(int64_t context) const;
@@ -168,6 +171,7 @@ struct BlockSpec {
   std::optional<NormSpec> output_norm;
   VectorId scalar = kAbsent;  // of one value
   std::optional<LayerNormSpec> post_norm;
+  std::optional<LayerNormSpec> layer_norm;  // a tower's, in place of `norm`
 };
 
 using LayerSpec = std::vector<BlockSpec>;
@@ -260,6 +264,61 @@ struct DrafterSpec {
   bool context_passes_norm = false;  // each layer's own, on its way to the keys and values
 };
 
+// What a tower adds to each patch for its place.
+enum class PatchPositions : uint8_t {
+  each,       // the table has a row for each patch of a tile
+  by_axis,    // it has `table_side` rows for the columns, and as many for the rows
+  stretched,  // it is a square of that side, stretched over the patches with its corners aligned
+};
+
+// The bounds of a matrix's inputs and outputs: four vectors of one value each.
+struct ClipSpec {
+  MatrixId matrix = kAbsent;
+  VectorId input_min = kAbsent;
+  VectorId input_max = kAbsent;
+  VectorId output_min = kAbsent;
+  VectorId output_max = kAbsent;
+};
+
+struct ProjectorLayer {
+  MatrixId matrix = kAbsent;
+  std::optional<Activation> activation;
+};
+
+// What makes a stack a vision tower. Its embedding is the matrix that reads a patch of pixels.
+struct TowerSpec {
+  ImageRules images;
+  std::string prefix;  // under which every tensor is the tower's
+
+  // A patch is (channel, time, y, x), or else (y, x, channel). A byte of it becomes byte * scale + offset.
+  bool channel_last = false;
+  int frames = 1;
+  std::array<float, 3> pixel_scales{};
+  std::array<float, 3> pixel_offsets{};
+
+  PatchPositions positions = PatchPositions::each;
+  VectorId position_table = kAbsent;
+  int table_side = 0;
+  VectorId class_embedding = kAbsent;  // a further row, which has the table's last position and gives no token
+  int first_coordinate = 0;            // of the patches, for RoPE
+  std::optional<LayerNormSpec> first_norm;
+  std::vector<ClipSpec> clips;
+  std::optional<LayerNormSpec> last_norm;
+
+  // A token's patches are put side by side, or with a factor are added up. Then comes (x - mean) * scale, the stack's
+  // final norm, and the projector.
+  float pooling_factor = 0;
+  VectorId pooled_mean = kAbsent;
+  VectorId pooled_scale = kAbsent;
+  std::vector<ProjectorLayer> projector;
+
+  // In the decoder.
+  bool whole_in_sliding_layers = false;  // see AttentionMath::sees_whole_images
+  bool whole_in_full_layers = false;
+  std::vector<int> decoder_axes;  // if it has M-RoPE: the axes of its leading pairs
+  int filler_token = 0;           // what other tables than the embedding read at an image's tokens
+};
+
 // Tensors that a checkpoint may hold and the model does not need.
 struct Unneeded {
   std::string prefix;
@@ -285,6 +344,7 @@ struct ModelSpec {
 
   StackSpec decoder;
   std::optional<DrafterSpec> drafter;  // if that stack drafts for another model
+  std::optional<TowerSpec> tower;      // if it turns images into another model's embeddings
 };
 
 }  // namespace nibble

@@ -159,7 +159,11 @@ class RopeReader {
 }  // namespace
 
 std::vector<float> RopeTable::frequencies_for(int64_t context) const {
-  if (long_after == 0 || context <= long_after) return frequencies;
+  const auto with_axes = [&](std::vector<float> table) {
+    for (const int axis : axes) table.push_back(static_cast<float>(axis));
+    return table;
+  };
+  if (long_after == 0 || context <= long_after) return with_axes(frequencies);
   // Theta grows by stretch^(d / (d - 2)), which leaves the first pair as it is and slows the last by `stretch`.
   const double stretch = 1 + ntk_factor * static_cast<double>(context - long_after) / static_cast<double>(long_after);
   std::vector<float> table = long_frequencies;
@@ -167,7 +171,7 @@ std::vector<float> RopeTable::frequencies_for(int64_t context) const {
     const double share = static_cast<double>(pair) / static_cast<double>(table.size() - 1);
     table[pair] = static_cast<float>(table[pair] / std::pow(stretch, share));
   }
-  return table;
+  return with_axes(table);
 }
 
 Config rope_parameters(const Config& config, std::string_view layer_type) {

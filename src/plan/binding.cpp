@@ -41,6 +41,7 @@ class Binder {
     if (fp8_cache) bind_kv_scales();
     account_for_the_missing();
     for (const Tensor& tensor : ledger_.store().tensors()) {
+      binding_.taken.push_back(ledger_.used(tensor));
       if (ledger_.used(tensor)) binding_.stored_bytes += std::ssize(tensor.bytes);
     }
     if (spec_.shares_files) return std::move(binding_);

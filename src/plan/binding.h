@@ -51,6 +51,7 @@ struct Binding {
   std::vector<KvScaleTensors> kv_scales;           // by layer
   std::vector<MatrixOrigin> origins;               // by MatrixId
   std::vector<TensorUse> uses;                     // in the store's order
+  std::vector<bool> taken;                         // likewise: whether the spec has any use for it
   bool head_is_embedding = false;                  // the two are one matrix in memory
   int64_t stored_bytes = 0;                        // of the tensors that are used
   int64_t parameters = 0;

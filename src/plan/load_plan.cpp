@@ -11,6 +11,7 @@
 #include "models/families.h"
 #include "plan/pruned_experts.h"
 #include "plan/tensor_names.h"
+#include "plan/tower/tower_plan.h"
 
 namespace nibble {
 namespace {
@@ -213,6 +214,7 @@ LoadPlan plan_load(const std::filesystem::path& folder, const PlanOptions& optio
   const bool readable = open_store(folder, plan);
   if (has_config) bind_and_split(folder, model, readable, plan);
   if (plan.spec && options.speculation) settle_speculation(folder, model, plan);
+  if (plan.binding && options.tower.wanted) add_tower(folder, model, plan);
   note_set_aside(plan);
   return plan;
 }

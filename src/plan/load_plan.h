@@ -17,6 +17,12 @@
 
 namespace nibble {
 
+struct TowerOptions {
+  bool wanted = false;     // by the command
+  std::string refused_by;  // the flag that leaves it out, if any
+  Config overrides;        // laid over the image processor's settings
+};
+
 struct PlanOptions {
   Config overrides;  // laid over config.json
   TaskOptions task;
@@ -29,6 +35,7 @@ struct PlanOptions {
   std::optional<CodeKind> quantize;       // an unquantized checkpoint's layers
   std::optional<CodeKind> quantize_rest;  // whatever any checkpoint has in 16 bits
   bool keeps_layer_outputs = false;
+  TowerOptions tower;
   Speculation speculation;
   std::function<ModelHeaders()> find_drafter;  // if one was named
 };
@@ -45,6 +52,8 @@ struct LoadPlan {
   std::vector<RankShard> shards;
   uint64_t fingerprint = 0;           // of the config, the headers and the options
   std::unique_ptr<LoadPlan> drafter;  // whose findings are among these
+  std::unique_ptr<LoadPlan> tower;    // whose tensors are in this store. Rank 0 holds all of it
+  std::string why_no_tower = "it has no vision tower";
 
   // What a matrix is quantized to at load, if anything.
   std::optional<CodeKind> codes_at_load(MatrixId id, int expert = 0) const;

@@ -4,6 +4,7 @@
 
 #include "base/numbers.h"
 #include "plan/lowering.h"
+#include "plan/tower/tower_memory.h"
 
 namespace nibble {
 namespace {
@@ -33,12 +34,12 @@ int64_t largest_that(int64_t most, const Predicate& acceptable) {
 class MemoryPlanner {
  public:
   MemoryPlanner(const LoadPlan& plan, const DeviceCosts& costs, const MemoryBudget& budget,
-                const MemoryOptions& options)
+                const MemoryOptions& options, const TowerMemory& tower = {})
       : plan_(plan),
         spec_(*plan.spec),
         costs_(costs),
         options_(options),
-        result_{.budget = budget, .whole_prompts = spec_.decoder.needs_whole_prompts()} {
+        result_{.budget = budget, .whole_prompts = spec_.decoder.needs_whole_prompts(), .tower = tower} {
     for (int rank = 0; rank < plan.options.ranks; ++rank) ranks_.push_back(measure_rank(rank));
     result_.layout.lookback = plan.options.speculation.starts_at_state() ? 1 : 0;
     result_.layout.lookahead = plan.options.speculation.shifts_tokens() ? 1 : 0;
@@ -102,13 +103,13 @@ class MemoryPlanner {
     const int wanted = options_.step_tokens != 0 ? options_.step_tokens : std::max(usual_tokens, sequences);
     const int64_t least = result_.whole_prompts ? context + kRowsBesideWholePrompt : 1;
     const auto tokens = static_cast<int>(std::min(std::max<int64_t>(wanted, least), context * sequences));
-    return {.tokens = tokens,
+    return {.tokens = tokens + result_.tower.spare_rows(),
             .sequences = std::min(sequences, tokens),
             .output_rows =
                 std::min(std::max(sequences + std::min(sequences * drafts(), kMaxDraftRows), kMinOutputRows), tokens),
             .context = static_cast<int>(context),
             .cache_groups = result_.layout.tables(),
-            .table_entries = pages_for(sequences, context, tokens) +
+            .table_entries = pages_for(sequences, context, tokens + result_.tower.spare_rows()) +
                              int64_t{kStateTables - 1} * sequences * result_.layout.state_pages};
   }
 
@@ -131,6 +132,10 @@ class MemoryPlanner {
     RankMemory memory{rank.weights, result_.budget.runtime_bytes + costs_.scratch_bytes(rank.work, limits),
                       rank.page_bytes * pool_pages(limits, wanted)};
     for (const BufferShape& shape : rank.buffers) memory.workspace += costs_.buffer_bytes(shape, limits.tokens);
+    if (&rank == &ranks_.front()) {
+      memory.weights += result_.tower.weights;
+      memory.workspace += result_.tower.workspace;
+    }
     return memory;
   }
 
@@ -189,11 +194,44 @@ class MemoryPlanner {
   std::vector<Rank> ranks_;
 };
 
+// Nothing if the tower would leave the model too little.
+std::optional<MemoryPlan> plan_with_tower(const LoadPlan& plan, const DeviceCosts& costs, const MemoryBudget& budget,
+                                          const MemoryOptions& options, Findings& findings) {
+  constexpr int64_t kUsefulContext = 4096;
+  const TowerMemory tower = plan_tower_memory(plan, costs, budget, options);
+  Findings own;
+  MemoryPlan memory = MemoryPlanner(plan, costs, budget, options, tower).finish(own);
+  if (!own.ok() ||
+      (options.context == 0 && memory.limits.context < std::min(kUsefulContext, plan.spec->default_context))) {
+    return std::nullopt;
+  }
+  for (const Finding& note : own.notes.items()) findings.notes.add(note.text());
+  // The last few go only to keep a step within every device's limit.
+  if (const int allowed = plan.tower->spec->tower->images.max_tokens(); tower.max_tokens + 1 < allowed) {
+    findings.notes.add(fmt::format(
+        "images are scaled down to {} tokens, though the processor allows {}. --mm-processor-kwargs chooses a size",
+        tower.max_tokens, allowed));
+  }
+  return memory;
+}
+
 }  // namespace
 
 MemoryPlan plan_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryBudget& budget,
                        const MemoryOptions& options, Findings& findings) {
-  return MemoryPlanner(plan, costs, budget, options).finish(findings);
+  if (plan.tower && options.image_tokens != 0) {
+    if (std::optional<MemoryPlan> memory = plan_with_tower(plan, costs, budget, options, findings)) return *memory;
+  }
+  MemoryPlan memory = MemoryPlanner(plan, costs, budget, options).finish(findings);
+  if (plan.tower && findings.ok()) findings.notes.add("the model takes no images: " + why_no_images(plan, memory));
+  return memory;
+}
+
+std::string why_no_images(const LoadPlan& plan, const MemoryPlan& memory) {
+  if (!plan.tower) return plan.why_no_tower;
+  return memory.tower.max_tokens != 0
+             ? ""
+             : "its vision tower does not fit in memory beside it. A lower --max-model-len may make room";
 }
 
 int64_t least_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryPlan& alone, MemoryOptions options) {
@@ -201,7 +239,7 @@ int64_t least_memory(const LoadPlan& plan, const DeviceCosts& costs, const Memor
   options.context = options.context == 0 ? std::min(alone.limits.context, kModestContext) : alone.limits.context;
   if (options.cache_bytes == 0) options.cache_bytes = 1;  // a pool always holds one sequence
   Findings ignored;
-  const MemoryPlan least = plan_memory(plan, costs, alone.budget, options, ignored);
+  const MemoryPlan least = MemoryPlanner(plan, costs, alone.budget, options, alone.tower).finish(ignored);
   return std::ranges::max(least.ranks, {}, &RankMemory::total).total();
 }
 

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "plan/load_plan.h"
@@ -15,7 +17,8 @@ struct MemoryOptions {
   int sequences = 0;
   int step_tokens = 0;
   int64_t cache_bytes = 0;
-  int64_t cpu_cache_bytes = 0;  // in place of the usual size of a CPU's cache
+  int64_t cpu_cache_bytes = 0;      // in place of the usual size of a CPU's cache
+  std::optional<int> image_tokens;  // as an earlier plan chose them; 0 leaves the tower out
 };
 
 // What each rank may take of its device.
@@ -33,6 +36,20 @@ struct RankMemory {
   int64_t total() const { return weights + workspace + cache; }
 };
 
+// A vision tower's part of rank 0's memory, and what its images ask of the scheduler.
+struct TowerMemory {
+  int max_tokens = 0;  // of an image or a tile; 0 without a tower
+  StepLimits limits;
+  int64_t weights = 0;
+  int64_t workspace = 0;
+  bool sees_whole_images = false;
+  bool by_axis = false;
+  int filler_token = 0;
+
+  // Of the model's steps. They are kept for an image that must not be cut.
+  int spare_rows() const { return sees_whole_images ? max_tokens : 0; }
+};
+
 struct MemoryPlan {
   MemoryBudget budget;
   StepLimits limits;
@@ -41,6 +58,7 @@ struct MemoryPlan {
   CacheLayout layout;
   int pages = 0;  // the same on every rank
   std::vector<RankMemory> ranks;
+  TowerMemory tower;
 
   // How many sequences that fill the context can run at once.
   int64_t max_concurrency() const;
@@ -49,6 +67,9 @@ struct MemoryPlan {
 // For a plan without problems. What does not fit is a problem that says what would.
 MemoryPlan plan_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryBudget& budget,
                        const MemoryOptions& options, Findings& findings);
+
+// Empty if the model takes images.
+std::string why_no_images(const LoadPlan& plan, const MemoryPlan& memory);
 
 // What the fullest rank needs to be of use: a cache for one sequence, of a modest length unless the user chose one.
 int64_t least_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryPlan& alone, MemoryOptions options);

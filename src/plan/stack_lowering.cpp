@@ -18,6 +18,7 @@ void StackLowering::embed_tokens() {
   if (stack_.embedding_norm) {
     add(AddOp{branch_, stack_.hidden, norm(stack_.embedding_norm), stack_.hidden, residual_, false});
   }
+  if (plan_.tower) add(InjectOp{residual_, stack_.hidden});
   if (stack_.learned_positions) add_positions(*stack_.learned_positions);
   if (stack_.layer_inputs) prepare_layer_inputs(*stack_.layer_inputs);
 }

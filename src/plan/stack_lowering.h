@@ -62,6 +62,8 @@ class StackLowering {
   std::optional<Norm> norm(const std::optional<NormSpec>& spec);
 
  private:
+  friend class TowerLowering;  // which has blocks of its own
+
   void lower(const BlockSpec& block, const AttentionSpec& attention);
   void lower(const BlockSpec& block, const LatentAttentionSpec& attention);
   void lower(const BlockSpec& block, const RecurrentSpec& spec);

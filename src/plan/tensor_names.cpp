@@ -77,9 +77,9 @@ std::string_view reason_for_kv_cache(std::string_view name) {
 }
 
 std::string_view reason_never_needed(std::string_view name, std::string_view prefix, const ModelSpec& spec) {
-  if (is_other_modality(name)) return "vision and audio; nibble serves text only";
+  if (is_other_modality(name)) return kOtherModalities;
   if (!spec.wrapper.empty() && lies_outside_language_model(name, prefix) && !is_draft_module(name)) {
-    return "a multimodal wrapper's parts outside its language model; nibble serves text only";
+    return "a multimodal wrapper's parts outside its language model";
   }
   if (ends_with_any(name, {".inv_freq", ".cos_cached", ".sin_cached"})) {
     return "rotary tables, which follow from the config";

@@ -10,6 +10,7 @@
 namespace nibble {
 
 inline constexpr std::string_view kDraftLayers = "draft layers and layers beyond num_hidden_layers";
+inline constexpr std::string_view kOtherModalities = "vision and audio parts that are not served";
 
 // What precedes "layers.N." in the decoder's names. Re-saving a model changes it, so the config cannot say.
 std::string find_decoder_prefix(const TensorStore& store, const ModelSpec& spec);

@@ -197,6 +197,10 @@ void Metrics::refresh() {
   raise_to(state_->prefix_queries, stats.prefix_queried_tokens);
   raise_to(state_->prefix_hits, stats.prefix_hit_tokens);
   raise_to(state_->preemptions, stats.preemptions);
+  if (stats.encoded_images != 0) {
+    raise_to(state_->counter("encoded_images_total", "Images, or their tiles, that went through the vision tower."),
+             stats.encoded_images);
+  }
   if (const DraftStats& drafts = stats.drafts; !drafts.verified.empty()) {
     raise_to(state_->counter("spec_decode_num_drafts_total", "Steps of a sequence that had drafts."),
              drafts.verified.front());

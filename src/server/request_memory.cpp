@@ -33,6 +33,7 @@ size_t memory_to_run(const PreparedRequest& prepared, const TaskRules& task, siz
     const size_t per_token = request.prompt_logprobs ? memory_per_score(*request.prompt_logprobs) : kBytesPerToken;
     bytes += request.choices * (per_choice + request.prompt.size() * per_token) +
              request.sampling.logit_bias.size() * sizeof(Candidate) + request.stop_tokens.size() * sizeof(int32_t);
+    for (const PromptImage& one : request.images) bytes += one.image->pixels.size();
   }
   return bytes;
 }

@@ -23,9 +23,10 @@ constexpr size_t kMaxSlowBodyBytes = size_t{1} << 20;
 constexpr size_t kMaxQueuedPromptTokens = size_t{1} << 27;
 constexpr double kLogStatsSeconds = 10;
 
-Lane lane_for(size_t body_bytes) {
-  if (body_bytes <= kMaxQuickBodyBytes) return Lane::quick;
-  return body_bytes <= kMaxSlowBodyBytes ? Lane::slow : Lane::bulk;
+Lane lane_for(std::string_view body) {
+  if (body.size() > kMaxSlowBodyBytes) return Lane::bulk;
+  if (contains(body, "\"image")) return Lane::images;
+  return body.size() <= kMaxQuickBodyBytes ? Lane::quick : Lane::slow;
 }
 
 // Takes each request to its route's handler, past the guards and limits that all routes share.
@@ -68,7 +69,7 @@ class Router final : public HttpHandler {
     check_room(1, 0);
     const uint64_t key = next_key_++;
     const GoneFlag gone = exchange->gone();
-    const Lane lane = lane_for(body->size());
+    const Lane lane = lane_for(body->text());
     exchange->on_abort([this, key] { preparing_.erase(key); });
     workers_.run(lane, gone, [this, key, gone, request, body = std::move(body)]() mutable {
       Continuation next = prepare(request, *body);

@@ -11,6 +11,7 @@
 #include "base/json.h"
 #include "checkpoint/generation_defaults.h"
 #include "engine/request.h"
+#include "images/image_processor.h"
 #include "models/model_task.h"
 #include "text/chat_model.h"
 
@@ -62,6 +63,7 @@ struct ServedModel {
   int64_t cache_pages = 0;
   // Its precision and memory, for /plan. Only the event loop's thread calls it.
   std::function<Json()> describe_plan;
+  ImageInput images;
 };
 
 // Throws what a Server would, but takes no port.

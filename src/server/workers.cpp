@@ -17,7 +17,7 @@ using Pool = boost::asio::thread_pool;
 
 struct Workers::State {
   std::atomic<int> running = 0;
-  std::array<Pool, 3> lanes{Pool(4), Pool(2), Pool(2)};
+  std::array<Pool, 4> lanes{Pool(4), Pool(2), Pool(2), Pool(4)};
 };
 
 Workers::Workers() : state_(std::make_unique<State>()) {}

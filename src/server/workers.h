@@ -7,8 +7,9 @@
 
 namespace nibble {
 
-// Work of each size has threads of its own, so that it never waits for larger work.
-enum class Lane : uint8_t { quick, slow, bulk };
+// Work of each size has threads of its own, so that it never waits for larger work. A short request can name an image
+// that takes long to fetch or decode, so those have theirs too.
+enum class Lane : uint8_t { quick, slow, bulk, images };
 
 // The threads that prepare requests and write long responses.
 class Workers {

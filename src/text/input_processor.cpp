@@ -5,6 +5,7 @@
 
 #include "text/grammar/call_grammar.h"
 #include "text/grammar/token_filters.h"
+#include "text/prompt_images.h"
 #include "text/reply/calls/tool_schema.h"
 #include "text/request_error.h"
 
@@ -99,11 +100,12 @@ void check_text_size(std::string_view text, const Generator& generator, const ch
 }
 
 InputProcessor::InputProcessor(const ChatModel& text, const Generator& generator, const GenerationDefaults& defaults,
-                               std::optional<int> max_tokens_cap)
+                               std::optional<int> max_tokens_cap, ImageInput images)
     : text_(text),
       generator_(generator),
       defaults_(defaults),
       max_tokens_cap_(max_tokens_cap),
+      images_(std::move(images)),
       end_tokens_(text.end_tokens(defaults.end_tokens)) {
   std::erase_if(end_tokens_, [&](int32_t token) { return token < 0 || token >= generator.vocab_size(); });
   if (text.has_tokenizer()) grammars_.emplace(text.tokenizer(), text.markup(), end_tokens_);
@@ -121,11 +123,13 @@ PreparedRequest InputProcessor::prepare(GenerationRequest request) const {
                                      .reply = {.start = ReplyStart::content}}};
   OutputRules& rules = prepared.rules;
   if (request.conversation) {
+    const PromptImages images(request, images_, generator_.max_context());
     const Conversation& conversation = *request.conversation;
     const std::string begun = conversation.continue_final_message ? final_message_text(conversation.messages) : "";
     const size_t earlier_calls = conversation.count_calls();
-    const std::string text = render(request, /*for_context=*/true);
+    const std::string text = images.expand(render(request, /*for_context=*/true));
     prepared.prompts = {{.tokens = encode_for_context(request, text)}};
+    request.engine.images = images.locate(prepared.prompts.front().tokens, text_.tokenizer());
     rules.reply = {.markup = text_.markup(),
                    .start = reply_start(text_.markup(), text, begun),
                    .continues = !begun.empty(),
@@ -158,8 +162,9 @@ PreparedRequest InputProcessor::prepare(GenerationRequest request) const {
 
 std::vector<int32_t> InputProcessor::tokenize(GenerationRequest request) const {
   text_.require_tokenizer();
-  return encode(request,
-                request.conversation ? render(request, /*for_context=*/false) : request.prompts.at(0).text.value());
+  if (!request.conversation) return encode(request, request.prompts.at(0).text.value());
+  const PromptImages images(request, images_, generator_.max_context());
+  return encode(request, images.expand(render(request, /*for_context=*/false)));
 }
 
 // What the generation config asks of every request. A token that the model lacks needs no ban.

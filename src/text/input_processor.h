@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "checkpoint/generation_defaults.h"
+#include "images/image_processor.h"
 #include "text/chat_model.h"
 #include "text/generation_request.h"
 #include "text/grammar/compiler.h"
@@ -26,7 +27,7 @@ class InputProcessor {
  public:
   // No request gets more tokens than `max_tokens_cap`.
   InputProcessor(const ChatModel& text, const Generator& generator, const GenerationDefaults& defaults,
-                 std::optional<int> max_tokens_cap = {});
+                 std::optional<int> max_tokens_cap = {}, ImageInput images = {});
 
   PreparedRequest prepare(GenerationRequest request) const;
   // Only the tokens of its first prompt, however many there are.
@@ -44,6 +45,7 @@ class InputProcessor {
   const Generator& generator_;
   GenerationDefaults defaults_;
   std::optional<int> max_tokens_cap_;
+  ImageInput images_;
   std::vector<int32_t> end_tokens_;
   std::optional<GrammarCompiler> grammars_;
 };

@@ -44,6 +44,7 @@ class AttentionRun {
     for (PlainAttention& plain : layers_) {
       const int pairs = plain.math.rotary.pairs;
       for (int pair = 0; pair < pairs; ++pair) plain.frequencies.push_back(std::pow(1e4F, -1.0F * pair / pairs));
+      std::ranges::copy(plain.axes, std::back_inserter(plain.frequencies));
       feeds_.push_back(rig_.narrow_feed(plain.math.projected_width()));
       ops_.push_back({feeds_.back().buffer, plain.math, rig_.load(plain.q_norm), rig_.load(plain.k_norm),
                       rig_.load(plain.v_norm), rig_.load(plain.frequencies), rig_.load(plain.sinks), cache,
@@ -61,7 +62,10 @@ class AttentionRun {
       if (step.sequences.size() < 2) move_last_page(sequence, step);
       place(sequence, rig_.random_step(chunk.rows).tokens, step);
       step.sequences.back().drafts = chunk.drafts;
-      for (int token = 0; token < chunk.rows; ++token) rows.emplace_back(&sequence, sequence.length++);
+      for (int token = 0; token < chunk.rows; ++token) {
+        step.places.push_back(layers_[0].place_at(sequence.length));
+        rows.emplace_back(&sequence, sequence.length++);
+      }
     }
     rig_->forward(step);
 
@@ -220,6 +224,31 @@ TEST_P(Ops, BidirectionalAttention) {
     PlainAttention layer = layer_of(8, 2, 32);
     layer.math.mask = {MaskKind::bidirectional, span};
     check(target(), "blocks after a context", layer);
+  }
+}
+
+// Images lie at the positions from 20 up to 90, and from 92 up to 200.
+RowPlace place_among_images(int position) {
+  const int end = position >= 20 && position < 90 ? 90 : position >= 92 && position < 200 ? 200 : position + 1;
+  return {{-position / 2, position % 7 - position, position / 7 - position}, end - 1 - position};
+}
+
+TEST_P(Ops, AttentionAmongImages) {
+  const Schedule schedule = {{{0, 20}, {1, 201}, {2, 90}}, {{1, 1}, {0, 71}, {2, 1}}, {{0, 120}, {1, 3, 2}}, {{0, 1}, {1, 1}}};
+  for (const auto& [q_heads, kv_heads, head_dim] : {std::array{4, 2, 32}, {2, 2, 72}, {2, 1, 256}}) {
+    PlainAttention layer = layer_of(q_heads, kv_heads, head_dim);
+    layer.place_at = place_among_images;
+    check(target(), "images ignored", layer, schedule);
+    layer.math.sees_whole_images = true;
+    check(target(), "whole images", layer, schedule);
+    layer.math.mask = {MaskKind::sliding, 48};
+    check(target(), "whole images in a window", layer, schedule);
+    layer.math.rotary.by_axis = true;
+    for (int pair = 0; pair < layer.math.rotary.pairs; ++pair) layer.axes.push_back(pair % kRotaryAxes);
+    check(target(), "M-RoPE", layer, schedule);
+    layer.math.rotary.partner_offset /= 2;
+    add_norms(layer);
+    check(target(), "M-RoPE in two runs", layer, schedule);
   }
 }
 

@@ -150,7 +150,7 @@ TEST_P(Ops, Gated) {
 
 TEST_P(Ops, Ungated) {
   constexpr Format kFloat32 = {CodeKind::f32};
-  for (const Activation activation : {Activation::gelu, Activation::tanh}) {
+  for (const Activation activation : {Activation::gelu, Activation::tanh, Activation::plain_gelu_tanh}) {
     check(target(), {.matrices = {{kFloat32, 1536, 384, false, true}}, .activation = activation, .input_size = 3});
     check(target(), {.matrices = {{kGptq, 75, 264}}, .activation = activation, .input_size = 20});
   }

@@ -42,11 +42,14 @@ Row place_head(const PlainAttention& layer, std::span<const float> values, const
   const Rotary& rotary = layer.math.rotary;
   Row head = layer.math.norm_after_rotary ? exact(values) : normalize(exact(values), norm);
   for (int pair = 0; pair < rotary.pairs; ++pair) {
-    const double angle = static_cast<float>(position) * layer.frequencies[pair];
+    const int shift = rotary.by_axis ? layer.place_at(position).shifts.at(layer.axes[pair]) : 0;
+    const double angle = static_cast<float>(position + shift) * layer.frequencies[pair];
     const double cosine = std::cos(angle) * rotary.amplitude;
     const double sine = std::sin(angle) * rotary.amplitude;
-    Value& first = head[rotary.adjacent ? 2 * pair : pair];
-    Value& second = head[rotary.adjacent ? 2 * pair + 1 : pair + rotary.partner_offset];
+    const int offset = rotary.adjacent ? 1 : rotary.partner_offset;
+    const int dim = pair / offset * 2 * offset + pair % offset;
+    Value& first = head[dim];
+    Value& second = head[dim + offset];
     const double variance = uniform_variance(rounding.arithmetic * std::hypot(first.mean, second.mean));
     const Value turned = {first.mean * cosine - second.mean * sine, variance};
     second = {second.mean * cosine + first.mean * sine, variance};
@@ -169,7 +172,7 @@ Value activate(Activation activation, Value gate, Value up) {
     if (activation == Activation::gelu) return g * (1 + std::erf(g / std::numbers::sqrt2)) / 2;
     if (activation == Activation::tanh) return std::tanh(g);
     if (activation == Activation::relu) return std::max(g, 0.0);
-    if (activation == Activation::gelu_tanh) {
+    if (activation == Activation::gelu_tanh || activation == Activation::plain_gelu_tanh) {
       return g * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (g + 0.044715 * g * g * g))) / 2;
     }
     g = std::min<double>(g, kSwishLimit);
@@ -311,7 +314,7 @@ Row PlainAttention::attend(std::span<const float> projected, int position, const
   const size_t dims = math.head_dim;
   const int first = math.mask.first_visible(position);
   const int last =
-      math.mask.kind == MaskKind::bidirectional ? static_cast<int>(history.keys[0].size() / dims) - 1 : position;
+      math.mask.kind == MaskKind::bidirectional ? static_cast<int>(history.keys[0].size() / dims) - 1 : position + (math.sees_whole_images ? place_at(position).ahead : 0);
   const int periods = math.temperature_period == 0 ? 0 : (position + math.temperature_offset) / math.temperature_period;
   const double factor = math.score_scale * (1 + math.temperature_gain * std::log(1 + periods));
   const std::span<const float> gates = projected.last(math.gate_width());

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "backend/step.h"
 #include "models/blocks.h"
 #include "quant/matrix_source.h"
 #include "quant/transforms.h"
@@ -82,6 +84,10 @@ struct PlainAttention {
   bool fp8 = false;
   float key_scale = 1;
   float value_scale = 1;
+
+  // With M-RoPE, the axis of each pair; and how the rows at each position differ from text.
+  std::vector<int> axes;
+  std::function<RowPlace(int position)> place_at = [](int) { return RowPlace(); };
 
   // One sequence's keys and values: [kv head][position * head_dim + dim].
   struct History {

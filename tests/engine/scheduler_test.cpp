@@ -106,6 +106,50 @@ TEST(Scheduler, WholePromptsAreNeverCutAndAShortOneGoesAtOnce) {
   EXPECT_EQ(rig.stats().prefix_hit_tokens, 0);
 }
 
+std::shared_ptr<Sequence> prompt_with_images(std::mt19937& random, int most_tokens) {
+  auto sequence = std::make_shared<Sequence>(Sequence{std::make_shared<RequestState>()});
+  Request& request = sequence->shared->request = {.max_tokens = 20};
+  int length = 0;
+  for (int count = 0; count < 3; ++count) {
+    const Image image{{static_cast<uint8_t>(random() % 2)}, 1, random() % 2 == 0 ? most_tokens : 37};
+    length = request.images.emplace_back(length + 1 + random() % 2 * 20, std::make_shared<Image>(image)).end();
+  }
+  sequence->tokens.assign(sequence->shared->prompt_length = length + 2, 5);
+  return sequence;
+}
+
+TEST(Scheduler, AnImageThatMustStayWholeIsNeverCutAndNeverWaitsForEver) {
+  constexpr int kImageTokens = 100;
+  std::mt19937 random(1);
+  int64_t preemptions = 0;
+  for (int trial = 0; trial < 60; ++trial) {
+    const int rows = 4 << trial % 6;
+    MemoryPlan memory{.limits = {rows + kImageTokens, 4, 4, 400},
+                      .layout = lay_out_caches(caches_of(3, {1, 64, {MaskKind::sliding, 24}}, 1, {1, 64}), gpu_costs()),
+                      .tower = {.max_tokens = kImageTokens, .sees_whole_images = true}};
+    memory.pages = static_cast<int>(memory.layout.pages_held(400, memory.limits.tokens) + random() % 40);
+    Scheduler scheduler(memory, trial % 2 == 0);
+    for (int count = 0; count < 8; ++count) scheduler.add(prompt_with_images(random, kImageTokens));
+    for (int step = 0; !scheduler.sequences().empty(); ++step) {
+      ASSERT_LT(step, 5000) << "trial " << trial;
+      const Batch batch = scheduler.schedule();
+      ASSERT_LE(std::ssize(batch.step.tokens), memory.limits.tokens);
+      for (const Chunk& chunk : batch.chunks) {
+        Sequence& sequence = *chunk.sequence;
+        for (const PromptImage& image : sequence.request().images) {
+          ASSERT_TRUE(chunk.end_position <= image.position || chunk.end_position >= image.end());
+        }
+        if (!chunk.yields_token) continue;
+        --sequence.uncommitted;
+        sequence.tokens.push_back(0);
+        if (sequence.generated() == sequence.request().max_tokens) scheduler.retire(sequence);
+      }
+    }
+    preemptions += scheduler.stats().preemptions;
+  }
+  EXPECT_GT(preemptions, 0);
+}
+
 TEST(Scheduler, APromptIsCountedStepByStep) {
   Rig rig(kLlama, 8 * kGiB);
   const auto sequence = rig.add(20000, 5);

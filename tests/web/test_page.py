@@ -1,10 +1,14 @@
 """The web page, against the real server."""
 
+import base64
+import io
 import json
 import re
 import shutil
 
 import pytest
+from pictures import GEMMA3, TALL, WIDE
+from PIL import Image
 from playwright.sync_api import expect
 from scripted import write_scripted_model
 from serving import CHECKPOINTS, POOLING, TINY, Server, eventually
@@ -303,3 +307,22 @@ def test_a_flag_turns_the_page_off(server):
     with Server(TINY, "--disable-web-page") as plain:
         assert plain.request("/").status == 404
         assert "/" not in plain.json("/openapi.json")["paths"]
+
+
+def test_images_go_with_a_question_and_stay_with_it(visit, server):
+    expect(button(visit(server.url), "Add images")).to_have_count(0)
+    with Server(GEMMA3, "--override-generation-config", '{"max_new_tokens": 3}') as seer:
+        page = visit(seer.url)
+        with page.expect_file_chooser() as chooser:
+            button(page, "Add images").click()
+        chooser.value.set_files([TALL, GEMMA3 / "config.json", WIDE])
+        expect(page.get_by_role("alert")).to_contain_text("config.json is not an image")
+        expect(page.get_by_role("img")).to_have_count(2)
+        button(page, "Remove image 1").click()
+        image, text = ask(page, "the next")["messages"][0]["content"]
+        sent = Image.open(io.BytesIO(base64.b64decode(image["image_url"]["url"].split(",")[1])))
+        assert (sent.size, text["text"]) == (Image.open(WIDE).size, "the next")
+        expect(page.get_by_role("article", name="Assistant")).to_contain_text("3 tokens")
+        page.reload()
+        expect(page.get_by_role("article", name="You").get_by_role("img")).to_be_visible()
+        assert ask(page, "and")["messages"][0]["content"][0] == image

@@ -28,6 +28,7 @@ export interface Plan {
   weight_bytes: number;
   bits_per_weight: number;
   speculation: string | null;
+  images: { max_tokens: number } | null;
   sampling: Record<string, number>;
   memory: Memory;
   precision: { matrices: string; precision: string }[];

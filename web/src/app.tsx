@@ -65,8 +65,8 @@ export function App({ models, onReconnect }: { models: Model[]; onReconnect: () 
     if (stored) store.change(stored.id, changes);
     setDraft(newConversation({ ...conversation, ...changes }));
   };
-  const send = (text: string) => {
-    store.send({ ...conversation, model: model.id }, text);
+  const send = (text: string, images: string[]) => {
+    store.send({ ...conversation, model: model.id }, text, images);
     setDraft(newConversation(conversation));
     location.hash = `chat/${conversation.id}`;
   };

@@ -28,7 +28,7 @@ class CpuCosts final : public DeviceCosts {
   int64_t page_bytes(const KvCache& cache) const override { return CpuCache::page_bytes(cache, precision_); }
 
   int64_t buffer_bytes(const BufferShape& shape, int tokens) const override {
-    return int64_t{shape.width} * tokens * int64_t{sizeof(float)};
+    return shape.width * shape.rows(tokens) * int64_t{sizeof(float)};
   }
 
   int64_t scratch_bytes(const WorkShape& work, const StepLimits& limits) const override {
@@ -89,12 +89,12 @@ class CpuBackend final : public Backend {
 
   void allocate_pool(const PoolShape& pool) override {
     pool_shape_ = pool;
-    pool_ = Memory(pool.bytes());
+    pool_ = pools_.emplace_back(pool.bytes()).data();
   }
 
   std::unique_ptr<Executable> compile(Program program, std::span<const Matrix* const> matrices,
                                       const StepLimits& limits) override {
-    Storage storage{.program = std::move(program), .pool_shape = pool_shape_, .pool = pool_.data()};
+    Storage storage{.program = std::move(program), .pool_shape = pool_shape_, .pool = pool_};
     for (const Matrix* matrix : matrices) storage.matrices.push_back(static_cast<const CpuMatrix*>(matrix));
     return make_executable(context_, comm_, std::move(storage), limits);
   }
@@ -106,7 +106,8 @@ class CpuBackend final : public Backend {
   CpuCosts costs_;
   std::vector<std::unique_ptr<CpuMatrix>> matrices_;
   PoolShape pool_shape_;
-  Memory pool_;
+  std::vector<Memory> pools_;
+  std::byte* pool_ = nullptr;  // the last
 };
 
 }  // namespace

@@ -21,7 +21,7 @@ class CpuExecutable final : public Executable {
         row_scratch_(device.pool.size()),
         ops_(storage_.program, *this, "a CPU") {
     for (const BufferShape& shape : storage_.program.buffers) {
-      storage_.buffers.emplace_back().fit<float>(int64_t{shape.width} * max_rows_);
+      storage_.buffers.emplace_back().fit<float>(shape.width * shape.rows(max_rows_));
     }
   }
 
@@ -72,6 +72,15 @@ class CpuExecutable final : public Executable {
       head_.after_looking_up(table, index);
       for (int64_t col = 0; col < table.inputs; ++col) output[col] += entry[col] * op.scale;
     });
+  }
+
+  void run(const InjectOp& op) {
+    const float* values = step_->image_values.data();
+    for (const Range rows : step_->image_rows) {
+      for (int64_t row = rows.first; row < rows.end(); ++row, values += op.width) {
+        std::copy_n(values, op.width, context_.row(op.values, row));
+      }
+    }
   }
 
   void run(const ProjectOp& op) {
@@ -162,6 +171,33 @@ class CpuExecutable final : public Executable {
       float* values = context_.row(op.values, row);
       context_.kernels.activate(op.activation, values, context_.row(op.factors, row) + op.first_factor, values,
                                 op.width);
+    });
+  }
+
+  void run(const MergeOp& op) {
+    context_.for_each(rows_, int64_t{op.rows} * op.width, [&](int64_t row, int) {
+      float* output = context_.row(op.output, row);
+      std::fill_n(output, op.width, 0.0F);
+      for (int64_t part = 0; part < op.rows; ++part) {
+        const float* input = context_.row(op.input, row * op.rows + part);
+        if (op.factor == 0) {
+          std::copy_n(input, op.width, output + part * op.width);
+        } else {
+          for (int col = 0; col < op.width; ++col) output[col] += input[col] * op.factor;
+        }
+      }
+    });
+  }
+
+  void run(const RescaleOp& op) {
+    const float* offsets = context_.values(op.offsets);
+    const float* factors = context_.values(op.factors);
+    const float* low = context_.values(op.low);
+    const float* high = context_.values(op.high);
+    context_.for_each(rows_, op.width, [&](int64_t row, int) {
+      const float* input = context_.row(op.input, row);
+      float* output = context_.row(op.output, row) + op.first_output;
+      for (int col = 0; col < op.width; ++col) output[col] = rescaled(input[col], col, offsets, factors, low, high);
     });
   }
 

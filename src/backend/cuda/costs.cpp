@@ -18,7 +18,7 @@ constexpr int64_t kUsualEditBytes = 16 << 10;
 int64_t step_bytes(const StepLimits& limits) {
   const int64_t sequence_words =
       int64_t{limits.sequences + 1} * (int64_t{sizeof(SequenceView)} / kWordBytes + limits.cache_groups);
-  return (2 + 5 * int64_t{limits.tokens} + sequence_words + limits.table_entries) * kWordBytes;
+  return (2 + (5 + kPlaceWords) * int64_t{limits.tokens} + sequence_words + limits.table_entries) * kWordBytes;
 }
 
 }  // namespace
@@ -35,7 +35,7 @@ int64_t Costs::page_bytes(const KvCache& cache) const {
 }
 
 int64_t Costs::buffer_bytes(const BufferShape& shape, int tokens) const {
-  return int64_t{tokens} * row_stride(shape.width) * (shape.float32 ? kWordBytes : activation_bytes());
+  return shape.rows(tokens) * row_stride(shape.width) * (shape.float32 ? kWordBytes : activation_bytes());
 }
 
 ScratchSizes Costs::scratch_sizes(const WorkShape& work, const StepLimits& limits) const {

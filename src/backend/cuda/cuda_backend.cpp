@@ -70,7 +70,10 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Executable> compile(Program program, std::span<const Matrix* const> matrices,
                                       const StepLimits& limits) override {
     finish_loading();
-    return make_executable({gpu_, costs_, options_.precision, options_.graphs, all_reduce_.get(), pool_shape_, pool_},
+    // A tower runs on one rank, which must not wait for the others.
+    const bool alone = !program.merge_ops.empty();
+    return make_executable({gpu_, costs_, options_.precision, options_.graphs && !alone,
+                            alone ? nullptr : all_reduce_.get(), pool_shape_, pool_},
                            std::move(program), matrices, limits);
   }
 

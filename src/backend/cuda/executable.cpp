@@ -68,9 +68,11 @@ class CudaExecutable final : public Executable {
     // The upload comes between these and the ops, which would otherwise start early and read the pages too soon.
     for (const PageCopy& copy : step.copies) copy_page(copy);
     own_rows_ = static_cast<int>(step.tokens.size());
+    host_step_ = &step;
     sampler_.begin_step();
     const auto launch_all = [&] { ops_.run(step.pass); };
-    const bool records = device_.graphs && (device_.all_reduce == nullptr || device_.all_reduce->can_be_recorded());
+    const bool records = device_.graphs && step.image_rows.empty() &&
+                         (device_.all_reduce == nullptr || device_.all_reduce->can_be_recorded());
     step_ = uploader_.upload(step, records);
     const Graphs::Shape shape = step_.shape(step.pass);
     if (!records || step_.view.prompts != 0 || (step_.view.width > 1 && !graphs_.has_room_for(shape))) {
@@ -111,8 +113,8 @@ class CudaExecutable final : public Executable {
     gpu_.select();
     const Rows& to = storage_.buffers[buffer];
     const size_t size = to.element_bytes();
-    std::vector<uint16_t> narrow(values.size());
-    std::ranges::transform(values, narrow.begin(), float_to_bf16);
+    std::vector<uint16_t> narrow(to.float32 ? 0 : values.size());
+    std::ranges::transform(values.first(narrow.size()), narrow.begin(), float_to_bf16);
     const void* from = to.float32 ? static_cast<const void*>(values.data()) : narrow.data();
     copy_rows(to.data, to.stride * size, from, width * size, width * size, values.size() / width);
   }
@@ -122,6 +124,16 @@ class CudaExecutable final : public Executable {
                {storage_.matrices[op.table]->view, step_.tokens, step_.feeds, sampler_.sampled(), step_.view, op,
                 storage_.buffers[op.output]},
                rows());
+  }
+
+  void run(const InjectOp& op) {
+    const Rows& to = storage_.buffers[op.values];
+    const size_t bytes = op.width * sizeof(float);
+    const float* values = host_step_->image_values.data();
+    for (const Range run : host_step_->image_rows) {
+      copy_rows(to.at(static_cast<int>(run.first), 0), to.stride * sizeof(float), values, bytes, bytes, run.count);
+      values += run.count * op.width;
+    }
   }
 
   void run(const ProjectOp& op) {
@@ -177,6 +189,29 @@ class CudaExecutable final : public Executable {
   void run(const ModulateOp& op) {
     const Rows factors = storage_.buffers[op.factors].from_column(op.first_factor);
     modulate_rows(gpu_.launcher(), {storage_.buffers[op.values], factors, op.width, gating_of(op.activation)}, rows());
+  }
+
+  void run(const MergeOp& op) {
+    const Rows& input = storage_.buffers[op.input];
+    const bool sums = op.factor != 0;
+    for (int part = 0; part < op.rows; ++part) {
+      add_rows(gpu_.launcher(),
+               {.input = {input.at(part, 0), input.stride * op.rows, true},
+                .width = op.width,
+                .run_width = op.width,
+                .output = storage_.buffers[op.output].from_column(sums ? 0 : part * op.width),
+                .accumulate = sums && part != 0,
+                .factor = sums ? op.factor : 1},
+               rows());
+    }
+  }
+
+  void run(const RescaleOp& op) {
+    rescale_rows(
+        gpu_.launcher(),
+        {storage_.buffers[op.input], storage_.buffers[op.output].from_column(op.first_output), op.width,
+         storage_.values(op.offsets), storage_.values(op.factors), storage_.values(op.low), storage_.values(op.high)},
+        rows());
   }
 
   void run(const AllReduceOp& op) {
@@ -246,7 +281,8 @@ class CudaExecutable final : public Executable {
   BoundOps ops_;
   Graphs graphs_;
   UploadedStep step_;
-  int own_rows_ = 0;  // without padding
+  const Step* host_step_ = nullptr;  // during forward()
+  int own_rows_ = 0;                 // without padding
 };
 
 }  // namespace

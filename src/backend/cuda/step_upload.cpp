@@ -39,6 +39,7 @@ struct Offsets {
   int64_t state_rows = 0;
   int64_t sequence_of_row = 0;
   int64_t output_rows = 0;
+  int64_t places = 0;
   int64_t table_starts = 0;
   int64_t pages = 0;
 
@@ -50,7 +51,8 @@ struct Offsets {
         state_rows(feeds + rows),
         sequence_of_row(state_rows + rows),
         output_rows(sequence_of_row + rows),
-        table_starts(output_rows + rows),
+        places(output_rows + rows),
+        table_starts(places + kPlaceWords * rows),
         pages(table_starts + groups * sequences) {}
 };
 
@@ -106,6 +108,8 @@ UploadedStep StepUploader::upload(const Step& step, bool for_graphs) {
   std::ranges::copy(step.state_rows, words + at.state_rows);
   std::fill_n(words + at.sequence_of_row, rows, sequences);
   std::ranges::copy(step.output_rows, words + at.output_rows);
+  static_assert(sizeof(RowPlace) == kPlaceWords * sizeof(int32_t));
+  std::ranges::copy(std::as_bytes(std::span(step.places)), reinterpret_cast<std::byte*>(words + at.places));
   std::ranges::copy(step.pages, words + at.pages);
 
   const auto* sent = reinterpret_cast<const int32_t*>(device_);
@@ -113,6 +117,7 @@ UploadedStep StepUploader::upload(const Step& step, bool for_graphs) {
                 .sequence_of_row = sent + at.sequence_of_row,
                 .table_starts = sent + at.table_starts,
                 .pages = sent + at.pages,
+                .places = sent + at.places,
                 .rows = rows,
                 .decoding = sequences - static_cast<int>(prompts.size()),
                 .prompts = static_cast<int>(prompts.size()),

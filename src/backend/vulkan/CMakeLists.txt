@@ -43,7 +43,7 @@ macro(add_shader name source)
 endmacro()
 
 foreach(name attend_prompt attend_row best combine convolve embed gate_state gemm gemv group keep_history merge_splits mix
-    norm pool read_through recur rope_and_cache route sample stage)
+    norm pool read_through recur rescale rope_and_cache route sample stage)
   add_shader(${name} ${name})
 endforeach()
 add_shader(cooperative_gemm gemm -DCOOPERATIVE)

@@ -29,7 +29,7 @@ int64_t Costs::page_bytes(const KvCache& cache) const {
 }
 
 int64_t Costs::buffer_bytes(const BufferShape& shape, int tokens) const {
-  return kWordBytes * tokens * row_stride(shape.width);
+  return kWordBytes * shape.rows(tokens) * row_stride(shape.width);
 }
 
 ScratchSizes Costs::scratch_sizes(const WorkShape& work, const StepLimits& limits, int64_t max_allocation) const {

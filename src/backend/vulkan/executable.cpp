@@ -65,10 +65,13 @@ class VulkanExecutable final : public Executable {
 
   void forward(const Step& step) override {
     step_ = uploader_.upload(step);
-    if (!device_.replays || step_.has_prompts) {
+    host_step_ = &step;
+    if (!device_.replays || step_.has_prompts || !step.image_rows.empty()) {
       Commands commands(gpu_);
       record(commands);
-      return uploader_.sent(commands.submit());
+      const Ticket ticket = commands.submit();
+      if (!step.image_rows.empty()) images_sent_ = ticket;
+      return uploader_.sent(ticket);
     }
     if (recordings_.size() == kMaxRecordings && !recordings_.contains(step_)) recordings_.clear();
     const auto [recording, fresh] = recordings_.try_emplace(step_, gpu_, true);
@@ -123,6 +126,20 @@ class VulkanExecutable final : public Executable {
                                     .first_key = op.first_key,
                                     .accumulate = op.accumulate || part != 0 ? 1 : 0,
                                     .scale = op.scale});
+    }
+  }
+
+  void run(const InjectOp& op) {
+    const std::span<const std::byte> values = std::as_bytes(std::span(host_step_->image_values));
+    if (values.empty()) return;
+    gpu_.wait(images_sent_);
+    images_ = gpu_.heaps().allocate(std::ssize(values), Memory::host, "sending images");
+    std::ranges::copy(values, images_->host);
+    for (int64_t sent = 0; const Range rows : host_step_->image_rows) {
+      for (int64_t row = rows.first; row < rows.end(); ++row, ++sent) {
+        commands().copy(storage_.buffers[op.values].from(row).place, Rows{*images_, op.width}.from(sent).place,
+                        op.width * kWordBytes, sent == 0 ? Order::after : Order::beside);
+      }
     }
   }
 
@@ -211,6 +228,32 @@ class VulkanExecutable final : public Executable {
                                     .width = op.width,
                                     .splits = 1,
                                     .activation = static_cast<int>(op.activation)});
+  }
+
+  void run(const MergeOp& op) {
+    const Rows& input = storage_.buffers[op.input];
+    const Rows& output = storage_.buffers[op.output];
+    const bool sums = op.factor != 0;
+    for (int64_t part = 0; part < op.rows; ++part) {
+      normalize({.source = input.from(part).address(),
+                 .target = output.from(0, sums ? 0 : part * op.width).address(),
+                 .source_stride = input.stride * op.rows,
+                 .target_stride = output.stride,
+                 .run = op.width,
+                 .accumulate = sums && part != 0 ? 1 : 0,
+                 .factor = sums ? op.factor : 1},
+                1);
+    }
+  }
+
+  void run(const RescaleOp& op) {
+    const Rows& input = storage_.buffers[op.input];
+    const Rows output = storage_.buffers[op.output].from(0, op.first_output);
+    const int threads = gpu_.threads(128);
+    commands().dispatch(
+        {&shaders::rescale, threads}, {ceil_div(op.width, threads), step_.rows},
+        RescaleArgs{input.address(), output.address(), storage_.values(op.offsets), storage_.values(op.factors),
+                    storage_.values(op.low), storage_.values(op.high), input.stride, output.stride, op.width});
   }
 
   void run(const AllReduceOp& op) {
@@ -321,7 +364,10 @@ class VulkanExecutable final : public Executable {
   Sampler sampler_{gpu_, all_reduce_, program_, storage_, limits_.output_rows, sizes_};
   BoundOps ops_;
   std::map<StepShape, Commands> recordings_;
+  Allocation images_;  // of the last step that had any
+  Ticket images_sent_ = 0;
   // Of the step that is being recorded.
+  const Step* host_step_ = nullptr;
   UploadedStep step_;
   Commands* commands_ = nullptr;
   std::vector<Use> running_;  // the products since the last barrier

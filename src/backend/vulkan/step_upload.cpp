@@ -83,8 +83,17 @@ UploadedStep StepUploader::upload(const Step& step) {
     for (int token = sequence.rows - 1; token >= 0; --token) {
       const int row = sequence.first_row + token;
       const int position = sequence.first_position + token;
-      rows[row] = {step.tokens[row],   kAbsent, position,
-                   sequence.first_row, end,     embed_key(EmbedKey::segment, position, sequence.second_segment)};
+      const auto [shifts, ahead] = step.place_of(row);
+      rows[row] = {step.tokens[row],
+                   kAbsent,
+                   position,
+                   sequence.first_row,
+                   end,
+                   embed_key(EmbedKey::segment, position, sequence.second_segment),
+                   ahead,
+                   shifts[0],
+                   shifts[1],
+                   shifts[2]};
       sequence_of_row[row] = index;
       for (int table = 0; table < tables; ++table) {
         const PageTable& own = step.tables[sequence.first_table + table];

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <deque>
 #include <optional>
 
 #include "backend/vulkan/commands.h"
@@ -52,20 +53,20 @@ class VulkanBackend final : public Backend {
 
   void allocate_pool(const PoolShape& pool) override {
     loader_.reset();  // its memory is in no plan
-    pool_.shape = pool;
+    Pool& own = pools_.emplace_back(Pool{.shape = pool});
     if (pool.bytes() == 0) return;
     const int64_t page_bytes = pool.planes * pool.slot_bytes;
     const int64_t most_pages = std::max<int64_t>(gpu_.traits().max_allocation / page_bytes, 1);
-    pool_.shape.pages = static_cast<int>(ceil_div(pool.pages, ceil_div(pool.pages, most_pages)));
-    for (int64_t first = 0; first < pool.pages; first += pool_.shape.pages) {
-      pool_.allocations.push_back(gpu_.allocate(pool_.shape.bytes(), "the KV cache"));
+    own.shape.pages = static_cast<int>(ceil_div(pool.pages, ceil_div(pool.pages, most_pages)));
+    for (int64_t first = 0; first < pool.pages; first += own.shape.pages) {
+      own.allocations.push_back(gpu_.allocate(own.shape.bytes(), "the KV cache"));
     }
   }
 
   std::unique_ptr<Executable> compile(Program program, std::span<const Matrix* const> matrices,
                                       const StepLimits& limits) override {
     loader_.reset();
-    return make_executable({gpu_, costs_, pool_, options_.precision, options_.graphs, options_.comm},
+    return make_executable({gpu_, costs_, pools_.back(), options_.precision, options_.graphs, options_.comm},
                            std::move(program), matrices, limits);
   }
 
@@ -76,7 +77,7 @@ class VulkanBackend final : public Backend {
   Gpu gpu_;
   std::vector<std::unique_ptr<GpuMatrix>> matrices_;
   std::optional<MatrixLoader> loader_;
-  Pool pool_;
+  std::deque<Pool> pools_{1};  // the first is empty
 };
 
 std::vector<VulkanDevice> list_devices() {

@@ -22,6 +22,8 @@ constexpr std::array kConfigs = {"config.json"sv,
                                  "added_tokens.json"sv,
                                  "chat_template.jinja"sv,
                                  "chat_template.json"sv,
+                                 "preprocessor_config.json"sv,
+                                 "processor_config.json"sv,
                                  "modules.json"sv,
                                  "sentence_bert_config.json"sv,
                                  "config_sentence_transformers.json"sv};

@@ -79,6 +79,12 @@ std::string stored_token(const fs::path& hf_home) {
   return access(file.c_str(), R_OK) == 0 ? read_text_file(file) : "";
 }
 
+fs::path hf_home() {
+  return folder_from({"HF_HOME"}, folder_from({"XDG_CACHE_HOME"}, home_folder() / ".cache") / "huggingface");
+}
+
+}  // namespace
+
 // A wheel's libcurl knows only where the system that built it keeps its certificates.
 std::string trusted_certificates() {
   std::string chosen = variable({"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"});
@@ -90,12 +96,6 @@ std::string trusted_certificates() {
   }
   return "";
 }
-
-fs::path hf_home() {
-  return folder_from({"HF_HOME"}, folder_from({"XDG_CACHE_HOME"}, home_folder() / ".cache") / "huggingface");
-}
-
-}  // namespace
 
 fs::path choose_cache_folder(const fs::path& given) {
   return given.empty() ? folder_from({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, hf_home() / "hub") : given;

@@ -19,6 +19,9 @@ struct Settings {
   std::string http_proxy;  // libcurl reads the other proxy variables itself
 };
 
+// A file of them, or empty for libcurl's own.
+std::string trusted_certificates();
+
 // `given`, or if that is empty the one that the environment names.
 std::filesystem::path choose_cache_folder(const std::filesystem::path& given);
 

@@ -1,6 +1,7 @@
 #include "cli/chat/chat.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/utf8.h"
 #include "cli/chat/answer.h"
@@ -13,9 +14,26 @@ constexpr int kMaxReservedTokens = 1024;
 
 }  // namespace
 
+std::string image_url_for(const std::string& name) {
+  if (name.starts_with("https://") || name.starts_with("http://") || name.starts_with("data:")) return name;
+  try {
+    return data_url_of(name);
+  } catch (const Error& error) {
+    fail("the image {} cannot be used: {}", printable(name), error.what());
+  }
+}
+
 void Chat::ask(std::string_view question) {
   Conversation turns = turns_;
   turns.add_user_turn(question);
+  if (!image_urls.empty()) {
+    Json parts;
+    for (std::string& url : std::exchange(image_urls, {}))
+      parts.push_back({{"type", "input_image"}, {"image_url", std::move(url)}});
+    Json& content = turns.messages.back()["content"];
+    parts.push_back({{"type", "text"}, {"text", std::move(content)}});
+    content = std::move(parts);
+  }
   PreparedRequest prepared = make_room(turns);
   const int context = generator_.max_context();
   if (const size_t dropped = (turns_.messages.size() + 1 - turns.messages.size()) / 2; dropped > 0) {

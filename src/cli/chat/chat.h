@@ -2,10 +2,14 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "text/input_processor.h"
 
 namespace nibble {
+
+// From what the user calls it: a file, or a URL.
+std::string image_url_for(const std::string& name);
 
 // A conversation with a model, which keeps itself within the context.
 class Chat {
@@ -19,7 +23,8 @@ class Chat {
   void clear() { turns_ = {}; }
   bool can_go_on() const { return generator_.healthy(); }
 
-  std::string system_prompt;  // none if empty
+  std::string system_prompt;            // none if empty
+  std::vector<std::string> image_urls;  // for the next question
 
  private:
   PreparedRequest prepare(const Conversation& turns) const;

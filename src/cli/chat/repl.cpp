@@ -16,6 +16,7 @@ using Kind = LineEditor::Line::Kind;
 constexpr std::string_view kQuotes = R"(""")";
 constexpr std::string_view kHelp =
     R"(  /system TEXT   Set the system prompt. Alone it shows it, and /system "" removes it
+  /image FILE    Show it with the next message
   /clear         Forget the conversation, and keep the system prompt
   /bye           Leave; so does Ctrl-D
   /help          Show this
@@ -74,6 +75,14 @@ bool obey(Chat& chat, std::string_view message) {
   } else if (word == "/clear") {
     chat.clear();
     tell("The conversation is forgotten.");
+  } else if (word == "/image") {
+    // A terminal quotes a file that is dropped on it.
+    std::string_view name = trim(message.substr(word.size()));
+    if (name.size() > 2 && name.front() == name.back() && (name.front() == '\'' || name.front() == '"'))
+      name = name.substr(1, name.size() - 2);
+    if (name.empty()) fail("Name a file, as in /image photo.jpg");
+    chat.image_urls.push_back(image_url_for(std::string(name)));
+    tell("The image goes with the next message.");
   } else if (word == "/system") {
     set_system_prompt(chat, trim(message.substr(word.size())));
   } else if (is_command(word)) {

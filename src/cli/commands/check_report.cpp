@@ -45,6 +45,18 @@ bool uses_w8a8(const LoadPlan& plan) {
          });
 }
 
+// Nothing if the model takes no images.
+Json describe_images(const CheckReport& report) {
+  if (!report.memory || report.memory->tower.max_tokens == 0) return {};
+  const LoadPlan& tower = *report.plan.tower;
+  const int tiles = tower.spec->tower->images.max_tiles;
+  return {{"layers", tower.spec->decoder.layers.size()},
+          {"parameters", tower.binding->parameters},
+          {"weight_bytes", tower.binding->stored_bytes},
+          {"workspace_bytes", report.memory->tower.workspace},
+          {"max_tokens", report.memory->tower.max_tokens * (tiles == 1 ? 1 : tiles + 1)}};
+}
+
 class TextWriter {
  public:
   TextWriter(const CheckReport& report, bool colour) : report_(report), plan_(report.plan), colour_(colour) {}
@@ -101,6 +113,11 @@ class TextWriter {
     if (uses_w8a8(plan_)) {
       text_ += fmt::format("{}   8 bits as declared, for large batches on an NVIDIA GPU. --no-enable-w8a8 keeps 16\n",
                            painted(kBold, "Inputs"));
+    }
+    if (const Json images = describe_images(report_); !images.is_null()) {
+      text_ += fmt::format("{}   up to {} tokens each, from a tower of {} parameters, {}\n", painted(kBold, "Images"),
+                           images["max_tokens"].get<int>(), describe_parameters(images["parameters"]),
+                           format_bytes(images["weight_bytes"]));
     }
     if (report_.parsers) text_ += fmt::format("{}  {}\n", painted(kBold, "Parsers"), report_.parsers->text());
     if (!plan_.options.speculation || !plan_.findings.ok()) return;
@@ -234,6 +251,7 @@ Json document_of(const CheckReport& report) {
       {"weight_bytes", plan.binding ? plan.binding->stored_bytes : 0},
       {"bits_per_weight", plan.binding ? Json(bits_per_weight(*plan.binding)) : Json()},
       {"speculation", plan.options.speculation && plan.findings.ok() ? Json(plan.describe_drafting()) : Json()},
+      {"images", describe_images(report)},
       {"w8a8", uses_w8a8(plan)},
       {"tool_call_parser", report.parsers ? or_null(report.parsers->tool_calls) : Json()},
       {"reasoning_parser", report.parsers ? or_null(report.parsers->reasoning) : Json()},

@@ -1,6 +1,7 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <iostream>
 #include <random>
@@ -69,14 +70,18 @@ void chat_by_lines(Chat& chat) {
 int run(const Options& options) {
   const std::optional<std::string> prompt =
       options.run.prompt ? std::optional(with_piped_text(*options.run.prompt)) : std::nullopt;
+  std::vector<std::string> image_urls(options.run.images.size());
+  std::ranges::transform(options.run.images, image_urls.begin(), image_url_for);
   const ModelHeaders files = find_model(options);
   const std::filesystem::path& folder = files.folder;
   const LoadPlan plan = plan_or_refuse(folder, options);
+  if (!image_urls.empty() && !plan.tower)
+    fail("--image was given, but this model takes text only: {}", plan.why_no_tower);
   const GenerationDefaults defaults = generation_defaults(folder, options.text);
   const ChatModel text(tokenizer_folder(folder, options), options.text.chat);
   text.require_tokenizer();
   if (!text.template_fault().empty()) log_warning("{}", text.template_fault());
-  if (!prompt || !options.run.system_prompt.empty()) text.require_template();
+  if (!prompt || !options.run.system_prompt.empty() || !image_urls.empty()) text.require_template();
   // It sets the locale, which is safe only before the model's threads start.
   std::optional<LineEditor> editor;
   if (!prompt && isatty(STDIN_FILENO) != 0) editor.emplace(options.run.history ? default_history_file() : "");
@@ -84,7 +89,7 @@ int run(const Options& options) {
   ModelOptions seeded = options.model;
   if (!seeded.seed) seeded.seed = std::random_device()();
   RunningModel model(plan, seeded);
-  const InputProcessor inputs(text, model.generator(), defaults);
+  const InputProcessor inputs(text, model.generator(), defaults, {}, image_input(plan, model.memory(), options));
   GenerationRequest request = read_options(options, defaults);
   if (!text.has_template()) {
     // A base model continues the text.
@@ -94,6 +99,7 @@ int run(const Options& options) {
   }
   Chat chat(inputs, model.generator(), request);
   chat.system_prompt = options.run.system_prompt;
+  chat.image_urls = std::move(image_urls);
   if (prompt) {
     chat.ask(*prompt);
   } else if (editor) {

@@ -47,7 +47,8 @@ struct OpenedModel {
             .max_new_tokens_cap = max_new_tokens_cap(defaults, options.text),
             .cache_page_tokens = kPageTokens,
             .cache_pages = memory.pages,
-            .describe_plan = [this] { return described_plan(); }};
+            .describe_plan = [this] { return described_plan(); },
+            .images = image_input(plan, memory, options)};
   }
 
   // Made when it is first wanted, as going through every expert would slow the launch.

@@ -13,6 +13,7 @@
 #include "cli/flags/completion.h"
 #include "cli/flags/flags.h"
 #include "cli/flags/help.h"
+#include "cli/flags/image_flags.h"
 #include "cli/flags/parser.h"
 #include "cli/flags/speculation_flags.h"
 #include "cli/flags/values.h"
@@ -71,7 +72,7 @@ void add_source_flags(Flags& flags, ModelOptions& model) {
               });
   flags.enables("--enable-w8a8", "Use 8-bit tensor cores where the checkpoint has 8-bit activations (on)",
                 model.plan.w8a8);
-  flags.enables("--language-model-only", "Write no towers or draft layers. Serving always sets towers aside",
+  flags.enables("--language-model-only", "Load no vision tower; write no towers or draft layers",
                 model.language_model_only);
 }
 
@@ -236,6 +237,8 @@ void add_write_flags(Flags& flags, Command command, WriteOptions& write) {
 
 void add_run_flags(Flags& flags, RunOptions& run) {
   flags.positional("PROMPT", "Piped input goes before it. Without one, it chats", run.prompt);
+  flags.list("--image", Arity::one, "FILE|URL", "Show it with the first question; may be repeated",
+             [&](const Flags::Values& values) { std::ranges::copy(values, std::back_inserter(run.images)); });
   flags.text("--system", "TEXT", "The system prompt", run.system_prompt);
   flags.disables("--disable-history", "Neither read nor write the file of earlier messages", run.history);
   flags.group("Sampling (by default, the model's own)");
@@ -418,6 +421,7 @@ Declared::Declared(Options& options) {
   add_memory_flags(flags, options.model);
   speculation.add_to(flags);
   add_text_flags(command != Command::bench ? flags : serving_flags, options.text);
+  add_image_flags(flags, options);
   add_unimplemented_flags(flags, options);
 }
 

@@ -48,11 +48,13 @@ struct TextOptions {
   ChatOptions chat;
   std::string generation_config = "auto";
   Config generation_overrides;
+  ImageOptions images;
 };
 
 struct RunOptions {
   std::optional<std::string> prompt;
-  int max_tokens = 0;  // 0 lets the answer fill the context
+  int max_tokens = 0;               // 0 lets the answer fill the context
+  std::vector<std::string> images;  // files or URLs, for the first question
   std::string system_prompt;
   std::string stop;
   bool history = true;

@@ -69,11 +69,11 @@ inline constexpr auto kIgnoredFlags = std::to_array<VllmSettings>({
      "safetensors-prefetch-num-threads= safetensors-prefetch-block-size= shuffle-safetensors-files "
      "model-loader-extra-config= use-tqdm-on-load release-weight-page-cache pt-load-map-location= "
      "allow-deprecated-quantization model-share-config= cohere-format="},
-    {"nibble serves text only",
-     "limit-mm-per-prompt= allowed-local-media-path= allowed-media-domains=... media-io-kwargs= enable-mm-embeds "
+    {"nibble has one way to read images, and reads no audio or video",
+     "media-io-kwargs= enable-mm-embeds "
      "interleave-mm-strings skip-mm-profiling trust-request-mm-kwargs disable-chunked-mm-input "
      "disable-mm-preprocessor-cache encoder-cache-size= video-pruning-rate= video-pruning-method= "
-     "mm-processor-kwargs= mm-processor-cache-gb= mm-processor-cache-type= mm-processor-device= mm-hasher-algorithm= "
+     "mm-processor-cache-gb= mm-processor-cache-type= mm-processor-device= mm-hasher-algorithm= "
      "mm-shm-cache-max-object-size-mb= mm-shm-cache-buffer-name= mm-encoder-tp-mode= mm-encoder-attn-backend= "
      "mm-encoder-attn-dtype= mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-path= "
      "mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-every-wrap mm-tensor-ipc= mm-tensor-refs-config= "

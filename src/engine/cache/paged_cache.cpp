@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/numbers.h"
+#include "engine/images/image_layout.h"
 
 namespace nibble {
 
@@ -16,8 +17,8 @@ PagedCache::PagedCache(CacheLayout layout, int pages, bool prefix_caching) : lay
   if (prefix_caching) hasher_.emplace();
 }
 
-PageTables PagedCache::new_tables(std::string_view salt) {
-  PageTables own{.tables = std::vector<PageTables::Table>(layout_.groups.size())};
+PageTables PagedCache::new_tables(std::string_view salt, std::span<const PromptImage> images) {
+  PageTables own{.tables = std::vector<PageTables::Table>(layout_.groups.size()), .images = images};
   if (hasher_) own.keys = {hasher_->extend({}, std::as_bytes(std::span(salt)))};
   return own;
 }
@@ -26,6 +27,13 @@ void PagedCache::hash_pages(PageTables& own, std::span<const int32_t> tokens) {
   for (int64_t page = std::ssize(own.keys) - 1; page < full_pages(tokens); ++page) {
     own.keys.push_back(hasher_->extend(
         own.keys.back(), std::as_bytes(tokens.subspan(page * kPageTokens, kPageTokens + layout_.lookahead))));
+    // Images of one size have the same tokens. Those that start earlier are in the keys before.
+    const auto first = static_cast<int>(page * kPageTokens);
+    for (const auto& [position, image] : images_within(own.images, first, first + kPageTokens)) {
+      if (position < first) continue;
+      const PrefixKey placed = hasher_->extend(own.keys.back(), std::as_bytes(std::span(&position, 1)));
+      own.keys.back() = hasher_->extend(placed, std::as_bytes(std::span(image->key)));
+    }
   }
 }
 
@@ -131,7 +139,8 @@ void PagedCache::release(PageTables& own) {
       if (page >= table.first) pool_.release(table.pages[page - table.first]);
     }
   }
-  own = {.tables = std::vector<PageTables::Table>(own.tables.size()), .keys = std::move(own.keys)};
+  own = {
+      .tables = std::vector<PageTables::Table>(own.tables.size()), .keys = std::move(own.keys), .images = own.images};
 }
 
 int64_t PagedCache::pages_missing(const PageTables& own, int length) const {

@@ -10,6 +10,7 @@
 #include "backend/step.h"
 #include "base/function_ref.h"
 #include "engine/cache/state_cache.h"
+#include "engine/request.h"
 #include "plan/program/cache_layout.h"
 
 namespace nibble {
@@ -27,6 +28,7 @@ struct PageTables {
   std::vector<PrefixKey> keys;  // the salt's, then one for each full page that has been hashed
   int published = 0;
   StatePages state;
+  std::span<const PromptImage> images;  // which the keys cover
 
   int64_t held() const;
 };
@@ -38,7 +40,7 @@ class PagedCache {
   PagedCache(const PagedCache&) = delete;
   PagedCache& operator=(const PagedCache&) = delete;
 
-  PageTables new_tables(std::string_view salt);
+  PageTables new_tables(std::string_view salt, std::span<const PromptImage> images = {});
 
   // What the calls below take as the tokens of a sequence's first positions. Pages may depend on one more.
   std::span<const int32_t> tokens_behind(std::span<const int32_t> all, int positions) const {

@@ -69,6 +69,7 @@ Rank::Terms Rank::agree(const Placement& placement, const MemoryOptions& options
 
 void Rank::load(Precision precision) {
   const DeviceCosts& costs = backend_->costs();
+  if (index() == 0 && memory_.tower.max_tokens != 0) tower_.emplace(*plan_.tower, memory_.tower, *backend_, pool_);
   Program program = lower(plan_, {index(), &costs, memory_.limits.context, precision == Precision::fast});
   weights_.emplace(plan_, index(), program, *backend_, pool_);
   backend_->allocate_pool(memory_.layout.place(program.caches, costs, memory_.pages, program.state));

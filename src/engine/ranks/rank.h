@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include "engine/images/tower.h"
 #include "engine/ranks/placement.h"
 #include "engine/ranks/weights.h"
 
@@ -24,6 +25,8 @@ class Rank final : public ModelRunner {
   const MemoryPlan& memory() const { return memory_; }
   Backend& backend() { return *backend_; }
   const Executable& executable() const { return *executable_; }
+  // On rank 0, if its memory has one.
+  Tower& tower() { return *tower_; }
   // For the rows of the last step, if the plan keeps them.
   std::vector<float> read_layer_outputs();
 
@@ -57,6 +60,7 @@ class Rank final : public ModelRunner {
   BufferRef layer_outputs_ = kAbsent;
   std::optional<Weights> weights_;
   std::unique_ptr<Executable> executable_;
+  std::optional<Tower> tower_;
 };
 
 }  // namespace nibble

@@ -37,6 +37,13 @@ struct EmbedOp {
   bool accumulate = false;
 };
 
+// Puts the step's images in the place of their tokens' embeddings, in a float32 buffer.
+struct InjectOp {
+  static constexpr std::string_view kName = "image injection";
+  BufferRef values = kAbsent;
+  int width = 0;
+};
+
 // output (+)= the products of norm(input) with each matrix, side by side. The matrices may differ in everything but
 // their number of inputs. There are at most four, and one when accumulating, which needs a float32 output.
 struct ProjectOp {
@@ -69,7 +76,7 @@ struct AttentionOp {
   std::optional<Norm> q_norm;  // each over one head
   std::optional<Norm> k_norm;
   std::optional<Norm> v_norm;
-  VectorRef frequencies = kAbsent;  // math.rotary.pairs of them
+  VectorRef frequencies = kAbsent;  // math.rotary.pairs of them, and then any axes
   VectorRef sinks = kAbsent;        // or one for each q head: a score in the softmax that has no value
   CacheRef cache = kAbsent;
   BufferRef output = kAbsent;
@@ -198,6 +205,31 @@ struct ModulateOp {
   int first_factor = 0;
 };
 
+// Each row is made of a run of `rows` rows of the input: side by side, or with a factor, that times their sum. Both
+// buffers are float32.
+struct MergeOp {
+  static constexpr std::string_view kName = "patch merging";
+  BufferRef input = kAbsent;
+  int width = 0;
+  int rows = 0;
+  float factor = 0;
+  BufferRef output = kAbsent;
+};
+
+// output[first_output...] = clamp((input - offsets) * factors, low, high), where the two buffers may be one.
+// Any of the vectors may be absent.
+struct RescaleOp {
+  static constexpr std::string_view kName = "rescaling";
+  BufferRef input = kAbsent;
+  int width = 0;
+  BufferRef output = kAbsent;
+  int first_output = 0;
+  VectorRef low = kAbsent;  // these two have one value
+  VectorRef high = kAbsent;
+  VectorRef offsets = kAbsent;
+  VectorRef factors = kAbsent;
+};
+
 // Sums a whole float32 buffer over the ranks, in place.
 struct AllReduceOp {
   static constexpr std::string_view kName = "all-reduce";
@@ -231,7 +263,8 @@ struct PoolOp {
   Pooling kind = Pooling::last;
 };
 
-using Op = std::variant<EmbedOp, ProjectOp, GatedOp, AttentionOp, LatentAttentionOp, RecurrentOp, MoeOp, MeanSquareOp,
-                        NormOp, LayerNormOp, AddOp, ModulateOp, AllReduceOp, LogitsOp, DraftOp, PoolOp>;
+using Op =
+    std::variant<EmbedOp, ProjectOp, GatedOp, AttentionOp, LatentAttentionOp, RecurrentOp, MoeOp, MeanSquareOp, NormOp,
+                 LayerNormOp, AddOp, ModulateOp, AllReduceOp, LogitsOp, DraftOp, PoolOp, InjectOp, MergeOp, RescaleOp>;
 
 }  // namespace nibble

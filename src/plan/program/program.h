@@ -21,6 +21,9 @@ struct BufferShape {
   int width = 0;
   // Sums that many ops add to, and router logits, stay float32. The rest may be narrower on the fast path.
   bool float32 = false;
+  int merged_rows = 1;  // or only one row for so many, if it follows a MergeOp
+
+  int64_t rows(int tokens) const { return ceil_div(tokens, merged_rows); }
 };
 
 enum class MatrixForm : uint8_t {
@@ -76,9 +79,10 @@ enum class Pass : uint8_t {
   model,
   follow,  // on the same rows, once each one's next token is known: fills the cache of a drafter that reads those
   draft,
+  merge,  // a tower's, after its own: a row for each token that the patches give
 };
 
-inline constexpr int kPasses = 3;
+inline constexpr int kPasses = 4;
 
 struct Program {
   std::vector<BufferShape> buffers;
@@ -89,9 +93,10 @@ struct Program {
   std::vector<Op> ops;
   std::vector<Op> follow_ops;
   std::vector<Op> draft_ops;
+  std::vector<Op> merge_ops;
   BufferRef layer_outputs = kAbsent;  // side by side, if they were asked for
 
-  std::array<const std::vector<Op>*, kPasses> passes() const { return {&ops, &follow_ops, &draft_ops}; }
+  std::array<const std::vector<Op>*, kPasses> passes() const { return {&ops, &follow_ops, &draft_ops, &merge_ops}; }
 
   // The ops of one kind, in every pass.
   template <class Kind>

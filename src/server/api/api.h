@@ -20,7 +20,7 @@ struct ApiContext {
   const ServedModel& model;
   ResponseStore& stored;
   const ApiOptions& options = model.options;
-  InputProcessor inputs{model.text, model.generator, model.defaults, model.max_new_tokens_cap};
+  InputProcessor inputs{model.text, model.generator, model.defaults, model.max_new_tokens_cap, model.images};
 };
 
 // Writes the response to one request, whole or as server-sent events.

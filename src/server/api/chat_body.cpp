@@ -1,8 +1,21 @@
 #include "server/api/chat_body.h"
 
+#include "text/prompt_images.h"
 #include "text/templates/messages.h"
 
 namespace nibble {
+namespace {
+
+// Of a Responses or a Messages part.
+Json restate_image(const Fields& part, const char* field) {
+  const Fields source = part.inner("source");
+  Json url = source.has("url") ? source.get("url") : part.get("image_url");
+  if (const std::optional<std::string> data = source.text("data")) url = "data:;base64," + *data;
+  if (url.is_null()) refuse(field, "'{}' has an image with no URL or data. This server keeps no uploaded files", field);
+  return {{"type", "input_image"}, {"image_url", std::move(url)}};
+}
+
+}  // namespace
 
 std::string joined_text(const Json& content, const char* field, bool in_result) {
   if (content.is_string()) return content;
@@ -12,7 +25,7 @@ std::string joined_text(const Json& content, const char* field, bool in_result) 
     const Fields fields(part, fmt::format("{}[].", field));
     const std::optional<std::string> text = fields.text(fields.has("refusal") ? "refusal" : "text");
     if (!text && !in_result) {
-      refuse(field, "'{}' has a part of type {}, but this server takes text only", field,
+      refuse(field, "'{}' has a part of type {}, but this server takes text only there", field,
              printable(to_json_text(fields.get("type")), 60));
     }
     all = paragraphs(std::move(all), text ? std::string_view(*text) : kUnseenMedia);
@@ -28,7 +41,8 @@ Json function_tool(std::string_view name, const Json& description, const Json& p
   return {{"type", "function"}, {"function", std::move(function)}};
 }
 
-ChatBody::ChatBody(const Fields& fields) : body_{{"messages", Json::array()}} {
+ChatBody::ChatBody(const Fields& fields, bool sees_images)
+    : body_{{"messages", Json::array()}}, sees_images_(sees_images) {
   for (const char* name :
        {"model", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty",
         "repetition_penalty", "stop", "ignore_eos", "cache_salt", "priority", "chat_template_kwargs"}) {
@@ -47,6 +61,24 @@ void ChatBody::add_paragraph(const char* role, const char* field, std::string_vi
   all = paragraphs(std::move(all), text);
 }
 
+void ChatBody::add_content(Json& all, const Json& content, const char* field, bool in_result) const {
+  const auto add_text = [&](const Json& more) {
+    if (all.is_array() && all.back()["type"] != "text") all.push_back({{"type", "text"}, {"text", ""}});
+    auto& text = (all.is_array() ? all.back()["text"] : all).get_ref<std::string&>();
+    text = paragraphs(std::move(text), joined_text(more, field, in_result));
+  };
+  if (!content.is_array()) return add_text(content);
+  for (const Json& part : content) {
+    if (!is_image_part(part) || (in_result && !sees_images_)) {
+      add_text(Json::array({part}));
+      continue;
+    }
+    if (all == "") all = Json::array();
+    if (all.is_string()) all = Json::array({{{"type", "text"}, {"text", all}}});
+    all.push_back(restate_image(Fields(part, fmt::format("{}[].", field)), field));
+  }
+}
+
 void ChatBody::add_instruction(std::string_view text) {
   if (!text.empty()) add_paragraph("system", "content", text);
 }
@@ -60,8 +92,9 @@ void ChatBody::add_call(std::string_view id, std::string_view name, const Json& 
       {{"id", id}, {"type", "function"}, {"function", {{"name", name}, {"arguments", arguments}}}});
 }
 
-void ChatBody::add_result(std::string_view id, std::string_view text) {
-  body_["messages"].push_back({{"role", "tool"}, {"tool_call_id", id}, {"content", text}});
+void ChatBody::add_result(std::string_view id, const Json& content, const char* field) {
+  body_["messages"].push_back({{"role", "tool"}, {"tool_call_id", id}, {"content", ""}});
+  add_content(body_["messages"].back()["content"], content, field, true);
 }
 
 void ChatBody::choose_tool(std::string_view name) {

@@ -22,18 +22,18 @@ Json function_tool(std::string_view name, const Json& description, const Json& p
 class ChatBody {
  public:
   // Takes the model, the sampling fields and vLLM's extensions as they are.
-  explicit ChatBody(const Fields& fields);
+  ChatBody(const Fields& fields, bool sees_images);
 
   Json& operator[](const char* name) { return body_[name]; }
   Fields fields() const { return Fields(body_); }
 
   // These five fill one message of their role, until another role speaks.
   void add_instruction(std::string_view text);
-  void add_user_text(std::string_view text) { add_paragraph("user", "content", text); }
+  void add_user_content(const Json& content) { add_content(turn_of("user")["content"], content, "content", false); }
   void add_reasoning(std::string_view text);
   void add_answer(std::string_view text) { add_paragraph("assistant", "content", text); }
   void add_call(std::string_view id, std::string_view name, const Json& arguments);
-  void add_result(std::string_view id, std::string_view text);
+  void add_result(std::string_view id, const Json& content, const char* field);
 
   void add_tool(Json tool) { body_["tools"].push_back(std::move(tool)); }
   void choose_tool(std::string_view name);
@@ -42,8 +42,11 @@ class ChatBody {
  private:
   Json& turn_of(const char* role);
   void add_paragraph(const char* role, const char* field, std::string_view text);
+  // To a message's content, which stays a string unless it gets an image.
+  void add_content(Json& all, const Json& content, const char* field, bool in_result) const;
 
   Json body_;
+  bool sees_images_;
 };
 
 }  // namespace nibble

@@ -67,7 +67,7 @@ class MessageReader {
         return Fields(block, "system[].").text("text").value_or("").starts_with("x-anthropic-billing-header:");
       });
     }
-    chat_.add_instruction(text_of(std::move(blocks), field));
+    chat_.add_instruction(joined_text(restated(std::move(blocks)), field));
   }
 
   void read(const Fields& message) {
@@ -75,8 +75,8 @@ class MessageReader {
     if (role == "system") return read_system(message.get("content"), "content");
     if (role != "user" && role != "assistant") message.refuse_value("role", "user, assistant or system");
     const auto add_text = [&](Json content) {
-      const std::string text = text_of(std::move(content), "content");
-      role == "user" ? chat_.add_user_text(text) : chat_.add_answer(text);
+      content = restated(std::move(content));
+      role == "user" ? chat_.add_user_content(content) : chat_.add_answer(joined_text(content, "content"));
     };
     if (!message.get("content").is_array()) return add_text(message.get("content"));
     for (const Json& part : message.get("content")) {
@@ -88,7 +88,7 @@ class MessageReader {
       } else if (type == "tool_use") {
         chat_.add_call(block.text("id").value_or(""), block.text("name").value_or(""), block.object("input"));
       } else if (type == "tool_result") {
-        chat_.add_result(block.text("tool_use_id").value_or(""), text_of(block.get("content"), "content", true));
+        chat_.add_result(block.text("tool_use_id").value_or(""), restated(block.get("content"), true), "content");
       } else if (type != "redacted_thinking" && !is_hosted) {
         add_text(Json::array({part}));
       }
@@ -96,12 +96,12 @@ class MessageReader {
   }
 
  private:
-  std::string text_of(Json content, const char* field, bool in_result = false) {
-    if (!content.is_array()) return joined_text(content, field);
+  Json restated(Json content, bool in_result = false) {
+    if (!content.is_array()) return content;
     for (Json& block : content) {
       if (const auto text = restate(Fields(block, "content[]."), in_result)) block = {{"text", *text}};
     }
-    return joined_text(content, field, in_result);
+    return content;
   }
 
   // The text of a block that has some, but not in "text".
@@ -141,7 +141,7 @@ struct MessagesRequest {
 };
 
 MessagesRequest read_request(const ApiContext& api, const Fields& fields) {
-  ChatBody chat(fields);
+  ChatBody chat(fields, api.model.images.processor != nullptr);
   Json deferred = read_tools(fields, chat);
   MessageReader reader(chat, deferred);
   reader.read_system(fields.get("system"), "system");

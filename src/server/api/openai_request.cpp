@@ -6,6 +6,7 @@
 
 #include "server/api/chat_body.h"
 #include "server/api/output_grammar.h"
+#include "text/prompt_images.h"
 
 namespace nibble {
 namespace {
@@ -131,11 +132,12 @@ void read_tool_choice(const Fields& fields, GenerationRequest& request) {
   }
 }
 
-void replace_media_in_results(Json& messages) {
+void replace_media_in_results(Json& messages, bool keeps_images) {
   for (Json& message : messages) {
     const Fields fields(message, "messages[].");
     if (fields.get("role") != "tool" || !fields.get("content").is_array()) continue;
     for (Json& part : message["content"]) {
+      if (keeps_images && is_image_part(part)) continue;
       if (part.is_object() && !part.contains("text")) part = {{"type", "text"}, {"text", kUnseenMedia}};
     }
   }
@@ -239,7 +241,7 @@ void read_conversation(const ApiContext& api, const Fields& fields, GenerationRe
   Conversation& conversation = request.conversation.emplace();
   conversation.messages = fields.list("messages");
   restate_function_messages(conversation.messages);
-  replace_media_in_results(conversation.messages);
+  replace_media_in_results(conversation.messages, api.model.images.processor != nullptr);
   conversation.tools = read_tools(fields);
   conversation.documents = fields.list("documents");
   conversation.continue_final_message = fields.flag("continue_final_message", false);

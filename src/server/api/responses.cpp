@@ -61,7 +61,7 @@ void read_item(const Fields& item, ChatBody& chat, ToolNames& names) {
   if (type == "function_call") return chat.add_call(call_id, name_of(item).shown(), item.get("arguments"));
   if (type == "custom_tool_call") return chat.add_call(call_id, name_of(item).shown(), {{"input", item.get("input")}});
   if (type == "function_call_output" || type == "custom_tool_call_output") {
-    return chat.add_result(call_id, joined_text(item.get("output"), "output", true));
+    return chat.add_result(call_id, item.get("output"), "output");
   }
   if (type == "additional_tools" || type == "tool_search_output") {
     return read_tools(item.list("tools"), "", chat, names);
@@ -71,8 +71,8 @@ void read_item(const Fields& item, ChatBody& chat, ToolNames& names) {
   }
   if (type != "message") return;  // what a hosted tool did
   const Json& role = item.get("role");
+  if (role == "user") return chat.add_user_content(item.get("content"));
   const std::string text = joined_text(item.get("content"), "content");
-  if (role == "user") return chat.add_user_text(text);
   if (role == "assistant") return chat.add_answer(text);
   if (role != "system" && role != "developer") item.refuse_value("role", "user, assistant, system or developer");
   chat.add_instruction(text);
@@ -352,7 +352,7 @@ Job responses(const ApiContext& api, const HttpRequest& /*http*/, const Fields& 
   if (fields.flag("background", false)) refuse("background", "'background' is not supported");
   MemoryLease memory;
   const Json items = read_input(api, fields, memory);
-  ChatBody chat(fields);
+  ChatBody chat(fields, api.model.images.processor != nullptr);
   ToolNames tools;
   read_tools(fields.list("tools"), "", chat, tools);
   chat.add_instruction(fields.text("instructions").value_or(""));

@@ -25,6 +25,7 @@ Json describe_model(const ServerStatus& status, const ServedModel& model, const 
           {"root", model.options.model_root},
           {"parent", nullptr},
           {"max_model_len", model.generator.max_context()},
+          {"input_modalities", model.images.processor ? Json{"text", "image"} : Json::array({"text"})},
           {"permission", Json::array()}};
 }
 

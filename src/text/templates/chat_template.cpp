@@ -39,7 +39,7 @@ std::string text_of_part(const Json& part) {
   if (part.is_string()) return part;
   const Json type = part.is_object() ? part.value("type", Json("text")) : Json("text");
   if (type != "text" && type != "input_text" && type != "output_text" && type != "refusal" && type != "thinking") {
-    fail("a message has a part of type {}, but this server takes text only: no images, audio, video or files",
+    fail("a message has a part of type {}, but this server takes text only, and images for a model that sees them",
          printable(type.dump(), 60));
   }
   const std::string key = type == "refusal" || type == "thinking" ? type.get<std::string>() : "text";
@@ -209,7 +209,9 @@ void ChatTemplate::normalize_message(Json& message) const {
   if (content.is_null()) content = "";
   if (!content.is_string() && !content.is_array()) fail("'content' in a message must be a string or a list of parts");
   if (content.is_array()) {
-    for (Json& part : content) part = text_part(text_of_part(part));
+    for (Json& part : content) {
+      if (!is_placeholder(part)) part = text_part(text_of_part(part));
+    }
   }
   alias_reasoning(message);
 }

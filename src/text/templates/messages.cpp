@@ -6,6 +6,10 @@ namespace nibble {
 
 bool is_instruction(const Json& message) { return message["role"] == "system" || message["role"] == "developer"; }
 
+bool is_placeholder(const Json& part) {
+  return part.contains("type") && part["type"] == "image" && part.contains("text") && part["text"].is_string();
+}
+
 size_t count_calls(const Json& message) { return message.contains("tool_calls") ? message["tool_calls"].size() : 0; }
 
 std::string text_of(const Json& message) {

@@ -9,6 +9,8 @@
 namespace nibble {
 
 bool is_instruction(const Json& message);
+// A part for an image, whose "text" is its placeholder.
+bool is_placeholder(const Json& part);
 size_t count_calls(const Json& message);
 // With a line end between its parts.
 std::string text_of(const Json& message);

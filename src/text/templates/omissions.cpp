@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/strings.h"
+#include "text/templates/messages.h"
 
 namespace nibble {
 namespace {
@@ -69,6 +70,7 @@ class Outline {
   void add_message(Json message) {
     const bool has_calls = message.contains("tool_calls");
     for (Json& part : message["content"]) {
+      if (is_placeholder(part)) continue;
       Json& text = part.is_object() ? part["text"] : part;
       if (!trim(text.get_ref<const std::string&>()).empty()) text = has_calls ? "text" : label(Kind::text);
     }

@@ -1,8 +1,9 @@
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
-import type { Model, Plan } from "../api";
+import { type Model, messageOf, type Plan } from "../api";
 import { countOf, formatCount } from "../format";
 import { IconButton, Logo } from "../icons";
 import type { Conversation, Message } from "./conversation";
+import { ImagePicker, Images, readImage } from "./images";
 import { Answer, Question } from "./messages";
 import { store } from "./store";
 import { TextBox } from "./text-box";
@@ -46,24 +47,43 @@ function useFollowing(restartKey: string) {
 interface ChatViewProps {
   conversation: Conversation;
   model: Model;
-  onSend: (text: string) => void;
+  onSend: (text: string, images: string[]) => void;
 }
 
 // Outside the component, so that a look at the status loses nothing that was typed.
-let unsent = "";
+let unsent = { text: "", images: [] as string[] };
 
 export function ChatView({ conversation, model, onSend }: ChatViewProps) {
   const { id, messages } = conversation;
   const { streaming, unsaved, failure } = store.stateOf(id);
-  const [text, setText] = useState(unsent);
-  unsent = text;
+  const [text, setText] = useState(unsent.text);
+  const [images, setImages] = useState(unsent.images);
+  const [refusal, setRefusal] = useState<string>();
+  unsent = { text, images };
   const list = useFollowing(`${id} ${conversation.updated}`);
 
-  const canSend = !streaming && model.plan.chats && text.trim() !== "";
+  const canSend = !streaming && model.plan.chats && (text.trim() !== "" || images.length > 0);
   const send = () => {
     if (!canSend) return;
-    onSend(text.trim());
+    onSend(text.trim(), images);
     setText("");
+    setImages([]);
+    setRefusal(undefined);
+  };
+  const attach = async (files: File[]) => {
+    setRefusal(model.plan.images ? undefined : "This model takes no images.");
+    for (const file of model.plan.images ? files : []) {
+      await readImage(file).then(
+        (url) => setImages((earlier) => [...earlier, url]),
+        (error) => setRefusal(messageOf(error)),
+      );
+    }
+  };
+  // A spreadsheet copies a picture of its cells beside their text, and the text is what is meant.
+  const receive = (event: Event, data: DataTransfer | null) => {
+    if (!data?.files.length || (event.type === "paste" && data.types.includes("text/rtf"))) return;
+    event.preventDefault();
+    attach([...data.files]);
   };
   const stop = () => store.stop(id);
   const ask = (asked: Message[], fallback?: Message[]) =>
@@ -75,7 +95,7 @@ export function ChatView({ conversation, model, onSend }: ChatViewProps) {
     const key = `${id} ${place}`;
     const isLast = place === messages.length - 1;
     if (message.role === "user") {
-      const edit = (content: string) => ask([...messages.slice(0, place), { role: "user", content }]);
+      const edit = (content: string) => ask([...messages.slice(0, place), { ...message, content }]);
       return <Question key={key} message={message} busy={streaming} onEdit={edit} />;
     }
     return (
@@ -114,7 +134,19 @@ export function ChatView({ conversation, model, onSend }: ChatViewProps) {
           </div>
         )}
       </div>
-      <div class="composer">
+      {refusal && (
+        <p class="notice error refusal" role="alert">
+          {refusal}
+        </p>
+      )}
+      <fieldset
+        class="composer"
+        onPaste={(event) => receive(event, event.clipboardData)}
+        onDrop={(event) => receive(event, event.dataTransfer)}
+        onDragOver={(event) => event.dataTransfer?.types.includes("Files") && event.preventDefault()}
+      >
+        <Images urls={images} onRemove={(gone) => setImages(images.filter((_, place) => place !== gone))} />
+        {model.plan.images && <ImagePicker onPick={attach} />}
         <TextBox
           label="Message"
           value={text}
@@ -130,7 +162,7 @@ export function ChatView({ conversation, model, onSend }: ChatViewProps) {
           disabled={!streaming && !canSend}
           onClick={streaming ? stop : send}
         />
-      </div>
+      </fieldset>
     </>
   );
 }

@@ -3,6 +3,7 @@ import { countOf, formatNumber, formatSeconds } from "../format";
 import { IconButton } from "../icons";
 import { copyText } from "./clipboard";
 import type { Message } from "./conversation";
+import { Images } from "./images";
 import { Markdown } from "./markdown";
 import { TextBox } from "./text-box";
 
@@ -30,7 +31,8 @@ export function Question({
   if (edited === undefined) {
     return (
       <article class="question" aria-label="You">
-        <p dir="auto">{message.content}</p>
+        <Images urls={message.images} />
+        {message.content && <p dir="auto">{message.content}</p>}
         <footer>
           <CopyButton text={message.content} />
           <IconButton icon="edit" label="Edit" disabled={busy} onClick={() => setEdited(message.content)} />

@@ -46,11 +46,13 @@ class Store {
     this.notify();
   }
 
-  send(conversation: Conversation, text: string): void {
+  send(conversation: Conversation, text: string, images: string[]): void {
     // Templates need the roles to alternate, so this joins a question that was never answered.
     const last = conversation.messages.at(-1);
     const unanswered = last?.role === "user";
-    const question: Message = { role: "user", content: unanswered ? `${last.content}\n\n${text}` : text };
+    const question: Message = unanswered
+      ? { role: "user", content: `${last.content}\n\n${text}`.trim(), images: [...(last.images ?? []), ...images] }
+      : { role: "user", content: text, images };
     this.answer({
       ...conversation,
       messages: [...conversation.messages.slice(0, unanswered ? -1 : undefined), question],

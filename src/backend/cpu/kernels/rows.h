@@ -55,10 +55,13 @@ NIBBLE_INLINE Floats gelu(Floats x) {
   return x * (x < 0 ? tail : 1.0F - tail);
 }
 
+NIBBLE_INLINE Floats gelu_tanh(Floats x) { return times_sigmoid(x, kGeluSlope * x * (1.0F + kGeluCubic * x * x)); }
+
 NIBBLE_INLINE Floats combine(Activation activation, Floats gate, Floats up) {
   switch (activation) {
     case Activation::silu: return times_sigmoid(gate, gate) * up;
-    case Activation::gelu_tanh: return times_sigmoid(gate, kGeluSlope * gate * (1.0F + kGeluCubic * gate * gate)) * up;
+    case Activation::gelu_tanh: return gelu_tanh(gate) * up;
+    case Activation::plain_gelu_tanh: return gelu_tanh(gate);
     case Activation::relu: return larger(Floats{}, gate) * up;
     case Activation::gelu: return gelu(gate);
     case Activation::tanh: return times_sigmoid(splat(2.0F), 2.0F * gate) - 1.0F + 0.0F * gate;

@@ -99,7 +99,8 @@ void Attention::prepare_row(const AttentionOp& op, const StepSequence& sequence,
   const CpuCache cache(context_, op.cache);
   const int64_t dims = math.head_dim;
   const int position = sequence.first_position + token;
-  const RopeAngles angles(math.rotary, context_.values(op.frequencies), position);
+  const RopeAngles angles(math.rotary, context_.values(op.frequencies), position,
+                          step_->place_of(sequence.first_row + token));
   const auto place = [&](const std::optional<Norm>& norm, const float* head, float factor, float* placed) {
     if (math.norm_after_rotary) {
       std::copy_n(head, dims, placed);
@@ -138,7 +139,9 @@ void Attention::attend(const AttentionOp& op, const Task& task, int part, int pa
   const int position = task.sequence->first_position + task.first_token;
   const int origin = math.mask.first_visible(position) / kAttentionBlock * kAttentionBlock;
   const auto last_visible = [&](int token) {
-    return math.mask.last_visible(position + token, task.sequence->first_position + task.sequence->rows);
+    const int ahead =
+        math.sees_whole_images ? step_->place_of(task.sequence->first_row + task.first_token + token).ahead : 0;
+    return math.mask.last_visible(position + token + ahead, task.sequence->first_position + task.sequence->rows);
   };
   const auto length =
       static_cast<int>(round_up(ceil_div(last_visible(task.tokens - 1) + 1 - origin, parts), kAttentionBlock));

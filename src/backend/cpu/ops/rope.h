@@ -1,19 +1,22 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
 
-#include "models/blocks.h"
+#include "backend/formulas.h"
+#include "backend/step.h"
 
 namespace nibble::cpu {
 
 // The RoPE angles of one position, which all its heads share.
 class RopeAngles {
  public:
-  RopeAngles(const Rotary& rotary, const float* frequencies, int position) : rotary_(rotary) {
+  RopeAngles(const Rotary& rotary, const float* frequencies, int position, const RowPlace& place = {})
+      : rotary_(rotary) {
     for (int pair = 0; pair < rotary.pairs; ++pair) {
-      const float angle = static_cast<float>(position) * frequencies[pair];
+      const float angle = rope_angle(rotary, frequencies, pair, position, place.shifts.data());
       cosines_[pair] = std::cos(angle) * rotary.amplitude;
       sines_[pair] = std::sin(angle) * rotary.amplitude;
     }
@@ -21,16 +24,18 @@ class RopeAngles {
 
   void apply(float* head) const {
     if (rotary_.adjacent) {
-      turn<2>(head, head + 1);
+      turn<2>(head, head + 1, 0, rotary_.pairs);
     } else {
-      turn<1>(head, head + rotary_.partner_offset);
+      const int offset = rotary_.partner_offset;
+      turn<1>(head, head + offset, 0, std::min(offset, rotary_.pairs));
+      if (rotary_.pairs > offset) turn<1>(head + offset, head + offset + offset, offset, rotary_.pairs);
     }
   }
 
  private:
   template <int64_t Stride>
-  void turn(float* firsts, float* seconds) const {
-    for (int pair = 0; pair < rotary_.pairs; ++pair) {
+  void turn(float* firsts, float* seconds, int first_pair, int end) const {
+    for (int pair = first_pair; pair < end; ++pair) {
       const float first = firsts[pair * Stride];
       const float second = seconds[pair * Stride];
       firsts[pair * Stride] = first * cosines_[pair] - second * sines_[pair];

@@ -119,7 +119,19 @@ __global__ void __launch_bounds__(kThreads) activate_kernel(const __grid_constan
   const int col = own_column();
   if (col >= args.width) return;
   const float value = load(args.values, row, col);
-  store(args.values, row, col, args.kind == Activation::gelu ? value * erfcf(value * -kSqrtHalf) / 2 : tanhf(value));
+  store(args.values, row, col,
+        args.kind == Activation::gelu   ? value * erfcf(value * -kSqrtHalf) / 2
+        : args.kind == Activation::tanh ? tanhf(value)
+                                        : activate(gating_of(Activation::gelu_tanh), value, 1));
+}
+
+__global__ void __launch_bounds__(kThreads) rescale_kernel(const __grid_constant__ Rescaling args) {
+  begin_kernel();
+  const int row = static_cast<int>(blockIdx.x);
+  const int col = own_column();
+  if (col >= args.width) return;
+  store(args.output, row, col,
+        rescaled(load(args.input, row, col), col, args.offsets, args.factors, args.low, args.high));
 }
 
 __global__ void __launch_bounds__(kThreads) pool_kernel(const __grid_constant__ PooledRows args) {
@@ -174,6 +186,10 @@ void layer_norm_rows(Launcher& launcher, const LayerNorm& norm, int rows) {
 
 void activate_rows(Launcher& launcher, const PlainActivation& activation, int rows) {
   launcher.launch(activate_kernel, {dim3(rows, divide_up(activation.width, kThreads)), kThreads}, activation);
+}
+
+void rescale_rows(Launcher& launcher, const Rescaling& rescaling, int rows) {
+  launcher.launch(rescale_kernel, {dim3(rows, divide_up(rescaling.width, kThreads)), kThreads}, rescaling);
 }
 
 void pool_rows(Launcher& launcher, const PooledRows& pooled, int outputs) {

@@ -53,6 +53,17 @@ struct PlainActivation {
   Activation kind = Activation::gelu;
 };
 
+// Pointers to what a RescaleOp lacks are null.
+struct Rescaling {
+  Rows input;
+  Rows output;
+  int width = 0;
+  const float* offsets = nullptr;
+  const float* factors = nullptr;
+  const float* low = nullptr;
+  const float* high = nullptr;
+};
+
 struct PooledRows {
   Rows input;
   PoolOp op;
@@ -82,6 +93,7 @@ void sum_squares(Launcher& launcher, const SpanNorm& span, int rows);
 void normalize_rows(Launcher& launcher, const SpanNorm& span, int rows);
 void layer_norm_rows(Launcher& launcher, const LayerNorm& norm, int rows);
 void activate_rows(Launcher& launcher, const PlainActivation& activation, int rows);
+void rescale_rows(Launcher& launcher, const Rescaling& rescaling, int rows);
 void pool_rows(Launcher& launcher, const PooledRows& pooled, int outputs);
 void modulate_rows(Launcher& launcher, const Modulation& modulation, int rows);
 void copy_planes(Launcher& launcher, const PlaneCopy& copy, int planes);

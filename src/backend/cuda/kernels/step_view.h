@@ -20,6 +20,9 @@ struct SequenceView {
   constexpr int row_of(int position) const { return first_row + position - first_position; }
 };
 
+// Of a RowPlace: its shifts, and then how far it sees ahead.
+inline constexpr int kPlaceWords = 4;
+
 // A step's sequences: first those that decode, which have one row or else drafts, and then the prompts. Rows that only
 // pad the step belong to a sequence after them all, which has no rows.
 struct StepView {
@@ -27,6 +30,7 @@ struct StepView {
   const int32_t* sequence_of_row = nullptr;
   const int32_t* table_starts = nullptr;
   const int32_t* pages = nullptr;
+  const int32_t* places = nullptr;
   int rows = 0;
   int decoding = 0;
   int width = 1;  // none that decodes has more rows
@@ -34,6 +38,9 @@ struct StepView {
   int prompt_rows = 0;
   int longest_prompt = 0;  // up to its last row in this step
   int least_splits = 1;    // of a decoding sequence's keys; more if one is much longer than the rest
+
+  constexpr const int32_t* shifts(int row) const { return places + int64_t{row} * kPlaceWords; }
+  constexpr int ahead(int row) const { return shifts(row)[kPlaceWords - 1]; }
 
   // A cache group's is indexed by position / kPageTokens.
   constexpr const int32_t* table(int group, int sequence) const {

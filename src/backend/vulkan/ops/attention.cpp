@@ -97,6 +97,8 @@ Attention::Layer Attention::prepare(const AttentionOp& op) const {
   view.sigmoid_gate = math.sigmoid_gate ? 1 : 0;
   view.mask = static_cast<int>(math.mask.kind);
   view.span = math.mask.span;
+  view.by_axis = math.rotary.by_axis ? 1 : 0;
+  view.sees_whole_images = math.sees_whole_images ? 1 : 0;
   view.norm_after_rotary = math.norm_after_rotary ? 1 : 0;
   view.temperature_period = math.temperature_period;
   view.temperature_offset = math.temperature_offset;

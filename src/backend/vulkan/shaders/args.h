@@ -156,6 +156,18 @@ struct NormArgs {
   float factor;
 };
 
+struct RescaleArgs {
+  Address source;
+  Address target;
+  Address offsets;
+  Address factors;
+  Address low;
+  Address high;
+  int source_stride;
+  int target_stride;
+  int width;
+};
+
 struct RowView {
   int token;
   int feed;  // or the token's place among those sampled
@@ -163,6 +175,11 @@ struct RowView {
   int first_row;  // of its sequence
   int end;        // the position after its sequence's last
   int segment;
+  // Of its RowPlace.
+  int ahead;
+  int time_shift;
+  int row_shift;
+  int column_shift;
 };
 
 struct SequenceView {
@@ -233,6 +250,8 @@ struct AttentionLayer {
   int first_table;
   int part_heads;
   int written_heads;  // of keys and of values
+  int by_axis;
+  int sees_whole_images;
   int unused;
   // Columns of a projected row.
   int q_stride;

@@ -69,10 +69,10 @@ void main() {
   if (queries <= 0) return;
   int kv_head = workgroup().y % layer.kv_heads;
   int first_dim = workgroup().y / layer.kv_heads * kValueDims;
-  RowView view = RowViews(args.step.rows).at[tile.first_row];
+  RowViews views = RowViews(args.step.rows);
   pages = head_pages(tile.first_row, kv_head);
-  range = ivec2(visible(view.position + first_query / group, view.end).x,
-                visible(view.position + (first_query + queries - 1) / group, view.end).y);
+  range = ivec2(visible(views.at[tile.first_row + first_query / group]).x,
+                visible(views.at[tile.first_row + (first_query + queries - 1) / group]).y);
   float key_lift = lift_of(0);
   float value_lift = lift_of(layer.latent_rank != 0 ? 0 : 1);
 
@@ -81,7 +81,7 @@ void main() {
   int own_line = (first_line + lane % kM) * kLineStride;
   int own_query = first_query + min(first_line + lane % kM, queries - 1);
   int own_share = lane / kM;
-  ivec2 own_range = visible(view.position + own_query / group, view.end);
+  ivec2 own_range = visible(views.at[tile.first_row + own_query / group]);
   int first_number = tile.first_row * group;
   float score_factor = Floats(args.query_scales).at[scale_place(kv_head, first_number + own_query)] / key_lift;
   float largest = kLowest / 2;  // above a masked score, which so has no weight

@@ -132,7 +132,7 @@ void main() {
   int heads = min(kHeads, (kv_head + 1) * group_size() - first_head);
   RowView view = RowViews(args.step.rows).at[row];
   HeadPages pages = head_pages(row, kv_head);
-  ivec2 range = visible(view.position, view.end);
+  ivec2 range = visible(view);
   int length = divide_up(range.y + 1 - range.x, args.splits * kKeyBlock) * kKeyBlock;
   int start = range.x + split * length;
   int end = min(start + length, range.y + 1);

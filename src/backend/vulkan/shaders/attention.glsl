@@ -20,10 +20,12 @@ AttentionLayer layer;
 int group_size() { return layer.q_heads / layer.kv_heads; }
 
 // The first and the last position.
-ivec2 visible(int position, int end) {
+ivec2 visible(RowView view) {
+  int position = view.position;
   int first = 0;
   if (layer.span != 0) first = layer.mask == kChunked ? position / layer.span * layer.span : position - layer.span + 1;
-  return ivec2(max(first, 0), layer.mask == kBidirectional ? end - 1 : position);
+  int last = position + (layer.sees_whole_images != 0 ? view.ahead : 0);
+  return ivec2(max(first, 0), layer.mask == kBidirectional ? view.end - 1 : last);
 }
 
 // Where one KV head of one sequence is.

@@ -6,6 +6,7 @@ const int kGeluTanh = 1;
 const int kClampedSwish = 2;
 const int kRelu = 3;
 const int kGelu = 4;
+const int kPlainGeluTanh = 6;
 
 float sigmoid(float x) { return 1 / (1 + exp(x < -80 ? 80 : -x)); }
 
@@ -42,6 +43,10 @@ float normal_cdf(float x) {
 // Comparisons let a NaN through, where min and max might not.
 float activate(int activation, float gate, float up) {
   if (activation == kNoActivation) return gate;
+  if (activation == kPlainGeluTanh) {
+    activation = kGeluTanh;
+    up = 1;
+  }
   if (activation <= kClampedSwish) {
     float slope = activation == kGeluTanh ? 1.5957691216 * (1 + 0.044715 * gate * gate) : 1;
     if (activation == kClampedSwish) {

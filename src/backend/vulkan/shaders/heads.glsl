@@ -67,6 +67,13 @@ void normalize_head(HeadNorm norm, int start, float squares, vec4 first_weights)
   }
 }
 
+int rotary_position(int row, int position, int pair) {
+  if (layer.by_axis == 0) return position;
+  RowView view = RowViews(args.step.rows).at[row];
+  float axis = Floats(layer.frequencies).at[layer.pairs + pair];
+  return position + (axis == 0 ? view.time_shift : axis == 1 ? view.row_shift : view.column_shift);
+}
+
 // Every subgroup calls this together, even one that is not `wanted`. Each lane may then read every so many fours.
 void prepare_head(int row, int position, int head, int start, bool wanted) {
   int lane = int(gl_SubgroupInvocationID);
@@ -83,8 +90,9 @@ void prepare_head(int row, int position, int head, int start, bool wanted) {
   barrier();
   for (int pair = lane; wanted && !is_value(head) && pair < layer.pairs; pair += kSubgroup) {
     float frequency = pair == lane ? first_frequency : Floats(layer.frequencies).at[pair];
-    vec2 turn = cos_and_sin(float(position) * frequency) * layer.amplitude;
-    int first = 4 * start + layer.first_rotated + (layer.adjacent != 0 ? 2 * pair : pair);
+    vec2 turn = cos_and_sin(float(rotary_position(row, position, pair)) * frequency) * layer.amplitude;
+    int dim = layer.adjacent != 0 ? 2 * pair : pair < layer.partner_offset ? pair : pair + layer.partner_offset;
+    int first = 4 * start + layer.first_rotated + dim;
     int second = first + (layer.adjacent != 0 ? 1 : layer.partner_offset);
     vec2 point = vec2(fours[first / 4][first % 4], fours[second / 4][second % 4]);
     fours[first / 4][first % 4] = point.x * turn.x - point.y * turn.y;

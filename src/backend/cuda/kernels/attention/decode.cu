@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kMaxSplitWarps* kWarpLanes, Tiling::kDims <= 1
   // A sequence may share pages that a prompt in this very step is still filling.
   if (attention.step.prompts > 0) await_earlier_kernels();
   fetch(split.first_page + warp_index());
-  SharedLayout<Tiling>::preparer().set_up(attention, task.position);
+  SharedLayout<Tiling>::preparer().set_up(attention, task.row, task.position);
   __syncthreads();
   await_earlier_kernels();
   warm_gates(attention, task);

@@ -20,7 +20,7 @@ class HeadPreparer {
   }
 
   // The whole block takes part, and must then synchronize.
-  __device__ __forceinline__ void set_up(const Attention& attention, int position) {
+  __device__ __forceinline__ void set_up(const Attention& attention, int row, int position) {
     const AttentionMath& math = attention.math;
 #pragma unroll 1
     for (int at = thread_index(); at < kDims; at += block_threads()) {
@@ -29,7 +29,7 @@ class HeadPreparer {
       const float own[] = {norm_weight(attention.k_norm, inside), norm_weight(attention.v_norm, inside),
                            norm_weight(attention.q_norm, inside)};
       const float other[] = {norm_weight(attention.k_norm, partner), norm_weight(attention.q_norm, partner)};
-      const float2 turn = rope_turn(math.rotary, attention.frequencies, at, position);
+      const float2 turn = rope_turn(math.rotary, attention.frequencies, at, position, attention.step.shifts(row));
 #pragma unroll
       for (int kind = 0; kind < kKinds; ++kind) {
         own_factors_[kind][at] = own[kind] * (kind == static_cast<int>(HeadKind::value) ? 1 : turn.x);

@@ -32,14 +32,21 @@ __device__ __forceinline__ float read_cache(const CacheView& cache, int64_t inde
   return as<float>(cache.data + 4 * index);
 }
 
+// Where the second run of pairs starts, if a dimension is in it.
+__device__ __forceinline__ int rope_run(const Rotary& rotary, int at) {
+  return at < 2 * rotary.partner_offset ? 0 : 2 * rotary.partner_offset;
+}
+
 // What RoPE multiplies a dimension's own value and its partner's by.
-__device__ __forceinline__ float2 rope_turn(const Rotary& rotary, const float* frequencies, int at, int position) {
+__device__ __forceinline__ float2 rope_turn(const Rotary& rotary, const float* frequencies, int at, int position,
+                                            const int32_t* shifts = nullptr) {
   constexpr double kTurnsPerRadian = 0.15915494309189535;
-  const bool second = rotary.adjacent ? at % 2 != 0 : at >= rotary.partner_offset;
-  const int pair = rotary.adjacent ? at / 2 : at - (second ? rotary.partner_offset : 0);
+  const int run = rope_run(rotary, at);
+  const bool second = rotary.adjacent ? at % 2 != 0 : at - run >= rotary.partner_offset;
+  const int pair = rotary.adjacent ? at / 2 : at - run / 2 - (second ? rotary.partner_offset : 0);
   if (pair >= rotary.pairs) return {1, 0};
   // Whole turns come off in double precision, which is far quicker than sincosf's way with a large angle.
-  const double turns = static_cast<float>(position) * frequencies[pair] * kTurnsPerRadian;
+  const double turns = rope_angle(rotary, frequencies, pair, position, shifts) * kTurnsPerRadian;
   float sine = 0;
   float cosine = 0;
   sincospif(2 * static_cast<float>(turns - rint(turns)), &sine, &cosine);
@@ -47,7 +54,13 @@ __device__ __forceinline__ float2 rope_turn(const Rotary& rotary, const float* f
 }
 
 __device__ __forceinline__ int rope_partner(const Rotary& rotary, int at) {
-  return rotary.adjacent ? at ^ 1 : at + (at < rotary.partner_offset ? rotary.partner_offset : -rotary.partner_offset);
+  const int offset = rotary.partner_offset;
+  return rotary.adjacent ? at ^ 1 : at + (at - rope_run(rotary, at) < offset ? offset : -offset);
+}
+
+__device__ __forceinline__ int last_visible(const Attention& attention, const SequenceView& view, int position) {
+  const int ahead = attention.math.sees_whole_images ? attention.step.ahead(view.row_of(position)) : 0;
+  return attention.math.mask.last_visible(position + ahead, view.end());
 }
 
 // Scores are kept in powers of two. The running maximum starts finite, so that a masked score weighs exactly nothing.

@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kWarps* kWarpLanes) attend_plain_kernel(const 
   // Over thousands of keys, float32 sums would drift by more than anything else on this path.
   double total = 0;
   double sums[kLaneDims] = {};
-  const int last = math.mask.last_visible(position, view.end());
+  const int last = last_visible(attention, view, position);
   for (int seen = math.mask.first_visible(position); seen <= last; ++seen) {
     const int64_t key = pages.slot_index(attention, pages.table[seen / kPageTokens], HeadKind::key, seen % kPageTokens);
     const int64_t value = attention.cache.latent ? key

@@ -67,8 +67,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpLanes) prefill_kernel(const __
       find_prompt_tile(attention, block / columns, block_warps() * kWarpQueries, block % columns / Tiling::kParts);
   if (tile.first >= tile.end) return;
 
-  const Mask& mask = attention.math.mask;
-  const PositionRange range = tile.keys(mask);
+  const PositionRange range = tile.keys(attention);
   const PageLoader<Tiling> loader{attention, {attention, tile.sequence, tile.kv_head}, part};
   std::byte* queries = dynamic_shared() + 2 * kStageBytes;
   const auto load_stage = [&](int stage, int first_page) {
@@ -88,7 +87,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpLanes) prefill_kernel(const __
   load_stage(0, range.first / kPageTokens);
 
   const int query = tile.first + warp_index() * kWarpQueries + lane_index() / 4;
-  const PositionRange visible[] = {tile.seen_by(query, mask), tile.seen_by(query + 8, mask)};
+  const PositionRange visible[] = {tile.seen_by(query, attention), tile.seen_by(query + 8, attention)};
   WarpAttention<Tiling> state;
   int stage = 0;
   for (int page = range.first / kPageTokens; page <= range.last / kPageTokens; page += kPages, stage ^= 1) {

@@ -157,7 +157,7 @@ class PrefillLoader {
     const int column = index / (band * args_.tiles) * band + index % band;
     const QueryTile tile = find_prompt_tile(args_.attention, args_.tiles - 1 - index / band % args_.tiles,
                                             kPrefillQueries, column / Tiling::kParts);
-    const PositionRange keys = tile.keys(args_.attention.math.mask);
+    const PositionRange keys = tile.keys(args_.attention);
     const int first_key = keys.first / kPageTokens * kPageTokens;
     return {tile, column % Tiling::kParts, first_key, (keys.last - first_key) / Ring::kKeys + 1};
   }

@@ -32,9 +32,8 @@ class Consumer {
  private:
   __device__ __forceinline__ void attend(const PrefillItem& item, int steps) {
     const QueryTile& tile = item.tile;
-    const Mask& mask = attention_.math.mask;
     const int query = tile.first + warp_index() * kWarpQueries + lane_index() / 4;
-    const PositionRange visible[] = {tile.seen_by(query, mask), tile.seen_by(query + 8, mask)};
+    const PositionRange visible[] = {tile.seen_by(query, attention_), tile.seen_by(query + 8, attention_)};
     Softmax softmax;
     Scores scores;
     Weights weights;

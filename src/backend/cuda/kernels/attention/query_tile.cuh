@@ -18,13 +18,13 @@ struct QueryTile {
   __device__ __forceinline__ int head(int query) const { return kv_head * ratio + query % ratio; }
   __device__ __forceinline__ int position(int query) const { return view.first_position + min(query, end - 1) / ratio; }
 
-  __device__ __forceinline__ PositionRange seen_by(int query, const Mask& mask) const {
-    return {mask.first_visible(position(query)), mask.last_visible(position(query), view.end())};
+  __device__ __forceinline__ PositionRange seen_by(int query, const Attention& attention) const {
+    return {attention.math.mask.first_visible(position(query)), last_visible(attention, view, position(query))};
   }
 
   // Those that any of its queries sees.
-  __device__ __forceinline__ PositionRange keys(const Mask& mask) const {
-    return {seen_by(first, mask).first, seen_by(end - 1, mask).last};
+  __device__ __forceinline__ PositionRange keys(const Attention& attention) const {
+    return {seen_by(first, attention).first, seen_by(end - 1, attention).last};
   }
 };
 

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kThreads) prepare_heads_kernel(const __grid_co
   const SequenceView view = attention.step.sequences[sequence];
   if (view.rows == 0 || (sequence < attention.step.decoding && !args.decoding_too)) return await_earlier_kernels();
   const int position = view.first_position + row - view.first_row;
-  preparer.set_up(attention, position);
+  preparer.set_up(attention, row, position);
   __syncthreads();
 
   const int stride = head_stride(math.head_dim);

@@ -11,14 +11,13 @@ __global__ void __launch_bounds__(kMaxSplitWarps* kWarpLanes, Tiling::kDims <= 1
   allow_next_kernel();
   warm_arguments(args);
   const Attention& attention = args.attention;
-  const Mask& mask = attention.math.mask;
   const int sequence = static_cast<int>(blockIdx.z);
   const SequenceView view = attention.step.sequences[sequence];
   const int ratio = attention.math.q_heads / attention.math.kv_heads;
   const BlockPlace<Tiling> place(args);
   const int first = place.tile * kWarpQueries;
   const QueryTile tile{sequence, view, ratio, place.kv_head, first, min(first + kWarpQueries, view.rows * ratio)};
-  const PositionRange keys = tile.keys(mask);
+  const PositionRange keys = tile.keys(attention);
   const KeySplit split(place.part, keys);
   if (first >= tile.end || split.first_page >= split.end_page) {
     // Another block does the waiting that keeps later kernels in order, and this one makes room for them.
@@ -44,8 +43,8 @@ __global__ void __launch_bounds__(kMaxSplitWarps* kWarpLanes, Tiling::kDims <= 1
   }
   __syncthreads();
 
-  const PositionRange low = tile.seen_by(first + lane_index() / 4, mask);
-  const PositionRange high = tile.seen_by(first + lane_index() / 4 + 8, mask);
+  const PositionRange low = tile.seen_by(first + lane_index() / 4, attention);
+  const PositionRange high = tile.seen_by(first + lane_index() / 4 + 8, attention);
   WarpAttention<Tiling> state;
   for (int page = first_page; page < split.end_page; page += block_warps()) {
     await_copies<0>();

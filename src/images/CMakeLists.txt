@@ -1,0 +1,5 @@
+nibble_library(images
+  SOURCES bitmap.cpp image_processor.cpp resize.cpp sizing.cpp sources.cpp
+          decoders/decode.cpp decoders/exif.cpp decoders/gif.cpp decoders/jpeg.cpp decoders/png.cpp decoders/webp.cpp
+  PUBLIC nibble_base
+  PRIVATE CURL::libcurl GIF::GIF JPEG::JPEG OpenSSL::Crypto PNG::PNG PkgConfig::WEBP)

@@ -1,0 +1,59 @@
+#include "models/towers/towers.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+
+namespace nibble {
+
+// These are beside this file.
+ModelSpec describe_gemma3_tower(const TowerSource& source);
+ModelSpec describe_gemma4_tower(const TowerSource& source);
+ModelSpec describe_llama4_tower(const TowerSource& source);
+ModelSpec describe_qwen3_5_tower(const TowerSource& source);
+
+namespace {
+
+struct Tower {
+  std::string_view model_type;
+  ModelSpec (*describe)(const TowerSource&);
+};
+
+constexpr std::array kTowers = {
+    Tower{"gemma3", describe_gemma3_tower},       Tower{"gemma4", describe_gemma4_tower},
+    Tower{"llama4", describe_llama4_tower},       Tower{"qwen3_5", describe_qwen3_5_tower},
+    Tower{"qwen3_5_moe", describe_qwen3_5_tower},
+};
+
+}  // namespace
+
+ModelSpec describe_tower(const TowerSource& source) {
+  const Config type = source.model["model_type"];
+  const std::string name = type.text();
+  const auto* tower = std::ranges::find(kTowers, name, &Tower::model_type);
+  if (tower == kTowers.end()) type.refuse("nibble has vision towers only for gemma3, gemma4, llama4 and qwen3_5");
+  if (!source.processor) {
+    fail("the checkpoint has no preprocessor_config.json, nor an image_processor in processor_config.json");
+  }
+  ModelSpec spec = tower->describe(source);
+  spec.family = name;
+  return spec;
+}
+
+void adapt_to_images(StackSpec& decoder, const TowerSpec& tower) {
+  for (LayerSpec& layer : decoder.layers) {
+    for (BlockSpec& block : layer) {
+      auto* attention = std::get_if<AttentionSpec>(&block.body);
+      if (attention == nullptr) continue;
+      AttentionMath& math = attention->math;
+      math.sees_whole_images = math.mask.span == 0 ? tower.whole_in_full_layers : tower.whole_in_sliding_layers;
+      if (tower.decoder_axes.empty()) continue;
+      math.rotary.by_axis = true;
+      attention->rope.axes = tower.decoder_axes;
+      attention->rope.axes.resize(math.rotary.pairs);
+    }
+  }
+}
+
+}  // namespace nibble
