@@ -100,7 +100,7 @@ void check_host(const Url& url, const MediaAccess& access) {
   if (scheme != "http" && scheme != "https") fail("it is redirected to a URL that is not http: or https:");
   const std::string host = lower_case(url.part(CURLUPART_HOST));
   const auto names_host = [&](const std::string& domain) {
-    return lower_case(domain) == host || "[" + lower_case(domain) + "]" == host;
+    return lower_case(domain) == host || fmt::format("[{}]", lower_case(domain)) == host;
   };
   if (std::ranges::none_of(access.domains, names_host)) {
     fail("the host {} is not one of the server's --allowed-media-domains. Send the image as a data: URL",

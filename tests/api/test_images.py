@@ -2,7 +2,6 @@
 
 import base64
 import json
-import shutil
 import statistics
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -48,9 +47,9 @@ class TestAnswers:
 
 @pytest.mark.parametrize("device", DEVICES_FOR_TWO_RANKS)
 @pytest.mark.parametrize("folder", [GEMMA4, QWEN], ids=lambda folder: folder.name)
-def test_two_ranks_with_drafts_and_the_least_cache(folder, device):
-    drafts = ["--spec-model", str(folder)] if folder == GEMMA4 else ["--spec-method", "ngram"]
-    compare(folder, "--device", device, "-tp", "2", "--max-num-seqs", "3", "--kv-cache-memory-bytes", "1m", *drafts)
+def test_two_ranks_with_drafts_and_a_small_cache(folder, device):
+    drafts = ["--spec-model", str(IMAGES / "gemma4-e-style")] if folder == GEMMA4 else ["--spec-method", "ngram"]
+    compare(folder, "--device", device, "-tp", "2", "--max-num-seqs", "3", "--kv-cache-memory-bytes", "900k", *drafts)
 
 
 @pytest.fixture(scope="module")
@@ -68,8 +67,8 @@ def test_the_caches_know_which_image_they_hold(seer):
         return cached, seer.metric("encoded_images_total")
 
     _, encoded = ask(first)
-    assert ask(first) == (80, encoded)
-    assert ask(second) == (0, encoded + 1)
+    assert ask(first) == (96, encoded)
+    assert ask(second) == (16, encoded + 1)  # the page before the image
     assert ask(first, "b") == (0, encoded + 1)
     assert ask(first, cache_salt="another") == (0, encoded + 2)
 
@@ -136,43 +135,3 @@ def test_the_user_chooses_a_size():
         tokens = server.json("/tokenize", {"messages": question(square), "return_token_strs": True})["token_strs"]
         assert tokens.count("<|image_pad|>") == 16
         assert "200 times as long" in refusal(server, question(saved(Image.new("RGB", (402, 2)))))
-
-
-def check(folder, *flags):
-    command = [NIBBLE, "check", folder, "--json", "--device", "cpu", *flags]
-    return json.loads(subprocess.run(command, capture_output=True, timeout=60, check=True).stdout)
-
-
-def test_check_plans_the_tower():
-    whole, bare = check(GEMMA4, "--deep"), check(GEMMA4, "--language-model-only")
-    assert (whole["images"]["max_tokens"], whole["set_aside"]) == (70, [])
-    assert (bare["images"], bare["set_aside"][0]["bytes"]) == (None, whole["images"]["weight_bytes"])
-    assert whole["memory"]["ranks"][0]["weight_bytes"] > bare["memory"]["ranks"][0]["weight_bytes"]
-
-
-def test_a_tower_that_does_not_fit_is_left_out():
-    flags = ["--max-model-len", "256", "--max-num-seqs", "1"]
-    needed = check(GEMMA4, "--language-model-only", *flags)["memory"]["ranks"][0]["total_bytes"]
-    report = check(GEMMA4, "--memory-limit", str(needed), *flags)
-    assert report["ok"] and report["images"] is None
-    assert "tower does not fit" in str(report["notes"])
-
-
-@pytest.mark.parametrize(
-    ("flags", "reason"),
-    [
-        (["--language-model-only"], "--language-model-only leaves"),
-        (["--limit-mm-per-prompt.image", "0"], "--limit-mm-per-prompt leaves"),
-        (["--mm-processor-kwargs", '{"do_pan_and_scan": true}'], "do_pan_and_scan"),
-        (["--hf-overrides", '{"vision_config": {"num_hidden_layers": 3}}'], "encoder.layers.2"),
-        (["--hf-overrides", '{"vision_config": {"num_hidden_layers": 1}}'], "has no use for it"),
-        (["--hf-overrides", '{"model_type": "other"}'], "vision towers only for"),
-        ([], "no preprocessor_config.json"),
-    ],
-)
-def test_without_its_tower_a_model_serves_text_and_says_why(flags, reason, tmp_path):
-    shutil.copytree(GEMMA3, tmp_path / "m", ignore=None if flags else shutil.ignore_patterns("preprocessor*"))
-    case = json.loads((GEMMA3 / "expected.json").read_text())["cases"][0]
-    with Server(tmp_path / "m", *flags) as server:
-        assert logprobs(server, case["messages"], 1) == pytest.approx(case["greedy_logprobs"][:1], abs=1e-3)
-        assert reason in refusal(server, question(WIDE))

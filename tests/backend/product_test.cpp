@@ -28,7 +28,7 @@ struct ProductCase {
   }
 
   std::string name() const {
-    constexpr std::array kActivations = {"silu", "gelu_tanh", "swish", "relu", "gelu", "tanh"};
+    constexpr std::array kActivations = {"silu", "gelu_tanh", "swish", "relu", "gelu", "tanh", "plain_gelu_tanh"};
     constexpr std::array kOutputs = {"narrow", "float32", "accumulated"};
     std::string text = activation ? kActivations[static_cast<size_t>(*activation)] : "project";
     for (const MatrixSpec& spec : matrices) text += " [" + spec.name() + "]";

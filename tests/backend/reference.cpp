@@ -313,8 +313,9 @@ Row PlainAttention::attend(std::span<const float> projected, int position, const
                            const History& history) const {
   const size_t dims = math.head_dim;
   const int first = math.mask.first_visible(position);
-  const int last =
-      math.mask.kind == MaskKind::bidirectional ? static_cast<int>(history.keys[0].size() / dims) - 1 : position + (math.sees_whole_images ? place_at(position).ahead : 0);
+  const int last = math.mask.kind == MaskKind::bidirectional
+                       ? static_cast<int>(history.keys[0].size() / dims) - 1
+                       : position + (math.sees_whole_images ? place_at(position).ahead : 0);
   const int periods = math.temperature_period == 0 ? 0 : (position + math.temperature_offset) / math.temperature_period;
   const double factor = math.score_scale * (1 + math.temperature_gain * std::log(1 + periods));
   const std::span<const float> gates = projected.last(math.gate_width());

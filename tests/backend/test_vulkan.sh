@@ -24,6 +24,7 @@ first=$!
   program tests/cli/test_vulkan.py
   program tests/cli/test_answers.py -k "$FOUNDING and (one_rank or two_ranks)"
   program tests/cli/test_speculation.py -k 'drafts_for_itself and qwen3-moe'
+  program tests/api/test_images.py -k 'test_exact and gemma4-31b'
   LP_NATIVE_VECTOR_WIDTH=512 program tests/cli/test_answers.py -k "$FOUNDING and one_rank and fast"
 ) &
 status=0

@@ -21,7 +21,8 @@ TEST_P(Ops, InjectImages) {
     Step step = rig.random_step(rows);
     step.image_rows = images;
     std::vector<float> expected;
-    for (const int32_t token : step.tokens) std::copy_n(&words[size_t{1} * token * kWidth], kWidth, std::back_inserter(expected));
+    for (const int32_t token : step.tokens)
+      std::copy_n(&words[size_t{1} * token * kWidth], kWidth, std::back_inserter(expected));
     for (const Range image : images) {
       const std::vector<float> embeddings = random_floats(image.count * kWidth, ++seed);
       std::ranges::copy(embeddings, std::back_inserter(step.image_values));
@@ -33,7 +34,8 @@ TEST_P(Ops, InjectImages) {
 }
 
 TEST_P(Ops, MergePatches) {
-  for (const auto& [width, rows, factor] : {std::tuple{1152, 9, 3.75F}, {75, 16, 0.0625F}, {1408, 4, 0.0F}, {75, 9, 0.0F}}) {
+  for (const auto& [width, rows, factor] :
+       {std::tuple{1152, 9, 3.75F}, {75, 16, 0.0625F}, {1408, 4, 0.0F}, {75, 9, 0.0F}}) {
     const int tokens = kMaxRows / rows;
     const int merged_width = factor == 0 ? rows * width : width;
     const std::vector<float> patches = random_floats(int64_t{tokens} * rows * width, 1);
@@ -43,15 +45,18 @@ TEST_P(Ops, MergePatches) {
     rig->write(op.input, width, patches);
     rig->forward(rig.random_step(tokens));
     const double error = target().rounding().arithmetic;
-    ASSERT_TRUE(matches(rig.read(op.output, merged_width), error, [&](size_t token) {
-      const Row own = exact(std::span(patches).subspan(token * op.rows * op.width, size_t{1} * op.rows * op.width));
-      if (op.factor == 0) return own;
-      Row sums(op.width);
-      for (size_t at = 0; at < own.size(); ++at) {
-        sums[at % op.width] = rounded(sums[at % op.width] + rounded(own[at] * Value{op.factor}, error), error);
-      }
-      return sums;
-    })) << width << " wide, " << rows << " rows";
+    ASSERT_TRUE(matches(
+        rig.read(op.output, merged_width), error,
+        [&](size_t token) {
+          const Row own = exact(std::span(patches).subspan(token * op.rows * op.width, size_t{1} * op.rows * op.width));
+          if (op.factor == 0) return own;
+          Row sums(op.width);
+          for (size_t at = 0; at < own.size(); ++at) {
+            sums[at % op.width] = rounded(sums[at % op.width] + rounded(own[at] * Value{op.factor}, error), error);
+          }
+          return sums;
+        }))
+        << width << " wide, " << rows << " rows";
   }
 }
 
@@ -62,8 +67,11 @@ TEST_P(Ops, Rescale) {
     const std::vector<float> factors = random_floats(width, 2);
     Rig rig(target(), kMaxRows);
     const Feed input = rig.random_feed(width);
-    const RescaleOp clip{input.buffer, width, rig.buffer(width, false), 0, rig.load(std::vector{-0.5F}), rig.load(std::vector{1.25F})};
-    const RescaleOp standardize{input.buffer, width, rig.buffer(kFirst + width, true), kFirst, kAbsent, kAbsent, rig.load(offsets), rig.load(factors)};
+    const RescaleOp clip{
+        input.buffer, width, rig.buffer(width, false), 0, rig.load(std::vector{-0.5F}), rig.load(std::vector{1.25F})};
+    const RescaleOp standardize{
+        input.buffer,     width, rig.buffer(kFirst + width, true), kFirst, kAbsent, kAbsent, rig.load(offsets),
+        rig.load(factors)};
     rig.add(clip);
     rig.add(standardize);
     rig->forward(rig.random_step(130));

@@ -11,7 +11,8 @@
 
 namespace nibble {
 
-enum class Arity : uint8_t { none, optional, one, many };
+// A flag that is `repeated` has one value each time that it is given.
+enum class Arity : uint8_t { none, optional, one, repeated, many };
 
 // The group of the flags that all of a server's models share.
 inline constexpr const char* kServerGroup = "Server";

@@ -237,8 +237,8 @@ void add_write_flags(Flags& flags, Command command, WriteOptions& write) {
 
 void add_run_flags(Flags& flags, RunOptions& run) {
   flags.positional("PROMPT", "Piped input goes before it. Without one, it chats", run.prompt);
-  flags.list("--image", Arity::one, "FILE|URL", "Show it with the first question; may be repeated",
-             [&](const Flags::Values& values) { std::ranges::copy(values, std::back_inserter(run.images)); });
+  flags.list("--image", Arity::repeated, "FILE|URL", "Show it with the first question; may be repeated",
+             [&](const Flags::Values& values) { run.images = values; });
   flags.text("--system", "TEXT", "The system prompt", run.system_prompt);
   flags.disables("--disable-history", "Neither read nor write the file of earlier messages", run.history);
   flags.group("Sampling (by default, the model's own)");

@@ -94,7 +94,7 @@ Given read_name(std::string_view spelled, const Flags& flags) {
 void check_count(const Given& given) {
   const Flag& flag = *given.flag;
   if (flag.arity == Arity::none && (!given.values.empty() || given.member)) fail_usage("{} takes no value", flag.name);
-  const bool needs_value = given.member || flag.arity == Arity::one || flag.arity == Arity::many;
+  const bool needs_value = given.member || flag.arity >= Arity::one;
   if (needs_value && given.values.empty()) fail_usage("{} needs a value", flag.name);
   if (flag.arity != Arity::many && given.values.size() > 1) fail_usage("{} takes one value, not a list", flag.name);
 }
@@ -166,6 +166,8 @@ CommandLine read_words(const std::vector<std::string>& words, const Flags& flags
     check_count(given);
     if (given.member) {
       add_member(given, line.flags);
+    } else if (flag.arity == Arity::repeated && line.flags.contains(flag.name)) {
+      line.flags.at(flag.name).values.push_back(given.values.front());
     } else if (!line.flags.insert_or_assign(positive_form(flag.name), given).second) {
       notes.push_back(fmt::format("{} is given twice; the last one counts", flag.name));
     }
