@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <future>
 #include <numeric>
 #include <span>
 
-#include "base/requests/cancellation.h"
+#include "base/range.h"
 
 namespace nibble {
 namespace {
@@ -62,23 +63,19 @@ void resize_row(const uint8_t* bytes, std::span<Pixel> inputs, const Taps& taps,
   }
 }
 
-}  // namespace
-
 // Only the narrowed rows that the current output row needs are kept, in a ring.
-Bitmap resize(const Bitmap& source, ImageSize size, ResizeFilter filter) {
-  Bitmap result(size.width, size.height);
-  const Taps across(source.size.width, size.width, filter);
-  const Taps down(source.size.height, size.height, filter);
-  const MemoryLease lease(down.count * size.width * sizeof(Pixel));
-  std::vector<Pixel> ring(down.count * size.width);
-  const auto narrowed = [&](int64_t row) { return std::span(ring).subspan(row % down.count * size.width, size.width); };
+void resize_band(const Bitmap& source, const Taps& across, const Taps& down, Range rows, Bitmap& result) {
+  const int width = result.size.width;
+  const MemoryLease lease(down.count * width * sizeof(Pixel));
+  std::vector<Pixel> ring(down.count * width);
+  const auto narrowed = [&](int64_t row) { return std::span(ring).subspan(row % down.count * width, width); };
   std::vector<Pixel> inputs(source.size.width);
-  std::vector<Pixel> sums(size.width);
+  std::vector<Pixel> sums(width);
   std::vector<int32_t> levels(sums.size() * Image::kChannels);
-  for (int row = 0, next = 0; row < size.height; ++row) {
-    CancellationScope::throw_if_cancelled();
-    const int first = down.firsts[row];
-    for (; next < first + down.count; ++next) resize_row(source.at(next), inputs, across, narrowed(next));
+  for (int64_t row = rows.first, next = 0; row < rows.end(); ++row) {
+    const int64_t first = down.firsts[row];
+    for (next = std::max(next, first); next < first + down.count; ++next)
+      resize_row(source.at(next), inputs, across, narrowed(next));
     std::ranges::fill(sums, Pixel{});
     for (int64_t tap = 0; tap < down.count; ++tap) {
       const float weight = down.weights[row * down.count + tap];
@@ -91,6 +88,25 @@ Bitmap resize(const Bitmap& source, ImageSize size, ResizeFilter filter) {
     }
     std::ranges::transform(levels, result.at(row), [](int32_t level) { return static_cast<uint8_t>(level); });
   }
+}
+
+}  // namespace
+
+// On one thread it would take longer than decoding, and about as long as a tower on a GPU.
+Bitmap resize(const Bitmap& source, ImageSize size, ResizeFilter filter) {
+  constexpr int64_t kMinBandPixels = 200'000;
+  constexpr int64_t kMaxBands = 4;
+  Bitmap result(size.width, size.height);
+  const Taps across(source.size.width, size.width, filter);
+  const Taps down(source.size.height, size.height, filter);
+  const int64_t bands = std::clamp<int64_t>(std::max(source.size.area(), size.area()) / kMinBandPixels, 1, kMaxBands);
+  const auto work = [&](int64_t band) {
+    resize_band(source, across, down, even_part(size.height, bands, band), result);
+  };
+  std::vector<std::future<void>> others;
+  for (int64_t band = 1; band < bands; ++band) others.push_back(std::async(work, band));
+  work(0);
+  for (std::future<void>& other : others) other.get();
   return result;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/requests/cancellation.h"
 #include "text/request_error.h"
 
 namespace nibble {
@@ -60,6 +61,7 @@ PromptImages::PromptImages(GenerationRequest& request, const ImageInput& input, 
   rules_ = &input.processor->rules();
   int64_t tokens = 0;
   for (const auto& [part, place, of_user] : parts) {
+    CancellationScope::throw_if_cancelled();
     try {
       images_.push_back(input.processor->process(url_of(*part), request.engine.cache_salt));
     } catch (const Error& error) {

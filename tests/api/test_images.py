@@ -76,7 +76,9 @@ def test_the_caches_know_which_image_they_hold(seer):
 def test_every_api_shows_the_same_image(seer):
     reply = seer.chat(question(WIDE), max_tokens=6, n=2)
     text = reply.choices[0].message.content
-    assert reply.choices[1].message.content == text != seer.chat(question(TALL), max_tokens=6).choices[0].message.content
+    assert (
+        reply.choices[1].message.content == text != seer.chat(question(TALL), max_tokens=6).choices[0].message.content
+    )
 
     parts = [{"type": "input_image", "image_url": data_url(WIDE)}, {"type": "input_text", "text": "the next"}]
     response = seer.client.responses.create(

@@ -43,7 +43,11 @@ export function newConversation(like?: Conversation): Conversation {
 export function parseConversation(text: string | null): Conversation | undefined {
   try {
     const found: Conversation = JSON.parse(text ?? "");
-    const texts = [found.id, found.system, ...found.messages.flatMap(({ content, images = [] }) => [content, ...images])];
+    const texts = [
+      found.id,
+      found.system,
+      ...found.messages.flatMap(({ content, images = [] }) => [content, ...images]),
+    ];
     const sound = found.sampling instanceof Object && texts.every((one) => typeof one === "string");
     return found.version === VERSION && sound ? found : undefined;
   } catch {

@@ -28,6 +28,7 @@ export function Images({ urls = [], onRemove }: { urls?: string[]; onRemove?: (p
   return (
     <ul class="images">
       {urls.map((url, place) => (
+        // biome-ignore lint/suspicious/noArrayIndexKey: one image may be there twice, and an item has no state
         <li key={place}>
           <img src={url} alt={`Attachment ${place + 1}`} />
           {onRemove && <IconButton icon="close" label={`Remove image ${place + 1}`} onClick={() => onRemove(place)} />}
