@@ -165,6 +165,7 @@ void Engine::run_steps() {
     images_.feed(batch);
     speculator_.draft(batch);
     if (!batch.empty()) model_.forward(batch.step);
+    images_.reclaim(batch.step);
     commit(in_flight);
     deliver();
     if (!batch.empty()) {

@@ -1,6 +1,7 @@
 #include "engine/images/image_feeder.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "engine/images/image_layout.h"
 
@@ -22,6 +23,7 @@ void ImageFeeder::feed(Batch& batch) {
       const int first = std::max(one.position, placed.first_position);
       const Range rows{placed.first_row + first - placed.first_position, std::min(one.end(), end) - first};
       const Range values = Range{first - one.position, rows.count}.times(std::ssize(*embeddings) / one.image->tokens());
+      if (step.image_rows.empty()) step.image_values = std::exchange(spare_values_, {});
       step.image_rows.push_back(rows);
       step.image_values.insert(step.image_values.end(), embeddings->begin() + values.first,
                                embeddings->begin() + values.end());
@@ -29,6 +31,12 @@ void ImageFeeder::feed(Batch& batch) {
       if (one.end() <= end) embeddings.reset();
     }
   }
+}
+
+void ImageFeeder::reclaim(Step& step) {
+  if (step.image_rows.empty()) return;
+  spare_values_ = std::exchange(step.image_values, {});
+  spare_values_.clear();
 }
 
 ImageFeeder::Cache::Pointer ImageFeeder::embeddings_of(const Image& image) {

@@ -18,6 +18,8 @@ class ImageFeeder {
   ImageFeeder(ImageEncoder encode, const TowerMemory& tower) : encode_(std::move(encode)), tower_(tower) {}
 
   void feed(Batch& batch);
+  // Once its step has been sent. Fresh memory for each would cost more than copying into it.
+  void reclaim(Step& step);
   int64_t encoded() const { return encoded_; }
 
  private:
@@ -29,6 +31,7 @@ class ImageFeeder {
   ImageEncoder encode_;
   TowerMemory tower_;
   Cache cache_{kCacheBytes};
+  std::vector<float> spare_values_;
   int64_t encoded_ = 0;
 };
 

@@ -1,7 +1,7 @@
 import { useRef } from "preact/hooks";
 import { IconButton } from "../icons";
 
-// More than most towers take, and small enough for a few dozen to fit the browser's storage.
+// More than most towers take, and small enough for about ten to fit the browser's storage.
 const MAX_PIXELS = 1280 * 1280;
 const QUALITY = 0.9;
 
