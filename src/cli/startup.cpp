@@ -7,6 +7,7 @@
 #include "base/log/log.h"
 #include "base/numbers.h"
 #include "checkpoint/hub/files.h"
+#include "checkpoint/hub/settings.h"
 #include "cli/commands/inspection.h"
 #include "cli/devices.h"
 
@@ -119,6 +120,9 @@ PlanOptions plan_options(const std::filesystem::path& folder, const Options& opt
         .model = path, .token = base.token, .cache_folder = base.cache_folder, .is_adapter = true};
     return downloads ? ModelHeaders{.folder = resolve_model(location)} : resolve_headers(location);
   };
+  plan.tower.wanted = options.command != Command::bench && options.command != Command::compare;
+  if (options.text.images.max_images == 0) plan.tower.refused_by = "--limit-mm-per-prompt";
+  if (options.model.language_model_only) plan.tower.refused_by = "--language-model-only";
   plan.task.find_tokens = [folder, &options](const std::vector<std::string>& words) {
     const ChatModel text(tokenizer_folder(folder, options));
     std::vector<int> tokens;
@@ -152,6 +156,14 @@ std::filesystem::path tokenizer_folder(const std::filesystem::path& model_folder
   if (!text.tokenizer.empty()) location.model = text.tokenizer;
   location.revision = text.tokenizer_revision;
   return resolve_tokenizer(location);
+}
+
+ImageInput image_input(const LoadPlan& plan, const MemoryPlan& memory, const Options& options) {
+  if (std::string reason = why_no_images(plan, memory); !reason.empty()) return {.why_not = std::move(reason)};
+  ImageOptions images = options.text.images;
+  images.access.ca_file = hub::trusted_certificates();
+  return {
+      std::make_shared<ImageProcessor>(plan.tower->spec->tower->images.limited_to(memory.tower.max_tokens), images)};
 }
 
 GenerationDefaults settle_generation_defaults(const std::filesystem::path& folder, const TextOptions& options) {

@@ -58,6 +58,7 @@ Engine::Engine(ModelRunner& model, const MemoryPlan& memory, const EngineOptions
       stages_(static_cast<int>(memory.stages.size())),
       decodes_together_(memory.offloads() || options.speculation),
       scheduler_(memory, options.prefix_caching),
+      images_(options.encode_image, memory.tower),
       speculator_(options.speculation, model, scheduler_, options.vocab),
       builder_(options.vocab),
       watchdog_(std::chrono::duration<double>(options.step_timeout), [this] { give_up_on_step(); }),
@@ -174,8 +175,10 @@ void Engine::run_steps() {
     for (const AdapterLoad& load : batch.adapter_loads) options_.load_adapter(load);
     resume_late_sequences(batch.empty() && in_flight.empty());
     start_first_masks(batch);
+    images_.feed(batch);
     speculator_.draft(batch);
     if (!batch.empty()) model_.forward(batch.step);
+    images_.reclaim(batch.step);
     commit(in_flight);
     deliver();
     if (!batch.empty()) {
@@ -334,7 +337,8 @@ void Engine::commit(Batch& batch) {
     // On a GPU, a step that was sent early starts when the one before it ends.
     const double seconds = std::exchange(since_commit_, {}).seconds();
     speculator_.learn(batch, seconds);
-    pacer_.record(batch.step, std::min(seconds, batch.age.seconds()));
+    // A tower's time says nothing of the model's.
+    if (batch.step.image_rows.empty()) pacer_.record(batch.step, std::min(seconds, batch.age.seconds()));
   }
   batch = {};
 }
@@ -436,6 +440,7 @@ void Engine::fail_request(const RequestState& request, const std::string& error,
 EngineStats Engine::current_stats() const {
   EngineStats stats = scheduler_.stats();
   stats.drafts = speculator_.stats();
+  stats.encoded_images = images_.encoded();
   return stats;
 }
 

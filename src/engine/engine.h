@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "backend/model_runner.h"
+#include "engine/images/image_feeder.h"
 #include "engine/sampling/sampling_builder.h"
 #include "engine/scheduler.h"
 #include "engine/speculation/speculator.h"
@@ -29,6 +30,7 @@ struct EngineOptions {
   bool paces_steps = false;         // by the clock, so that long prompts do not stall other streams
   std::string name = "the engine";  // in its errors
   std::function<void(const AdapterLoad&)> load_adapter;  // onto every rank
+  ImageEncoder encode_image;  // if the memory has a tower
 };
 
 // Throws what Generator::submit() is to throw.
@@ -93,6 +95,7 @@ class Engine final : public Generator {
   // step before its own.
   bool decodes_together_;
   Scheduler scheduler_;
+  ImageFeeder images_;
   StepPacer pacer_;
   Stopwatch since_commit_;
   Speculator speculator_;

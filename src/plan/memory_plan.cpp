@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "base/numbers.h"
+#include "plan/tower/tower_memory.h"
 
 namespace nibble {
 namespace {
@@ -34,11 +35,11 @@ int64_t largest_that(int64_t most, const Predicate& acceptable) {
 
 class MemoryPlanner {
  public:
-  MemoryPlanner(const LoadPlan& plan, std::span<const StageDevice> stages, const MemoryOptions& options)
+  MemoryPlanner(const LoadPlan& plan, std::span<const StageDevice> stages, const MemoryOptions& options, const TowerMemory& tower = {})
       : plan_(plan),
         spec_(*plan.spec),
         options_(options),
-        result_{.budget = stages.back().budget, .whole_prompts = spec_.decoder.needs_whole_prompts()} {
+        result_{.budget = stages.back().budget, .whole_prompts = spec_.decoder.needs_whole_prompts(), .tower = tower} {
     // One scheduler deals out the pages of all the stages, so the whole model decides what they are for.
     const DeviceCosts& costs = *stages.back().costs;
     Program whole = lower(plan, {.costs = &costs});
@@ -123,13 +124,13 @@ class MemoryPlanner {
     const int wanted = options_.step_tokens != 0 ? options_.step_tokens : std::max(usual_tokens, sequences);
     const int64_t least = result_.whole_prompts ? context + kRowsBesideWholePrompt : 1;
     const auto tokens = static_cast<int>(std::min(std::max<int64_t>(wanted, least), context * sequences));
-    return {.tokens = tokens,
+    return {.tokens = tokens + result_.tower.spare_rows(),
             .sequences = std::min(sequences, tokens),
             .output_rows =
                 std::min(std::max(sequences + std::min(sequences * drafts(), kMaxDraftRows), kMinOutputRows), tokens),
             .context = static_cast<int>(context),
             .cache_groups = result_.layout.tables(),
-            .table_entries = pages_for(sequences, context, tokens) +
+            .table_entries = pages_for(sequences, context, tokens + result_.tower.spare_rows()) +
                              int64_t{kStateTables - 1} * sequences * result_.layout.state_pages};
   }
 
@@ -153,6 +154,10 @@ class MemoryPlanner {
     RankMemory memory{rank.weights, rank.device.budget.runtime_bytes + costs.scratch_bytes(rank.work, limits),
                       rank.page_bytes * pool_pages(limits, wanted)};
     for (const BufferShape& shape : rank.buffers) memory.workspace += costs.buffer_bytes(shape, limits.tokens);
+    if (&rank == &ranks_[ranks_.size() - plan_.options.ranks]) {  // the first of the last stage
+      memory.weights += result_.tower.weights;
+      memory.workspace += result_.tower.workspace;
+    }
     return memory;
   }
 
@@ -248,6 +253,27 @@ class MemoryPlanner {
   std::vector<Rank> ranks_;
 };
 
+// Nothing if the tower would leave the model too little.
+std::optional<MemoryPlan> plan_with_tower(const LoadPlan& plan, std::span<const StageDevice> stages,
+                                          const MemoryOptions& options, Findings& findings) {
+  constexpr int64_t kUsefulContext = 4096;
+  const TowerMemory tower = plan_tower_memory(plan, *stages.back().costs, stages.back().budget, options);
+  Findings own;
+  MemoryPlan memory = MemoryPlanner(plan, stages, options, tower).finish(own);
+  if (!own.ok() ||
+      (options.context == 0 && memory.limits.context < std::min(kUsefulContext, plan.spec->default_context))) {
+    return std::nullopt;
+  }
+  for (const Finding& note : own.notes.items()) findings.notes.add(note.text());
+  // The last few go only to keep a step within every device's limit.
+  if (const int allowed = plan.tower->spec->tower->images.max_tokens(); tower.max_tokens + 1 < allowed) {
+    findings.notes.add(fmt::format(
+        "images are scaled down to {} tokens, though the processor allows {}. --mm-processor-kwargs chooses a size",
+        tower.max_tokens, allowed));
+  }
+  return memory;
+}
+
 }  // namespace
 
 MemoryPlan plan_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryBudget& budget,
@@ -257,14 +283,27 @@ MemoryPlan plan_memory(const LoadPlan& plan, const DeviceCosts& costs, const Mem
 
 MemoryPlan plan_memory(const LoadPlan& plan, std::span<const StageDevice> stages, const MemoryOptions& options,
                        Findings& findings) {
-  return MemoryPlanner(plan, stages, options).finish(findings);
+  if (plan.tower && options.image_tokens != 0) {
+    if (std::optional<MemoryPlan> memory = plan_with_tower(plan, stages, options, findings)) return *memory;
+  }
+  MemoryPlan memory = MemoryPlanner(plan, stages, options).finish(findings);
+  if (plan.tower && findings.ok()) findings.notes.add("the model takes no images: " + why_no_images(plan, memory));
+  return memory;
+}
+
+std::string why_no_images(const LoadPlan& plan, const MemoryPlan& memory) {
+  if (!plan.tower) return plan.why_no_tower;
+  return memory.tower.max_tokens != 0
+             ? ""
+             : "its vision tower does not fit in memory beside it. A lower --max-model-len may make room";
 }
 
 int64_t least_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryPlan& alone, MemoryOptions options) {
   options.context = options.context == 0 ? std::min(alone.limits.context, kModestContext) : alone.limits.context;
   if (options.cache_bytes == 0) options.cache_bytes = 1;  // a pool always holds one sequence
   Findings ignored;
-  const MemoryPlan least = plan_memory(plan, costs, alone.budget, options, ignored);
+  const std::array whole{StageDevice{&costs, alone.budget, whole_model(plan)}};
+  const MemoryPlan least = MemoryPlanner(plan, whole, options, alone.tower).finish(ignored);
   return std::ranges::max(least.ranks, {}, &RankMemory::total).total();
 }
 

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "plan/lowering.h"
@@ -18,6 +20,7 @@ struct MemoryOptions {
   int64_t cache_bytes = 0;
   int64_t cpu_cache_bytes = 0;   // in place of the usual size of a CPU's cache
   int64_t host_cache_bytes = 0;  // of the prefix cache in host memory, for all the ranks together
+  std::optional<int> image_tokens;  // as an earlier plan chose them; 0 leaves the tower out
 };
 
 // What each rank may take of its device.
@@ -50,6 +53,20 @@ struct RankMemory {
   int64_t total() const { return weights + workspace + cache; }
 };
 
+// A vision tower's part of rank 0's memory, and what its images ask of the scheduler.
+struct TowerMemory {
+  int max_tokens = 0;  // of an image or a tile; 0 without a tower
+  StepLimits limits;
+  int64_t weights = 0;
+  int64_t workspace = 0;
+  bool sees_whole_images = false;
+  bool by_axis = false;
+  int filler_token = 0;
+
+  // Of the model's steps. They are kept for an image that must not be cut.
+  int spare_rows() const { return sees_whole_images ? max_tokens : 0; }
+};
+
 struct MemoryPlan {
   MemoryBudget budget;  // of the last stage
   StepLimits limits;
@@ -62,6 +79,7 @@ struct MemoryPlan {
   int host_pages = 0;
   int adapter_slots = 0;
   int64_t adapter_bytes = 0;  // among the weights of the rank that has the most of them
+  TowerMemory tower;
 
   bool pipelined() const { return stages.size() > 1; }
   // Whether a GPU leaves some layers to the CPU.
@@ -80,6 +98,9 @@ MemoryPlan plan_memory(const LoadPlan& plan, std::span<const StageDevice> stages
 
 // A context that is enough for most uses, where memory is short.
 inline constexpr int kModestContext = 16384;
+
+// Empty if the model takes images.
+std::string why_no_images(const LoadPlan& plan, const MemoryPlan& memory);
 
 // What the fullest rank needs to be of use: a cache for one sequence, of a modest length unless the user chose one.
 int64_t least_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryPlan& alone, MemoryOptions options);

@@ -223,6 +223,10 @@ void Metrics::refresh() {
   raise_to(state_->host_queries, stats.prefix_queried_tokens - stats.prefix_hit_tokens);
   raise_to(state_->host_hits, stats.host_hit_tokens);
   raise_to(state_->preemptions, stats.preemptions);
+  if (stats.encoded_images != 0) {
+    raise_to(state_->counter("encoded_images_total", "Images, or their tiles, that went through the vision tower."),
+             stats.encoded_images);
+  }
   if (const DraftStats& drafts = stats.drafts; !drafts.verified.empty()) {
     raise_to(state_->counter("spec_decode_num_drafts_total", "Steps of a sequence that had drafts."),
              drafts.verified.front());

@@ -11,6 +11,7 @@
 #include "base/json.h"
 #include "checkpoint/generation_defaults.h"
 #include "engine/request.h"
+#include "images/image_processor.h"
 #include "models/model_task.h"
 #include "text/chat_model.h"
 
@@ -74,6 +75,7 @@ struct ServedModel {
   int adapter_slots = 0;
   // If it has room for more. Any thread may call it.
   std::function<ServedAdapter(const std::string& name, const std::string& path)> open_adapter;
+  ImageInput images;
 };
 
 // Throws what a Server would, but takes no port.

@@ -49,7 +49,8 @@ struct OpenedModel {
                        .cache_page_tokens = kPageTokens,
                        .cache_pages = memory.pages,
                        .describe_plan = [this] { return described_plan(); },
-                       .adapter_slots = memory.adapter_slots};
+                       .adapter_slots = memory.adapter_slots,
+                       .images = image_input(plan, memory, options)};
     for (size_t index = 0; const auto& [name, path] : plan.options.adapters.listed) {
       served.adapters.push_back({name, path, plan.adapters.listed[index++]});
     }

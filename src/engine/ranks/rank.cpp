@@ -79,6 +79,7 @@ std::vector<StageBudget> Rank::agree(MemoryOptions& options, const RankInfo& inf
 
 void Rank::load() {
   const DeviceCosts& costs = backend_->costs();
+  if (leads() && memory_.tower.max_tokens != 0) tower_.emplace(*plan_.tower, memory_.tower, *backend_, pool_);
   const StagePlan& stage = memory_.stages[stage_];
   const bool fast = placement_.precision == Precision::fast;
   StageProgram part = lower_stage(plan_, {index(), &costs, memory_.limits.context, fast}, stage.stage);

@@ -26,6 +26,7 @@ Json describe_model(const ServerStatus& status, const ModelList::Choice& choice,
           {"root", choice.adapter ? choice.adapter->path : model.options.model_root},
           {"parent", choice.adapter ? Json(model.options.model_names.front()) : Json()},
           {"max_model_len", model.generator.max_context()},
+          {"input_modalities", model.images.processor ? Json{"text", "image"} : Json::array({"text"})},
           {"permission", Json::array()}};
 }
 
