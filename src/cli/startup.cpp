@@ -18,12 +18,15 @@ int64_t all_ranks(const ModelOptions& options) {
   return int64_t{options.plan.ranks} * options.plan.stages * options.placement.replicas;
 }
 
-EngineOptions engine_options(const LoadPlan& plan, const ModelOptions& options, const Placement& placement) {
+EngineOptions engine_options(const LoadPlan& plan, const ModelOptions& options, const Placement& placement,
+                             LoadedModel& model) {
   // Replicas must not repeat one another's samples.
   const uint64_t seed = options.seed.value_or(0) + (placement.replica == 0 ? 0 : mix_bits(placement.replica));
   EngineOptions engine{plan.spec->vocab,     options.prefix_caching,   options.priority_scheduling, seed,
                        options.step_timeout, plan.options.speculation, options.paces_steps};
   if (placement.replicas > 1) engine.name = fmt::format("replica {}", placement.replica);
+  engine.load_adapter = [&model](const AdapterLoad& load) { model.load_adapter(load.slot, *load.adapter); };
+  engine.encode_image = [&model](const Image& image) { return model.leader().tower().encode(image); };
   return engine;
 }
 
@@ -197,7 +200,7 @@ std::optional<int> max_new_tokens_cap(const GenerationDefaults& defaults, const 
 
 RunningModel::Loaded::Loaded(const LoadPlan& plan, const ModelOptions& options, const Placement& placement)
     : model(plan, placement, options.memory),
-      engine(model, model.leader().memory(), engine_options(plan, options, placement)) {}
+      engine(model, model.leader().memory(), engine_options(plan, options, placement, model)) {}
 
 RunningModel::RunningModel(const LoadPlan& plan, const ModelOptions& options) {
   std::vector<Placement> placements = place_replicas(plan, options.placement);
@@ -225,6 +228,11 @@ RunningModel::RunningModel(const LoadPlan& plan, const ModelOptions& options) {
         {&loaded_.back()->engine, options.prefix_caching && !memory.whole_prompts ? pages * kPageTokens : 0});
   }
   replicas_.emplace(replicas);
+}
+
+const MemoryPlan& RunningModel::memory() {
+  const auto image_tokens = [](const auto& loaded) { return loaded->model.leader().memory().tower.max_tokens; };
+  return (*std::ranges::min_element(loaded_, {}, image_tokens))->model.leader().memory();
 }
 
 int follow(const Options& options, const MpiLaunch& launch) {

@@ -45,9 +45,9 @@ class RunningModel {
   RunningModel(const LoadPlan& plan, const ModelOptions& options);
 
   Generator& generator() { return replicas_ ? static_cast<Generator&>(*replicas_) : loaded_.front()->engine; }
-  // These are of the first replica.
-  const MemoryPlan& memory() { return leader().memory(); }
-  // Only while no request is running.
+  // Of the first replica among those with the least room for an image, since any may be sent one.
+  const MemoryPlan& memory();
+  // Of the first replica, and only while no request is running.
   Backend& backend() { return leader().backend(); }
   double head_share_read() { return leader().executable().head_share_read(); }
 

@@ -209,14 +209,22 @@ void Engine::run_pipeline() {
     watchdog_.begin();
     if (const int drafts = in_flight.empty() ? speculator_.choose() : 0; drafts != 0) speculator_.ask(drafts);
     Batch batch = scheduler_.schedule(options_.paces_steps ? &pacer_ : nullptr, decodes_together_ ? 1 : stages_);
+    // A step in flight may still use the slot's last adapter, though its sequence has gone.
+    for (const AdapterLoad& load : batch.adapter_loads) {
+      finish_all_but(0);
+      watchdog_.begin();
+      options_.load_adapter(load);
+    }
     resume_late_sequences(batch.empty() && in_flight.empty());
     if (batch.empty()) {
       finish_all_but(in_flight.empty() ? 0 : in_flight.size() - 1);
       continue;
     }
     start_first_masks(batch);
+    images_.feed(batch);
     speculator_.draft(batch);
     model_.start(batch.step);
+    images_.reclaim(batch.step);  // only the first stage embeds
     const bool drains = decodes_together_ && std::ranges::any_of(batch.chunks, &Chunk::yields_token);
     in_flight.push_back(std::move(batch));
     deliver();

@@ -30,7 +30,7 @@ struct EngineOptions {
   bool paces_steps = false;         // by the clock, so that long prompts do not stall other streams
   std::string name = "the engine";  // in its errors
   std::function<void(const AdapterLoad&)> load_adapter;  // onto every rank
-  ImageEncoder encode_image;  // if the memory has a tower
+  ImageEncoder encode_image;                             // if the memory has a tower
 };
 
 // Throws what Generator::submit() is to throw.

@@ -5,6 +5,7 @@
 #include <ranges>
 #include <tuple>
 
+#include "engine/cache/request_keys.h"
 #include "engine/engine.h"
 
 namespace nibble {
@@ -90,9 +91,12 @@ RequestId Replicas::submit(Request request, Listener listener) {
 std::vector<PageKey> Replicas::blocks_of(const Request& request) {
   if (!hasher_) return {};
   std::vector<PageKey> blocks(request.prompt.size() / kBlockTokens);
-  PrefixKey key = hasher_->extend({}, std::as_bytes(std::span(request.cache_salt)));
+  const std::string salt = salt_of(request);
+  PrefixKey key = hasher_->extend({}, std::as_bytes(std::span(salt)));
   for (size_t block = 0; block < blocks.size(); ++block) {
-    key = hasher_->extend(key, std::as_bytes(std::span(request.prompt).subspan(block * kBlockTokens, kBlockTokens)));
+    const auto first = static_cast<int>(block * kBlockTokens);
+    key = hasher_->extend(key, std::as_bytes(std::span(request.prompt).subspan(first, kBlockTokens)));
+    key = extend_by_images(*hasher_, key, request.images, first, first + kBlockTokens);
     blocks[block] = {key};
   }
   return blocks;

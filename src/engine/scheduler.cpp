@@ -4,7 +4,9 @@
 #include <limits>
 #include <utility>
 
+#include "engine/cache/request_keys.h"
 #include "engine/images/image_layout.h"
+#include "plan/adapters/adapter.h"
 
 namespace nibble {
 namespace {
@@ -25,11 +27,6 @@ int rows_left(const Sequence& sequence) {
 int scored_rows(const Sequence& sequence, int end) {
   return sequence.scores_prompt() ? std::max(0, std::min(end, sequence.prompt_length() - 1) - sequence.shared->scored)
                                   : 0;
-}
-
-// Requests share prefixes only if they agree in their adapter too.
-std::string salt_of(const Request& request) {
-  return fmt::format("{}:{}", request.adapter ? request.adapter->id() : 0, request.cache_salt);
 }
 
 }  // namespace

@@ -35,7 +35,8 @@ int64_t largest_that(int64_t most, const Predicate& acceptable) {
 
 class MemoryPlanner {
  public:
-  MemoryPlanner(const LoadPlan& plan, std::span<const StageDevice> stages, const MemoryOptions& options, const TowerMemory& tower = {})
+  MemoryPlanner(const LoadPlan& plan, std::span<const StageDevice> stages, const MemoryOptions& options,
+                const TowerMemory& tower = {})
       : plan_(plan),
         spec_(*plan.spec),
         options_(options),

@@ -18,8 +18,8 @@ struct MemoryOptions {
   int sequences = 0;
   int step_tokens = 0;
   int64_t cache_bytes = 0;
-  int64_t cpu_cache_bytes = 0;   // in place of the usual size of a CPU's cache
-  int64_t host_cache_bytes = 0;  // of the prefix cache in host memory, for all the ranks together
+  int64_t cpu_cache_bytes = 0;      // in place of the usual size of a CPU's cache
+  int64_t host_cache_bytes = 0;     // of the prefix cache in host memory, for all the ranks together
   std::optional<int> image_tokens;  // as an earlier plan chose them; 0 leaves the tower out
 };
 

@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "plan/program/bytes_read.h"
+#include "plan/tower/tower_memory.h"
 
 namespace nibble {
 namespace {
@@ -18,6 +19,13 @@ int layers_of(const LoadPlan& plan) { return static_cast<int>(plan.spec->decoder
 
 int64_t wanted_context(const LoadPlan& plan, const MemoryOptions& options) {
   return options.context != 0 ? options.context : std::min<int64_t>(plan.spec->default_context, kModestContext);
+}
+
+bool wants_tower(const LoadPlan& plan, const MemoryOptions& options) { return plan.tower && options.image_tokens != 0; }
+
+MemoryOptions without_tower(MemoryOptions options) {
+  options.image_tokens = 0;
+  return options;
 }
 
 // One more than there are cuts.
@@ -43,6 +51,7 @@ std::vector<Need> bytes_up_to_cuts(const LoadPlan& plan, const DeviceCosts& cost
     const Program program = lower_stage(plan, {.costs = &costs}, piece).program;
     Need sum = sums.back();
     for (const ProgramMatrix& matrix : program.matrices) sum.weights += costs.matrix_bytes(matrix.encoding);
+    sum.weights += plan.adapters.slots * lay_out_adapters(plan.adapters, program, costs.decoded_codes()).slot_bytes;
     for (const KvCache& cache : program.caches) {
       sum.cache += costs.page_bytes(cache) * CacheLayout{{cache.mask}}.pages_held(context);
     }
@@ -59,8 +68,12 @@ class Cutter {
       : plan_(plan), sums_(bytes_up_to_cuts(plan, *last.costs, wanted_context(plan, options))) {
     options.context = wanted_context(plan, options);
     options.step_tokens = options.step_tokens != 0 ? options.step_tokens : kUsualStepTokens;
+    if (wants_tower(plan, options)) {
+      const TowerMemory tower = plan_tower_memory(plan, *last.costs, last.budget, options);
+      sums_.back().weights += tower.weights + tower.workspace;  // it goes with the head
+    }
     Findings ignored;
-    workspace_ = plan_memory(plan, *last.costs, last.budget, options, ignored).ranks.front().workspace;
+    workspace_ = plan_memory(plan, *last.costs, last.budget, without_tower(options), ignored).ranks.front().workspace;
   }
 
   // How many sequences the devices could hold, if layers could be cut anywhere.
@@ -133,9 +146,22 @@ std::vector<int> best_cuts(const LoadPlan& plan, const std::vector<StageDevice>&
   const auto worth = [&](const std::vector<int>& cuts) {
     Findings findings;
     const MemoryPlan memory = plan_with_cuts(plan, devices, cuts, options, findings);
-    return std::tuple(findings.ok(), memory.limits.context, memory.pages);
+    return std::tuple(findings.ok(), memory.tower.max_tokens, memory.limits.context, memory.pages);
   };
   return devices.back().budget.gpu && full != even && worth(full) > worth(even) ? full : even;
+}
+
+// That leave the GPUs room for a modest context, and for any tower.
+std::optional<int> fewest_host_layers(const LoadPlan& plan, const std::vector<StageDevice>& devices,
+                                      const std::vector<int>& choices, const MemoryOptions& options) {
+  const Cutter cutter(plan, devices.back(), options);
+  const int64_t context = std::min(wanted_context(plan, options), plan.spec->max_context);
+  const auto fewest = std::ranges::partition_point(choices, [&](int layers) {
+    Findings ignored;
+    const MemoryPlan memory = plan_with_cuts(plan, devices, cutter.cuts(devices, layers), options, ignored);
+    return memory.longest_context < context || (wants_tower(plan, options) && memory.tower.max_tokens == 0);
+  });
+  return fewest == choices.end() ? std::nullopt : std::optional(*fewest);
 }
 
 std::vector<int> users_cuts(const PlanOptions& options) {
@@ -202,7 +228,11 @@ void check_stages(const LoadPlan& plan) {
 MemoryPlan plan_stages(const LoadPlan& plan, std::vector<StageDevice> devices, std::optional<int> host_layers,
                        const MemoryOptions& options, Findings& findings) {
   const bool chooses = devices.size() > 1 && plan.options.stage_layers.empty();
-  const std::vector<int> cuts = chooses ? best_cuts(plan, devices, host_layers, options) : users_cuts(plan.options);
+  std::vector<int> cuts = chooses ? best_cuts(plan, devices, host_layers, options) : users_cuts(plan.options);
+  if (Findings ignored; chooses && wants_tower(plan, options) &&
+                        plan_with_cuts(plan, devices, cuts, options, ignored).tower.max_tokens == 0) {
+    cuts = best_cuts(plan, devices, host_layers, without_tower(options));
+  }
   MemoryPlan memory = plan_with_cuts(plan, devices, cuts, options, findings);
   if (host_layers && findings.ok()) findings.notes.add(describe_offload(plan, memory, *devices.front().costs));
   return memory;
@@ -229,12 +259,9 @@ std::optional<int> layers_for_host(const LoadPlan& plan, std::vector<StageDevice
   }
   // If the host lacks the memory, the real plan says so.
   devices.front().budget.bytes = std::numeric_limits<int64_t>::max() / 2;
-  const Cutter cutter(plan, devices.back(), options);
-  const int64_t context = std::min(wanted_context(plan, options), plan.spec->max_context);
-  const auto fewest = std::ranges::partition_point(choices, [&](int layers) {
-    return plan_with_cuts(plan, devices, cutter.cuts(devices, layers), options, ignored).longest_context < context;
-  });
-  return fewest == choices.end() ? std::nullopt : std::optional(*fewest);
+  const std::optional<int> layers = fewest_host_layers(plan, devices, choices, options);
+  return layers || !wants_tower(plan, options) ? layers
+                                               : fewest_host_layers(plan, devices, choices, without_tower(options));
 }
 
 }  // namespace nibble

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/numbers.h"
-#include "engine/images/image_layout.h"
+#include "engine/cache/request_keys.h"
 
 namespace nibble {
 
@@ -30,13 +30,8 @@ void PagedCache::hash_pages(PageTables& own, std::span<const int32_t> tokens) {
   for (int64_t page = std::ssize(own.keys) - 1; page < full_pages(tokens); ++page) {
     own.keys.push_back(hasher_->extend(
         own.keys.back(), std::as_bytes(tokens.subspan(page * kPageTokens, kPageTokens + layout_.lookahead))));
-    // Images of one size have the same tokens. Those that start earlier are in the keys before.
     const auto first = static_cast<int>(page * kPageTokens);
-    for (const auto& [position, image] : images_within(own.images, first, first + kPageTokens)) {
-      if (position < first) continue;
-      const PrefixKey placed = hasher_->extend(own.keys.back(), std::as_bytes(std::span(&position, 1)));
-      own.keys.back() = hasher_->extend(placed, std::as_bytes(std::span(image->key)));
-    }
+    own.keys.back() = extend_by_images(*hasher_, own.keys.back(), own.images, first, first + kPageTokens);
   }
 }
 

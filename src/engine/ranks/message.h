@@ -11,6 +11,16 @@
 // length.
 namespace nibble {
 
+// A message's last byte says what it is. One that is empty dismisses a rank.
+enum class MessageKind : uint8_t { step, sampling, adapter };
+
+inline Bytes marked(Bytes message, MessageKind kind) {
+  message.push_back(static_cast<std::byte>(kind));
+  return message;
+}
+
+inline MessageKind kind_of(const Bytes& message) { return static_cast<MessageKind>(message.back()); }
+
 template <class Message>
 Bytes serialize(const Message& message) {
   Bytes bytes;

@@ -8,19 +8,6 @@
 #include "engine/ranks/message.h"
 
 namespace nibble {
-namespace {
-
-// A message's last byte.
-constexpr std::byte kStep{0};
-constexpr std::byte kSampling{1};
-constexpr std::byte kAdapter{2};
-
-void send(Communicator& comm, Bytes message, std::byte kind) {
-  message.push_back(kind);
-  comm.all_gather(message);
-}
-
-}  // namespace
 
 Rank::Rank(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options, const RankInfo& info)
     : plan_(plan),
@@ -43,7 +30,7 @@ Rank::Rank(const LoadPlan& plan, const Placement& placement, const MemoryOptions
   MemoryOptions agreed = options;
   const std::vector<StageBudget> stages = agree(agreed, info);
   memory_ = plan_placed(plan, placement, stages, agreed, findings);
-  if (world_ == nullptr || world_->rank() == 0) {
+  if (leads()) {
     findings.throw_problems();
     for (const Finding& note : findings.notes.items()) log_warning("{}", note.text());
   }
@@ -106,7 +93,7 @@ void Rank::start(const Step& step) {
 void Rank::forward(const Step& step) {
   // The activations come first, as only the wait for those is told why another stage has failed.
   if (link_ && step.pass == Pass::model) link_->take(*executable_);
-  if (comm_ != nullptr) send(*comm_, serialize(step), kStep);
+  if (comm_ != nullptr) comm_->all_gather(marked(serialize(step), MessageKind::step));
   executable_->forward(step);
   if (!link_ || step.pass != Pass::draft) return;
   link_->note_unstarted(step);
@@ -127,31 +114,27 @@ void Rank::run(const Step& step) {
 
 void Rank::sample(const Sampling& sampling) {
   // Only this rank chooses tokens, so the others need no edits or masks.
-  if (comm_ != nullptr) send(*comm_, serialize(Sampling{sampling.rows}), kSampling);
+  if (comm_ != nullptr) comm_->all_gather(marked(serialize(Sampling{sampling.rows}), MessageKind::sampling));
   executable_->sample(sampling);
 }
 
 void Rank::load_adapter(int slot, const Adapter& adapter) {
-  if (comm_ != nullptr) {
-    send(*comm_, {}, kAdapter);
-    RankAdapters::send(slot, adapter, *comm_);
-  }
+  const Bytes notice = marked({}, MessageKind::adapter);
+  if (link_) link_->send_to_earlier_stages(notice);
+  if (comm_ != nullptr) comm_->all_gather(notice);
+  if (world_ != nullptr) RankAdapters::send(slot, adapter, *world_);
   adapters_->load(slot, adapter, *executable_);
 }
 
-// Until a message is empty.
 void Rank::follow() {
-  if (link_ && stage_ != grid_.stages - 1) {
-    while (const std::optional<Step> step = link_->next_step()) run(*step);
-    return;
-  }
-  for (Bytes message; !(message = std::move(comm_->all_gather({}).front())).empty();) {
-    if (message.back() == kStep) {
-      run(deserialize<Step>(message));
-    } else if (message.back() == kAdapter) {
-      adapters_->receive(*comm_, *executable_);
-    } else {
-      executable_->sample(deserialize<Sampling>(message));
+  const auto next = [&] {
+    return stage_ == grid_.stages - 1 ? std::move(comm_->all_gather({}).front()) : world_->receive(0);
+  };
+  for (Bytes message; !(message = next()).empty();) {
+    switch (kind_of(message)) {
+      case MessageKind::step: run(deserialize<Step>(message)); break;
+      case MessageKind::sampling: executable_->sample(deserialize<Sampling>(message)); break;
+      case MessageKind::adapter: adapters_->receive(*world_, *executable_); break;
     }
   }
 }

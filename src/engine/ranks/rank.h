@@ -40,6 +40,7 @@ class Rank final : public ModelRunner {
   std::span<const int32_t> drafts() override { return executable_->drafts(); }
   void start(const Step& step) override;
   int awaited_stage() const override { return link_ ? link_->awaited_stage() : kAbsent; }
+  // Onto the ranks of every stage. No step may be between start() and forward().
   void load_adapter(int slot, const Adapter& adapter);
 
   // On the other ranks: runs steps until rank 0 calls dismiss().
@@ -54,6 +55,7 @@ class Rank final : public ModelRunner {
     Precision precision = Precision::fast;
   };
 
+  bool leads() const { return world_ == nullptr || world_->rank() == 0; }
   int index() const { return comm_ == nullptr ? 0 : comm_->rank(); }
   std::vector<StageBudget> agree(MemoryOptions& options, const RankInfo& info);
   void load();

@@ -8,10 +8,11 @@ StageLink::StageLink(Communicator& world, const RankGrid& grid, const StageProgr
     : world_(world), grid_(grid), taken_(program.taken), given_(program.given) {}
 
 void StageLink::start(const Step& step) {
-  if (!unstarted_.moves_pages()) return send_to_earlier_stages(serialize(step));
+  const auto send = [&](const Step& whole) { send_to_earlier_stages(marked(serialize(whole), MessageKind::step)); };
+  if (!unstarted_.moves_pages()) return send(step);
   Step whole = step;
   whole.take_page_moves(unstarted_);
-  send_to_earlier_stages(serialize(whole));
+  send(whole);
 }
 
 void StageLink::note_unstarted(const Step& step) {
@@ -26,11 +27,6 @@ void StageLink::dismiss() {
 // The first stage is the one that is waiting.
 void StageLink::send_to_earlier_stages(const Bytes& message) {
   for (int rank = grid_.size() - 1; rank >= grid_.stage_ranks; --rank) world_.send(rank, message);
-}
-
-std::optional<Step> StageLink::next_step() {
-  const Bytes message = world_.receive(0);
-  return message.empty() ? std::nullopt : std::optional(deserialize<Step>(message));
 }
 
 // Rank 0 follows a step from stage to stage, so that it can name the one that stops.

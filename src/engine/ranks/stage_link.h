@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <optional>
 #include <vector>
 
 #include "engine/ranks/placement.h"
@@ -17,21 +16,18 @@ class StageLink {
  public:
   StageLink(Communicator& world, const RankGrid& grid, const StageProgram& program);
 
-  // These three are rank 0's. A drafter's steps run only in the last stage, but the pages that they move are in all.
+  // These are rank 0's. A drafter's steps run only in the last stage, but the pages that they move are in all.
   void start(const Step& step);
   void note_unstarted(const Step& step);
+  void send_to_earlier_stages(const Bytes& message);
   void dismiss();
   int awaited_stage() const { return awaited_; }
-
-  // In the earlier stages. Nothing when they are dismissed.
-  std::optional<Step> next_step();
 
   // Before and after each step of the model's own pass.
   void take(Executable& executable);
   void give(Executable& executable);
 
  private:
-  void send_to_earlier_stages(const Bytes& message);
   Bytes await(int stage);
 
   Communicator& world_;
