@@ -17,6 +17,7 @@ readonly FOUNDING='(seed-gemma4-autoround or seed-laguna or seed-llama4-quark-mx
   ops "Vulkan.*:*/vulkan_fast-$SLOW"
   NIBBLE_TEST_CASE='edits and a mask' ops '*.Draws*/vulkan_float32'
   program tests/cli/test_stages.py -k 'before_a_gpu and laguna'
+  program tests/cli/test_pairings.py -k 'on_the_cpu and layers-vulkan'
 ) &
 first=$!
 (

@@ -41,13 +41,13 @@ def has_nccl():
         return False
 
 
-def launch(tmp_path, processes, flags, variables=""):
+def launch(tmp_path, processes, flags, variables="", folder=LAGUNA):
     rank = ["sh", "-c", f'{OPEN_MPI_FAULTS} {variables} exec "$0" "$@"', NIBBLE]
     launcher = tmp_path / "launch"
     launcher.write_text(f'#!/bin/sh\nexec {shlex.join([*MPIRUN, "-n", str(processes), *rank])} "$@"\n')
     launcher.chmod(0o755)
     with mock.patch("serving.NIBBLE", str(launcher)):
-        return Server(LAGUNA, *flags)
+        return Server(folder, *flags)
 
 
 @pytest.fixture(
