@@ -127,6 +127,15 @@ Placement settle_offload(const LoadPlan& plan, Placement placement, const Memory
   return placement;
 }
 
+RankMemory first_ranks(const MemoryPlan& memory) {
+  RankMemory sum;
+  for (size_t rank = 0; rank < memory.ranks.size(); rank += memory.ranks.size() / memory.stages.size()) {
+    const RankMemory& own = memory.ranks[rank];
+    sum = {sum.weights + own.weights, sum.workspace + own.workspace, sum.cache + own.cache};
+  }
+  return sum;
+}
+
 MemoryPlan plan_memory_alone(const LoadPlan& plan, const ModelOptions& options, Findings& findings) {
   const MemoryOptions memory = memory_options(plan, options);
   const Placement placement = settle_offload(plan, place_replicas(plan, options.placement).front(), memory);

@@ -27,6 +27,9 @@ std::vector<Placement> place_replicas(const LoadPlan& plan, const Placement& pla
 // With any layers that one replica's GPUs leave to the CPU.
 Placement settle_offload(const LoadPlan& plan, Placement placement, const MemoryOptions& options);
 
+// What rank 0 of every stage holds, together.
+RankMemory first_ranks(const MemoryPlan& memory);
+
 // Of a model that has the devices to itself, or of its first replica.
 MemoryPlan plan_memory_alone(const LoadPlan& plan, const ModelOptions& options, Findings& findings);
 

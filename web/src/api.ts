@@ -15,6 +15,7 @@ export interface Memory {
   max_concurrency: number;
   ranks: { weight_bytes: number; cache_bytes: number; workspace_bytes: number; total_bytes: number }[];
   stages: { budget_bytes: number }[];
+  replicas: number;
 }
 
 /** An entry of /plan. */

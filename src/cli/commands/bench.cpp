@@ -6,6 +6,7 @@
 #include "base/numbers.h"
 #include "base/os/limits.h"
 #include "cli/commands/commands.h"
+#include "cli/devices.h"
 #include "cli/startup.h"
 #include "plan/lowering.h"
 #include "plan/program/bytes_read.h"
@@ -198,9 +199,9 @@ int bench(const Options& options) {
   }
 
   report["weight_bytes"] = plan.binding->stored_bytes;
-  report["weight_memory_bytes"] = memory.ranks.front().weights;
-  report["cache_bytes"] = memory.ranks.front().cache;
-  report["planned_bytes"] = memory.ranks.front().total();
+  report["weight_memory_bytes"] = first_ranks(memory).weights;
+  report["cache_bytes"] = first_ranks(memory).cache;
+  report["planned_bytes"] = first_ranks(memory).total();
   report["peak_host_bytes"] = peak_resident_memory();
   if (memory.budget.gpu) report["peak_gpu_bytes"] = model.backend().memory().total - model.backend().memory().free;
   // Last, as its buffer would count towards the peak.

@@ -132,8 +132,9 @@ class TextWriter {
           fmt::format("{}{}{} = weights {} + KV cache {} + workspace {}\n", indent, label, format_bytes(rank.total()),
                       format_bytes(rank.weights), format_bytes(rank.cache), format_bytes(rank.workspace));
     };
-    if (ranks.size() > kMaxRanksListed)
+    if (ranks.size() > kMaxRanksListed) {
       return write_rank("fullest rank: ", std::ranges::max(ranks, {}, &RankMemory::total));
+    }
     for (size_t rank = 0; rank < ranks.size(); ++rank) {
       write_rank(ranks.size() == 1 ? "" : fmt::format("rank {}: ", rank), ranks[rank]);
     }

@@ -72,14 +72,12 @@ struct OpenedModel {
 void log_loaded(std::string_view name, const LoadPlan& plan, RunningModel& model, const Stopwatch& since) {
   const MemoryPlan& memory = model.memory();
   const size_t ranks = plan.options.ranks;
-  RankMemory first;  // rank 0 of every stage
-  int64_t host_cache = 0;
-  for (size_t stage = 0; stage < memory.stages.size(); ++stage) {
-    const RankMemory& own = memory.ranks[stage * ranks];
-    first = {.weights = first.weights + own.weights, .cache = first.cache + own.cache};
-    if (memory.pipelined())
-      log_info("{}, with {} of weights", describe_stage(memory, stage), format_bytes(own.weights));
+  const RankMemory first = first_ranks(memory);
+  for (size_t stage = 0; stage < memory.stages.size() && memory.pipelined(); ++stage) {
+    log_info("{}, with {} of weights", describe_stage(memory, stage),
+             format_bytes(memory.ranks[stage * ranks].weights));
   }
+  int64_t host_cache = 0;
   for (const RankMemory& rank : memory.ranks) host_cache += rank.host_cache;
   if (host_cache != 0) log_info("the prefix cache has {} in host memory", format_bytes(host_cache));
   if (const size_t replicas = model.generator().replicas().size(); replicas > 1) {

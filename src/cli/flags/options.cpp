@@ -147,8 +147,9 @@ void add_memory_flags(Flags& flags, ModelOptions& model) {
               "Layers that each GPU leaves to the CPU; 0 is none (auto: what does not fit)",
               [&](const std::string& text) {
                 model.placement.offload_bytes.reset();
-                if (text != "auto" && lower_case(text) != "none")
+                if (text != "auto" && lower_case(text) != "none") {
                   model.placement.offload_bytes = parse_gibibytes("--cpu-offload-gb", text);
+                }
               });
   flags.value("--kv-cache-dtype", "auto|fp8", "fp8 halves the cache, using the checkpoint's scales",
               [&](const std::string& text) {
@@ -306,8 +307,9 @@ void add_own_flags(Flags& flags, Options& options) {
     flags.value("--device-memory", "N[,...]", "Answer for GPUs with this much memory each, or stage by stage",
                 [&placement = options.model.placement](const std::string& text) {
                   std::vector<int64_t> sizes;
-                  for (const std::string& size : split(text, ','))
+                  for (const std::string& size : split(text, ',')) {
                     sizes.push_back(parse_size("--device-memory", size, kMaxBytes));
+                  }
                   if (sizes.empty()) fail_usage("--device-memory is empty. Give a size, such as 24G");
                   placement.device_memory = sizes.front();
                   placement.unequal_memory = sizes.size() == 1 ? std::vector<int64_t>() : sizes;

@@ -23,7 +23,7 @@ export function MemoryPlan({ memory }: { memory: Memory }) {
       <h2>Memory</h2>
       <p>
         On {memory.device}, with room for {countOf(memory.max_concurrency, "sequence")} of{" "}
-        {countOf(memory.context, "token")} at once.
+        {countOf(memory.context, "token")} at once{memory.replicas > 1 && `, in each of ${memory.replicas} replicas`}.
       </p>
       {[...ranks.entries()].map(([number, rank]) => (
         <div key={number} class="rank">

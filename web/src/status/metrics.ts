@@ -68,11 +68,16 @@ export class Interval {
   constructor(
     private readonly from: Scrape,
     readonly to: Scrape,
-    private readonly engine: number,
+    private readonly engines: number[],
   ) {}
 
+  /** Summed over its replicas. */
   gauge(name: string, scrape = this.to): number {
-    return scrape.values.get(`${this.engine} ${name}`) ?? Number.NaN;
+    return this.engines.reduce((sum, engine) => sum + (scrape.values.get(`${engine} ${name}`) ?? Number.NaN), 0);
+  }
+
+  meanGauge(name: string): number {
+    return this.gauge(name) / this.engines.length;
   }
 
   /** Counters fall only when the server starts again. */
@@ -97,9 +102,10 @@ export class Interval {
   }
 }
 
-export function intervalsOf(scrapes: Scrape[], engine: number): Interval[] {
+export function intervalsOf(scrapes: Scrape[], firstEngine: number, replicas: number): Interval[] {
+  const engines = Array.from({ length: replicas }, (_, replica) => firstEngine + replica);
   return scrapes.flatMap((scrape, place) => {
     const before = scrapes[place - 1];
-    return before ? [new Interval(before, scrape, engine)] : [];
+    return before ? [new Interval(before, scrape, engines)] : [];
   });
 }

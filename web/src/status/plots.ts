@@ -52,7 +52,7 @@ export const PLOTS: PlotSpec[] = [
     format: formatShare,
     least: 0.01,
     series: [
-      { name: "full", value: (one) => one.gauge("kv_cache_usage_perc") },
+      { name: "full", value: (one) => one.meanGauge("kv_cache_usage_perc") },
       { name: "hits", value: (one) => one.ratio("prefix_cache_hits_total", "prefix_cache_queries_total") },
     ],
   },

@@ -9,7 +9,7 @@ import { PrecisionMap } from "./precision";
 const NO_DRAFTS = "Speculative decoding is off for this model.";
 
 export function StatusView({ model: { plan, engine }, history }: { model: Model; history: History }) {
-  const intervals = intervalsOf(history.scrapes, engine);
+  const intervals = intervalsOf(history.scrapes, engine, plan.memory.replicas);
   const facts = {
     Family: plan.family,
     Layers: plan.layers,
