@@ -65,7 +65,7 @@ void HostPages::copy(const Lane& lane, std::span<const PageMove> moves) const {
     std::byte* host = host_.get() + moves[first].host_page * page_bytes_;
     std::byte* staged = lane.staging + first * page_bytes_;
     check(cudaMemcpyAsync(lane.saves ? host : staged, lane.saves ? staged : host, (end - first) * page_bytes_,
-                          cudaMemcpyDefault, lane.launcher.stream()),
+                          cudaMemcpyDefault, lane.saves ? side_stream_.get() : gpu_.stream()),
           kDoing);
   }
 }
