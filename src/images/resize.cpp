@@ -33,8 +33,8 @@ struct Taps {
     std::vector<double> exact(count);
     for (int output = 0; output < outputs; ++output) {
       const double centre = (output + 0.5) * scale;
-      const int first =
-          firsts.emplace_back(std::clamp(static_cast<int>(centre - reach + 0.5), 0, inputs - static_cast<int>(count)));
+      const int first = firsts.emplace_back(
+          std::clamp(static_cast<int>(std::lround(centre - reach)), 0, inputs - static_cast<int>(count)));
       for (int tap = 0; tap < count; ++tap) exact[tap] = kernel_at(filter, (first + tap + 0.5 - centre) / stretch);
       const double sum = std::reduce(exact.begin(), exact.end());
       for (const double weight : exact) weights.push_back(static_cast<float>(weight / sum));
@@ -74,8 +74,9 @@ void resize_band(const Bitmap& source, const Taps& across, const Taps& down, Ran
   std::vector<int32_t> levels(sums.size() * Image::kChannels);
   for (int64_t row = rows.first, next = 0; row < rows.end(); ++row) {
     const int64_t first = down.firsts[row];
-    for (next = std::max(next, first); next < first + down.count; ++next)
+    for (next = std::max(next, first); next < first + down.count; ++next) {
       resize_row(source.at(next), inputs, across, narrowed(next));
+    }
     std::ranges::fill(sums, Pixel{});
     for (int64_t tap = 0; tap < down.count; ++tap) {
       const float weight = down.weights[row * down.count + tap];

@@ -23,8 +23,9 @@ constexpr int kMaxRedirects = 5;
 constexpr double kMaxFetchSeconds = 10;
 
 void append_within_limit(LeasedText& file, std::string_view more) {
-  if (std::ssize(file.text()) + std::ssize(more) > kMaxImageBytes)
+  if (std::ssize(file.text()) + std::ssize(more) > kMaxImageBytes) {
     fail("it is larger than {}", format_bytes(kMaxImageBytes));
+  }
   file += more;
 }
 

@@ -21,8 +21,9 @@ TEST_P(Ops, InjectImages) {
     Step step = rig.random_step(rows);
     step.image_rows = images;
     std::vector<float> expected;
-    for (const int32_t token : step.tokens)
+    for (const int32_t token : step.tokens) {
       std::copy_n(&words[size_t{1} * token * kWidth], kWidth, std::back_inserter(expected));
+    }
     for (const Range image : images) {
       const std::vector<float> embeddings = random_floats(image.count * kWidth, ++seed);
       std::ranges::copy(embeddings, std::back_inserter(step.image_values));
@@ -48,7 +49,7 @@ TEST_P(Ops, MergePatches) {
     ASSERT_TRUE(matches(
         rig.read(op.output, merged_width), error,
         [&](size_t token) {
-          const Row own = exact(std::span(patches).subspan(token * op.rows * op.width, size_t{1} * op.rows * op.width));
+          Row own = exact(std::span(patches).subspan(token * op.rows * op.width, size_t{1} * op.rows * op.width));
           if (op.factor == 0) return own;
           Row sums(op.width);
           for (size_t at = 0; at < own.size(); ++at) {

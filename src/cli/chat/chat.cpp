@@ -28,8 +28,9 @@ void Chat::ask(std::string_view question) {
   turns.add_user_turn(question);
   if (!image_urls.empty()) {
     Json parts;
-    for (std::string& url : std::exchange(image_urls, {}))
+    for (std::string& url : std::exchange(image_urls, {})) {
       parts.push_back({{"type", "input_image"}, {"image_url", std::move(url)}});
+    }
     Json& content = turns.messages.back()["content"];
     parts.push_back({{"type", "text"}, {"text", std::move(content)}});
     content = std::move(parts);

@@ -78,8 +78,9 @@ bool obey(Chat& chat, std::string_view message) {
   } else if (word == "/image") {
     // A terminal quotes a file that is dropped on it.
     std::string_view name = trim(message.substr(word.size()));
-    if (name.size() > 2 && name.front() == name.back() && (name.front() == '\'' || name.front() == '"'))
+    if (name.size() > 2 && name.front() == name.back() && (name.front() == '\'' || name.front() == '"')) {
       name = name.substr(1, name.size() - 2);
+    }
     if (name.empty()) fail("Name a file, as in /image photo.jpg");
     chat.image_urls.push_back(image_url_for(std::string(name)));
     tell("The image goes with the next message.");

@@ -75,8 +75,9 @@ int run(const Options& options) {
   const ModelHeaders files = find_model(options);
   const std::filesystem::path& folder = files.folder;
   const LoadPlan plan = plan_or_refuse(folder, options);
-  if (!image_urls.empty() && !plan.tower)
+  if (!image_urls.empty() && !plan.tower) {
     fail("--image was given, but this model takes text only: {}", plan.why_no_tower);
+  }
   const GenerationDefaults defaults = generation_defaults(folder, options.text);
   const ChatModel text(tokenizer_folder(folder, options), options.text.chat);
   text.require_tokenizer();

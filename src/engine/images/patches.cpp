@@ -43,8 +43,9 @@ void Patches::write_pixels(const Image& image, Place place, std::span<float> val
     float* to = &values[spec_.channel_last ? plane : plane * side * side];
     for (int64_t y = 0; y < side; ++y) {
       const uint8_t* from = corner + y * stride + channel;
-      for (int64_t x = 0; x < side; ++x)
+      for (int64_t x = 0; x < side; ++x) {
         to[(y * side + x) * step] = static_cast<float>(from[x * Image::kChannels]) * scale + offset;
+      }
     }
   }
 }

@@ -53,8 +53,9 @@ int orientation_of(const jpeg_decompress_struct& state) {
 void convert_cmyk(Bitmap& bitmap) {
   for (size_t at = 0; at < bitmap.pixels.size(); at += Image::kChannels) {
     uint8_t* pixel = &bitmap.pixels[at];
-    for (int channel = 0; channel < 3; ++channel)
+    for (int channel = 0; channel < 3; ++channel) {
       pixel[channel] = static_cast<uint8_t>((pixel[channel] * pixel[3] + 127) / 255);
+    }
   }
 }
 

@@ -60,8 +60,9 @@ Decoded decode_png(FileBytes file) {
   png_read_end(state, info);
 
   png_uint_32 size = 0;
-  if (png_bytep exif = nullptr; png_get_eXIf_1(state, info, &size, &exif) != 0)
+  if (png_bytep exif = nullptr; png_get_eXIf_1(state, info, &size, &exif) != 0) {
     decoded.orientation = exif_orientation({exif, size});
+  }
   return decoded;
 }
 

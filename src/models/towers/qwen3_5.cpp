@@ -54,8 +54,9 @@ ModelSpec describe_qwen3_5_tower(const TowerSource& source) {
       "hidden_size": 1152, "intermediate_size": 4304, "patch_size": 16, "spatial_merge_size": 2,
       "temporal_patch_size": 2, "num_position_embeddings": 2304, "hidden_act": "gelu_pytorch_tanh"}})",
                                         stored["depth"].size_or(27), stored["num_heads"].size_or(16)));
-  if (const Config deep = vision["deepstack_visual_indexes"]; !deep.items().empty())
+  if (const Config deep = vision["deepstack_visual_indexes"]; !deep.items().empty()) {
     deep.refuse("nibble does not implement it");
+  }
   const std::string at = source.find_prefix("patch_embed.proj.", "model.visual.");
   TowerBuilder builder(source, vision, at, "blocks.");
   read_rules(builder, source, vision["spatial_merge_size"]);

@@ -30,8 +30,9 @@ void refuse_unused_tensors(const LoadPlan& tower, const TensorStore& store, cons
     const bool unneeded = std::ranges::any_of(tower.spec->unneeded,
                                               [&](const Unneeded& entry) { return name.starts_with(entry.prefix); });
     if (unneeded || name.ends_with(".inv_freq") || !format.reason_to_set_aside(name).empty() ||
-        !reason_for_kv_cache(name).empty())
+        !reason_for_kv_cache(name).empty()) {
       continue;
+    }
     fail("{} is stored, but a tower with this config has no use for it, and ignoring it could give wrong answers",
          name);
   }
@@ -44,8 +45,9 @@ void take_back_tensors(LoadPlan& plan) {
   if (entry == entries.end()) return;
   *entry = {.reason = entry->reason};
   for (size_t index = 0; const Tensor& tensor : plan.store->tensors()) {
-    if (plan.tower->binding->taken[index++] || reason_never_needed(tensor.name, "", *plan.spec) != kOtherModalities)
+    if (plan.tower->binding->taken[index++] || reason_never_needed(tensor.name, "", *plan.spec) != kOtherModalities) {
       continue;
+    }
     if (entry->tensors++ == 0) entry->example = printable(tensor.name);
     entry->bytes += std::ssize(tensor.bytes);
   }

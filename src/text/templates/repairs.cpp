@@ -20,8 +20,9 @@ bool is_result(const Json& message) { return message["role"] == "tool" || messag
 void add_paragraph(Json& message, std::string_view text) {
   Json& content = message["content"];
   if (content.is_null()) content = "";
-  if (content.is_array() && (content.empty() || is_placeholder(content.back())))
+  if (content.is_array() && (content.empty() || is_placeholder(content.back()))) {
     content.push_back({{"type", "text"}, {"text", ""}});
+  }
   auto& last = (content.is_array() ? content.back()["text"] : content).get_ref<std::string&>();
   last = paragraphs(std::move(last), text);
 }
