@@ -267,6 +267,19 @@ def test_several_models_and_their_status(visit, talker, tmp_path):
         expect(page.get_by_role("figure", name="Time to first token").locator("dd")).to_have_text(re.compile(r"\d m?s"))
 
 
+def test_the_status_of_stages_and_replicas(visit):
+    with Server(LAGUNA, "--chat-template", TEMPLATE, "-pp", "2", "-dp", "2") as split:
+        prompt = list(range(1, 130))
+        split.complete([1])
+        split.complete(prompt)  # the second replica's turn, and it keeps this prompt from now on
+        page = visit(split.url)
+        page.get_by_role("link", name="Status").click()
+        expect(page.get_by_role("region", name="Memory")).to_contain_text(re.compile("each of 2 replicas.*Stage 1"))
+        first_token = page.get_by_role("figure", name="Time to first token").locator("dd")
+        eventually(lambda: split.complete(prompt) and re.search(r"\d m?s", first_token.inner_text()))
+        assert split.metric("request_success_total", 'engine="0"') == 1
+
+
 def test_a_phone_in_light_and_dark(visit, server):
     page = visit(server.url, color_scheme="dark", **PHONE)
 
