@@ -7,6 +7,7 @@
 #include "base/log/log.h"
 #include "base/numbers.h"
 #include "checkpoint/hub/files.h"
+#include "checkpoint/hub/settings.h"
 #include "cli/commands/inspection.h"
 #include "cli/devices.h"
 
@@ -17,12 +18,15 @@ int64_t all_ranks(const ModelOptions& options) {
   return int64_t{options.plan.ranks} * options.plan.stages * options.placement.replicas;
 }
 
-EngineOptions engine_options(const LoadPlan& plan, const ModelOptions& options, const Placement& placement) {
+EngineOptions engine_options(const LoadPlan& plan, const ModelOptions& options, const Placement& placement,
+                             LoadedModel& model) {
   // Replicas must not repeat one another's samples.
   const uint64_t seed = options.seed.value_or(0) + (placement.replica == 0 ? 0 : mix_bits(placement.replica));
   EngineOptions engine{plan.spec->vocab,     options.prefix_caching,   options.priority_scheduling, seed,
                        options.step_timeout, plan.options.speculation, options.paces_steps};
   if (placement.replicas > 1) engine.name = fmt::format("replica {}", placement.replica);
+  engine.load_adapter = [&model](const AdapterLoad& load) { model.load_adapter(load.slot, *load.adapter); };
+  engine.encode_image = [&model](const Image& image) { return model.leader().tower().encode(image); };
   return engine;
 }
 
@@ -113,6 +117,15 @@ PlanOptions plan_options(const std::filesystem::path& folder, const Options& opt
       return files;
     };
   }
+  plan.adapters.reads_values = downloads;
+  plan.adapters.find = [&base = options.model.location, downloads](const std::string& path) {
+    const ModelLocation location{
+        .model = path, .token = base.token, .cache_folder = base.cache_folder, .is_adapter = true};
+    return downloads ? ModelHeaders{.folder = resolve_model(location)} : resolve_headers(location);
+  };
+  plan.tower.wanted = options.command != Command::bench && options.command != Command::compare;
+  if (options.text.images.max_images == 0) plan.tower.refused_by = "--limit-mm-per-prompt";
+  if (options.model.language_model_only) plan.tower.refused_by = "--language-model-only";
   plan.task.find_tokens = [folder, &options](const std::vector<std::string>& words) {
     const ChatModel text(tokenizer_folder(folder, options));
     std::vector<int> tokens;
@@ -148,6 +161,14 @@ std::filesystem::path tokenizer_folder(const std::filesystem::path& model_folder
   return resolve_tokenizer(location);
 }
 
+ImageInput image_input(const LoadPlan& plan, const MemoryPlan& memory, const Options& options) {
+  if (std::string reason = why_no_images(plan, memory); !reason.empty()) return {.why_not = std::move(reason)};
+  ImageOptions images = options.text.images;
+  images.access.ca_file = hub::trusted_certificates();
+  return {
+      std::make_shared<ImageProcessor>(plan.tower->spec->tower->images.limited_to(memory.tower.max_tokens), images)};
+}
+
 GenerationDefaults settle_generation_defaults(const std::filesystem::path& folder, const TextOptions& options) {
   GenerationDefaults defaults = read_generation_defaults(folder);
   if (options.generation_config != "auto") defaults = {.end_tokens = std::move(defaults.end_tokens)};
@@ -179,7 +200,7 @@ std::optional<int> max_new_tokens_cap(const GenerationDefaults& defaults, const 
 
 RunningModel::Loaded::Loaded(const LoadPlan& plan, const ModelOptions& options, const Placement& placement)
     : model(plan, placement, options.memory),
-      engine(model, model.leader().memory(), engine_options(plan, options, placement)) {}
+      engine(model, model.leader().memory(), engine_options(plan, options, placement, model)) {}
 
 RunningModel::RunningModel(const LoadPlan& plan, const ModelOptions& options) {
   std::vector<Placement> placements = place_replicas(plan, options.placement);
@@ -207,6 +228,11 @@ RunningModel::RunningModel(const LoadPlan& plan, const ModelOptions& options) {
         {&loaded_.back()->engine, options.prefix_caching && !memory.whole_prompts ? pages * kPageTokens : 0});
   }
   replicas_.emplace(replicas);
+}
+
+const MemoryPlan& RunningModel::memory() {
+  const auto image_tokens = [](const auto& loaded) { return loaded->model.leader().memory().tower.max_tokens; };
+  return (*std::ranges::min_element(loaded_, {}, image_tokens))->model.leader().memory();
 }
 
 int follow(const Options& options, const MpiLaunch& launch) {

@@ -58,6 +58,7 @@ Engine::Engine(ModelRunner& model, const MemoryPlan& memory, const EngineOptions
       stages_(static_cast<int>(memory.stages.size())),
       decodes_together_(memory.offloads() || options.speculation),
       scheduler_(memory, options.prefix_caching),
+      images_(options.encode_image, memory.tower),
       speculator_(options.speculation, model, scheduler_, options.vocab),
       builder_(options.vocab),
       watchdog_(std::chrono::duration<double>(options.step_timeout), [this] { give_up_on_step(); }),
@@ -171,10 +172,13 @@ void Engine::run_steps() {
       speculator_.ask(drafts);
     }
     Batch batch = scheduler_.schedule(options_.paces_steps ? &pacer_ : nullptr);
+    for (const AdapterLoad& load : batch.adapter_loads) options_.load_adapter(load);
     resume_late_sequences(batch.empty() && in_flight.empty());
     start_first_masks(batch);
+    images_.feed(batch);
     speculator_.draft(batch);
     if (!batch.empty()) model_.forward(batch.step);
+    images_.reclaim(batch.step);
     commit(in_flight);
     deliver();
     if (!batch.empty()) {
@@ -205,14 +209,22 @@ void Engine::run_pipeline() {
     watchdog_.begin();
     if (const int drafts = in_flight.empty() ? speculator_.choose() : 0; drafts != 0) speculator_.ask(drafts);
     Batch batch = scheduler_.schedule(options_.paces_steps ? &pacer_ : nullptr, decodes_together_ ? 1 : stages_);
+    // A step in flight may still use the slot's last adapter, though its sequence has gone.
+    for (const AdapterLoad& load : batch.adapter_loads) {
+      finish_all_but(0);
+      watchdog_.begin();
+      options_.load_adapter(load);
+    }
     resume_late_sequences(batch.empty() && in_flight.empty());
     if (batch.empty()) {
       finish_all_but(in_flight.empty() ? 0 : in_flight.size() - 1);
       continue;
     }
     start_first_masks(batch);
+    images_.feed(batch);
     speculator_.draft(batch);
     model_.start(batch.step);
+    images_.reclaim(batch.step);  // only the first stage embeds
     const bool drains = decodes_together_ && std::ranges::any_of(batch.chunks, &Chunk::yields_token);
     in_flight.push_back(std::move(batch));
     deliver();
@@ -333,7 +345,8 @@ void Engine::commit(Batch& batch) {
     // On a GPU, a step that was sent early starts when the one before it ends.
     const double seconds = std::exchange(since_commit_, {}).seconds();
     speculator_.learn(batch, seconds);
-    pacer_.record(batch.step, std::min(seconds, batch.age.seconds()));
+    // A tower's time says nothing of the model's.
+    if (batch.step.image_rows.empty()) pacer_.record(batch.step, std::min(seconds, batch.age.seconds()));
   }
   batch = {};
 }
@@ -435,6 +448,7 @@ void Engine::fail_request(const RequestState& request, const std::string& error,
 EngineStats Engine::current_stats() const {
   EngineStats stats = scheduler_.stats();
   stats.drafts = speculator_.stats();
+  stats.encoded_images = images_.encoded();
   return stats;
 }
 

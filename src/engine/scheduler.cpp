@@ -4,6 +4,10 @@
 #include <limits>
 #include <utility>
 
+#include "engine/cache/request_keys.h"
+#include "engine/images/image_layout.h"
+#include "plan/adapters/adapter.h"
+
 namespace nibble {
 namespace {
 
@@ -32,7 +36,11 @@ Scheduler::Scheduler(const MemoryPlan& memory, bool prefix_caching)
       whole_prompts_(memory.whole_prompts),
       recurrent_(memory.layout.state_pages != 0),
       pipelined_(memory.pipelined()),
-      cache_(memory.layout, memory.pages, prefix_caching && !whole_prompts_, memory.host_pages) {}
+      image_rows_(memory.tower.spare_rows()),
+      cache_(memory.layout, memory.pages, prefix_caching && !whole_prompts_, memory.host_pages),
+      adapters_(memory.adapter_slots) {
+  limits_.tokens -= image_rows_;
+}
 
 // Positions whose logits are still needed must be computed.
 std::span<const int32_t> Scheduler::reusable_tokens(const Sequence& sequence) const {
@@ -41,7 +49,7 @@ std::span<const int32_t> Scheduler::reusable_tokens(const Sequence& sequence) co
 }
 
 void Scheduler::add(std::shared_ptr<Sequence> sequence) {
-  sequence->pages = cache_.new_tables(sequence->request().cache_salt);
+  sequence->pages = cache_.new_tables(salt_of(sequence->request()), sequence->request().images);
   if (sequence->choice == 0) sequence->cached = cache_.find_prefix(sequence->pages, reusable_tokens(*sequence));
   const auto place = std::ranges::upper_bound(line_, priority_of(*sequence), {},
                                               [](const auto& other) { return priority_of(*other); });
@@ -52,6 +60,7 @@ void Scheduler::retire(Sequence& sequence) {
   if (sequence.running) {
     cache_.publish(sequence.pages, cache_.tokens_behind(sequence.tokens, sequence.computed));
     --running_;
+    adapters_.release(sequence.adapter_slot);
   }
   sequence.done = true;
   cache_.release(sequence.pages);
@@ -100,9 +109,9 @@ void Scheduler::keep_running() {
   auto victim = line_.rbegin();
   for (const std::shared_ptr<Sequence>& sequence : line_) {
     if (sequence->sits_out()) continue;
-    while (sequence->running && cache_.extend(sequence->pages, sequence->computed + 1, copies_) <= sequence->computed) {
-      preempt(**victim++);
-    }
+    const PromptImage* image = image_cut_at(*sequence, sequence->computed + 1);
+    const int end = image != nullptr ? image->end() : sequence->computed + 1;
+    while (sequence->running && cache_.extend(sequence->pages, end, copies_) < end) preempt(**victim++);
     if (!sequence->running) continue;
     sequence->rows = 1;
     budget_ = {budget_.rows - 1, budget_.outputs - 1};
@@ -148,6 +157,7 @@ int Scheduler::serve_in_order() {
   for (size_t place = 0; place < line_.size(); ++place) {
     Sequence& sequence = *line_[place];
     if (!sequence.running) {
+      adapters_.queue(sequence.request().adapter.get());
       if (!may_start(place)) continue;
       // Whoever gives up a slot leaves a row too.
       if (has_slot() ? !has_rows_for(sequence) : whole_prompts_ || !outranks_one_running(sequence)) break;
@@ -169,8 +179,8 @@ void Scheduler::serve_shortest(int longest_passing) {
       places, {}, [&](size_t place) { return std::pair(priority_of(*line_[place]), rows_left(*line_[place])); });
   int failures = 0;
   for (const size_t place : places) {
-    const bool tries =
-        !line_[place]->running && has_slot() && has_rows_for(*line_[place]) && failures < kMaxFailedAdmissions;
+    const bool tries = !line_[place]->running && has_slot() && has_rows_for(*line_[place]) &&
+                       has_adapter_room(*line_[place]) && failures < kMaxFailedAdmissions;
     if (tries && !admit(place, false)) ++failures;
     if (line_[place]->running) grant(*line_[place]);
   }
@@ -193,7 +203,7 @@ void Scheduler::grant(Sequence& sequence) {
 // Later choices wait for the first to compute the prompt.
 bool Scheduler::may_start(size_t place) const {
   const Sequence& sequence = *line_[place];
-  return admitting_ && !sequence.sits_out() &&
+  return admitting_ && !sequence.sits_out() && has_adapter_room(sequence) &&
          (sequence.shared->prefilled || place == 0 || line_[place - 1]->shared != sequence.shared);
 }
 
@@ -221,6 +231,7 @@ bool Scheduler::admit(size_t place, bool in_turn) {
   }
   cache_.extend(sequence.pages, sequence.computed + 1, copies_);
   sequence.running = true;
+  sequence.adapter_slot = adapters_.hold(sequence.request().adapter);
   sequence.cached = 0;
   ++running_;
   promised_pages_ += pages_promised(sequence);
@@ -270,12 +281,34 @@ void Scheduler::preempt(Sequence& sequence) {
   release(sequence);
   if (!std::exchange(sequence.running, false)) return;
   --running_;
+  adapters_.release(sequence.adapter_slot);
   ++totals_.preemptions;
 }
 
 void Scheduler::release(Sequence& sequence) {
   cache_.release(sequence.pages);
   sequence.computed = 0;
+}
+
+const PromptImage* Scheduler::image_cut_at(const Sequence& sequence, int end) const {
+  const PromptImage* image = image_rows_ == 0 ? nullptr : image_at(sequence.request().images, end);
+  return image != nullptr && image->position < end ? image : nullptr;
+}
+
+void Scheduler::finish_images() {
+  int spare = image_rows_;
+  for (const std::shared_ptr<Sequence>& sequence : line_) {
+    const int end = sequence->computed + sequence->rows;
+    const PromptImage* image = sequence->rows == 0 ? nullptr : image_cut_at(*sequence, end);
+    if (image == nullptr) continue;
+    const int rest = image->end() - end;
+    if (rest <= spare && cache_.extend(sequence->pages, image->end(), copies_) == image->end()) {
+      sequence->rows += rest;
+      spare -= rest;
+    } else {
+      sequence->rows = std::max(image->position - sequence->computed, 0);
+    }
+  }
 }
 
 Batch Scheduler::launch() {
@@ -288,6 +321,7 @@ Batch Scheduler::launch() {
   for (Sequence* sequence : prompts) {
     sequence->rows = cache_.extend(sequence->pages, sequence->computed + sequence->rows, copies_) - sequence->computed;
   }
+  if (image_rows_ != 0) finish_images();
   for (const std::shared_ptr<Sequence>& sequence : line_) {
     if (sequence->rows == 0) continue;
     const int end =
@@ -295,7 +329,7 @@ Batch Scheduler::launch() {
     sequence->rows = end - sequence->computed;
   }
 
-  Batch batch{.step = {.copies = std::exchange(copies_, {})}};
+  Batch batch{.step = {.copies = std::exchange(copies_, {})}, .adapter_loads = adapters_.take_loads()};
   Step& step = batch.step;
   if (std::ranges::any_of(line_, [](const auto& sequence) { return sequence->rows != 0; })) cache_.add_moves_to(step);
   for (size_t place = 0; place < line_.size(); ++place) {
@@ -305,6 +339,7 @@ Batch Scheduler::launch() {
     const auto known = std::span(sequence.tokens).first(std::min<size_t>(end, sequence.tokens.size()));
     step.add_sequence(known.subspan(sequence.computed), sequence.computed);
     step.sequences.back().second_segment = sequence.request().second_segment;
+    step.sequences.back().adapter = sequence.adapter_slot;
     if (end > std::ssize(known)) step.add_fed_row(sequence.output_row);
     const bool yields_token = end == sequence.length();
     const int drafts = yields_token ? sequence.drafts : 0;
@@ -358,6 +393,10 @@ EngineStats Scheduler::stats() const {
   stats.waiting = static_cast<int>(line_.size()) - running_;
   stats.cache_usage = cache_.usage();
   for (const std::shared_ptr<Sequence>& sequence : line_) {
+    if (const auto& adapter = sequence->request().adapter) {
+      std::vector<std::string>& names = sequence->running ? stats.running_adapters : stats.waiting_adapters;
+      if (std::ranges::count(names, adapter->name()) == 0) names.push_back(adapter->name());
+    }
     if (!sequence->running || sequence->computed >= sequence->prompt_length()) continue;
     stats.prefill_length += sequence->prompt_length();
     stats.prefill_left += sequence->prompt_length() - sequence->computed;

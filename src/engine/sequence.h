@@ -56,9 +56,12 @@ struct Sequence {
   int output_row = 0;           // of the last of those, in its step
   bool done = false;
   DraftState drafting;
+  // The embeddings of an image that its last chunk ended in.
+  std::pair<ImageKey, std::shared_ptr<const std::vector<float>>> image;
 
   // The scheduler's.
   bool running = false;
+  int adapter_slot = kAbsent;  // while it runs
   PageTables pages;
   int computed = 0;            // positions in the cache, once the step in flight is over
   int cached = 0;              // while it waits: positions that the prefix cache had at the last look

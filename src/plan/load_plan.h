@@ -11,11 +11,18 @@
 #include "checkpoint/config.h"
 #include "checkpoint/hub/resolve.h"
 #include "models/head.h"
+#include "plan/adapters/adapter_plan.h"
 #include "plan/binding.h"
 #include "plan/sharding.h"
 #include "plan/speculation.h"
 
 namespace nibble {
+
+struct TowerOptions {
+  bool wanted = false;     // by the command
+  std::string refused_by;  // the flag that leaves it out, if any
+  Config overrides;        // laid over the image processor's settings
+};
 
 struct PlanOptions {
   Config overrides;  // laid over config.json
@@ -29,10 +36,12 @@ struct PlanOptions {
   std::optional<CodeKind> quantize;       // an unquantized checkpoint's layers
   std::optional<CodeKind> quantize_rest;  // whatever any checkpoint has in 16 bits
   bool keeps_layer_outputs = false;
+  TowerOptions tower;
   Speculation speculation;
   std::function<ModelHeaders()> find_drafter;  // if one was named
   int stages = 1;                              // of a pipeline, each of which has all those ranks
   std::vector<int> stage_layers;               // if the user has dealt them out
+  AdapterOptions adapters;
 };
 
 // What will be loaded from where, worked out from configs and headers alone. `check` prints it and `serve` carries
@@ -47,6 +56,9 @@ struct LoadPlan {
   std::vector<RankShard> shards;
   uint64_t fingerprint = 0;           // of the config, the headers and the options
   std::unique_ptr<LoadPlan> drafter;  // whose findings are among these
+  std::unique_ptr<LoadPlan> tower;    // whose tensors are in this store. Rank 0 holds all of it
+  std::string why_no_tower = "it has no vision tower";
+  AdapterPlan adapters;
 
   // What a matrix is quantized to at load, if anything.
   std::optional<CodeKind> codes_at_load(MatrixId id, int expert = 0) const;

@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "base/numbers.h"
+#include "plan/tower/tower_memory.h"
 
 namespace nibble {
 namespace {
@@ -35,11 +36,12 @@ int64_t largest_that(int64_t most, const Predicate& acceptable) {
 
 class MemoryPlanner {
  public:
-  MemoryPlanner(const LoadPlan& plan, std::span<const StageDevice> stages, const MemoryOptions& options)
+  MemoryPlanner(const LoadPlan& plan, std::span<const StageDevice> stages, const MemoryOptions& options,
+                const TowerMemory& tower = {})
       : plan_(plan),
         spec_(*plan.spec),
         options_(options),
-        result_{.budget = stages.back().budget, .whole_prompts = spec_.decoder.needs_whole_prompts()} {
+        result_{.budget = stages.back().budget, .whole_prompts = spec_.decoder.needs_whole_prompts(), .tower = tower} {
     // One scheduler deals out the pages of all the stages, so the whole model decides what they are for.
     const DeviceCosts& costs = *stages.back().costs;
     Program whole = lower(plan, {.costs = &costs});
@@ -94,7 +96,7 @@ class MemoryPlanner {
     int64_t expert_cache = 0;
   };
 
-  Rank measure_rank(Program& program, const StageDevice& device, const CacheLayout& layout) const {
+  Rank measure_rank(Program& program, const StageDevice& device, const CacheLayout& layout) {
     const DeviceCosts& costs = *device.costs;
     const PoolShape page = layout.place(program.caches, costs, 1, program.state);
     Rank rank{.work = work_shape(program), .buffers = program.buffers, .page_bytes = page.bytes(), .device = device};
@@ -104,6 +106,11 @@ class MemoryPlanner {
     for (const ProgramVector& vector : program.vectors) {
       for (const Range part : vector.parts) rank.weights += part.count * 4;
     }
+    const AdapterLayout adapters = lay_out_adapters(plan_.adapters, program, costs.decoded_codes());
+    result_.adapter_slots = adapters.slots;
+    result_.adapter_bytes = std::max(result_.adapter_bytes, adapters.slots * adapters.slot_bytes);
+    rank.weights += adapters.slots * adapters.slot_bytes;
+    std::ranges::copy(adapters.scratch(), std::back_inserter(rank.buffers));
     return rank;
   }
 
@@ -127,13 +134,13 @@ class MemoryPlanner {
     const int wanted = options_.step_tokens != 0 ? options_.step_tokens : std::max(usual_tokens, sequences);
     const int64_t least = result_.whole_prompts ? context + kRowsBesideWholePrompt : 1;
     const auto tokens = static_cast<int>(std::min(std::max<int64_t>(wanted, least), context * sequences));
-    return {.tokens = tokens,
+    return {.tokens = tokens + result_.tower.spare_rows(),
             .sequences = std::min(sequences, tokens),
             .output_rows =
                 std::min(std::max(sequences + std::min(sequences * drafts(), kMaxDraftRows), kMinOutputRows), tokens),
             .context = static_cast<int>(context),
             .cache_groups = result_.layout.tables(),
-            .table_entries = pages_for(sequences, context, tokens) +
+            .table_entries = pages_for(sequences, context, tokens + result_.tower.spare_rows()) +
                              int64_t{kStateTables - 1} * sequences * result_.layout.state_pages};
   }
 
@@ -161,6 +168,10 @@ class MemoryPlanner {
                       0,
                       rank.host_experts};
     for (const BufferShape& shape : rank.buffers) memory.workspace += costs.buffer_bytes(shape, limits.tokens);
+    if (&rank == &ranks_[ranks_.size() - plan_.options.ranks]) {  // the first of the last stage
+      memory.weights += result_.tower.weights;
+      memory.workspace += result_.tower.workspace;
+    }
     return memory;
   }
 
@@ -257,6 +268,11 @@ class MemoryPlanner {
         format_bytes(budget.bytes),
         options_.cache_bytes != 0 ? fmt::format(", of which the cache may take {}", format_bytes(options_.cache_bytes))
                                   : "");
+    if (context > result_.longest_context && result_.adapter_slots != 0) {
+      findings.notes.add(
+          fmt::format("adapters take {}. --max-loras, --max-lora-rank and --lora-target-modules limit that",
+                      format_bytes(result_.adapter_bytes)));
+    }
     if (result_.longest_context == 0 && options_.cache_bytes != 0 && fullest.total() <= budget.bytes) {
       findings.problems.add(fmt::format("the KV cache holds no token: {}. Raise --kv-cache-memory-bytes", needs));
     } else if (result_.longest_context == 0) {
@@ -282,6 +298,27 @@ class MemoryPlanner {
   std::vector<Rank> ranks_;
 };
 
+// Nothing if the tower would leave the model too little.
+std::optional<MemoryPlan> plan_with_tower(const LoadPlan& plan, std::span<const StageDevice> stages,
+                                          const MemoryOptions& options, Findings& findings) {
+  constexpr int64_t kUsefulContext = 4096;
+  const TowerMemory tower = plan_tower_memory(plan, *stages.back().costs, stages.back().budget, options);
+  Findings own;
+  MemoryPlan memory = MemoryPlanner(plan, stages, options, tower).finish(own);
+  if (!own.ok() ||
+      (options.context == 0 && memory.limits.context < std::min(kUsefulContext, plan.spec->default_context))) {
+    return std::nullopt;
+  }
+  for (const Finding& note : own.notes.items()) findings.notes.add(note.text());
+  // The last few go only to keep a step within every device's limit.
+  if (const int allowed = plan.tower->spec->tower->images.max_tokens(); tower.max_tokens + 1 < allowed) {
+    findings.notes.add(fmt::format(
+        "images are scaled down to {} tokens, though the processor allows {}. --mm-processor-kwargs chooses a size",
+        tower.max_tokens, allowed));
+  }
+  return memory;
+}
+
 }  // namespace
 
 MemoryPlan plan_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryBudget& budget,
@@ -291,14 +328,27 @@ MemoryPlan plan_memory(const LoadPlan& plan, const DeviceCosts& costs, const Mem
 
 MemoryPlan plan_memory(const LoadPlan& plan, std::span<const StageDevice> stages, const MemoryOptions& options,
                        Findings& findings) {
-  return MemoryPlanner(plan, stages, options).finish(findings);
+  if (plan.tower && options.image_tokens != 0) {
+    if (std::optional<MemoryPlan> memory = plan_with_tower(plan, stages, options, findings)) return *memory;
+  }
+  MemoryPlan memory = MemoryPlanner(plan, stages, options).finish(findings);
+  if (plan.tower && findings.ok()) findings.notes.add("the model takes no images: " + why_no_images(plan, memory));
+  return memory;
+}
+
+std::string why_no_images(const LoadPlan& plan, const MemoryPlan& memory) {
+  if (!plan.tower) return plan.why_no_tower;
+  return memory.tower.max_tokens != 0
+             ? ""
+             : "its vision tower does not fit in memory beside it. A lower --max-model-len may make room";
 }
 
 int64_t least_memory(const LoadPlan& plan, const DeviceCosts& costs, const MemoryPlan& alone, MemoryOptions options) {
   options.context = options.context == 0 ? std::min(alone.limits.context, kModestContext) : alone.limits.context;
   if (options.cache_bytes == 0) options.cache_bytes = 1;  // a pool always holds one sequence
   Findings ignored;
-  const MemoryPlan least = plan_memory(plan, costs, alone.budget, options, ignored);
+  const std::array whole{StageDevice{&costs, alone.budget, whole_model(plan)}};
+  const MemoryPlan least = MemoryPlanner(plan, whole, options, alone.tower).finish(ignored);
   return std::ranges::max(least.ranks, {}, &RankMemory::total).total();
 }
 

@@ -149,6 +149,7 @@ class Rig {
   bool uses_w8a8(const MatrixSpec& spec, int rows, int experts = 1) const;
   StepLimits& limits() { return limits_; }
   ExpertCacheOptions& expert_cache() { return program_.expert_cache; }
+  const Program& program() const { return program_; }
 
   // Random weights. About `checked_rows` of each have a reference.
   std::vector<LoadedMatrix> load(std::span<const MatrixSpec> specs, int64_t checked_rows = 300);

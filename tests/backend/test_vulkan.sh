@@ -17,6 +17,7 @@ readonly FOUNDING='(seed-gemma4-autoround or seed-laguna or seed-llama4-quark-mx
   ops "Vulkan.*:*/vulkan_fast-$SLOW"
   NIBBLE_TEST_CASE='edits and a mask' ops '*.Draws*/vulkan_float32'
   program tests/cli/test_stages.py -k 'before_a_gpu and laguna'
+  program tests/cli/test_pairings.py -k 'on_the_cpu and layers-vulkan'
 ) &
 first=$!
 (
@@ -25,6 +26,8 @@ first=$!
   program tests/cli/test_vulkan.py
   program tests/cli/test_answers.py -k "$FOUNDING and (one_rank or two_ranks)"
   program tests/cli/test_speculation.py -k 'drafts_for_itself and qwen3-moe'
+  program tests/cli/test_adapters.py -k 'more_adapters_than_slots'
+  program tests/api/test_images.py -k 'test_exact and gemma4-31b'
   LP_NATIVE_VECTOR_WIDTH=512 program tests/cli/test_answers.py -k "$FOUNDING and one_rank and fast"
 ) &
 status=0

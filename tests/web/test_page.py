@@ -1,13 +1,17 @@
 """The web page, against the real server."""
 
+import base64
+import io
 import json
 import re
 import shutil
 
 import pytest
+from pictures import GEMMA3, TALL, WIDE
+from PIL import Image
 from playwright.sync_api import expect
 from scripted import write_scripted_model
-from serving import CHECKPOINTS, POOLING, TINY, Server, eventually
+from serving import ADAPTERS, CHECKPOINTS, POOLING, TINY, Server, eventually
 
 TEMPLATE = "{# <think></think> #}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
 CODE = 'if a < b: print("<b>' + "wide " * 20 + '")'
@@ -219,6 +223,17 @@ def test_the_key_under_a_root_path(visit, talker, path):
         assert "hidden-name" not in page.content() and "A secret" not in page.content()
 
 
+def test_an_adapter_is_among_the_models(visit):
+    flags = ["--lora-modules", f"tuned={ADAPTERS / 'qwen3-gptq-all-linear'}", "--max-model-len", "64"]
+    with Server(CHECKPOINTS / "gptq-v2-asym", "--chat-template", TEMPLATE, *flags) as adapted:
+        page = visit(adapted.url)
+        picker = page.get_by_role("combobox", name="Model")
+        expect(picker.get_by_role("option")).to_have_text(["m", "tuned"])
+        picker.select_option("tuned")
+        assert ask(page, "Hello")["model"] == "tuned"
+        eventually(lambda: "POST /v1/chat/completions 200" in adapted.log())
+
+
 def test_several_models_and_their_status(visit, talker, tmp_path):
     drafting = {
         "speculative-config": {"method": "ngram", "num_speculative_tokens": 2, "enable_adaptive_verification": False}
@@ -267,6 +282,19 @@ def test_several_models_and_their_status(visit, talker, tmp_path):
         expect(page.get_by_role("figure", name="Time to first token").locator("dd")).to_have_text(re.compile(r"\d m?s"))
 
 
+def test_the_status_of_stages_and_replicas(visit):
+    with Server(LAGUNA, "--chat-template", TEMPLATE, "-pp", "2", "-dp", "2") as split:
+        prompt = list(range(1, 130))
+        split.complete([1])
+        split.complete(prompt)  # the second replica's turn, and it keeps this prompt from now on
+        page = visit(split.url)
+        page.get_by_role("link", name="Status").click()
+        expect(page.get_by_role("region", name="Memory")).to_contain_text(re.compile("each of 2 replicas.*Stage 1"))
+        first_token = page.get_by_role("figure", name="Time to first token").locator("dd")
+        eventually(lambda: split.complete(prompt) and re.search(r"\d m?s", first_token.inner_text()))
+        assert split.metric("request_success_total", 'engine="0"') == 1
+
+
 def test_a_phone_in_light_and_dark(visit, server):
     page = visit(server.url, color_scheme="dark", **PHONE)
 
@@ -303,3 +331,22 @@ def test_a_flag_turns_the_page_off(server):
     with Server(TINY, "--disable-web-page") as plain:
         assert plain.request("/").status == 404
         assert "/" not in plain.json("/openapi.json")["paths"]
+
+
+def test_images_go_with_a_question_and_stay_with_it(visit, server):
+    expect(button(visit(server.url), "Add images")).to_have_count(0)
+    with Server(GEMMA3, "--override-generation-config", '{"max_new_tokens": 3}') as seer:
+        page = visit(seer.url)
+        with page.expect_file_chooser() as chooser:
+            button(page, "Add images").click()
+        chooser.value.set_files([TALL, GEMMA3 / "config.json", WIDE])
+        expect(page.get_by_role("alert")).to_contain_text("config.json is not an image")
+        expect(page.get_by_role("img")).to_have_count(2)
+        button(page, "Remove image 1").click()
+        image, text = ask(page, "the next")["messages"][0]["content"]
+        sent = Image.open(io.BytesIO(base64.b64decode(image["image_url"]["url"].split(",")[1])))
+        assert (sent.size, text["text"]) == (Image.open(WIDE).size, "the next")
+        expect(page.get_by_role("article", name="Assistant")).to_contain_text("3 tokens")
+        page.reload()
+        expect(page.get_by_role("article", name="You").get_by_role("img")).to_be_visible()
+        assert ask(page, "and")["messages"][0]["content"][0] == image

@@ -15,6 +15,7 @@ export interface Memory {
   max_concurrency: number;
   ranks: { weight_bytes: number; cache_bytes: number; workspace_bytes: number; total_bytes: number }[];
   stages: { budget_bytes: number }[];
+  replicas: number;
 }
 
 /** An entry of /plan. */
@@ -29,6 +30,7 @@ export interface Plan {
   weight_bytes: number;
   bits_per_weight: number;
   speculation: string | null;
+  images: { max_tokens: number } | null;
   sampling: Record<string, number>;
   memory: Memory;
   precision: { matrices: string; precision: string }[];

@@ -21,7 +21,7 @@ class CpuExecutable final : public Executable {
         row_scratch_(device.pool.size()),
         ops_(storage_.program, *this, "a CPU") {
     for (const BufferShape& shape : storage_.program.buffers) {
-      storage_.buffers.emplace_back().fit<float>(int64_t{shape.width} * max_rows_);
+      storage_.buffers.emplace_back().fit<float>(shape.width * shape.rows(max_rows_));
     }
   }
 
@@ -32,6 +32,7 @@ class CpuExecutable final : public Executable {
     rows_ = static_cast<int>(step.tokens.size());
     if (rows_ > max_rows_) fail("A step has {} tokens, but only {} were reserved.", rows_, max_rows_);
     step_ = &step;
+    lora_.begin_step(step);
     move_pages(step.saves, true);
     for (const PageCopy& copy : step.copies) copy_page(copy);
     move_pages(step.loads, false);
@@ -43,6 +44,9 @@ class CpuExecutable final : public Executable {
   }
   StepOutput output() override { return output_; }
   std::span<const int32_t> drafts() override { return drafts_; }
+
+  void reserve_adapters(const AdapterLayout& layout) override { lora_.reserve(layout); }
+  void load_adapter(int slot, std::span<const std::byte> bytes) override { lora_.load(slot, bytes); }
 
   std::vector<float> read(BufferRef buffer, int width) override {
     std::vector<float> values(static_cast<size_t>(rows_) * width);
@@ -76,19 +80,29 @@ class CpuExecutable final : public Executable {
     });
   }
 
+  void run(const InjectOp& op) {
+    const float* values = step_->image_values.data();
+    for (const Range rows : step_->image_rows) {
+      for (int64_t row = rows.first; row < rows.end(); ++row, values += op.width) {
+        std::copy_n(values, op.width, context_.row(op.values, row));
+      }
+    }
+  }
+
   void run(const ProjectOp& op) {
     for (int first = 0; first < rows_; first += kMaxRows) {
       products_.clear();
       float* output = context_.row(op.output, first);
       for (const MatrixRef matrix : op.matrices) {
-        products_.push_back({.input = rows_from(op.input, op.norm, first),
-                             .matrix = context_.matrix(matrix),
-                             .output = output,
-                             .stride = context_.stride(op.output),
-                             .accumulate = op.accumulate});
+        const Product product = {.input = rows_from(op.input, op.norm, first),
+                                 .matrix = context_.matrix(matrix),
+                                 .output = output,
+                                 .stride = context_.stride(op.output),
+                                 .accumulate = op.accumulate};
+        products_.push_back({.product = product, .matrix = matrix, .first_token = first});
         output += context_.matrix(matrix)->output_width();
       }
-      matmul_.run(products_);
+      lora_.run(products_);
     }
   }
 
@@ -97,7 +111,7 @@ class CpuExecutable final : public Executable {
       const Product product =
           Product::gated(rows_from(op.input, op.norm, first), context_.matrix(op.gate), context_.matrix(op.up),
                          op.activation, context_.row(op.output, first), context_.stride(op.output));
-      matmul_.run({&product, 1});
+      lora_.run({{{.product = product, .matrix = op.gate, .up = op.up, .first_token = first}}});
     }
   }
 
@@ -167,6 +181,33 @@ class CpuExecutable final : public Executable {
     });
   }
 
+  void run(const MergeOp& op) {
+    context_.for_each(rows_, int64_t{op.rows} * op.width, [&](int64_t row, int) {
+      float* output = context_.row(op.output, row);
+      std::fill_n(output, op.width, 0.0F);
+      for (int64_t part = 0; part < op.rows; ++part) {
+        const float* input = context_.row(op.input, row * op.rows + part);
+        if (op.factor == 0) {
+          std::copy_n(input, op.width, output + part * op.width);
+        } else {
+          for (int col = 0; col < op.width; ++col) output[col] += input[col] * op.factor;
+        }
+      }
+    });
+  }
+
+  void run(const RescaleOp& op) {
+    const float* offsets = context_.values(op.offsets);
+    const float* factors = context_.values(op.factors);
+    const float* low = context_.values(op.low);
+    const float* high = context_.values(op.high);
+    context_.for_each(rows_, op.width, [&](int64_t row, int) {
+      const float* input = context_.row(op.input, row);
+      float* output = context_.row(op.output, row) + op.first_output;
+      for (int col = 0; col < op.width; ++col) output[col] = rescaled(input[col], col, offsets, factors, low, high);
+    });
+  }
+
   void run(const AllReduceOp& op) {
     if (comm_ != nullptr) comm_->all_reduce(std::span(context_.row(op.values, 0), rows_ * context_.stride(op.values)));
   }
@@ -226,9 +267,10 @@ class CpuExecutable final : public Executable {
   Attention attention_{context_};
   LatentAttention latent_attention_{context_, matmul_, attention_};
   Recurrent recurrent_;
-  Moe moe_{context_, matmul_};
+  Lora lora_{context_, matmul_};
+  Moe moe_{context_, lora_};
   LmHead head_{context_, matmul_, comm_};
-  std::vector<Product> products_;
+  std::vector<AdaptedProduct> products_;
   std::vector<Memory> row_scratch_;  // for each thread
   BoundOps ops_;
   const Step* step_ = nullptr;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cuda/kernels/lora/tiles.h"
 #include "backend/cuda/kernels/recurrent/chunk_layout.h"
 #include "backend/cuda/kernels/step_view.h"
 #include "base/numbers.h"
@@ -18,7 +19,9 @@ constexpr int64_t kUsualEditBytes = 16 << 10;
 int64_t step_bytes(const StepLimits& limits) {
   const int64_t sequence_words =
       int64_t{limits.sequences + 1} * (int64_t{sizeof(SequenceView)} / kWordBytes + limits.cache_groups);
-  return (2 + 5 * int64_t{limits.tokens} + sequence_words + limits.table_entries) * kWordBytes;
+  const int64_t tiles = limits.tokens / kLoraTileRows + limits.sequences;
+  return (3 + (6 + kPlaceWords) * int64_t{limits.tokens} + sequence_words + limits.table_entries) * kWordBytes +
+         tiles * int64_t{sizeof(LoraTile)};
 }
 
 }  // namespace
@@ -35,7 +38,7 @@ int64_t Costs::page_bytes(const KvCache& cache) const {
 }
 
 int64_t Costs::buffer_bytes(const BufferShape& shape, int tokens) const {
-  return int64_t{tokens} * row_stride(shape.width) * (shape.float32 ? kWordBytes : activation_bytes());
+  return shape.rows(tokens) * row_stride(shape.width) * (shape.float32 ? kWordBytes : activation_bytes());
 }
 
 ScratchSizes Costs::scratch_sizes(const WorkShape& work, const StepLimits& limits) const {

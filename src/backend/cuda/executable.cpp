@@ -78,15 +78,17 @@ class CudaExecutable final : public Executable {
     for (const PageCopy& copy : step.copies) copy_page(copy);
     if (device_.host_pages != nullptr) device_.host_pages->load(step);
     own_rows_ = static_cast<int>(step.tokens.size());
+    host_step_ = &step;
     sampler_.begin_step();
     const auto launch_all = [&] {
       ops_.run(step.pass);
       gpu_.launcher().release();
     };
     const bool streams = host_experts_ && step.pass == Pass::model && host_experts_->begin_step(own_rows_);
-    const bool records =
-        device_.graphs && !streams && (device_.all_reduce == nullptr || device_.all_reduce->can_be_recorded());
+    const bool records = device_.graphs && !streams && step.image_rows.empty() &&
+                         (device_.all_reduce == nullptr || device_.all_reduce->can_be_recorded());
     step_ = uploader_.upload(step, records);
+    lora_.begin_step(step_.lora, rows());
     const Graphs::Shape shape = step_.shape(step.pass);
     if (!records || step_.view.prompts != 0 || (step_.view.width > 1 && !graphs_.has_room_for(shape))) {
       return launch_all();
@@ -108,6 +110,22 @@ class CudaExecutable final : public Executable {
   }
 
   std::span<const int32_t> drafts() override { return sampler_.drafts(); }
+
+  void reserve_adapters(const AdapterLayout& layout) override {
+    gpu_.select();
+    lora_.reserve(layout, storage_, device_.costs, limits_.tokens,
+                  limits_.tokens * std::max(work_shape(program_).top_k, 1));
+    for (const auto& [op, set] : expert_sets_) {
+      lora_.add_experts(set.gate, *op, &Expert::gate);
+      lora_.add_experts(set.up, *op, &Expert::up);
+      lora_.add_experts(set.down, *op, &Expert::down);
+    }
+  }
+
+  void load_adapter(int slot, std::span<const std::byte> bytes) override {
+    gpu_.select();
+    lora_.load(slot, bytes);
+  }
 
   std::vector<float> read(BufferRef buffer, int width) override {
     gpu_.select();
@@ -139,11 +157,21 @@ class CudaExecutable final : public Executable {
                rows());
   }
 
+  void run(const InjectOp& op) {
+    const Rows& to = storage_.buffers[op.values];
+    const size_t bytes = op.width * sizeof(float);
+    const float* values = host_step_->image_values.data();
+    for (const Range run : host_step_->image_rows) {
+      copy_rows(to.at(static_cast<int>(run.first), 0), to.stride * sizeof(float), values, bytes, bytes, run.count);
+      values += run.count * op.width;
+    }
+  }
+
   void run(const ProjectOp& op) {
     std::vector<const Operand*> operands;
     for (const MatrixRef matrix : op.matrices) operands.push_back(storage_.matrices[matrix]);
     const ProductOutput output{storage_.buffers[op.output], op.accumulate ? OutputMode::accumulate : OutputMode::store};
-    matmul_.side_by_side({{storage_.buffers[op.input], storage_.norm(op.norm)}, output, rows()}, operands);
+    lora_.side_by_side({{storage_.buffers[op.input], storage_.norm(op.norm)}, output, rows()}, operands);
   }
 
   void run(const GatedOp& op) {
@@ -156,8 +184,8 @@ class CudaExecutable final : public Executable {
     const ProductOutput output{.rows = storage_.buffers[op.output], .gating = gating_of(op.activation)};
     const Operand* gate = op.gate == kAbsent ? nullptr : storage_.matrices[op.gate];
     const Operand& up = *storage_.matrices[op.up];
-    matmul_.gated({{storage_.buffers[op.input], storage_.norm(op.norm)}, output, rows()}, gate, up,
-                  gate != nullptr && can_pair(*gate, up));
+    lora_.gated({{storage_.buffers[op.input], storage_.norm(op.norm)}, output, rows()}, gate, up,
+                gate != nullptr && can_pair(*gate, up));
   }
 
   void run(const AttentionOp& op) { mixers_.run(op, step_.view); }
@@ -191,6 +219,29 @@ class CudaExecutable final : public Executable {
   void run(const ModulateOp& op) {
     const Rows factors = storage_.buffers[op.factors].from_column(op.first_factor);
     modulate_rows(gpu_.launcher(), {storage_.buffers[op.values], factors, op.width, gating_of(op.activation)}, rows());
+  }
+
+  void run(const MergeOp& op) {
+    const Rows& input = storage_.buffers[op.input];
+    const bool sums = op.factor != 0;
+    for (int part = 0; part < op.rows; ++part) {
+      add_rows(gpu_.launcher(),
+               {.input = {input.at(part, 0), input.stride * op.rows, true},
+                .width = op.width,
+                .run_width = op.width,
+                .output = storage_.buffers[op.output].from_column(sums ? 0 : part * op.width),
+                .accumulate = sums && part != 0,
+                .factor = sums ? op.factor : 1},
+               rows());
+    }
+  }
+
+  void run(const RescaleOp& op) {
+    rescale_rows(
+        gpu_.launcher(),
+        {storage_.buffers[op.input], storage_.buffers[op.output].from_column(op.first_output), op.width,
+         storage_.values(op.offsets), storage_.values(op.factors), storage_.values(op.low), storage_.values(op.high)},
+        rows());
   }
 
   void run(const AllReduceOp& op) {
@@ -253,7 +304,8 @@ class CudaExecutable final : public Executable {
   std::map<const MoeOp*, ExpertSet> expert_sets_;
   StepUploader uploader_{gpu_, limits_, sizes_.step};
   Matmul matmul_{gpu_, device_.precision, sizes_};
-  Moe moe_{gpu_, device_.precision, matmul_, sizes_};
+  Lora lora_{gpu_, device_.precision, matmul_};
+  Moe moe_{gpu_, device_.precision, matmul_, lora_, sizes_};
   Sampler sampler_{gpu_, device_.all_reduce, limits_.output_rows, sizes_};
   std::optional<Pooler> pooler_;
   Mixers mixers_{gpu_, device_.precision, program_, storage_, matmul_, sizes_};
@@ -261,7 +313,8 @@ class CudaExecutable final : public Executable {
   Graphs graphs_;
   std::unique_ptr<HostExperts> host_experts_;
   UploadedStep step_;
-  int own_rows_ = 0;  // without padding
+  const Step* host_step_ = nullptr;  // during forward()
+  int own_rows_ = 0;                 // without padding
 };
 
 }  // namespace

@@ -65,10 +65,13 @@ class VulkanExecutable final : public Executable {
 
   void forward(const Step& step) override {
     step_ = uploader_.upload(step);
-    if (!device_.replays || step_.has_prompts) {
+    host_step_ = &step;
+    if (!device_.replays || step_.has_prompts || !step.image_rows.empty()) {
       Commands commands(gpu_);
       record(commands);
-      return uploader_.sent(commands.submit());
+      const Ticket ticket = commands.submit();
+      if (!step.image_rows.empty()) images_sent_ = ticket;
+      return uploader_.sent(ticket);
     }
     if (recordings_.size() == kMaxRecordings && !recordings_.contains(step_)) recordings_.clear();
     const auto [recording, fresh] = recordings_.try_emplace(step_, gpu_, true);
@@ -79,6 +82,18 @@ class VulkanExecutable final : public Executable {
   void sample(const Sampling& sampling) override { sampler_.sample(sampling); }
   StepOutput output() override { return sampler_.output(); }
   std::span<const int32_t> drafts() override { return sampler_.drafts(); }
+
+  void reserve_adapters(const AdapterLayout& layout) override {
+    lora_.reserve(layout, device_.costs, limits_.tokens);
+    for (const ProjectOp* op : program_.all<ProjectOp>()) {
+      lora_.add(sets_.at(op).front(), op->matrices, static_cast<int>(op->matrices.size()));
+    }
+    for (const auto& [op, sets] : gated_sets_) lora_.add(sets, {{Expert{op->gate, op->up}}});
+    moe_.add_adapters();
+    gpu_.send_uploads();
+  }
+
+  void load_adapter(int slot, std::span<const std::byte> bytes) override { lora_.load(slot, bytes); }
 
   std::vector<float> read(BufferRef buffer, int width) override {
     const Rows& from = storage_.buffers[buffer];
@@ -128,28 +143,43 @@ class VulkanExecutable final : public Executable {
     }
   }
 
+  void run(const InjectOp& op) {
+    const std::span<const std::byte> values = std::as_bytes(std::span(host_step_->image_values));
+    if (values.empty()) return;
+    gpu_.wait(images_sent_);
+    images_ = gpu_.heaps().allocate(std::ssize(values), Memory::host, "sending images");
+    std::ranges::copy(values, images_->host);
+    for (int64_t sent = 0; const Range rows : host_step_->image_rows) {
+      for (int64_t row = rows.first; row < rows.end(); ++row, ++sent) {
+        commands().copy(storage_.buffers[op.values].from(row).place, Rows{*images_, op.width}.from(sent).place,
+                        op.width * kWordBytes, sent == 0 ? Order::after : Order::beside);
+      }
+    }
+  }
+
   void run(const ProjectOp& op) {
     const std::vector<MatrixSet>& sets = sets_.at(&op);
-    const Order order = order_of({op.input, op.output}, sets.size() == 1 ? &sets.front() : nullptr);
-    matmul_.project(*commands_, sets,
-                    {.input = storage_.buffers[op.input],
-                     .norm = storage_.norm(op.norm),
-                     .output = storage_.buffers[op.output],
-                     .rows = step_.rows,
-                     .accumulate = op.accumulate,
-                     .order = order});
+    const Order order =
+        order_of({op.input, op.output}, sets.size() == 1 && !lora_.adapts(sets.front()) ? &sets.front() : nullptr);
+    lora_.project(*commands_, sets,
+                  {.input = storage_.buffers[op.input],
+                   .norm = storage_.norm(op.norm),
+                   .output = storage_.buffers[op.output],
+                   .rows = step_.rows,
+                   .accumulate = op.accumulate,
+                   .order = order});
   }
 
   void run(const GatedOp& op) {
     const GatedSets& sets = gated_sets_.at(&op);
-    const Order order = order_of({op.input, op.output}, sets.pairs ? &*sets.pairs : nullptr);
-    matmul_.gate(*commands_, sets,
-                 {.input = storage_.buffers[op.input],
-                  .norm = storage_.norm(op.norm),
-                  .output = storage_.buffers[op.output],
-                  .rows = step_.rows,
-                  .activation = static_cast<int>(op.activation),
-                  .order = order});
+    const Order order = order_of({op.input, op.output}, sets.pairs && !lora_.adapts(sets.ups) ? &*sets.pairs : nullptr);
+    lora_.gate(*commands_, sets,
+               {.input = storage_.buffers[op.input],
+                .norm = storage_.norm(op.norm),
+                .output = storage_.buffers[op.output],
+                .rows = step_.rows,
+                .activation = static_cast<int>(op.activation),
+                .order = order});
   }
 
   void run(const AttentionOp& op) { attention_.run(commands(), op, step_); }
@@ -215,6 +245,32 @@ class VulkanExecutable final : public Executable {
                                     .activation = static_cast<int>(op.activation)});
   }
 
+  void run(const MergeOp& op) {
+    const Rows& input = storage_.buffers[op.input];
+    const Rows& output = storage_.buffers[op.output];
+    const bool sums = op.factor != 0;
+    for (int64_t part = 0; part < op.rows; ++part) {
+      normalize({.source = input.from(part).address(),
+                 .target = output.from(0, sums ? 0 : part * op.width).address(),
+                 .source_stride = input.stride * op.rows,
+                 .target_stride = output.stride,
+                 .run = op.width,
+                 .accumulate = sums && part != 0 ? 1 : 0,
+                 .factor = sums ? op.factor : 1},
+                1);
+    }
+  }
+
+  void run(const RescaleOp& op) {
+    const Rows& input = storage_.buffers[op.input];
+    const Rows output = storage_.buffers[op.output].from(0, op.first_output);
+    const int threads = gpu_.threads(128);
+    commands().dispatch(
+        {&shaders::rescale, threads}, {ceil_div(op.width, threads), step_.rows},
+        RescaleArgs{input.address(), output.address(), storage_.values(op.offsets), storage_.values(op.factors),
+                    storage_.values(op.low), storage_.values(op.high), input.stride, output.stride, op.width});
+  }
+
   void run(const AllReduceOp& op) {
     const Rows& values = storage_.buffers[op.values];
     all_reduce_.sum(commands(), values.place, int64_t{step_.rows} * values.stride);
@@ -261,6 +317,7 @@ class VulkanExecutable final : public Executable {
 
   void record(Commands& commands) {
     commands_ = &commands;
+    lora_.begin_step(step_.has_adapters ? step_.slot_of_row : 0);
     running_.clear();
     ops_.run(step_.pass);
   }
@@ -323,7 +380,8 @@ class VulkanExecutable final : public Executable {
   std::map<const GatedOp*, GatedSets> gated_sets_;
   StepUploader uploader_{gpu_, device_.pool, limits_, sizes_.step, device_.tiles_prompts()};
   Matmul matmul_{gpu_, device_.precision, sizes_};
-  Moe moe_{gpu_, program_, storage_, matmul_, sizes_};
+  Lora lora_{gpu_, matmul_};
+  Moe moe_{gpu_, program_, storage_, matmul_, lora_, sizes_};
   Place mixer_ = gpu_.allocate(sizes_.mixer, "queries");
   Attention attention_{device_, program_, storage_, matmul_, sizes_, mixer_};
   Recurrent recurrent_{device_, program_, storage_, mixer_};
@@ -333,7 +391,10 @@ class VulkanExecutable final : public Executable {
   std::map<StepShape, Commands> recordings_;
   Allocation staging_;
   int64_t staging_bytes_ = 0;
+  Allocation images_;  // of the last step that had any
+  Ticket images_sent_ = 0;
   // Of the step that is being recorded.
+  const Step* host_step_ = nullptr;
   UploadedStep step_;
   Commands* commands_ = nullptr;
   std::vector<Use> running_;  // the products since the last barrier

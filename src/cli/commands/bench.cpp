@@ -6,6 +6,7 @@
 #include "base/numbers.h"
 #include "base/os/limits.h"
 #include "cli/commands/commands.h"
+#include "cli/devices.h"
 #include "cli/startup.h"
 #include "plan/lowering.h"
 #include "plan/program/bytes_read.h"
@@ -51,8 +52,8 @@ double bytes_per_step(const LoadPlan& plan, RunningModel& model, int batch, int 
 
 class Meter {
  public:
-  Meter(Generator& generator, const Options& options, int step_tokens)
-      : generator_(generator), options_(options), step_tokens_(step_tokens) {}
+  Meter(Generator& generator, const Options& options, int step_tokens, const AdapterPlan& adapters)
+      : generator_(generator), options_(options), step_tokens_(step_tokens), adapters_(adapters.listed) {}
 
   double seconds_to_first_token(int prompt_tokens) {
     std::promise<std::string> finished;
@@ -109,12 +110,15 @@ class Meter {
     for (int i = 0; i < prompt_tokens; ++i) {
       request.prompt.push_back(static_cast<int32_t>(mix_bits(++draws_) % generator_.vocab_size()));
     }
+    if (!adapters_.empty()) request.adapter = adapters_[requests_++ % adapters_.size()];
     return request;
   }
 
   Generator& generator_;
   const Options& options_;
   int step_tokens_;
+  std::span<const std::shared_ptr<const Adapter>> adapters_;  // requests take them in turn
+  size_t requests_ = 0;
   uint64_t draws_ = 0;
 };
 
@@ -177,9 +181,10 @@ int bench(const Options& options) {
                  {"load_seconds", launch.seconds()},
                  {"prefill", Json::array()},
                  {"decode", Json::array()}};
-  Meter meter(model.generator(), options, memory.limits.tokens);
+  Meter meter(model.generator(), options, memory.limits.tokens, plan.adapters);
   meter.seconds_to_first_token(1);
   report["first_token_seconds"] = launch.seconds();
+  for (int slot = 1; slot < plan.adapters.slots; ++slot) meter.seconds_to_first_token(1);  // which loads an adapter
 
   for (const int tokens : bench.prompt_tokens) {
     const double seconds = median_of(bench.repeats, [&] { return meter.seconds_to_first_token(tokens); });
@@ -198,9 +203,9 @@ int bench(const Options& options) {
   }
 
   report["weight_bytes"] = plan.binding->stored_bytes;
-  report["weight_memory_bytes"] = memory.ranks.front().weights;
-  report["cache_bytes"] = memory.ranks.front().cache;
-  report["planned_bytes"] = memory.ranks.front().total();
+  report["weight_memory_bytes"] = first_ranks(memory).weights;
+  report["cache_bytes"] = first_ranks(memory).cache;
+  report["planned_bytes"] = first_ranks(memory).total();
   report["peak_host_bytes"] = peak_resident_memory();
   if (memory.budget.gpu) report["peak_gpu_bytes"] = model.backend().memory().total - model.backend().memory().free;
   // Last, as its buffer would count towards the peak.

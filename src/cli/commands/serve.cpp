@@ -40,15 +40,26 @@ struct OpenedModel {
     report.memory = memory;
     report.device = std::move(device);
     report.replicas = options.model.placement.replicas;
-    return {.generator = generator,
-            .text = text,
-            .options = options.api,
-            .task = plan.spec->task,
-            .defaults = defaults,
-            .max_new_tokens_cap = max_new_tokens_cap(defaults, options.text),
-            .cache_page_tokens = kPageTokens,
-            .cache_pages = memory.pages,
-            .describe_plan = [this] { return described_plan(); }};
+    ServedModel served{.generator = generator,
+                       .text = text,
+                       .options = options.api,
+                       .task = plan.spec->task,
+                       .defaults = defaults,
+                       .max_new_tokens_cap = max_new_tokens_cap(defaults, options.text),
+                       .cache_page_tokens = kPageTokens,
+                       .cache_pages = memory.pages,
+                       .describe_plan = [this] { return described_plan(); },
+                       .adapter_slots = memory.adapter_slots,
+                       .images = image_input(plan, memory, options)};
+    for (size_t index = 0; const auto& [name, path] : plan.options.adapters.listed) {
+      served.adapters.push_back({name, path, plan.adapters.listed[index++]});
+    }
+    if (plan.options.adapters.expects_more) {
+      served.open_adapter = [this](const std::string& name, const std::string& path) {
+        return ServedAdapter{name, path, open_adapter(plan, {name, path})};
+      };
+    }
+    return served;
   }
 
   // Made when it is first wanted, as going through every expert would slow the launch.
@@ -72,14 +83,12 @@ struct OpenedModel {
 void log_loaded(std::string_view name, const LoadPlan& plan, RunningModel& model, const Stopwatch& since) {
   const MemoryPlan& memory = model.memory();
   const size_t ranks = plan.options.ranks;
-  RankMemory first;  // rank 0 of every stage
-  int64_t host_cache = 0;
-  for (size_t stage = 0; stage < memory.stages.size(); ++stage) {
-    const RankMemory& own = memory.ranks[stage * ranks];
-    first = {.weights = first.weights + own.weights, .cache = first.cache + own.cache};
-    if (memory.pipelined())
-      log_info("{}, with {} of weights", describe_stage(memory, stage), format_bytes(own.weights));
+  const RankMemory first = first_ranks(memory);
+  for (size_t stage = 0; stage < memory.stages.size() && memory.pipelined(); ++stage) {
+    log_info("{}, with {} of weights", describe_stage(memory, stage),
+             format_bytes(memory.ranks[stage * ranks].weights));
   }
+  int64_t host_cache = 0;
   for (const RankMemory& rank : memory.ranks) host_cache += rank.host_cache;
   if (host_cache != 0) log_info("the prefix cache has {} in host memory", format_bytes(host_cache));
   if (const size_t replicas = model.generator().replicas().size(); replicas > 1) {

@@ -10,9 +10,11 @@
 #include "base/os/system.h"
 #include "base/strings.h"
 #include "cli/commands/version.h"
+#include "cli/flags/adapter_flags.h"
 #include "cli/flags/completion.h"
 #include "cli/flags/flags.h"
 #include "cli/flags/help.h"
+#include "cli/flags/image_flags.h"
 #include "cli/flags/parser.h"
 #include "cli/flags/speculation_flags.h"
 #include "cli/flags/values.h"
@@ -74,7 +76,7 @@ void add_source_flags(Flags& flags, ModelOptions& model) {
               });
   flags.enables("--enable-w8a8", "Use 8-bit tensor cores where the checkpoint has 8-bit activations (on)",
                 model.plan.w8a8);
-  flags.enables("--language-model-only", "Write no towers or draft layers. Serving always sets towers aside",
+  flags.enables("--language-model-only", "Load no vision tower; write no towers or draft layers",
                 model.language_model_only);
 }
 
@@ -259,6 +261,8 @@ void add_write_flags(Flags& flags, Command command, WriteOptions& write) {
 
 void add_run_flags(Flags& flags, RunOptions& run) {
   flags.positional("PROMPT", "Piped input goes before it. Without one, it chats", run.prompt);
+  flags.list("--image", Arity::repeated, "FILE|URL", "Show it with the first question; may be repeated",
+             [&](const Flags::Values& values) { run.images = values; });
   flags.text("--system", "TEXT", "The system prompt", run.system_prompt);
   flags.disables("--disable-history", "Neither read nor write the file of earlier messages", run.history);
   flags.group("Sampling (by default, the model's own)");
@@ -389,8 +393,12 @@ constexpr auto kCommands = std::to_array<CommandFacts>({
 void read_environment(Options& options) {
   apply_log_level(environment("VLLM_LOGGING_LEVEL"));
   if (const auto key = environment("VLLM_API_KEY"); !key.empty()) options.server.api_keys = {std::string(key)};
-  const std::string allow = lower_case(trim(environment("VLLM_ALLOW_LONG_MAX_MODEL_LEN")));
-  options.model.memory.allow_long_context = allow == "1" || allow == "true";
+  const auto is_on = [](const char* name) {
+    const std::string value = lower_case(trim(environment(name)));
+    return value == "1" || value == "true";
+  };
+  options.model.memory.allow_long_context = is_on("VLLM_ALLOW_LONG_MAX_MODEL_LEN");
+  options.server.adapter_routes = is_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING");
   if (const auto seconds = environment("VLLM_HTTP_TIMEOUT_KEEP_ALIVE"); !seconds.empty()) {
     options.server.keep_alive_seconds = parse_number("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", seconds, 0.01, 1e6);
   }
@@ -438,6 +446,7 @@ struct Declared {
   Flags flags;
   Flags serving_flags;  // if the command lacks them, only their names are used
   SpeculationFlags speculation;
+  AdapterFlags adapters;
   bool wants_help = false;
   bool takes_model = false;
 };
@@ -467,7 +476,9 @@ Declared::Declared(Options& options) {
   add_device_flags(flags, options.model);
   add_memory_flags(flags, options.model);
   speculation.add_to(flags);
+  adapters.add_to(flags, options.model.plan.adapters);
   add_text_flags(command != Command::bench ? flags : serving_flags, options.text);
+  add_image_flags(flags, options);
   add_unimplemented_flags(flags, options);
 }
 
@@ -512,6 +523,7 @@ std::optional<Options> read_options(const CommandFacts& facts, const std::vector
   check_unimplemented_variables(options);
   options.api.model_root = options.model.location.model;
   if (options.api.model_names.empty()) options.api.model_names = {options.api.model_root};
+  declared.adapters.apply(options);
   return options;
 }
 
@@ -575,6 +587,11 @@ std::optional<Options> parse_options(std::vector<std::string> arguments) {
     for (const std::string& served : own.api.model_names) {
       if (!names.insert(served).second) {
         fail_usage("two of `models` are named {}. Give each a served-model-name of its own", printable(served));
+      }
+    }
+    for (const AdapterSource& adapter : own.model.plan.adapters.listed) {
+      if (!names.insert(adapter.name).second) {
+        fail_usage("two models are named {}. List an adapter under the one that it is for", printable(adapter.name));
       }
     }
   }

@@ -51,10 +51,13 @@ inline constexpr auto kIgnoredFlags = std::to_array<VllmSettings>({
      "dp-sync-interval= disable-nccl-for-dp-synchronization elastic-ep-max-dp-size= enable-prefill-hold "
      "prefill-hold-ttft-weight= prefill-hold-max-wait= aggregate-engine-logging fault-tolerance-config= "
      "headless-client-handshake-address="},
-    {"it tunes LoRA, which is off",
-     "max-cpu-loras= max-expert-lora-rank= lora-dtype= lora-split-k-reduction= lora-target-modules=... "
-     "lora-extra-vocab-size= fully-sharded-loras specialize-active-lora enable-tower-connector-lora "
-     "enable-lora-embedding-modules enable-mixed-moe-lora-format enable-moe-shared-loras max-lora-cls-labels="},
+    {"every adapter stays in the host's memory", "max-cpu-loras="},
+    {"adapters follow --dtype", "lora-dtype="},
+    {"nibble chooses how to hold and multiply adapters",
+     "max-expert-lora-rank= lora-split-k-reduction= fully-sharded-loras specialize-active-lora "
+     "enable-mixed-moe-lora-format enable-moe-shared-loras"},
+    {"an adapter that changes embeddings, a head or a tower is refused",
+     "lora-extra-vocab-size= enable-tower-connector-lora enable-lora-embedding-modules max-lora-cls-labels="},
     {"it tunes vLLM's own offloading, transfer or sleep",
      "offload-backend= cpu-offload-params=... offload-params=... offload-num-in-group= offload-prefetch-step= "
      "max-num-inflight-kv-loads= max-async-kv-loads-per-step= sleep-mode-backend= sleep-mode-offload-cudagraph "
@@ -69,11 +72,11 @@ inline constexpr auto kIgnoredFlags = std::to_array<VllmSettings>({
      "safetensors-prefetch-num-threads= safetensors-prefetch-block-size= shuffle-safetensors-files "
      "model-loader-extra-config= use-tqdm-on-load release-weight-page-cache pt-load-map-location= "
      "allow-deprecated-quantization model-share-config= cohere-format="},
-    {"nibble serves text only",
-     "limit-mm-per-prompt= allowed-local-media-path= allowed-media-domains=... media-io-kwargs= enable-mm-embeds "
+    {"nibble has one way to read images, and reads no audio or video",
+     "media-io-kwargs= enable-mm-embeds "
      "interleave-mm-strings skip-mm-profiling trust-request-mm-kwargs disable-chunked-mm-input "
      "disable-mm-preprocessor-cache encoder-cache-size= video-pruning-rate= video-pruning-method= "
-     "mm-processor-kwargs= mm-processor-cache-gb= mm-processor-cache-type= mm-processor-device= mm-hasher-algorithm= "
+     "mm-processor-cache-gb= mm-processor-cache-type= mm-processor-device= mm-hasher-algorithm= "
      "mm-shm-cache-max-object-size-mb= mm-shm-cache-buffer-name= mm-encoder-tp-mode= mm-encoder-attn-backend= "
      "mm-encoder-attn-dtype= mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-path= "
      "mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-every-wrap mm-tensor-ipc= mm-tensor-refs-config= "
@@ -99,7 +102,7 @@ inline constexpr auto kIgnoredFlags = std::to_array<VllmSettings>({
 
 // In these two, the reason follows "nibble has no".
 inline constexpr auto kLackedFlags = std::to_array<VllmSettings>({
-    {"LoRA adapters", "enable-lora lora-modules=... default-mm-loras= max-loras=1 max-lora-rank=16"},
+    {"adapters that an input turns on; name one as the model", "default-mm-loras="},
     {"replicas but those of --data-parallel-size; put a router before a server on each machine",
      "data-parallel-size-local=1 data-parallel-rank=0 data-parallel-start-rank=0 "
      "data-parallel-hybrid-lb data-parallel-external-lb data-parallel-multi-port-external-lb enable-elastic-ep "
@@ -157,7 +160,8 @@ inline constexpr auto kLackedVariables = std::to_array<VllmSettings>({
     {"quantizing at load", "VLLM_HUMMING_ONLINE_QUANT_CONFIG VLLM_HUMMING_INPUT_QUANT_CONFIG VLLM_FP8_MOE_REQUANT"},
     {"simulated routing", "VLLM_MOE_ROUTING_SIMULATION_STRATEGY"},
     {"such setting; use --data-parallel-size", "VLLM_DP_SIZE=1"},
-    {"LoRA adapters", "VLLM_ALLOW_RUNTIME_LORA_UPDATING VLLM_LORA_RESOLVER_CACHE_DIR VLLM_LORA_RESOLVER_HF_REPO_LIST"},
+    {"resolvers of adapters; use --lora-modules or /v1/load_lora_adapter",
+     "VLLM_LORA_RESOLVER_CACHE_DIR VLLM_LORA_RESOLVER_HF_REPO_LIST"},
     {"such setting; list the names in --served-model-name", "VLLM_SKIP_MODEL_NAME_VALIDATION"},
 });
 

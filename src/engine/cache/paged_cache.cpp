@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/numbers.h"
+#include "engine/cache/request_keys.h"
 
 namespace nibble {
 
@@ -19,8 +20,8 @@ PagedCache::PagedCache(CacheLayout layout, int pages, bool prefix_caching, int h
   if (prefix_caching) hasher_.emplace();
 }
 
-PageTables PagedCache::new_tables(std::string_view salt) {
-  PageTables own{.tables = std::vector<PageTables::Table>(layout_.groups.size())};
+PageTables PagedCache::new_tables(std::string_view salt, std::span<const PromptImage> images) {
+  PageTables own{.tables = std::vector<PageTables::Table>(layout_.groups.size()), .images = images};
   if (hasher_) own.keys = {hasher_->extend({}, std::as_bytes(std::span(salt)))};
   return own;
 }
@@ -29,6 +30,8 @@ void PagedCache::hash_pages(PageTables& own, std::span<const int32_t> tokens) {
   for (int64_t page = std::ssize(own.keys) - 1; page < full_pages(tokens); ++page) {
     own.keys.push_back(hasher_->extend(
         own.keys.back(), std::as_bytes(tokens.subspan(page * kPageTokens, kPageTokens + layout_.lookahead))));
+    const auto first = static_cast<int>(page * kPageTokens);
+    own.keys.back() = extend_by_images(*hasher_, own.keys.back(), own.images, first, first + kPageTokens);
   }
 }
 
@@ -182,7 +185,8 @@ void PagedCache::release(PageTables& own) {
       if (page >= table.first) pool_.release(table.pages[page - table.first]);
     }
   }
-  own = {.tables = std::vector<PageTables::Table>(own.tables.size()), .keys = std::move(own.keys)};
+  own = {
+      .tables = std::vector<PageTables::Table>(own.tables.size()), .keys = std::move(own.keys), .images = own.images};
 }
 
 int64_t PagedCache::pages_missing(const PageTables& own, int length) const {

@@ -28,6 +28,7 @@ class LoadedModel final : public ModelRunner {
   std::span<const int32_t> drafts() override { return leader_->drafts(); }
   void start(const Step& step) override;
   int awaited_stage() const override { return leader_->awaited_stage(); }
+  void load_adapter(int slot, const Adapter& adapter);
 
  private:
   void start_followers(const LoadPlan& plan, const Placement& placement, const MemoryOptions& options);

@@ -3,7 +3,9 @@
 #include <memory>
 #include <optional>
 
+#include "engine/images/tower.h"
 #include "engine/ranks/placement.h"
+#include "engine/ranks/rank_adapters.h"
 #include "engine/ranks/stage_link.h"
 #include "engine/ranks/weights.h"
 
@@ -25,6 +27,8 @@ class Rank final : public ModelRunner {
   const MemoryPlan& memory() const { return memory_; }
   Backend& backend() { return *backend_; }
   const Executable& executable() const { return *executable_; }
+  // On rank 0, if its memory has one.
+  Tower& tower() { return *tower_; }
   // For the rows of the last step, if the plan keeps them.
   std::vector<float> read_layer_outputs();
 
@@ -36,6 +40,8 @@ class Rank final : public ModelRunner {
   std::span<const int32_t> drafts() override { return executable_->drafts(); }
   void start(const Step& step) override;
   int awaited_stage() const override { return link_ ? link_->awaited_stage() : kAbsent; }
+  // Onto the ranks of every stage. No step may be between start() and forward().
+  void load_adapter(int slot, const Adapter& adapter);
 
   // On the other ranks: runs steps until rank 0 calls dismiss().
   void follow();
@@ -49,6 +55,7 @@ class Rank final : public ModelRunner {
     Precision precision = Precision::fast;
   };
 
+  bool leads() const { return world_ == nullptr || world_->rank() == 0; }
   int index() const { return comm_ == nullptr ? 0 : comm_->rank(); }
   std::vector<StageBudget> agree(MemoryOptions& options, const RankInfo& info);
   void load(float synthetic_repeats);
@@ -66,8 +73,10 @@ class Rank final : public ModelRunner {
   MemoryPlan memory_;
   BufferRef layer_outputs_ = kAbsent;
   std::optional<Weights> weights_;
+  std::optional<RankAdapters> adapters_;
   std::unique_ptr<Executable> executable_;
   std::optional<StageLink> link_;
+  std::optional<Tower> tower_;
 };
 
 }  // namespace nibble

@@ -54,10 +54,11 @@ ExpertSet::ExpertSet(Gpu& gpu, const Storage& storage, const MoeOp& op) {
   for (size_t role = 0; role < operands.size(); ++role) operands[role]->by_expert = views + role * count;
 }
 
-Moe::Moe(Gpu& gpu, Precision precision, Matmul& matmul, const ScratchSizes& sizes)
+Moe::Moe(Gpu& gpu, Precision precision, Matmul& matmul, Lora& lora, const ScratchSizes& sizes)
     : gpu_(gpu),
       precision_(precision),
       matmul_(matmul),
+      lora_(lora),
       routing_(gpu, sizes.routing),
       hidden_(gpu, sizes.expert_hidden),
       outputs_(gpu, sizes.expert_outputs) {}
@@ -105,7 +106,8 @@ void Moe::run(const MoeOp& op, const ExpertSet& set, const Storage& storage, con
                   [&](const ExpertChoice& choice) { host->fetch(op, choice, mixture.input, mixture.output); });
     return host->finish();
   }
-  const bool suits_resident = precision_ == Precision::fast && set.alike && set.gated && set.pairs;
+  const bool adapted = lora_.adapts(&set.gate) || lora_.adapts(&set.up) || lora_.adapts(&set.down);
+  const bool suits_resident = precision_ == Precision::fast && !adapted && set.alike && set.gated && set.pairs;
   if (!suits_resident || !mix_resident_experts(gpu_.launcher(), mixture)) {
     route_and_mix(mixture, set, op.width, [](const ExpertChoice& /*choice*/) {});
   }
@@ -139,12 +141,12 @@ void Moe::route_and_mix(const Mixture& mixture, const ExpertSet& set, int width,
     }
     const ProductOutput gated{
         .rows = mixture.hidden, .gating = mixture.gating, .row_factors = router.weighs_input ? weights : nullptr};
-    matmul_.gated({mixture.input, gated, rows, routing}, set.gated ? &set.gate : nullptr, set.up, set.pairs);
+    lora_.gated({mixture.input, gated, rows, routing}, set.gated ? &set.gate : nullptr, set.up, set.pairs);
     if (choice.choices == 1 && router.weighs_input && accumulate && mixture.shared.data == nullptr) {
       // A token's only row needs no weight and no sum.
-      return matmul_.side_by_side({{mixture.hidden}, mixture.output, rows, routing}, std::array{&set.down});
+      return lora_.side_by_side({{mixture.hidden}, mixture.output, rows, routing}, std::array{&set.down});
     }
-    matmul_.side_by_side({{mixture.hidden}, {outputs}, rows, routing}, std::array{&set.down});
+    lora_.side_by_side({{mixture.hidden}, {outputs}, rows, routing}, std::array{&set.down});
   }
   sum_experts(gpu_.launcher(),
               {.expert_outputs = outputs,

@@ -2,7 +2,7 @@
 
 #include "backend/cuda/kernels/moe/resident_experts.h"
 #include "backend/cuda/offload/host_experts.h"
-#include "backend/cuda/ops/matmul.h"
+#include "backend/cuda/ops/lora.h"
 #include "backend/cuda/step_upload.h"
 
 namespace nibble::cuda {
@@ -25,7 +25,7 @@ struct ExpertSet {
 // Runs a MoeOp without asking the GPU anything, so that it can be recorded in a graph.
 class Moe {
  public:
-  Moe(Gpu& gpu, Precision precision, Matmul& matmul, const ScratchSizes& sizes);
+  Moe(Gpu& gpu, Precision precision, Matmul& matmul, Lora& lora, const ScratchSizes& sizes);
 
   void run(const MoeOp& op, const ExpertSet& set, const Storage& storage, const UploadedStep& step, HostExperts* host);
 
@@ -38,6 +38,7 @@ class Moe {
   Gpu& gpu_;
   Precision precision_;
   Matmul& matmul_;
+  Lora& lora_;
   ScratchArea routing_;
   ScratchArea hidden_;
   ScratchArea outputs_;

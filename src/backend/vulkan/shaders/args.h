@@ -100,6 +100,38 @@ struct ProductArgs {
   float epsilon;
 };
 
+// A LoraFactors, with its offsets in bytes.
+struct FactorsView {
+  Address a_offset;
+  Address b_offset;
+  int rank;
+  int inputs;
+  int outputs;
+  int a_stride;
+  int b_stride;
+  int first_output;
+};
+
+struct LoraArgs {
+  Address factors;  // [expert][count]
+  Address slots;    // their addresses
+  Address slot_of_row;
+  Address experts;
+  Address source;
+  Address norm_weight;
+  Address row_factors;
+  Address lows;  // [row][count][max_rank]
+  Address target;
+  int source_stride;
+  int target_stride;
+  int divisor;
+  int choices;  // rows for each of the step's
+  int count;
+  int max_rank;
+  int normalizes;
+  float epsilon;
+};
+
 struct StageArgs {
   Address matrices;
   Address source;
@@ -156,6 +188,18 @@ struct NormArgs {
   float factor;
 };
 
+struct RescaleArgs {
+  Address source;
+  Address target;
+  Address offsets;
+  Address factors;
+  Address low;
+  Address high;
+  int source_stride;
+  int target_stride;
+  int width;
+};
+
 struct RowView {
   int token;
   int feed;  // or the token's place among those sampled
@@ -163,6 +207,11 @@ struct RowView {
   int first_row;  // of its sequence
   int end;        // the position after its sequence's last
   int segment;
+  // Of its RowPlace.
+  int ahead;
+  int time_shift;
+  int row_shift;
+  int column_shift;
 };
 
 struct SequenceView {
@@ -233,6 +282,8 @@ struct AttentionLayer {
   int first_table;
   int part_heads;
   int written_heads;  // of keys and of values
+  int by_axis;
+  int sees_whole_images;
   int unused;
   // Columns of a projected row.
   int q_stride;
