@@ -4,6 +4,7 @@
     bench/images.py GEMMA_4_31B
 
 All weights are random, so the model needs only its config and headers. It needs Pillow, or else --jpeg.
+Every image is new to the caches, but all have one size, so the tower keeps their positions.
 Flags after -- go to nibble.
 """
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "plan/tower/tower_lowering.h"
 
@@ -57,7 +58,9 @@ void Tower::write_inputs(const Image& image, Step& step) {
     executable_->write(buffer, static_cast<int>(width), values);
   };
   send(pixel_buffer_, spec_.matrices[spec_.decoder.embedding].cols, &Patches::write_pixels, {});
-  send(position_buffer_, spec_.decoder.hidden, &Patches::write_position, patches_.class_row());
+  if (const std::array grid{image.rows, image.columns}; std::exchange(grid_, grid) != grid) {
+    send(position_buffer_, spec_.decoder.hidden, &Patches::write_position, patches_.class_row());
+  }
 
   const int first = spec_.tower->first_coordinate;
   for (int row = 0; row < rows; ++row) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -31,6 +32,7 @@ class Tower {
   std::optional<Weights> weights_;
   std::unique_ptr<Executable> executable_;
   std::vector<float> staging_;
+  std::array<int, 2> grid_{};  // the rows and columns of the last image, whose positions are still on the device
 };
 
 }  // namespace nibble

@@ -14,6 +14,8 @@ class TowerLowering {
 
   TowerProgram finish() {
     const BufferRef pixels = own_.buffer(BufferRole::taps, spec_.matrices[stack_.embedding].cols);
+    const BufferRef positions = own_.buffer(BufferRole::state, stack_.hidden);
+    own_.add(AddOp{.input = positions, .width = stack_.hidden, .output = own_.residual(), .accumulate = false});
     own_.project(pixels, std::nullopt, {stack_.embedding}, own_.residual(), true);
     if (tower_.first_norm) own_.layer_norm(*tower_.first_norm);
     for (const LayerSpec& layer : stack_.layers) {
@@ -28,7 +30,7 @@ class TowerLowering {
     if (tower_.last_norm) own_.layer_norm(*tower_.last_norm);
     making_.ops = &making_.program.merge_ops;
     const BufferRef embeddings = project_tokens();
-    return {std::move(making_.program), pixels, own_.residual(), embeddings};
+    return {std::move(making_.program), pixels, positions, embeddings};
   }
 
  private:

@@ -73,7 +73,7 @@ void ChatBody::add_content(Json& all, const Json& content, const char* field, bo
       add_text(Json::array({part}));
       continue;
     }
-    if (all == "") all = Json::array();
+    if (all.is_string() && all.get_ref<const std::string&>().empty()) all = Json::array();
     if (all.is_string()) all = Json::array({{{"type", "text"}, {"text", all}}});
     all.push_back(restate_image(Fields(part, fmt::format("{}[].", field)), field));
   }
