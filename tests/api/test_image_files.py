@@ -2,6 +2,7 @@
 
 import http.server
 import io
+import os
 import random
 import struct
 import threading
@@ -139,7 +140,10 @@ def test_local_files_only_under_the_folder(server, media):
     (outside / "secret.png").write_bytes(WIDE.read_bytes())
     (media / "link.png").symlink_to(outside / "secret.png")
     assert logprobs(server, question((media / "a photo.png").as_uri())) == logprobs(server, question(WIDE))
-    for path in (outside / "secret.png", media / "../open-not/secret.png", media / "link.png", media / "none", media):
+    (media / "door").symlink_to(outside)
+    os.mkfifo(media / "pipe")
+    names = ["../open-not/secret.png", "%2e%2e%2fopen-not/secret.png", "link.png", "door/secret.png", "pipe", "none"]
+    for path in (outside / "secret.png", media, media / "a%20photo.png%00", *(media / name for name in names)):
         assert "no such file under --allowed-local-media-path" in refusal(server, question(f"file://{path}"))
 
 
@@ -177,7 +181,8 @@ def host():
 def test_urls_only_from_the_listed_domains(server, host, media):
     assert logprobs(server, question(f"{host.url}/to/{host.url}/a.png")) == logprobs(server, question(WIDE))
     unlisted = f"localhost:{host.server_port}/unlisted"
-    for url in (f"http://{unlisted}", f"http://127.0.0.1@{unlisted}", f"{host.url}/to/http://{unlisted}"):
+    direct = [f"http://{unlisted}", f"http://127.0.0.1@{unlisted}", f"HTTP://{unlisted}#@127.0.0.1"]
+    for url in (*direct, f"{host.url}/to/http://{unlisted}", f"{host.url}/to///{unlisted}"):
         assert "localhost is not one of the server's --allowed-media-domains" in refusal(server, question(url))
     assert "/unlisted" not in host.asked
     assert "not http: or https:" in refusal(server, question(f"{host.url}/to/file://{media}/a.png"))
