@@ -1,12 +1,17 @@
 #include "backend/cuda/kernels/common.cuh"
 #include "backend/cuda/kernels/moe/mailbox.h"
 
-// What the host changes is read with __ldcv(), past every cache.
 namespace nibble::cuda {
 namespace {
 
 constexpr int kThreads = 256;
 constexpr int kCopyBlocks = 32;
+
+// Past every cache, for what the host changes.
+template <class T>
+__device__ __forceinline__ T read_anew(const T* address) {
+  return *static_cast<const volatile T*>(address);
+}
 
 // By the whole block. Gives what goes with the flag.
 __device__ __forceinline__ uint32_t await_host(const Mailbox& mailbox, const uint64_t& flag) {
@@ -14,8 +19,8 @@ __device__ __forceinline__ uint32_t await_host(const Mailbox& mailbox, const uin
   __shared__ uint32_t value;
   if (thread_index() == 0) {
     const uint32_t question = __ldcg(mailbox.counters);
-    uint64_t seen = __ldcv(&flag);
-    for (int polls = 0; seen >> 32 != question; seen = __ldcv(&flag)) {
+    uint64_t seen = read_anew(&flag);
+    for (int polls = 0; seen >> 32 != question; seen = read_anew(&flag)) {
       if (++polls == kMaxPolls) __trap();
     }
     __threadfence_system();
@@ -26,11 +31,7 @@ __device__ __forceinline__ uint32_t await_host(const Mailbox& mailbox, const uin
 }
 
 __device__ __forceinline__ MatrixMove read_move(const MatrixMove* move) {
-  const auto* words = reinterpret_cast<const ulonglong2*>(move);
-  const ulonglong2 first = __ldcv(words);
-  const ulonglong2 second = __ldcv(words + 1);
-  return {reinterpret_cast<const std::byte*>(first.x), reinterpret_cast<std::byte*>(first.y),
-          reinterpret_cast<MatrixView*>(second.x), static_cast<int64_t>(second.y)};
+  return {read_anew(&move->from), read_anew(&move->to), read_anew(&move->view), read_anew(&move->bytes)};
 }
 
 // Any row scales lie after the units.
@@ -63,7 +64,7 @@ __global__ void __launch_bounds__(kThreads) ask_kernel(const __grid_constant__ Q
   if (!is_last_block(mailbox.counters + 1, choice.token_count) || thread_index() != 0) return;
   if (choice.token_count > 1) __threadfence_system();
   const uint64_t number = ++*mailbox.counters;
-  __stwt(&mailbox.flags->asked, number << 32 | layer << kMailTokenBits | choice.token_count);
+  *static_cast<volatile uint64_t*>(&mailbox.flags->asked) = number << 32 | layer << kMailTokenBits | choice.token_count;
 }
 
 __global__ void __launch_bounds__(kThreads) take_answer_kernel(const __grid_constant__ Question question) {
@@ -90,7 +91,7 @@ __global__ void __launch_bounds__(kThreads) take_answer_kernel(const __grid_cons
         uint4 batch[kBatch];
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
-          batch[i] = at + i * kStride < chunks ? __ldcs(from + at + i * kStride) : uint4{};
+          batch[i] = at + i * kStride < chunks ? from[at + i * kStride] : uint4{};
         }
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
@@ -101,7 +102,7 @@ __global__ void __launch_bounds__(kThreads) take_answer_kernel(const __grid_cons
   }
   // The last threads have the least to copy.
   for (int row = kStride - 1 - place; row < choice.token_count * choice.choices; row += kStride) {
-    choice.expert_of_row[row] = __ldcv(question.mailbox.expert_of_row + row);
+    choice.expert_of_row[row] = read_anew(question.mailbox.expert_of_row + row);
   }
 }
 
@@ -117,7 +118,7 @@ __global__ void __launch_bounds__(kThreads) add_sums_kernel(const __grid_constan
     float batch[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      batch[i] = first + i * kThreads < question.width ? __ldcv(sums + first + i * kThreads) : 0;
+      batch[i] = first + i * kThreads < question.width ? read_anew(sums + first + i * kThreads) : 0;
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
