@@ -187,7 +187,7 @@ TEST_P(Ops, LoraProducts) {
 
 TEST_P(Ops, LoraAtRealSizes) {
   if (!target().gpu()) GTEST_SKIP() << "only a GPU cuts these otherwise than small ones";
-  const std::vector<int> batches = {1, 1, 1, 4, 2, 8, 64, 64, 64, 600};
+  const std::vector<int> batches = {1, 1, 1, 4, 64, 64, 64, 600};
   const AdaptedSpec square{{kGptq, 4096, 4096}, 16};
   const AdaptedSpec narrow{{kGptq, 1024, 4096}, 16};
   const AdaptedSpec wide{{kGptq, 14336, 4096}, 16};

@@ -20,7 +20,7 @@ int64_t step_bytes(const StepLimits& limits) {
   const int64_t sequence_words =
       int64_t{limits.sequences + 1} * (int64_t{sizeof(SequenceView)} / kWordBytes + limits.cache_groups);
   const int64_t tiles = limits.tokens / kLoraTileRows + limits.sequences;
-  return (3 + (6 + kPlaceWords) * int64_t{limits.tokens} + sequence_words + limits.table_entries) * kWordBytes +
+  return (2 + (6 + kPlaceWords) * int64_t{limits.tokens} + sequence_words + limits.table_entries) * kWordBytes +
          tiles * int64_t{sizeof(LoraTile)};
 }
 

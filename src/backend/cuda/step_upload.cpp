@@ -35,7 +35,6 @@ Counts padded(const Counts& own, const StepLimits& limits) {
 struct Offsets {
   int64_t live_rows = 0;
   int64_t first_draft = 0;
-  int64_t number = 0;
   int64_t tokens = 0;
   int64_t feeds = 0;
   int64_t state_rows = 0;
@@ -50,8 +49,7 @@ struct Offsets {
   Offsets(int64_t rows, int64_t sequences, int64_t groups, int64_t tiles)
       : live_rows((sequences + 1) * int64_t{sizeof(SequenceView) / 4}),
         first_draft(live_rows + 1),
-        number(first_draft + 1),
-        tokens(number + 1),
+        tokens(first_draft + 1),
         feeds(tokens + rows),
         state_rows(feeds + rows),
         sequence_of_row(state_rows + rows),
@@ -127,7 +125,6 @@ UploadedStep StepUploader::upload(const Step& step, bool for_graphs) {
   std::fill_n(words, at.pages, 0);
   words[at.live_rows] = own.rows;
   words[at.first_draft] = step.first_draft;
-  words[at.number] = static_cast<int32_t>(turn_);
   std::ranges::copy(step.tokens, words + at.tokens);
   std::fill_n(words + at.feeds, rows, kAbsent);
   for (const TokenFeed& feed : step.feeds) {
@@ -182,8 +179,8 @@ UploadedStep StepUploader::upload(const Step& step, bool for_graphs) {
           .state_rows = sent + at.state_rows,
           .output_rows = own.outputs == own.rows ? nullptr : sent + at.output_rows,
           .outputs = outputs,
-          .lora = {reinterpret_cast<const uint32_t*>(sent + at.number), sent + at.slot_of_row,
-                   reinterpret_cast<const LoraTile*>(sent + at.lora_tiles), static_cast<int>(tiles.size())}};
+          .lora = {sent + at.slot_of_row, reinterpret_cast<const LoraTile*>(sent + at.lora_tiles),
+                   static_cast<int>(tiles.size())}};
 }
 
 }  // namespace nibble::cuda

@@ -13,7 +13,6 @@ void Lora::reserve(const AdapterLayout& layout, const Storage& storage, const Co
   for (size_t ref = 0; ref < storage.matrices.size(); ++ref) operands_[storage.matrices[ref]] = {layout.factors[ref]};
   slots_ = gpu_.allocate(layout.slots * layout.slot_bytes);
   counters_ = reinterpret_cast<uint32_t*>(gpu_.allocate_zeros(most_rows * int64_t{sizeof(uint32_t)}));
-  tagged_lows_ = reinterpret_cast<uint64_t*>(gpu_.allocate_zeros(kMaxLoraRowBlocks * int64_t{sizeof(uint64_t)}));
   const auto [unactivated, lows] = layout.scratch();
   unactivated_.emplace(gpu_, costs.buffer_bytes(unactivated, tokens));
   lows_.emplace(gpu_, costs.buffer_bytes(lows, tokens));
@@ -41,7 +40,6 @@ void Lora::load(int slot, std::span<const std::byte> bytes) {
 void Lora::begin_step(const LoraStep& step, int rows) {
   step_ = step;
   step_rows_ = rows;
-  launches_ = 0;
 }
 
 bool Lora::adapts(const Operand* operand) const {
@@ -105,27 +103,11 @@ void Lora::gated(const Matmul::Task& task, const Operand* gate, const Operand& u
   launch(product, matmul_.has_settled_input());
 }
 
-// Factors lie in the order of their use. So if each product fetches as much as it reads, from a fixed way ahead, all
-// but the first find theirs in the L2 cache.
-void Lora::look_ahead(LoraProduct& product) const {
-  constexpr int64_t kBytesAheadForEachRank = 96 << 10;
-  constexpr int64_t kMaxBytesAhead = 32 << 20;  // of all the tiles
-  const int64_t distance = kBytesAheadForEachRank * layout_.max_rank;
-  if (product.routed() || distance * step_.tile_count > kMaxBytesAhead) return;
-  const int64_t first = product.operands[0].factors.a_offset * layout_.element_bytes() + distance;
-  const int64_t end = product.operands[product.count - 1].factors.end() * layout_.element_bytes() + distance;
-  product.ahead_offset = first;
-  product.ahead_bytes = static_cast<int>(std::clamp<int64_t>(std::min(end, layout_.slot_bytes) - first, 0, distance));
-}
-
-void Lora::launch(LoraProduct product, bool settled) {
+void Lora::launch(const LoraProduct& product, bool settled) {
   if (precision_ == Precision::float32) {
     std::byte* lows = lows_->take(int64_t{product.rows} * product.count * product.max_rank() * 4);
     return add_lora_plain(gpu_.launcher(), product, reinterpret_cast<float*>(lows));
   }
-  look_ahead(product);
-  const int number = 1 + launches_++ % (kMaxLoraLaunches - 1);
-  if (add_lora_by_row(gpu_.launcher(), product, tagged_lows_, number, settled)) return;
   const LoraPlan plan(gpu_.limits(), product);
   add_lora(gpu_.launcher(), product, plan, reinterpret_cast<float*>(lows_->take(plan.partial_bytes())), counters_,
            settled);

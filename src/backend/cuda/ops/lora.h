@@ -29,8 +29,7 @@ class Lora {
 
  private:
   LoraProduct product_of(const Matmul::Task& task) const;
-  void look_ahead(LoraProduct& product) const;
-  void launch(LoraProduct product, bool settled);
+  void launch(const LoraProduct& product, bool settled);
 
   Gpu& gpu_;
   Precision precision_;
@@ -39,12 +38,10 @@ class Lora {
   std::unordered_map<const Operand*, LoraOperand> operands_;
   std::byte* slots_ = nullptr;
   uint32_t* counters_ = nullptr;
-  uint64_t* tagged_lows_ = nullptr;
   std::optional<ScratchArea> unactivated_;
   std::optional<ScratchArea> lows_;
   LoraStep step_;
   int step_rows_ = 0;
-  int launches_ = 0;  // in this step
 };
 
 }  // namespace nibble::cuda

@@ -1,4 +1,5 @@
-#include "backend/cuda/kernels/lora/factors.cuh"
+#include "backend/cuda/kernels/gemm/product_io.cuh"
+#include "backend/cuda/kernels/lora/lora.h"
 
 // Both of LoRA's products in one kernel, which runs beside the base's product and waits for it only to add the results.
 // So a decoding step gains one short link in its chain of kernels for each product.
@@ -59,6 +60,16 @@ struct Tile {
     if (number != kAbsent && count != 0) slot = &as<uint16_t>(product.slots + number * product.slot_bytes);
   }
 };
+
+// Hands on the rows with a constant type, so that no branch keeps their loads apart.
+template <class Body>
+__device__ __forceinline__ void with_type(const Rows& rows, const Body& body) {
+  if (rows.float32) {
+    body(Rows{rows.data, rows.stride, true});
+  } else {
+    body(Rows{rows.data, rows.stride, false});
+  }
+}
 
 // Some columns of some rows of a factor. The whole block takes part.
 __device__ __forceinline__ void prefetch_factor(const uint16_t* factor, int stride, int ranks, int first, int cols) {
@@ -153,7 +164,6 @@ __device__ __forceinline__ void shrink(const FusedArgs& args, const Tile& tile, 
     __syncthreads();
   }
   if (thread_index() == 0) count_in_order(args.counters + tile.index, plan.shrink_blocks + args.expand_blocks() - 1);
-  prefetch_ahead(args.product, tile.slot, block, plan.shrink_blocks);
 }
 
 // [side][row][rank] in bf16.

@@ -29,9 +29,6 @@ struct LoraProduct {
   LoraStep step;
   const std::byte* slots = nullptr;
   int64_t slot_bytes = 0;
-  // Bytes of each slot that later products will read.
-  int64_t ahead_offset = 0;
-  int ahead_bytes = 0;
 
   constexpr bool routed() const { return expert_of_row != nullptr; }
   constexpr int jobs() const { return paired ? 1 : count; }
@@ -45,15 +42,7 @@ struct LoraProduct {
 // In float32. `lows` has room for max_rank() values of each row and operand.
 void add_lora_plain(Launcher& launcher, const LoraProduct& product, float* lows);
 
-inline constexpr int kMaxLoraRowBlocks = 512;
-inline constexpr int kMaxLoraLaunches = 4096;  // that can be told apart in a step
-
-// False if the product has too many rows for that. `lows` has kMaxLoraRowBlocks words, which start as zeros and serve
-// nothing else. `launch` is from 1, and below kMaxLoraLaunches. `settled` says that the product has waited for the
-// input and the routing.
-bool add_lora_by_row(Launcher& launcher, const LoraProduct& product, uint64_t* lows, int launch, bool settled);
-
-// How the kernel for any number of rows cuts a product. Each row of a routed one is a tile.
+// How the fast kernel cuts a product. Each row of a routed one is a tile.
 struct LoraPlan {
   int tiles = 0;
   int tile_rows = 0;
@@ -68,7 +57,7 @@ struct LoraPlan {
   int64_t partial_bytes() const;
 };
 
-// `counters` has a zero for each tile.
+// `counters` has a zero for each tile. `settled` says that the product has waited for the input and the routing.
 void add_lora(Launcher& launcher, const LoraProduct& product, const LoraPlan& plan, float* partials, uint32_t* counters,
               bool settled);
 

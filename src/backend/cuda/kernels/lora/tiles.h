@@ -20,7 +20,6 @@ struct LoraTile {
 constexpr int most_lora_tiles(int rows, int groups) { return (rows - groups) / kLoraTileRows + groups; }
 
 struct LoraStep {
-  const uint32_t* number = nullptr;  // new in each step
   const int32_t* slot_of_row = nullptr;
   const LoraTile* tiles = nullptr;
   int tile_count = 0;  // 0 in a step without adapters
