@@ -1,7 +1,6 @@
 #include "backend/cuda/kernels/gemm/chain.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "backend/cuda/kernels/gemm/formats.h"
 
@@ -43,9 +42,6 @@ bool multiply_chain(Launcher& launcher, std::span<const ChainLink> links, uint32
     all.sum_bytes = std::max(all.sum_bytes, plan.sum_bytes);
   }
   args.layout = all.layout(kChainInputAt);
-  if (std::getenv("TUNE_SIX") != nullptr) {
-    all.share_bytes = limits.block_shared_bytes * std::atoi(std::getenv("TUNE_SIX")) / 6 - 1024;
-  }
   const int piece_bytes = chain_piece_units(layout.codes) * layout.bytes;
   const int rounds = std::min((all.share_bytes - args.layout.rings_at) / piece_bytes, kMaxChainSlots) / kChainWarps;
   if (rounds < 2) return false;
