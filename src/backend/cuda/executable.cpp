@@ -210,10 +210,11 @@ class CudaExecutable final : public Executable {
 
   void run(const AddOp& op) {
     const int run_width = op.norm ? op.norm_width : op.width;
-    matmul_.add({storage_.buffers[op.input], storage_.norm(op.norm), op.width, run_width,
-                 storage_.buffers[op.output].from_column(op.first_output), op.accumulate, storage_.values(op.scale),
-                 op.factor, op.gathered ? step_.state_rows : nullptr},
-                rows());
+    add_rows(gpu_.launcher(),
+             {storage_.buffers[op.input], storage_.norm(op.norm), op.width, run_width,
+              storage_.buffers[op.output].from_column(op.first_output), op.accumulate, storage_.values(op.scale),
+              op.factor, op.gathered ? step_.state_rows : nullptr},
+             rows());
   }
 
   void run(const ModulateOp& op) {

@@ -169,7 +169,7 @@ void embed_rows(Launcher& launcher, const Embedding& embedding, int rows) {
 
 void add_rows(Launcher& launcher, const Addition& addition, int rows) {
   const int threads = std::min(align_up(divide_up(addition.run_width, 4), kWarpLanes), int{kMaxAddThreads});
-  launcher.hold(add_kernel, {dim3(rows, divide_up(addition.width, addition.run_width)), threads}, addition);
+  launcher.launch(add_kernel, {dim3(rows, divide_up(addition.width, addition.run_width)), threads}, addition);
 }
 
 void sum_squares(Launcher& launcher, const SpanNorm& span, int rows) {

@@ -88,7 +88,6 @@ struct PlaneCopy {
 };
 
 void embed_rows(Launcher& launcher, const Embedding& embedding, int rows);
-// The launch is held.
 void add_rows(Launcher& launcher, const Addition& addition, int rows);
 void sum_squares(Launcher& launcher, const SpanNorm& span, int rows);
 void normalize_rows(Launcher& launcher, const SpanNorm& span, int rows);

@@ -134,7 +134,7 @@ void Matmul::launch_gemv(const Product& product) {
       !routed && follows && last_gemv_.input == product.input.rows.data && last_gemv_.output != output;
   const bool resident = multiply_resident(launcher, product, alongside);
   if (!resident && !(follows && !alongside && extend_chain(product))) {
-    chain_ = {{product}};
+    chain_ = {product};
     after_chain_ = alongside ? std::span<const std::byte>() : follow(product.matrices);
     multiply_gemv(launcher, product, {.routing = routing_settled_, .input = alongside}, after_chain_);
   }
@@ -144,18 +144,9 @@ void Matmul::launch_gemv(const Product& product) {
   last_gemv_ = {launcher.launches(), product.input.rows.data, output};
 }
 
-void Matmul::add(const Addition& addition, int rows) {
-  Launcher& launcher = gpu_.launcher();
-  const bool links = launcher.holds() && last_gemv_.launches == launcher.launches() && !chain_.back().then;
-  add_rows(launcher, addition, rows);
-  if (!links) return;
-  chain_.back().then = addition;
-  last_gemv_ = {launcher.launches()};
-}
-
 bool Matmul::extend_chain(const Product& product) {
   if (!gpu_.launcher().holds()) return false;
-  chain_.push_back({product});
+  chain_.push_back(product);
   if (!multiply_chain(gpu_.launcher(), chain_, partial_sums_.counters, after_chain_)) return false;
   // A chain fetches its first link for itself, while attention runs.
   if (chain_.size() == 2) next_weights_[weights_before_] = weights_of(product.matrices);

@@ -36,9 +36,6 @@ class Matmul {
   // Without a gate, `up` serves as both.
   void gated(Task task, const Operand* gate, const Operand& up, bool paired);
 
-  // It may join the products before and after it.
-  void add(const Addition& addition, int rows);
-
   // Says that the routing is being written anew.
   void unsettle_routing() { routing_settled_ = false; }
   // Whether the last product waited for its input and its routing before it let the next kernel start.
@@ -67,7 +64,7 @@ class Matmul {
   bool routing_settled_ = false;
   bool input_settled_ = false;
   LastGemv last_gemv_;
-  std::vector<ChainLink> chain_;  // what the held launches do
+  std::vector<Product> chain_;  // what the held launches do
   std::span<const std::byte> after_chain_;
   const std::byte* last_weights_ = nullptr;
   const std::byte* weights_before_ = nullptr;

@@ -16,26 +16,19 @@ bool suits_chain(const GpuLimits& limits, const GemvPlan& plan, const UnitLayout
          matrices.views[0].units_per_tile() % kChainUnitsAtOnce == 0;
 }
 
-bool suits_chain(const Addition& addition, int blocks) {
-  return addition.run_width == addition.width && addition.row_map == nullptr && addition.width % 4 == 0 &&
-         addition.width <= blocks * kChainWarps * kWarpLanes && addition.input.data != addition.output.data;
-}
-
 }  // namespace
 
-bool multiply_chain(Launcher& launcher, std::span<const ChainLink> links, uint32_t* counters,
+bool multiply_chain(Launcher& launcher, std::span<const Product> links, uint32_t* counters,
                     std::span<const std::byte> next) {
   const GpuLimits& limits = launcher.limits();
-  const UnitLayout& layout = links[0].product.matrices.views[0].layout;
+  const UnitLayout& layout = links[0].matrices.views[0].layout;
   if (!limits.hopper || !is_common(layout) || links.size() > kMaxChainLinks) return false;
   ChainArgs args{.arrivals = counters, .unit_bytes = layout.bytes};
-  GemvPlan all(limits, links.back().product);
-  for (const auto& [product, then] : links) {
+  GemvPlan all(limits, links.back());
+  for (const Product& product : links) {
     const GemvPlan plan(limits, product);
     // A chain starts more slowly than a gemv, unless the first link's weights are there before its input.
     if (!suits_chain(limits, plan, layout) || (args.count == 0 && plan.large)) return false;
-    if (then && !suits_chain(*then, plan.blocks)) return false;
-    if (then) args.additions[args.count] = *then;
     args.links[args.count++] = plan.work;
     all.blocks = std::max(all.blocks, plan.blocks);
     all.input_bytes = std::max(all.input_bytes, plan.input_bytes);

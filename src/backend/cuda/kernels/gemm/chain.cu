@@ -19,40 +19,6 @@ __device__ __forceinline__ void meet_other_blocks(const uint32_t* counter) {
   __syncwarp();
 }
 
-__device__ __forceinline__ void prefetch_addition(const Addition& addition) {
-  const int col = fresh_thread_index() * kLineBytes / 4;
-  if (col < addition.width && addition.norm.weight != nullptr) prefetch_line(addition.norm.weight + col);
-  if (col == 0 && addition.scale != nullptr) prefetch_line(addition.scale);
-}
-
-// Every block works out the norm, and adds its own few columns. Inlined, this would take registers from the products.
-__device__ __noinline__ void add_columns(const Addition& addition) {
-  constexpr int kBatch = 6;
-  const int share = divide_up(addition.width, static_cast<int>(gridDim.x));
-  const int col = static_cast<int>(blockIdx.x) * share + thread_index();
-  const bool own = thread_index() < share && col < addition.width;
-  const float weight = own ? norm_weight(addition.norm, col) * addition.factor : 0;
-  const float scale = addition.scale == nullptr ? 1 : *addition.scale;
-  const float* input = &as<float>(addition.input.data);
-  float* output = &as<float>(addition.output.data);
-  meet_readers();
-  const float value = own ? __ldcg(input + col) : 0;
-  const float old = own && addition.accumulate ? __ldcg(output + col) : 0;
-  float squares = 0;
-  for (int first = 4 * thread_index(); addition.norm.enabled && first < addition.width;
-       first += 4 * kBatch * kReaderThreads) {
-#pragma unroll
-    for (int at = first; at < first + 4 * kBatch * kReaderThreads; at += 4 * kReaderThreads) {
-      const float4 four = at < addition.width ? __ldcg(reinterpret_cast<const float4*>(input + at)) : float4{};
-      squares += four.x * four.x + four.y * four.y + four.z * four.z + four.w * four.w;
-    }
-  }
-  chain_state().squares.publish(0, squares);
-  meet_readers();
-  const float factor = norm_factor(addition.norm, chain_state().squares.total(0), addition.width);
-  if (own) output[col] = (old + value * weight * factor) * scale;
-}
-
 template <class F>
 __device__ __forceinline__ void multiply_links(const ChainArgs& args) {
   ChainState& state = chain_state();
@@ -74,7 +40,6 @@ __device__ __forceinline__ void multiply_links(const ChainArgs& args) {
     meet_readers();
     if (thread_index() == 0) state.staged_links = link + 1;
     if (last) allow_next_kernel();
-    if (!last && blockIdx.x == 0) prefetch_addition(args.additions[link]);
     const float norm = writes ? block.norm(result, state.squares) : 1;
     if (works_here) {
       block.multiply<F, true>(run, decoding, ring);
@@ -82,11 +47,7 @@ __device__ __forceinline__ void multiply_links(const ChainArgs& args) {
     }
     meet_readers();
     if (writes) block.write(result, norm);
-    if (last) break;
-    meet_other_blocks(args.arrivals + 2 * link);
-    if (args.additions[link].width == 0) continue;
-    add_columns(args.additions[link]);
-    meet_other_blocks(args.arrivals + 2 * link + 1);
+    if (!last) meet_other_blocks(args.arrivals + link);
   }
 }
 

@@ -1,9 +1,6 @@
 #pragma once
 
-#include <optional>
-
 #include "backend/cuda/kernels/gemm/gemv.h"
-#include "backend/cuda/kernels/rows.h"
 
 // The persistent decode kernel. It runs the one-row products from one attention to the next, its links, so that their
 // weights stream without a break. Its blocks wait for each other between links, and go on loading meanwhile.
@@ -18,25 +15,19 @@ inline constexpr int kChainUnitsAtOnce = 2;
 constexpr int chain_piece_units(CodeKind codes) { return code_bits(codes) == 4 ? 4 : 2; }
 inline constexpr int kChainInputAt = 13824;
 
-struct ChainLink {
-  Product product;
-  std::optional<Addition> then;
-};
-
 struct ChainArgs {
   GemvLayout layout;
   Lookahead lookahead;
-  uint32_t* arrivals = nullptr;  // two counters for each link, zero between kernels
+  uint32_t* arrivals = nullptr;  // a counter for each link, zero between kernels
   int unit_bytes = 0;
   int slots = 0;
   int count = 0;
   std::array<GemvWork, kMaxChainLinks> links;
-  std::array<Addition, kMaxChainLinks - 1> additions;  // of no width if there is none
 };
 
 // Takes the place of the launches that are held, which are those of all the links but the last. False if they do not
 // suit a chain. `next` is as for a gemv.
-bool multiply_chain(Launcher& launcher, std::span<const ChainLink> links, uint32_t* counters,
+bool multiply_chain(Launcher& launcher, std::span<const Product> links, uint32_t* counters,
                     std::span<const std::byte> next);
 
 void hold_chain(Launcher& launcher, const ChainArgs& args, const LaunchShape& shape);
