@@ -10,6 +10,7 @@ The limit has the GPU read its own bytes, and then the CPU and the link both rea
 import argparse
 import ctypes
 import json
+import os
 import subprocess
 import time
 from pathlib import Path
@@ -46,6 +47,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--nibble", default=str(ROOT / "build" / "nibble"))
     args, flags = parse_with_flags(parser)
+    os.environ["NIBBLE_HOST_EXPERTS"] = "1"
 
     def report(*arguments: str) -> Json:
         command = [args.nibble, *arguments, "--load-format", "dummy", "--json"]

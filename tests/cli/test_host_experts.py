@@ -10,6 +10,11 @@ GIB = 2**30
 LAYER_BYTES = 64 * 3 * 2048 * 256 * 2
 
 
+@pytest.fixture(autouse=True)
+def enabled(monkeypatch):
+    monkeypatch.setenv("NIBBLE_HOST_EXPERTS", "1")
+
+
 @pytest.fixture
 def mixture(tmp_path):
     """Flags for 16 layers that have 3 GiB of experts together, of which there is only a config."""
@@ -42,6 +47,13 @@ def test_the_gpu_caches_the_experts_that_do_not_fit(mixture):
     assert "the experts of 16 layers are in host memory" in messages(report["notes"])
     assert "tokens/s" in messages(report["notes"])
     assert "does not fit" in messages(check(*mixture, "--device-memory", "3G", "--cpu-offload-gb", "0")["problems"])
+
+
+def test_whole_layers_move_unless_experts_are_asked_for(mixture, monkeypatch):
+    monkeypatch.delenv("NIBBLE_HOST_EXPERTS")
+    memory = check(*mixture, "--device-memory", "3G")["memory"]
+    assert [stage["gpu"] for stage in memory["stages"]] == [False, True]
+    assert not any(rank["host_expert_bytes"] for rank in memory["ranks"])
 
 
 def test_a_named_size_is_freed_on_the_gpu(mixture):

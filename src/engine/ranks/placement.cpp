@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/os/limits.h"
+#include "base/os/system.h"
 #include "base/os/topology.h"
 #include "plan/stages.h"
 
@@ -89,7 +90,8 @@ MemoryPlan plan_placed(const LoadPlan& plan, const Placement& placement, std::sp
 
 Placement choose_offload(const LoadPlan& plan, Placement placement, std::vector<StageBudget> stages,
                          const MemoryOptions& options) {
-  if (placement.device == DeviceKind::cuda) {
+  // Only on request, as it has not been tried on a GPU.
+  if (placement.device == DeviceKind::cuda && environment("NIBBLE_HOST_EXPERTS") == "1") {
     placement.host_expert_bytes =
         experts_for_host(plan, StageDevices(stages, placement.precision).all, placement.offload_bytes, options);
     if (placement.host_expert_bytes != 0) return placement;
