@@ -59,7 +59,7 @@ void HostPages::move(Lane& lane, std::span<const PageMove> moves) const {
 }
 
 // Pages that are neighbours on the host go together.
-void HostPages::copy(Lane& lane, std::span<const PageMove> moves) const {
+void HostPages::copy(const Lane& lane, std::span<const PageMove> moves) const {
   for (int64_t first = 0, end = 1; first < std::ssize(moves); first = end++) {
     while (end < std::ssize(moves) && moves[end].host_page == moves[end - 1].host_page + 1) ++end;
     std::byte* host = host_.get() + moves[first].host_page * page_bytes_;

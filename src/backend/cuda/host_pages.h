@@ -27,7 +27,7 @@ class HostPages {
 
   Lane open_lane(cudaStream_t stream, bool saves);
   void move(Lane& lane, std::span<const PageMove> moves) const;
-  void copy(Lane& lane, std::span<const PageMove> moves) const;
+  void copy(const Lane& lane, std::span<const PageMove> moves) const;
   void await_saves();
 
   Gpu& gpu_;

@@ -3,7 +3,7 @@
 #include <array>
 #include <utility>
 
-#include "backend/cuda/kernels/gemm/resident.h"
+#include "backend/cuda/kernels/gemv/resident.h"
 #include "backend/cuda/kernels/rows.h"
 
 namespace nibble::cuda {

@@ -6,7 +6,7 @@
 
 #include "backend/cuda/costs.h"
 #include "backend/cuda/gpu.h"
-#include "backend/cuda/kernels/gemm/chain.h"
+#include "backend/cuda/kernels/gemv/chain.h"
 #include "backend/cuda/storage.h"
 
 namespace nibble::cuda {

@@ -2,7 +2,7 @@
 
 #include "backend/cuda/kernels/attention/latent_splits.cuh"
 #include "backend/cuda/kernels/attention/partial.cuh"
-#include "backend/cuda/kernels/gemm/resident.cuh"
+#include "backend/cuda/kernels/gemv/resident.cuh"
 
 // Merges the splits of latent attention: on its own, or on the way into the product that follows it.
 namespace nibble::cuda {

@@ -1,4 +1,4 @@
-#include "backend/cuda/kernels/gemm/resident.cuh"
+#include "backend/cuda/kernels/gemv/resident.cuh"
 #include "backend/cuda/kernels/moe/choice.cuh"
 #include "backend/cuda/kernels/moe/resident_experts.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "backend/cuda/kernels/gemm/gemv.h"
 #include "backend/cuda/kernels/gemm/product_io.cuh"
+#include "backend/cuda/kernels/gemv/gemv.h"
 
 // How a streaming product is shared between blocks and warps.
 namespace nibble::cuda {

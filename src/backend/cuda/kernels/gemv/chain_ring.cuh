@@ -1,8 +1,8 @@
 #pragma once
 
-#include "backend/cuda/kernels/gemm/chain.h"
-#include "backend/cuda/kernels/gemm/gemv_block.cuh"
-#include "backend/cuda/kernels/gemm/pace.cuh"
+#include "backend/cuda/kernels/gemv/chain.h"
+#include "backend/cuda/kernels/gemv/gemv_block.cuh"
+#include "backend/cuda/kernels/gemv/pace.cuh"
 
 // A chain's weights on their way through shared memory. The block's last warps load, and never wait for an input.
 // They fill one ring with a piece of each other warp's run in turn, through all the links. A slot always has the same

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/cuda/kernels/gemm/gemv.h"
+#include "backend/cuda/kernels/gemv/gemv.h"
 
 // The persistent decode kernel. It runs the one-row products from one attention to the next, its links, so that their
 // weights stream without a break. Its blocks wait for each other between links, and go on loading meanwhile.

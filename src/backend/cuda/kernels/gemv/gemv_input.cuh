@@ -1,7 +1,7 @@
 #pragma once
 
-#include "backend/cuda/kernels/gemm/gemv_unit.cuh"
-#include "backend/cuda/kernels/gemm/gemv_work.cuh"
+#include "backend/cuda/kernels/gemv/gemv_unit.cuh"
+#include "backend/cuda/kernels/gemv/gemv_work.cuh"
 
 // Brings a streaming product's input into shared memory, as boosted bf16. The norm's factor is left for the end, so
 // that the input is read only once.

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "backend/cuda/kernels/gemm/gemv_unit.cuh"
-#include "backend/cuda/kernels/gemm/resident.h"
+#include "backend/cuda/kernels/gemv/gemv_unit.cuh"
+#include "backend/cuda/kernels/gemv/resident.h"
 
 // The parts of a resident product, from which its kernels are put together.
 namespace nibble::cuda {

@@ -1,5 +1,5 @@
-#include "backend/cuda/kernels/gemm/gemv_block.cuh"
-#include "backend/cuda/kernels/gemm/pace.cuh"
+#include "backend/cuda/kernels/gemv/gemv_block.cuh"
+#include "backend/cuda/kernels/gemv/pace.cuh"
 
 namespace nibble::cuda {
 namespace {

@@ -1,5 +1,5 @@
-#include "backend/cuda/kernels/gemm/gemv.h"
-#include "backend/cuda/kernels/gemm/resident.cuh"
+#include "backend/cuda/kernels/gemv/gemv.h"
+#include "backend/cuda/kernels/gemv/resident.cuh"
 
 namespace nibble::cuda {
 namespace {

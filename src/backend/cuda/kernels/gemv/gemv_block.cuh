@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/cuda/kernels/gemm/gemv_input.cuh"
+#include "backend/cuda/kernels/gemv/gemv_input.cuh"
 
 // What a block does for a streaming product, once its input is ready.
 namespace nibble::cuda {

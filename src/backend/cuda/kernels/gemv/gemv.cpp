@@ -1,4 +1,4 @@
-#include "backend/cuda/kernels/gemm/gemv.h"
+#include "backend/cuda/kernels/gemv/gemv.h"
 
 #include <algorithm>
 

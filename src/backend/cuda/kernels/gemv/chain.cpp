@@ -1,4 +1,4 @@
-#include "backend/cuda/kernels/gemm/chain.h"
+#include "backend/cuda/kernels/gemv/chain.h"
 
 #include <algorithm>
 

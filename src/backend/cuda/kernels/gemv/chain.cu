@@ -1,4 +1,4 @@
-#include "backend/cuda/kernels/gemm/chain_ring.cuh"
+#include "backend/cuda/kernels/gemv/chain_ring.cuh"
 
 namespace nibble::cuda {
 
