@@ -96,11 +96,11 @@ __global__ void __launch_bounds__(kMaxSplitWarps* kWarpLanes, Tiling::kDims <= 1
   const KeySplit split(task.part, {old.first, task.position});
   if (view.rows == 0 || split.first_page >= split.end_page) {
     // Another block does the waiting that keeps later kernels in order, and this one makes room for them.
-    if (blockIdx.x == 0) await_earlier_kernels();
+    if (blockIdx.y == 0) await_earlier_kernels();
     return;
   }
 
-  const PageLoader<Tiling> loader{attention, {attention, static_cast<int>(blockIdx.z), task.kv_head}, task.part};
+  const PageLoader<Tiling, true> loader{attention, {attention, static_cast<int>(blockIdx.z), task.kv_head}, task.part};
   const int new_page = task.position / kPageTokens;
   const int last_page = split.end_page > new_page ? loader.head.table[new_page] : -1;
   std::byte* buffer = SharedLayout<Tiling>::page(warp_index());
@@ -132,7 +132,8 @@ __global__ void __launch_bounds__(kMaxSplitWarps* kWarpLanes, Tiling::kDims <= 1
   state.finish();
   publish(state, task.heads);
   __syncthreads();
-  merge_and_write<Tiling>(args, split, task.heads, [&](int query) { return int2{task.row, task.first_head + query}; });
+  merge_and_write<Tiling, 1>(args, split, task.heads,
+                             [&](int query) { return int2{task.row, task.first_head + query}; });
 }
 
 }  // namespace

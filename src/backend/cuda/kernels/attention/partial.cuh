@@ -10,14 +10,21 @@ struct Partial {
   float most = kLowestScore;
   float total = 0;
 
-  __device__ __forceinline__ void merge(float4 other, float2 most_and_total) {
-    const float highest = fmaxf(most, most_and_total.x);
-    const float mine = fast_exp2(most - highest);
-    const float theirs = fast_exp2(most_and_total.x - highest);
-    sums = {sums.x * mine + other.x * theirs, sums.y * mine + other.y * theirs, sums.z * mine + other.z * theirs,
-            sums.w * mine + other.w * theirs};
-    total = total * mine + most_and_total.y * theirs;
+  __device__ __forceinline__ void rebase(float highest) {
+    const float factor = fast_exp2(most - highest);
+    sums = {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
+    total *= factor;
     most = highest;
+  }
+
+  __device__ __forceinline__ void add(float4 other, float other_total, float factor) {
+    sums = {sums.x + other.x * factor, sums.y + other.y * factor, sums.z + other.z * factor, sums.w + other.w * factor};
+    total += other_total * factor;
+  }
+
+  __device__ __forceinline__ void merge(float4 other, float2 most_and_total) {
+    rebase(fmaxf(most, most_and_total.x));
+    add(other, most_and_total.y, fast_exp2(most_and_total.x - most));
   }
 
   // Every `leap`th split from `first`. stored(split) gives its sums, and after `quads` of them its most and total.
@@ -62,6 +69,11 @@ struct Partial {
   __device__ __forceinline__ void write(const Attention& attention, int row, int head, int first_dim) const {
     const int dims = attention.math.head_dim;
     const float factor = output_factor(attention, head, most, total);
+    if (dims % 4 == 0 && !attention.output.float32) {
+      const uint2 pairs{pack_bf16(sums.x * factor, sums.y * factor), pack_bf16(sums.z * factor, sums.w * factor)};
+      if (first_dim < dims) as<uint2>(attention.output.at(row, head * dims + first_dim)) = pairs;
+      return;
+    }
     const float values[] = {sums.x, sums.y, sums.z, sums.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

@@ -18,7 +18,7 @@ struct SplitArgs {
   Attention attention;
   int query_tiles = 0;  // for each kv head
   int tile_queries = 0;
-  // [sequence][blockIdx.y][split][query][the sums, their maximum score, their total weight, padding]
+  // [sequence][blockIdx.x][split][query][the sums, their maximum score, their total weight, padding]
   float* partial_sums = nullptr;
   uint32_t* counters = nullptr;
 };
@@ -52,9 +52,9 @@ struct BlockPlace {
   int kv_head;
 
   __device__ __forceinline__ explicit BlockPlace(const SplitArgs& args)
-      : part(static_cast<int>(blockIdx.y) % Tiling::kParts),
-        tile(static_cast<int>(blockIdx.y) / Tiling::kParts % args.query_tiles),
-        kv_head(static_cast<int>(blockIdx.y) / Tiling::kParts / args.query_tiles) {}
+      : part(static_cast<int>(blockIdx.x) % Tiling::kParts),
+        tile(static_cast<int>(blockIdx.x) / Tiling::kParts % args.query_tiles),
+        kv_head(static_cast<int>(blockIdx.x) / Tiling::kParts / args.query_tiles) {}
 };
 
 struct KeySplit {
@@ -66,13 +66,16 @@ struct KeySplit {
   __device__ __forceinline__ KeySplit(int value_part, PositionRange keys) : part(value_part) {
     const int first = keys.first / kPageTokens;
     const int pages = keys.last / kPageTokens + 1 - first;
-    const int split_pages = max(divide_up(pages, static_cast<int>(gridDim.x)), block_warps());
-    const int begin = static_cast<int>(blockIdx.x) * split_pages;
+    const int split_pages = max(divide_up(pages, static_cast<int>(gridDim.y)), block_warps());
+    const int begin = static_cast<int>(blockIdx.y) * split_pages;
     first_page = first + begin;
     end_page = first + min(begin + split_pages, pages);
     count = divide_up(pages, split_pages);
   }
 };
+
+// The lanes of four queries store at once, and would otherwise meet in the same banks.
+__device__ __forceinline__ int swizzled_quad(int query, int quad) { return quad ^ (query % 4 * 2); }
 
 template <class Tiling>
 __device__ __forceinline__ void publish(const WarpAttention<Tiling>& state, int queries) {
@@ -84,50 +87,92 @@ __device__ __forceinline__ void publish(const WarpAttention<Tiling>& state, int 
     float2* sums = &as<float2>(Shared::page(warp_index())) + query * Tiling::kValueDims / 2 + lane_index() % 4;
 #pragma unroll
     for (int i = 0; i < Tiling::kValueDims / 8; ++i) {
-      sums[4 * i] = {state.sums[i][2 * half], state.sums[i][2 * half + 1]};
+      sums[2 * swizzled_quad(query, 2 * i)] = {state.sums[i][2 * half], state.sums[i][2 * half + 1]};
     }
     if (lane_index() % 4 == 0) Shared::weights(warp_index())[query] = {state.most[half], state.total[half]};
   }
 }
 
-// place(query) gives the row and the head of each of the block's queries.
-template <class Tiling, class Place>
+// One query's results over several parts of the keys, in shared or in global memory.
+struct Parts {
+  const float4* sums;
+  const float2* weights;
+  int stride;  // in bytes
+  int count;
+
+  // The partials' quads are kQuadStep apart. Loading a batch before merging any of it overlaps the waits.
+  template <int kQuadStep, int kOwn>
+  __device__ __forceinline__ void merge_into(Partial (&partials)[kOwn]) const {
+    constexpr int kBatch = kOwn < 4 ? 8 : 6;
+#pragma unroll 1
+    for (int first = 0; first < count; first += kBatch) {
+      float4 others[kBatch][kOwn];
+      float2 theirs[kBatch];
+      float highest = partials[0].most;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int at = min(first + i, count - 1) * stride;
+        theirs[i] = as<float2>(reinterpret_cast<const std::byte*>(weights) + at);
+#pragma unroll
+        for (int own = 0; own < kOwn; ++own) {
+          others[i][own] = as<float4>(reinterpret_cast<const std::byte*>(sums + own * kQuadStep) + at);
+        }
+        highest = fmaxf(highest, theirs[i].x);
+      }
+#pragma unroll
+      for (Partial& partial : partials) partial.rebase(highest);
+#pragma unroll
+      for (int i = 0; i < kBatch * kOwn; ++i) {
+        const auto [most, total] = theirs[i / kOwn];
+        partials[i % kOwn].add(others[i / kOwn][i % kOwn], total,
+                               first + i / kOwn < count ? fast_exp2(most - highest) : 0);
+      }
+    }
+  }
+};
+
+// place(query) gives the row and the head of each of the block's queries. A thread takes kOwn quads of one at a time.
+//
+// One loop merges the warps, and then the splits. Code that only the last block ran would have to come from memory.
+template <class Tiling, int kOwn, class Place>
 __device__ __forceinline__ void merge_and_write(const SplitArgs& args, const KeySplit& split, int queries,
                                                 const Place& place) {
   using Shared = SharedLayout<Tiling>;
   constexpr int kQuads = Tiling::kValueDims / 4;
+  constexpr int kQueryThreads = kQuads / kOwn;
   const Attention& attention = args.attention;
-  const unsigned tile = blockIdx.z * gridDim.y + blockIdx.y;
-  const auto stored = [&](unsigned number, int query) {
-    return reinterpret_cast<float4*>(args.partial_sums) +
-           ((tile * gridDim.x + number) * args.tile_queries + query) * (kQuads + 1);
-  };
-  const auto first_dim = [&](int index) { return split.part * Tiling::kValueDims + index % kQuads * 4; };
-
-  for (int index = thread_index(); index < queries * kQuads; index += block_threads()) {
-    const int query = index / kQuads;
-    const auto [row, head] = place(query);
-    Partial partial;
-#pragma unroll 4
-    for (int warp = 0; warp < block_warps(); ++warp) {
-      partial.merge((&as<float4>(Shared::page(warp)))[index], Shared::weights(warp)[query]);
+  const unsigned tile = blockIdx.z * gridDim.x + blockIdx.x;
+  const int split_quads = args.tile_queries * (kQuads + 1);
+#pragma unroll 1
+  for (bool warps = true;; warps = false) {
+    const bool finishes = !warps || split.count == 1;
+#pragma unroll 1
+    for (int index = thread_index(); index < queries * kQueryThreads; index += block_threads()) {
+      const int query = index / kQueryThreads;
+      const int quad = index % kQueryThreads;
+      float4* stored =
+          reinterpret_cast<float4*>(args.partial_sums) + tile * gridDim.y * split_quads + query * (kQuads + 1);
+      const Parts parts = warps ? Parts{&as<float4>(Shared::page(0)) + query * kQuads + swizzled_quad(query, quad),
+                                        Shared::weights(0) + query, Shared::kWarpBytes, block_warps()}
+                                : Parts{stored + quad, reinterpret_cast<float2*>(stored + kQuads),
+                                        split_quads * int{sizeof(float4)}, split.count};
+      Partial partials[kOwn];
+      parts.merge_into<kQueryThreads>(partials);
+      const auto [row, head] = place(query);
+      stored += blockIdx.y * split_quads;
+#pragma unroll
+      for (int own = 0; own < kOwn; ++own) {
+        const int first_dim = split.part * Tiling::kValueDims + 4 * (own * kQueryThreads + quad);
+        if (warps) partials[own].apply_gates(attention, row, head, first_dim);
+        if (finishes) {
+          partials[own].write(attention, row, head, first_dim);
+        } else {
+          stored[own * kQueryThreads + quad] = partials[own].sums;
+        }
+      }
+      if (!finishes && quad == 0) stored[kQuads] = {partials[0].most, partials[0].total, 0, 0};
     }
-    partial.apply_gates(attention, row, head, first_dim(index));
-    if (split.count == 1) {
-      partial.write(attention, row, head, first_dim(index));
-      continue;
-    }
-    stored(blockIdx.x, query)[index % kQuads] = partial.sums;
-    if (index % kQuads == 0) stored(blockIdx.x, query)[kQuads] = {partial.most, partial.total, 0, 0};
-  }
-  if (split.count == 1 || !is_last_block(args.counters + tile, split.count)) return;
-
-  for (int index = thread_index(); index < queries * kQuads; index += block_threads()) {
-    const int query = index / kQuads;
-    const auto [row, head] = place(query);
-    Partial partial;
-    partial.merge_stored(0, 1, split.count, index % kQuads, kQuads, [&](int number) { return stored(number, query); });
-    partial.write(attention, row, head, first_dim(index));
+    if (finishes || !is_last_block(args.counters + tile, split.count)) return;
   }
 }
 
@@ -152,8 +197,9 @@ void launch_split_kv(Launcher& launcher, void (*kernel)(SplitArgs), const Attent
                        ? 1
                        : static_cast<int>(std::clamp<int64_t>(partial_sums.capacity / split_floats, 1, kMaxSplits));
   const int splits = std::min(std::max(2 * limits.multiprocessors / tiles, attention.step.least_splits), room);
+  // A short sequence has keys for only its first splits, whose blocks then start first.
   launcher.launch(kernel,
-                  {dim3(splits, columns, attention.step.decoding), warps * kWarpLanes,
+                  {dim3(columns, splits, attention.step.decoding), warps * kWarpLanes,
                    Shared::kWarpsAt + warps * Shared::kWarpBytes},
                   args);
 }

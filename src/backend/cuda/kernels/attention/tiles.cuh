@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/attention/softmax.cuh"
+#include "backend/cuda/kernels/read_once.cuh"
 #include "backend/cuda/kernels/swizzle.cuh"
 
 // Attention on the tensor cores, for one warp: 16 queries that share a kv head, against pages in shared memory.
@@ -29,7 +30,7 @@ void with_head_tiling(int head_dim, const Body& body) {
 
 // Brings pages of one kv head into shared memory as bf16: the keys, and then one part of the values. Slots outside the
 // range become zeros, as they may hold anything.
-template <class Tiling>
+template <class Tiling, bool kReadOnce = false>
 struct PageLoader {
   const Attention& attention;
   HeadPages head;
@@ -65,7 +66,11 @@ struct PageLoader {
     if (attention.cache.type == CacheType::bf16) {
       const std::byte* from = attention.cache.data + 2 * first_element;
       each_chunk([&](std::byte* chunk, int element, bool present) {
-        copy_chunk(shared_address(chunk), from + 2 * element, present ? kChunkBytes : 0);
+        if constexpr (kReadOnce) {
+          copy_chunk_once(OpaqueAddress(shared_address(chunk)), 0, from + 2 * element, present ? kChunkBytes : 0);
+        } else {
+          copy_chunk(shared_address(chunk), from + 2 * element, present ? kChunkBytes : 0);
+        }
       });
     } else {
       const std::byte* from = attention.cache.data + first_element;

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kMaxSplitWarps* kWarpLanes, Tiling::kDims <= 1
   const KeySplit split(place.part, keys);
   if (first >= tile.end || split.first_page >= split.end_page) {
     // Another block does the waiting that keeps later kernels in order, and this one makes room for them.
-    if (blockIdx.x == 0) await_earlier_kernels();
+    if (blockIdx.y == 0) await_earlier_kernels();
     return;
   }
 
@@ -32,19 +32,26 @@ __global__ void __launch_bounds__(kMaxSplitWarps* kWarpLanes, Tiling::kDims <= 1
     commit_copies();
   };
   const int first_page = split.first_page + warp_index();
-  // Only an old page may be fetched early, and a prompt in this very step may be filling even that.
-  if (attention.step.prompts > 0 || first_page >= view.first_position / kPageTokens) await_earlier_kernels();
-  fetch(first_page);
-  await_earlier_kernels();
-  if (warp_index() == 0) {
-    load_queries<Tiling::kDims, kWarpQueries>(attention, tile, 0, dynamic_shared());
+  const PositionRange low = tile.seen_by(first + lane_index() / 4, attention);
+  const PositionRange high = tile.seen_by(first + lane_index() / 4 + 8, attention);
+  // A sequence may share pages that a prompt in this very step is still filling.
+  if (attention.step.prompts > 0) await_earlier_kernels();
+  // A page with new rows is fetched twice. The first time brings the old ones near.
+  const bool has_new_rows = first_page >= view.first_position / kPageTokens;
+#pragma unroll 1
+  for (int time = 0; time < (has_new_rows ? 2 : 1); ++time) {
+    fetch(first_page);
+    if (time == 0) await_earlier_kernels();
+    if (time == 0 && has_new_rows) await_copies<0>();
+  }
+  // The last warps take the queries, as they are the least likely to have such a page.
+  for (int query = 4 * (block_warps() - 1 - warp_index()); query < kWarpQueries; query += 4 * block_warps()) {
+    load_queries<Tiling::kDims, 4>(attention, tile, query, dynamic_shared());
     commit_copies();
     await_copies<0>();
   }
   __syncthreads();
 
-  const PositionRange low = tile.seen_by(first + lane_index() / 4, attention);
-  const PositionRange high = tile.seen_by(first + lane_index() / 4 + 8, attention);
   WarpAttention<Tiling> state;
   for (int page = first_page; page < split.end_page; page += block_warps()) {
     await_copies<0>();
@@ -57,8 +64,9 @@ __global__ void __launch_bounds__(kMaxSplitWarps* kWarpLanes, Tiling::kDims <= 1
   state.finish();
   publish(state, tile.end - first);
   __syncthreads();
-  merge_and_write<Tiling>(args, split, tile.end - first,
-                          [&](int query) { return int2{tile.row(first + query), tile.head(first + query)}; });
+  merge_and_write<Tiling, Tiling::kValueDims / 64>(args, split, tile.end - first, [&](int query) {
+    return int2{tile.row(first + query), tile.head(first + query)};
+  });
 }
 
 }  // namespace
