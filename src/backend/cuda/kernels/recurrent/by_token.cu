@@ -9,11 +9,6 @@ namespace {
 constexpr int kWarps = kMaxStateValueDim / kTileColumns;
 constexpr int kThreads = kWarps * kWarpLanes;
 
-struct TokenArgs {
-  Recurrent layer;
-  int ahead = 0;  // the sequences that have a block for each multiprocessor
-};
-
 // A head's k, q and v for one token, padded with zeros.
 template <int kKeyDims>
 struct Token {
@@ -69,7 +64,7 @@ __device__ __forceinline__ float2 advance(StateTile<kKeyDims>& tile, const Token
 
 template <int kKeyDims>
 __global__ void __launch_bounds__(kThreads, kKeyDims < kMaxStateKeyDim ? 2 : 1)
-    by_token_kernel(const __grid_constant__ TokenArgs args) {
+    by_token_kernel(const __grid_constant__ Recurrent layer) {
   constexpr int kChannels = Token<kKeyDims>::kChannels;
   constexpr int kRounds = divide_up(kChannels, kThreads);
   auto& channels = as<Channel[kChannels]>(dynamic_shared());  // with no column if the head has no such one
@@ -78,8 +73,7 @@ __global__ void __launch_bounds__(kThreads, kKeyDims < kMaxStateKeyDim ? 2 : 1)
   __shared__ float2 update;
   __shared__ float ys[kMaxStateValueDim];
   allow_next_kernel();
-  warm_arguments(args);
-  const Recurrent& layer = args.layer;
+  warm_arguments(layer);
   const RecurrentMath& math = layer.math;
   const int head = static_cast<int>(blockIdx.x);
   const StateSequence sequence{layer, static_cast<int>(blockIdx.y)};
@@ -88,26 +82,13 @@ __global__ void __launch_bounds__(kThreads, kKeyDims < kMaxStateKeyDim ? 2 : 1)
   const int tile_index = head * layer.layout.head_tiles + min(warp_index(), layer.layout.head_tiles - 1);
   if (view.rows == 0) return await_earlier_kernels();
   float4* after = sequence.block(StateTable::after, tile_index);
-  StateTile<kKeyDims> tile(sequence, tile_index, has_tile);
 
-  // Memory would stand idle while blocks compute, so each starts a later one's state on its way. That falls to the
-  // warps that have the fewest channels.
-  if (warp_index() >= kWarps / 2 && sequence.index + args.ahead < layer.step.decoding) {
-    const StateSequence later{layer, sequence.index + args.ahead};
-    constexpr int kTileLanes = kWarpLanes / 2;
-    const int own = (thread_index() - kThreads / 2) / kTileLanes;
-    if (own < layer.layout.head_tiles) {
-      const auto* block =
-          reinterpret_cast<const std::byte*>(later.block(StateTable::before, head * layer.layout.head_tiles + own));
-      for (int at = lane_index() % kTileLanes * kLineBytes;
-           at < layer.layout.block_floats() * 4 && later.view.rows != 0; at += kTileLanes * kLineBytes) {
-        prefetch_line(block + at);
-      }
-    }
-  }
-  const int key_head = head / math.ratio();
-#pragma unroll 1
-  for (int index = thread_index(); index < kChannels; index += kThreads) {
+  const int ratio = small_quotient(math.value_heads, math.key_heads);
+  const int key_head = small_quotient(head, ratio);
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    const int index = round * kThreads + thread_index();
+    if (index >= kChannels) break;
     const int part = index / kKeyDims;
     const int dim = index % kKeyDims;
     Channel channel{.at = {kAbsent}};
@@ -115,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, kKeyDims < kMaxStateKeyDim ? 2 : 1)
     if (dim < (part < 2 ? math.key_dim : math.value_dim)) {
       channel.open(sequence, part_columns(math, part, key_head, head), dim);
       // One token replaces only an input that no other block needs any more.
-      if (view.rows == 1 && (part == 2 || head == key_head * math.ratio())) {
+      if (view.rows == 1 && (part == 2 || head == key_head * ratio)) {
         history = &sequence.history(StateTable::after, channel.at.channel);
       }
     }
@@ -127,6 +108,8 @@ __global__ void __launch_bounds__(kThreads, kKeyDims < kMaxStateKeyDim ? 2 : 1)
     for (const float* values : {layer.log_rates, layer.step_bias}) warm_line(values + head);
   }
   const float skip = layer.skips == nullptr ? 0 : layer.skips[head];
+  // Any sooner, and the small loads above would wait behind these.
+  StateTile<kKeyDims> tile(sequence, tile_index, has_tile);
   await_earlier_kernels();
 
   for (int position = view.first_position; position < view.end(); ++position) {
@@ -200,8 +183,7 @@ void recur_by_token(Launcher& launcher, const Recurrent& recurrent, bool prompts
   const int key_dims = ChunkLayout(recurrent.math).key_dims;
   const int shared_bytes = (2 * key_dims + kMaxStateValueDim) * int{sizeof(Channel)};
   launcher.launch(key_dims == kMaxStateKeyDim ? by_token_kernel<kMaxStateKeyDim> : by_token_kernel<kMaxStateKeyDim / 2>,
-                  {blocks, kThreads, shared_bytes},
-                  TokenArgs{recurrent, divide_up(launcher.limits().multiprocessors, recurrent.math.value_heads)});
+                  {blocks, kThreads, shared_bytes}, recurrent);
 }
 
 void save_histories(Launcher& launcher, const Recurrent& recurrent) {

@@ -22,6 +22,7 @@ struct Recurrent {
   NormView norm;
   std::byte* pool = nullptr;
   PoolShape pool_shape;
+  int slot_blocks = static_cast<int>(pool_shape.slot_bytes / 4 / layout.block_floats());
   int first_table = 0;  // of the StateTables
   int first_block = 0;
   Rows output;

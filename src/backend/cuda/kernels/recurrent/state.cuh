@@ -11,16 +11,22 @@ struct StateSequence {
   int index;
   SequenceView view = layer.step.sequences[index];
 
+  // PoolShape::offset_of(), whose divisions would be a third of a token's instructions.
   __device__ __forceinline__ float4* block(StateTable table, int number) const {
     const int32_t* pages = layer.step.table(layer.first_table + static_cast<int>(table), index);
-    return &as<float4>(layer.pool +
-                       layer.pool_shape.offset_of(pages, layer.first_block + number, layer.layout.block_floats() * 4));
+    const PoolShape& pool = layer.pool_shape;
+    const int slot = small_quotient(layer.first_block + number, layer.slot_blocks);
+    const int page = small_quotient(slot, pool.planes);
+    const int in_slot = (layer.first_block + number - slot * layer.slot_blocks) * layer.layout.block_floats() * 4;
+    const int64_t slots = int64_t{slot - page * pool.planes} * pool.pages + pages[page];
+    return &as<float4>(layer.pool + slots * static_cast<int>(pool.slot_bytes) + in_slot);
   }
 
   // Each channel's history is together, with position p at p % kMaxTaps.
   __device__ __forceinline__ float4& history(StateTable table, int channel) const {
     const int per_block = layer.layout.block_floats() / kMaxTaps;
-    return block(table, layer.layout.tiles + channel / per_block)[channel % per_block];
+    const int number = small_quotient(channel, per_block);
+    return block(table, layer.layout.tiles + number)[channel - number * per_block];
   }
 
   // A position that the state has absorbed already changes nothing, and nor does one that the step lacks.
