@@ -14,20 +14,18 @@ __device__ __forceinline__ float4 widened(uint2 pairs) {
   return {low_bf16(pairs.x), high_bf16(pairs.x), low_bf16(pairs.y), high_bf16(pairs.y)};
 }
 
-template <class Quad>
-__device__ __forceinline__ float4 add_up(const SplitSums& args, int row, int col) {
-  // Loading a batch before adding any of it overlaps the waits.
-  constexpr int kBatch = 4;
+// Loading a batch before adding any of it overlaps the waits.
+template <class Quad, int kBatch>
+__device__ __forceinline__ float4 add_up(const Quad* first, int split_quads, int splits) {
   float4 total{};
-  for (int first = 0; first < args.splits; first += kBatch) {
+#pragma unroll 1
+  for (int done = 0; done < splits; done += kBatch) {
     Quad parts[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      parts[i] = first + i < args.splits ? __ldcg(&as<Quad>(args.sums.at(row + (first + i) * args.rows, col))) : Quad{};
-    }
+    for (int i = 0; i < kBatch; ++i) parts[i] = __ldcg(first + min(done + i, splits - 1) * split_quads);
 #pragma unroll
-    for (const Quad& stored : parts) {
-      const float4 part = widened(stored);
+    for (int i = 0; i < kBatch; ++i) {
+      const float4 part = widened(done + i < splits ? parts[i] : Quad{});
       total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
     }
   }
@@ -48,16 +46,18 @@ __device__ __forceinline__ bool emit_quad(const ProductOutput& output, int row, 
   return true;
 }
 
-template <class Quad>
+template <class Quad, int kBatch>
 __global__ void __launch_bounds__(kThreads) add_splits_kernel(const __grid_constant__ SplitSums args) {
-  begin_kernel();
   const int row = static_cast<int>(blockIdx.x);
   const int col = 4 * (static_cast<int>(blockIdx.y) * kThreads + thread_index());
+  const Quad* first = &as<Quad>(args.sums.at(row, col));
+  const int split_quads = args.rows * args.sums.stride / 4;
+  begin_kernel();
   if (col >= args.cols) return;
-  float4 sums = add_up<Quad>(args, row, col);
+  float4 sums = add_up<Quad, kBatch>(first, split_quads, args.splits);
   if (args.value_col != 0) {
     const Gating& gating = args.output.gating;
-    const float4 values = add_up<Quad>(args, row, args.value_col + col);
+    const float4 values = add_up<Quad, kBatch>(first + args.value_col / 4, split_quads, args.splits);
     sums = {activate(gating, sums.x, values.x), activate(gating, sums.y, values.y), activate(gating, sums.z, values.z),
             activate(gating, sums.w, values.w)};
   }
@@ -72,8 +72,9 @@ __global__ void __launch_bounds__(kThreads) add_splits_kernel(const __grid_const
 }  // namespace
 
 void add_splits(Launcher& launcher, const SplitSums& args) {
-  launcher.launch(args.sums.float32 ? add_splits_kernel<float4> : add_splits_kernel<uint2>,
-                  {dim3(args.rows, divide_up(args.cols, 4 * kThreads)), kThreads}, args);
+  const auto few = args.sums.float32 ? add_splits_kernel<float4, 4> : add_splits_kernel<uint2, 4>;
+  const auto many = args.sums.float32 ? add_splits_kernel<float4, 8> : add_splits_kernel<uint2, 16>;
+  launcher.launch(args.splits <= 4 ? few : many, {dim3(args.rows, divide_up(args.cols, 4 * kThreads)), kThreads}, args);
 }
 
 }  // namespace nibble::cuda
