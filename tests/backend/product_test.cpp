@@ -121,6 +121,12 @@ TEST_P(Ops, ProjectDense) {
   for (const CodeKind codes : {CodeKind::bf16, CodeKind::f16, CodeKind::f32}) check_every_format(target(), codes);
 }
 
+// Too wide for a GPU to stage several rows of.
+TEST_P(Ops, ProjectWideDense) {
+  check(target(), {.matrices = {{kBf16, 83, 15001, false, true}}, .narrow_input = true, .output = Output::accumulated},
+        {8, 5, 7});
+}
+
 TEST_P(Ops, ProjectSiblings) {
   check(target(), {.matrices = {{kGptq, 256, 384}, {kGptq, 64, 384}, {kGptq, 64, 384}}, .norm = true});
   check(target(), {.matrices = {{kGptq, 96, 256, true}, {kGptq, 40, 256, true}, {kGptq, 40, 256}}, .norm = true});
@@ -209,6 +215,40 @@ TEST_P(Ops, TransformsCutBetweenRanks) {
   check(target(), {.matrices = {cut_input}, .narrow_input = true, .output = Output::accumulated});
   check(target(), {.matrices = {cut_output, {kInt8, 30, 200}, cut_output}, .norm = true});
   check(target(), {.matrices = {cut_output, cut_output}, .activation = Activation::gelu_tanh, .norm = true});
+}
+
+// A GPU stages an input once for the products that share it, until its norm or its values change.
+TEST_P(Ops, ProductsOfOneInput) {
+  constexpr int kWidth = 200;
+  const std::vector batches = {20, 20, 70};
+  Rig rig(target(), std::ranges::max(batches));
+  const std::vector<LoadedMatrix> loaded = rig.load(std::array{MatrixSpec{kGptq, kWidth, kWidth}});
+  const std::array plain_norms = {random_norm(kWidth, 1), random_norm(kWidth, 2)};
+  const std::array norms = {rig.load(plain_norms[0]), rig.load(plain_norms[1])};
+  const std::vector<float> values = random_floats(int64_t{Rig::kTokens} * kWidth, 3);
+  const Feed before = rig.feed(values, kWidth);
+  const Feed input = rig.feed(values, kWidth);
+  const Feed narrow = rig.narrow_feed(kWidth);
+  const std::array which_norm = {0, 0, 1, 1};
+  std::vector<Feed> outputs;
+  while (outputs.size() < which_norm.size()) outputs.push_back({rig.buffer(kWidth, true), kWidth});
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    if (index == 3) rig.add(ProjectOp{narrow.buffer, std::nullopt, {loaded[0].matrix}, input.buffer, true});
+    rig.add(ProjectOp{input.buffer, norms[which_norm[index]], {loaded[0].matrix}, outputs[index].buffer});
+  }
+  for (const int rows : batches) {
+    const Rounding rounding = target().rounding(rows);
+    rig->forward(rig.random_step(rows));
+    for (size_t index = 0; index < outputs.size(); ++index) {
+      const Results given = rig.read(index == 3 ? input : before);
+      Memo product([&](const Row& row) {
+        return loaded[0].plain.multiply(normalize(row, plain_norms[which_norm[index]]), rounding);
+      });
+      EXPECT_TRUE(
+          matches(rig.read(outputs[index]), rounding.arithmetic, [&](size_t row) { return product(given[row]); }))
+          << "product " << index << " of " << rows << " rows";
+    }
+  }
 }
 
 // Each product takes the result of the one before, as from attention to the next layer's, and a GPU makes one kernel

@@ -80,6 +80,7 @@ class CudaExecutable final : public Executable {
     own_rows_ = static_cast<int>(step.tokens.size());
     host_step_ = &step;
     sampler_.begin_step();
+    matmul_.begin_step();
     const auto launch_all = [&] {
       ops_.run(step.pass);
       gpu_.launcher().release();

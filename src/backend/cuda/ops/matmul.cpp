@@ -3,6 +3,7 @@
 #include <array>
 #include <utility>
 
+#include "backend/cuda/kernels/gemv/by_warp.h"
 #include "backend/cuda/kernels/gemv/resident.h"
 #include "backend/cuda/kernels/rows.h"
 
@@ -106,21 +107,40 @@ void Matmul::multiply(Product product, const Operand& operand) {
   const ProductInput& input = product.input;
   const bool routed = product.matrices.routed();
   const bool plain = precision_ == Precision::float32;
-  const bool gemv =
-      !plain && ((routed && product.matrices.routing.tiles == nullptr) || gemv_fits(gpu_.limits(), product));
   const bool readable = !operand.has_column_order && !input.norm.enabled && input.rows.float32 == plain;
-  const bool quantized = !plain && !gemv && operand.may_quantize_input && !operand.changes_input &&
+  const int tile_rows = product.matrices.routing.tile_rows;
+  const bool gemv = !plain && (routed ? tile_rows == 0 : gemv_fits(gpu_.limits(), product));
+  const bool by_warp = !plain && !gemv && (routed ? tile_rows == kMaxGemvRows : gains_by_warp(product, readable));
+  const bool quantized = !plain && !gemv && !by_warp && operand.may_quantize_input && !operand.changes_input &&
                          gains_from_quantized_input(gpu_.limits(), product);
+  forget_stale_input();
   if (quantized || operand.changes_input || !(gemv || readable)) product.input = stage(product, operand, quantized);
 
   input_settled_ = !plain;
   if (plain) {
     multiply_plain(gpu_.launcher(), product);
+  } else if (by_warp) {
+    multiply_by_warp(gpu_.launcher(), product, routing_settled_);
+    last_weights_ = nullptr;  // the next gemv is too far ahead to fetch for
+    routing_settled_ |= routed;
   } else if (gemv) {
     launch_gemv(product);
   } else {
     multiply_gemm(gpu_.launcher(), product, partial_sums_);
   }
+  last_staged_.launches = gpu_.launcher().launches();
+  if (last_staged_.input == product.output.rows.data) last_staged_ = {};
+}
+
+void Matmul::route(FunctionRef<void()> launches) {
+  routing_settled_ = false;
+  forget_stale_input();
+  launches();
+  last_staged_.launches = gpu_.launcher().launches();
+}
+
+void Matmul::forget_stale_input() {
+  if (last_staged_.launches != gpu_.launcher().launches()) last_staged_ = {};
 }
 
 // Two products of one input run side by side: a router costs nothing next to a shared expert. A copy or a sum
@@ -174,6 +194,13 @@ ProductInput Matmul::stage(Product product, const Operand& operand, bool quantiz
     product.matrices.by_expert = {};
   }
   Rows staged = activations(staged_, product.rows, operand.view.cols);
+  const ProductInput& input = product.input;
+  const bool as_it_is = !quantized && !operand.has_column_order && !operand.changes_input && input.row_map == nullptr;
+  const LastStaged wanted{last_staged_.launches, as_it_is ? input.rows.data : nullptr,
+                          input.norm.weight,     input.norm.enabled ? input.norm.epsilon : -1,
+                          product.rows,          operand.view.inputs};
+  if (std::exchange(last_staged_, wanted) == wanted && as_it_is)
+    return {.rows = staged, .repeats = repeats, .staged = true};
   if (quantized) {
     staged.stride /= 2;
     auto* scales = reinterpret_cast<float*>(staged.at(product.rows, 0));

@@ -8,6 +8,7 @@
 #include "backend/cuda/gpu.h"
 #include "backend/cuda/kernels/gemv/chain.h"
 #include "backend/cuda/storage.h"
+#include "base/function_ref.h"
 
 namespace nibble::cuda {
 
@@ -36,8 +37,10 @@ class Matmul {
   // Without a gate, `up` serves as both.
   void gated(Task task, const Operand* gate, const Operand& up, bool paired);
 
-  // Says that the routing is being written anew.
-  void unsettle_routing() { routing_settled_ = false; }
+  // Its rows may have been written by other means than a launch.
+  void begin_step() { last_staged_ = {}; }
+  // Runs launches that write the routing anew, and no product's input.
+  void route(FunctionRef<void()> launches);
   // Whether the last product waited for its input and its routing before it let the next kernel start.
   bool has_settled_input() const { return input_settled_; }
 
@@ -48,12 +51,25 @@ class Matmul {
     const std::byte* output = nullptr;
   };
 
+  // A router, its experts and a shared one have the same input, which is then staged once.
+  struct LastStaged {
+    int64_t launches = 0;  // up to which nothing has written the input
+    const std::byte* input = nullptr;
+    const float* norm_weight = nullptr;
+    float epsilon = 0;
+    int rows = 0;
+    int width = 0;
+
+    bool operator==(const LastStaged&) const = default;
+  };
+
   void launch(const Task& task, std::span<const Operand* const> operands, int first_col, bool paired);
   void multiply(Product product, const Operand& operand);
   void launch_gemv(const Product& product);
   bool extend_chain(const Product& product);
   std::span<const std::byte> follow(const Matrices& matrices);
   ProductInput stage(Product product, const Operand& operand, bool quantized);
+  void forget_stale_input();
   Rows rotation_rows(int rows, int width);
 
   Gpu& gpu_;
@@ -64,6 +80,7 @@ class Matmul {
   bool routing_settled_ = false;
   bool input_settled_ = false;
   LastGemv last_gemv_;
+  LastStaged last_staged_;
   std::vector<Product> chain_;  // what the held launches do
   std::span<const std::byte> after_chain_;
   const std::byte* last_weights_ = nullptr;

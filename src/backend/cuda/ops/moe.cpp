@@ -4,6 +4,8 @@
 #include <array>
 #include <vector>
 
+#include "backend/cuda/kernels/gemv/by_warp.h"
+
 namespace nibble::cuda {
 namespace {
 
@@ -69,16 +71,16 @@ int Moe::choose_tile_rows(const ExpertSet& set, const RouterMath& router, int to
   const int rows = tokens * router.top_k;
   // Routing is uneven, and a second tile costs more than spare rows in the first.
   int tile_rows = std::min(tokens, divide_up(3 * rows, 2 * router.experts));
-  const bool suits_gemv = gpu_.limits().hopper && 2 * tile_rows <= kMaxGemvRows &&
-                          std::max(set.up.view.cols, set.down.view.cols) <= kMaxGroupedGemvCols;
+  bool by_warp = tile_rows <= kMaxGemvRows;
   bool narrow = true;
   for (const Operand* operand : {&set.gate, &set.up, &set.down}) {
     narrow &= operand->view.cols <= kMaxRoutedGemvCols;
-    tile_rows =
-        gemm_tile_rows(gpu_.limits(), {.views = {operand->view}, .mixed_layouts = operand->mixed_layouts}, tile_rows);
+    const Matrices matrices{.views = {operand->view}, .count = 1, .mixed_layouts = operand->mixed_layouts};
+    by_warp &= suits_by_warp(matrices);
+    tile_rows = gemm_tile_rows(gpu_.limits(), matrices, tile_rows);
   }
-  if (narrow && (tokens <= 2 || 4 * rows <= router.experts)) return 0;
-  return suits_gemv ? kMaxGemvRows : tile_rows;
+  if (narrow && (tokens <= 2 || (by_warp ? 8 : 4) * rows <= router.experts)) return 0;
+  return by_warp ? kMaxGemvRows : tile_rows;
 }
 
 void Moe::run(const MoeOp& op, const ExpertSet& set, const Storage& storage, const UploadedStep& step,
@@ -124,8 +126,7 @@ void Moe::route_and_mix(const Mixture& mixture, const ExpertSet& set, int width,
   Routing routing{.expert_of_row = words};
   choice.expert_of_row = routing.expert_of_row;
   choice.weight_of_row = weights;
-  matmul_.unsettle_routing();
-  choose_experts(gpu_.launcher(), choice);
+  matmul_.route([&] { choose_experts(gpu_.launcher(), choice); });
   fetch(choice);
 
   const bool accumulate = mixture.output.mode == OutputMode::accumulate;
@@ -137,7 +138,7 @@ void Moe::route_and_mix(const Mixture& mixture, const ExpertSet& set, int width,
       routing.tiles = reinterpret_cast<RowTile*>(words + 3 * count);
       routing.tile_count = words + 6 * count;
       routing.most_tiles = std::min(rows, rows / routing.tile_rows + choice.all_experts());
-      group_rows(gpu_.launcher(), routing, rows, choice.all_experts());
+      matmul_.route([&] { group_rows(gpu_.launcher(), routing, rows, choice.all_experts()); });
     }
     const ProductOutput gated{
         .rows = mixture.hidden, .gating = mixture.gating, .row_factors = router.weighs_input ? weights : nullptr};

@@ -139,12 +139,16 @@ class UnitReader {
 
   // Minus the zero point of the lane's first or second row, twice, in the units of that row's operands.
   __device__ __forceinline__ uint32_t negated_zero(int group, int row) const {
-    const uint32_t zeros = decoding_.zeros_at != 0
-                               ? as<uint16_t>(unit_ + decoding_.zeros_at + stored_group(group) * kTileRows)
-                               : middle_code(F::kCodes) * 0x0101;
+    const uint32_t zeros = zero_bytes(group);
     if (row == 0) return __byte_perm(zeros, 0x80, 0x4040);
     if constexpr (F::kSecondRowShift == 0) return __byte_perm(zeros, 0x80, 0x4141);
     return __byte_perm(zeros, 0, 0x4141) * (1 << F::kSecondRowShift) + 0x80008000;
+  }
+
+  // Both of them, in the units of the first row's operands.
+  __device__ __forceinline__ float2 negated_zeros(int group) const {
+    const uint32_t zeros = zero_bytes(group);
+    return {__uint_as_float(__byte_perm(zeros, 0x80, 0x4055)), __uint_as_float(__byte_perm(zeros, 0x80, 0x4155))};
   }
 
   // The A operand of a step: raw codes, as raw_exponent() describes. Steps are read in order.
@@ -157,6 +161,11 @@ class UnitReader {
  private:
   __device__ __forceinline__ int stored_group(int group) const {
     return static_cast<int>(static_cast<unsigned>(group * decoding_.groups) / F::kGroups);
+  }
+
+  __device__ __forceinline__ uint32_t zero_bytes(int group) const {
+    return decoding_.zeros_at != 0 ? as<uint16_t>(unit_ + decoding_.zeros_at + stored_group(group) * kTileRows)
+                                   : middle_code(F::kCodes) * 0x0101;
   }
 
   // Loads the words that a step needs and no earlier step did.

@@ -115,10 +115,8 @@ void multiply_plain(Launcher& launcher, const Product& product);
 
 // A routed product with no more columns than this always fits the gemv.
 inline constexpr int kMaxRoutedGemvCols = 24576;
-// With more, grouped rows would leave no room for a second block.
-inline constexpr int kMaxGroupedGemvCols = 3072;
 
-// For a few rows, or routed rows taken one by one or a few at a time. It normalizes and orders its own input.
+// For a few rows, or routed rows taken one by one. It normalizes and orders its own input.
 bool gemv_fits(const GpuLimits& limits, const Product& product);
 // What a gemv may read before the kernel before it has ended, because an earlier gemv has already waited for it.
 struct Settled {

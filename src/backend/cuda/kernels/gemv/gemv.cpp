@@ -8,7 +8,6 @@ namespace {
 constexpr int kMaxBlockTiles = 32;
 constexpr int kMinWarps = 4;
 constexpr int kMinSlots = 2;
-constexpr int64_t kGroupedBlockBytes = 256 << 10;
 constexpr int64_t kMaxSmallBytes = 8 << 20;
 constexpr int64_t kMinLargeBytes = 48 << 20;
 constexpr int64_t kLookaheadBytes = 6 << 20;
@@ -41,25 +40,20 @@ Lookahead::Lookahead(std::span<const std::byte> next, int warps, int64_t most_by
 GemvPlan::GemvPlan(const GpuLimits& limits, const Product& product) : work{product} {
   const Matrices& matrices = product.matrices;
   const MatrixView& matrix = matrices.views[0];
-  const bool grouped = matrices.routing.tiles != nullptr;
-  const int passes = grouped ? matrices.routing.most_tiles : matrices.routed() ? product.rows : 1;
+  const int passes = matrices.routed() ? product.rows : 1;
   int tiles = 0;
   for (int index = 0; index < matrices.count; ++index) tiles += matrices.views[index].tiles();
   const int64_t pass_bytes = int64_t{tiles} * matrix.units_per_tile() * matrix.layout.bytes;
   const int wave = std::max(limits.multiprocessors / passes, 1);
-  const int wanted = grouped
-                         ? std::max(divide_up(tiles, kMaxBlockTiles), static_cast<int>(pass_bytes / kGroupedBlockBytes))
-                         : wave * divide_up(tiles, wave * kMaxBlockTiles);
-  rows = grouped ? matrices.routing.tile_rows : product.rows / passes;
-  block_tiles = deal_blocks(matrices, wanted, work.first_block);
+  rows = product.rows / passes;
+  block_tiles = deal_blocks(matrices, wave * divide_up(tiles, wave * kMaxBlockTiles), work.first_block);
   blocks = work.first_block[matrices.jobs()] * passes;
   input_bytes = rows * (matrix.cols + kGemvRowPadding) * 2;
   sum_bytes = (block_tiles * (matrices.paired ? 2 : 1) + kMaxGemvWarps) * rows * kTileRows * 4;
   small = limits.hopper && (4 * blocks <= limits.multiprocessors || pass_bytes * passes <= kMaxSmallBytes);
   large = pass_bytes * passes >= kMinLargeBytes;
-  // A third is for attention, or a small product. Neither follows a large one. Grouped rows make many waves of blocks,
-  // which go in twos, so that each hides the other's start.
-  const int sixths = grouped ? 3 : small ? 2 : large ? 5 : 4;
+  // A third is for attention, or a small product. Neither follows a large one.
+  const int sixths = small ? 2 : large ? 5 : 4;
   share_bytes = limits.block_shared_bytes * sixths / 6 - 1024;
 }
 
@@ -78,12 +72,12 @@ int deal_blocks(const Matrices& matrices, int blocks, JobBlocks& first_block) {
 }
 
 bool gemv_fits(const GpuLimits& limits, const Product& product) {
-  if (product.rows > kMaxGemvRows && !product.matrices.routed()) return false;
+  if (product.rows > kMaxGemvRows) return false;
   const GemvPlan plan(limits, product);
   // Past four rows the GEMM is nearly as quick, and is ahead if the input crowds the rings out.
   const int least_warps = plan.rows > 4 ? kMaxGemvWarps : kMinWarps;
   const bool crowded = plan.rows > 4 && 10 * plan.input_bytes > 7 * limits.block_shared_bytes;
-  return plan.rows <= kMaxGemvRows && !crowded && fit_rings(limits, plan).warps >= least_warps;
+  return !crowded && fit_rings(limits, plan).warps >= least_warps;
 }
 
 void multiply_gemv(Launcher& launcher, const Product& product, Settled settled, std::span<const std::byte> next) {

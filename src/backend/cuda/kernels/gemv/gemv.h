@@ -30,7 +30,7 @@ struct Lookahead {
 
 struct GemvWork {
   Product product;
-  // A routed product has a pass for each row, or for each tile of them once they are grouped. Any other has one.
+  // A routed product has a pass for each row. Any other has one.
   JobBlocks first_block{};  // in a pass
 };
 

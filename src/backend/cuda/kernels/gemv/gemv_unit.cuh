@@ -17,6 +17,15 @@ __device__ __forceinline__ uint4 boosted(uint4 pairs, uint32_t boost) {
           multiply_bf16(pairs.w, boost)};
 }
 
+// A lane's sums for its two rows of a tile, from raw codes and a boosted input.
+template <class F>
+__device__ __forceinline__ float2 at_true_size(float first, float second) {
+  constexpr int kShortfall = F::kRawExponent == 0 ? 0 : -F::kRawExponent - kInputBoost;
+  constexpr float kFirstFactor = power_of_two(kShortfall);
+  constexpr float kSecondFactor = power_of_two(kShortfall - F::kSecondRowShift);
+  return {first * kFirstFactor, second * kSecondFactor};
+}
+
 // A tile's sums for up to eight rows of the input, or for one. Lane 4g + t has tile rows 2g and 2g + 1.
 //
 // Scales are applied to each group's sum, in float32. The tensor cores take off the zero points too, which doubles
@@ -55,11 +64,8 @@ class TileSums {
 
   // At their true size, for input row 2t + which. The whole warp takes part.
   __device__ __forceinline__ float2 pair(int which) const {
-    constexpr int kShortfall = F::kRawExponent == 0 ? 0 : -F::kRawExponent - kInputBoost;
-    constexpr float kFirstFactor = power_of_two(kShortfall);
-    constexpr float kSecondFactor = power_of_two(kShortfall - F::kSecondRowShift);
     const auto sum = [&](int i) { return kZerosAtOnce ? sums_[i] + quad_sum(sums_[i + 1]) : sums_[i + which]; };
-    return {sum(0) * kFirstFactor, sum(2) * kSecondFactor};
+    return at_true_size<F>(sum(0), sum(2));
   }
 
  private:

@@ -29,12 +29,8 @@ struct BlockWork {
 
 // The rows of a pass. A negative expert is no work.
 __device__ __forceinline__ RowTile rows_of_pass(const Product& product, int pass) {
-  const Routing& routing = product.matrices.routing;
   if (!product.matrices.routed()) return {pass == 0 ? 0 : -1, 0, product.rows};
-  if (routing.tiles == nullptr) return {__ldcg(routing.expert_of_row + pass), pass, 1};
-  const RowTile* tile = routing.tiles + pass;
-  const RowTile found{__ldcg(&tile->expert), __ldcg(&tile->first), __ldcg(&tile->count)};
-  return pass < __ldcg(routing.tile_count) ? found : RowTile{-1};
+  return {__ldcg(product.matrices.routing.expert_of_row + pass), pass, 1};
 }
 
 // By a whole warp. Runs are multiples of `units_at_once`. Leaves no tiles in a block that has nothing to do.
@@ -51,8 +47,7 @@ __device__ __forceinline__ void find_work(const GemvWork& whole, int warps, int 
   const int block = in_pass - whole.first_block[job];
   const int blocks = whole.first_block[job + 1] - whole.first_block[job];
   const int second = matrices.paired ? 1 : job;
-  const int place = rows.first + min(lane_index(), rows.count - 1);
-  const int row = matrices.routing.tiles != nullptr ? __ldcg(matrices.routing.sorted_rows + place) : place;
+  const int row = rows.first + min(lane_index(), rows.count - 1);
   const MatrixView matrix = matrices.routed() ? matrices.by_expert[0][rows.expert] : matrices.views[job];
   const MatrixView value = matrices.routed() ? matrices.by_expert[second & 1][rows.expert] : matrices.views[second];
   if (lane_index() < kMaxGemvRows) {
