@@ -7,7 +7,7 @@
 #include "base/os/topology.h"
 #include "base/strings.h"
 #include "cli/commands/commands.h"
-#include "cli/commands/server_process.h"
+#include "cli/commands/serve/server_process.h"
 #include "cli/flags/completion.h"
 #include "cli/startup.h"
 

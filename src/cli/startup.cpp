@@ -8,7 +8,7 @@
 #include "base/numbers.h"
 #include "checkpoint/hub/files.h"
 #include "checkpoint/hub/settings.h"
-#include "cli/commands/inspection.h"
+#include "cli/commands/check/inspection.h"
 #include "cli/devices.h"
 
 namespace nibble {

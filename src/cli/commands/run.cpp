@@ -44,14 +44,6 @@ std::string with_piped_text(const std::string& prompt) {
 GenerationRequest read_options(const Options& options, const GenerationDefaults& defaults) {
   const RunOptions& run = options.run;
   GenerationRequest request{.engine = {.sampling = default_sampling(defaults)}};
-  SamplingParams& sampling = request.engine.sampling;
-  sampling.temperature = run.temperature.value_or(sampling.temperature);
-  sampling.top_p = run.top_p.value_or(sampling.top_p);
-  sampling.top_k = std::max(0, run.top_k.value_or(sampling.top_k));
-  sampling.min_p = run.min_p.value_or(sampling.min_p);
-  sampling.presence_penalty = run.presence_penalty.value_or(sampling.presence_penalty);
-  sampling.frequency_penalty = run.frequency_penalty.value_or(sampling.frequency_penalty);
-  sampling.repetition_penalty = run.repetition_penalty.value_or(sampling.repetition_penalty);
   if (!run.stop.empty()) request.output.stop_strings = {run.stop};
   const int limit = run.max_tokens > 0 ? run.max_tokens : max_new_tokens_cap(defaults, options.text).value_or(0);
   if (limit > 0) request.default_max_tokens = limit;
@@ -78,7 +70,8 @@ int run(const Options& options) {
   if (!image_urls.empty() && !plan.tower) {
     fail("--image was given, but this model takes text only: {}", plan.why_no_tower);
   }
-  const GenerationDefaults defaults = generation_defaults(folder, options.text);
+  GenerationDefaults defaults = generation_defaults(folder, options.text);
+  apply_generation_config(options.run.sampling, defaults);
   const ChatModel text(tokenizer_folder(folder, options), options.text.chat);
   text.require_tokenizer();
   if (!text.template_fault().empty()) log_warning("{}", text.template_fault());

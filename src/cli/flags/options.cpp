@@ -3,27 +3,24 @@
 #include <fmt/ranges.h>
 
 #include <iostream>
-#include <limits>
 #include <set>
 
 #include "base/log/structured_log.h"
 #include "base/os/system.h"
 #include "base/strings.h"
 #include "cli/commands/version.h"
-#include "cli/flags/adapter_flags.h"
 #include "cli/flags/completion.h"
 #include "cli/flags/flags.h"
+#include "cli/flags/groups/adapter_flags.h"
+#include "cli/flags/groups/groups.h"
+#include "cli/flags/groups/speculation_flags.h"
 #include "cli/flags/help.h"
-#include "cli/flags/image_flags.h"
 #include "cli/flags/parser.h"
-#include "cli/flags/speculation_flags.h"
 #include "cli/flags/values.h"
 #include "cli/flags/vllm_flags.h"
 
 namespace nibble {
 namespace {
-
-constexpr int64_t kMaxBytes = int64_t{1} << 50;
 
 void apply_log_level(std::string_view name) {
   const std::string level = lower_case(name);
@@ -31,315 +28,6 @@ void apply_log_level(std::string_view name) {
   if (level == "info") set_log_level(LogLevel::info);
   if (level == "warning") set_log_level(LogLevel::warning);
   if (level == "error" || level == "critical") set_log_level(LogLevel::error);
-}
-
-int64_t parse_gibibytes(std::string_view flag, std::string_view text) {
-  return static_cast<int64_t>(parse_number(flag, text, 0.0, 1e6) * 0x1p30);
-}
-
-void add_cache_folder_flag(Flags& flags, ModelLocation& location) {
-  flags.value("--download-dir", "DIR", "In place of the Hugging Face cache",
-              [&](const std::string& text) { location.cache_folder = text; });
-}
-
-void add_hub_flags(Flags& flags, ModelLocation& location) {
-  flags.text("--revision", "REF", "A branch, tag or commit on the Hub (main)", location.revision);
-  add_cache_folder_flag(flags, location);
-  flags.list("--hf-token", Arity::optional, "TOKEN", "In place of HF_TOKEN", [&](const Flags::Values& values) {
-    // Alone, it asks for the stored token, which is the default.
-    if (!values.empty() && lower_case(values.back()) != "true") location.token = values.back();
-  });
-}
-
-void add_source_flags(Flags& flags, ModelOptions& model) {
-  flags.group("Model");
-  // The parser itself acts on these two.
-  flags.value("--model", "", "", [](const std::string&) {});
-  flags.value("--config", "FILE", "Flags in YAML; the command line beats them", [](const std::string&) {});
-  add_hub_flags(flags, model.location);
-  flags.json("--hf-overrides", "Laid over config.json", model.plan.overrides);
-  flags.value(
-      "--load-format", "auto|dummy", "dummy fills the real plan with random weights", [&](const std::string& text) {
-        require_one_of("--load-format", text,
-                       {"auto", "dummy", "safetensors", "hf", "fastsafetensors", "runai_streamer", "bitsandbytes"});
-        model.plan.random_weights = text == "dummy";
-      });
-  flags.value("--quantization", "fp8|int8|int4", "Quantize a 16-bit model at load. A quantized one needs no flag",
-              [&](const std::string& text) {
-                model.plan.must_be_quantized = text != "None" && text != "none";
-                model.plan.quantize = parse_codes(text);
-              });
-  flags.value("--quantize-rest", "fp8|int8|int4", "Likewise for what a quantized model left in 16 bits, and its head",
-              [&](const std::string& text) {
-                require_one_of("--quantize-rest", text, {"fp8", "int8", "int4"});
-                model.plan.quantize_rest = parse_codes(text);
-              });
-  flags.enables("--enable-w8a8", "Use 8-bit tensor cores where the checkpoint has 8-bit activations (on)",
-                model.plan.w8a8);
-  flags.enables("--language-model-only", "Load no vision tower; write no towers or draft layers",
-                model.language_model_only);
-}
-
-void add_task_flags(Flags& flags, TaskOptions& task) {
-  flags.group("Embedding and reranking");
-  const auto take_task = [&task](std::string_view name) {
-    if (name == "generate") task.pools = false;
-    if (name.starts_with("embed")) task.wanted = ModelTask::embed;
-    if (name == "classify" || name == "score") task.wanted = ModelTask::score;
-  };
-  flags.value("--runner", "auto|generate|pooling", "pooling gives embeddings or scores; auto follows the checkpoint",
-              [&](const std::string& text) {
-                const std::string runner = lower_case(text);
-                require_one_of("--runner", runner, {"auto", "none", "generate", "pooling"});
-                if (runner == "generate" || runner == "pooling") task.pools = runner == "pooling";
-              });
-  flags.value("--convert", "auto|embed|classify", "Use a language model as an embedder, or as a reranker",
-              [take_task](const std::string& text) {
-                require_one_of("--convert", lower_case(text), {"auto", "none", "embed", "classify"});
-                take_task(lower_case(text));
-              });
-  flags.value("--task", "", "", [take_task](const std::string& text) {
-    require_one_of("--task", lower_case(text), {"auto", "none", "generate", "embed", "embedding", "classify", "score"});
-    take_task(lower_case(text));
-  });
-  flags.json("--pooler-config", "pooling_type, use_activation and dimensions, in place of the checkpoint's",
-             task.pooler);
-  flags.json("--override-pooler-config", "", task.pooler);
-}
-
-void add_device_flags(Flags& flags, ModelOptions& model) {
-  flags.group("Device");
-  flags.value("--device", "auto|cpu|cuda|vulkan[:0,1]", "auto takes a GPU if there is one",
-              [&](const std::string& text) { parse_device(text, model); });
-  flags.value("--device-ids", "", "",
-              [&](const std::string& text) { parse_device("cuda:" + replace_all(text, " ", ""), model); });
-  flags.number("--threads", "CPU threads (one for each core)", model.placement.threads, 1, 4096);
-  flags.value("--dtype", "auto|float32", "float32 is the plain, exact path; the others are the fast one",
-              [&](const std::string& text) {
-                require_one_of("--dtype", text, {"auto", "bfloat16", "half", "float16", "float", "float32"});
-                model.placement.precision = text == "float32" || text == "float" ? Precision::float32 : Precision::fast;
-              });
-  flags.number("--tensor-parallel-size", "Ranks that share each layer; also -tp (1)", model.plan.ranks, 1, kMaxRanks);
-  flags.number("--pipeline-parallel-size", "Stages that each have some of the layers; also -pp (1)", model.plan.stages,
-               1, kMaxRanks);
-  flags.number("--data-parallel-size", "Replicas of the whole model; also -dp (1)", model.placement.replicas, 1,
-               kMaxRanks);
-  flags.enables("--enable-expert-parallel", "Give ranks whole experts; also -ep", model.plan.expert_parallel);
-  flags.disables("--enforce-eager", "Replay no CUDA graphs or Vulkan commands", model.placement.graphs);
-}
-
-void add_memory_flags(Flags& flags, ModelOptions& model) {
-  flags.group("Memory and scheduling");
-  flags.value("--max-model-len", "N|auto", "Prompt and output together (the model's, or what fits)",
-              [&](const std::string& text) {
-                model.memory.context =
-                    text == "auto" || text == "-1" ? 0 : parse_size("--max-model-len", text, Config::kMaxSize);
-              });
-  flags.number("--gpu-memory-utilization", "The share of each GPU's memory to take (0.92)",
-               model.placement.memory_utilization, 1e-3, 1.0);
-  flags.number("--device-memory-utilization", "", model.placement.memory_utilization, 1e-3, 1.0);
-  flags.size("--memory-limit", "The most to take of each device, for all models together", model.placement.memory_limit,
-             kMaxBytes);
-  flags.size("--kv-cache-memory-bytes", "The most for each rank's KV cache", model.memory.cache_bytes, kMaxBytes);
-  flags.value(
-      "--kv-offloading-size", "GIB", "Keep a larger prefix cache in host memory (0)", [&](const std::string& text) {
-        model.memory.host_cache_bytes = lower_case(text) == "none" ? 0 : parse_gibibytes("--kv-offloading-size", text);
-      });
-  flags.value("--cpu-offload-gb", "GIB|auto",
-              "Experts or layers that each GPU leaves to the CPU; 0 is none (auto: what does not fit)",
-              [&](const std::string& text) {
-                model.placement.offload_bytes.reset();
-                if (text != "auto" && lower_case(text) != "none") {
-                  model.placement.offload_bytes = parse_gibibytes("--cpu-offload-gb", text);
-                }
-              });
-  flags.value("--expert-cache-bytes", "N", "Each GPU's cache of the experts in host memory (most of what is spare)",
-              [&](const std::string& text) {
-                model.memory.expert_cache.bytes = text == "0" ? 0 : parse_size("--expert-cache-bytes", text, kMaxBytes);
-              });
-  flags.value("--kv-cache-dtype", "auto|fp8", "fp8 halves the cache, using the checkpoint's scales",
-              [&](const std::string& text) {
-                require_one_of("--kv-cache-dtype", text, {"auto", "bfloat16", "float16", "fp8", "fp8_e4m3"});
-                model.plan.fp8_cache = text.starts_with("fp8");
-              });
-  flags.size("--max-num-seqs", "Sequences in a step (128 on CPU, 256 on GPU)", model.memory.sequences, 1 << 14);
-  flags.size("--max-num-batched-tokens", "Tokens in a step (512 on CPU, 2048 or 8192 on GPU)", model.memory.step_tokens,
-             1 << 20);
-  flags.size("--max-num-active-seqs", "", model.memory.sequences, 1 << 14);
-  flags.size("--max-num-scheduled-tokens", "", model.memory.step_tokens, 1 << 20);
-  flags.enables("--enable-prefix-caching", "Reuse the KV of shared prefixes (on)", model.prefix_caching);
-  flags.value("--scheduling-policy", "fcfs|priority", "priority serves the lowest `priority` first (fcfs)",
-              [&](const std::string& text) {
-                require_one_of("--scheduling-policy", text, {"fcfs", "priority"});
-                model.priority_scheduling = text == "priority";
-              });
-  flags.value("--step-timeout", "SECONDS", "A longer step fails every request and ends the program; 0 is none (300)",
-              [&](const std::string& text) { model.step_timeout = parse_number("--step-timeout", text, 0.0, 1e9); });
-  flags.number("--seed", "For requests that have none (0; random in run)", model.seed, int64_t{0},
-               std::numeric_limits<int64_t>::max());
-}
-
-void add_text_flags(Flags& flags, TextOptions& text) {
-  flags.group("Text");
-  flags.text("--tokenizer", "MODEL", "Take the tokenizer and template from there", text.tokenizer);
-  flags.text("--tokenizer-revision", "REF", "Of --tokenizer (main)", text.tokenizer_revision);
-  flags.enables("--skip-tokenizer-init", "Serve token ids even if there is no tokenizer", text.skip_tokenizer);
-  flags.text("--chat-template", "FILE|TEXT", "In place of the checkpoint's", text.chat.chat_template);
-  flags.text("--chat-template-content-format", "auto|string|openai", "How content reaches the template",
-             text.chat.content_format);
-  flags.text("--default-chat-template-kwargs", "JSON", "A request's own values win", text.chat.template_kwargs);
-  flags.toggle("--enable-auto-tool-choice", "Always so", [](bool) {});
-  flags.text("--tool-call-parser", "NAME", "Chosen from the model by default", text.chat.tool_call_parser);
-  flags.text("--reasoning-parser", "NAME", "Chosen from the model by default", text.chat.reasoning_parser);
-  flags.text("--generation-config", "auto|vllm|DIR", "Where sampling defaults come from; vllm is none",
-             text.generation_config);
-  flags.json("--override-generation-config", "Laid over those defaults", text.generation_overrides);
-}
-
-void add_api_flags(Flags& flags, ApiOptions& api) {
-  flags.group("API");
-  flags.texts("--served-model-name", "NAME", "The first appears in replies (MODEL)", api.model_names);
-  flags.number("--max-logprobs", "-1 lifts the cap (20)", api.max_logprobs, -1, Config::kMaxSize);
-  flags.enables("--trust-request-chat-template", "Let requests bring a template", api.trust_request_chat_template);
-  flags.enables("--return-tokens-as-token-ids", "Write log-probabilities' tokens as token_id:N",
-                api.return_tokens_as_token_ids);
-  flags.enables("--enable-prompt-tokens-details", "Report cached tokens", api.enable_prompt_tokens_details);
-  flags.enables("--enable-force-include-usage", "Put usage on every chunk", api.enable_force_include_usage);
-}
-
-void add_server_flags(Flags& flags, ServerOptions& server) {
-  flags.group(kServerGroup);
-  flags.text("--host", "ADDRESS", "0.0.0.0 is every interface (127.0.0.1)", server.host);
-  flags.number("--port", "(8000)", server.port, 0, 65535);
-  flags.text("--uds", "PATH", "A Unix socket, in place of host and port", server.uds);
-  flags.texts("--api-key", "KEY", "Accepted bearer tokens (VLLM_API_KEY)", server.api_keys);
-  flags.value("--api-key-file", "FILE", "More of them, one on each line", [&](const std::string& path) {
-    std::ranges::copy(read_key_file(path), std::back_inserter(server.api_keys));
-  });
-  flags.text("--ssl-keyfile", "FILE", "For TLS", server.ssl_keyfile);
-  flags.text("--ssl-certfile", "FILE", "For TLS", server.ssl_certfile);
-  flags.text("--root-path", "PATH", "The prefix that a proxy adds", server.root_path);
-  flags.texts("--allowed-origins", "ORIGIN", "For CORS (*)", server.allowed_origins);
-  flags.disables("--disable-web-page", "Serve no page at /", server.web_page);
-  flags.size("--max-queued-requests", "More are told 429 (4096)", server.max_queued_requests, Config::kMaxSize);
-  flags.size("--max-num-queued-reqs", "", server.max_queued_requests, Config::kMaxSize);
-  flags.number("--client-timeout", "Seconds that a client may stall (30)", server.client_timeout_seconds, 0.01, 1e6);
-  flags.number("--shutdown-timeout", "Seconds that requests may run on after SIGTERM (25)", server.shutdown_seconds,
-               0.0, 1e6);
-  flags.number("--sse-keep-alive-interval", "Seconds of silence before a stream shows life, or 0 for never (10)",
-               server.stream_silence_seconds, 0.0, 1e6);
-  flags.enables("--enable-log-requests", "Log prompts and settings", server.log_requests);
-  flags.disables("--disable-log-stats", "Log no throughput lines", server.log_stats);
-  flags.disables("--disable-uvicorn-access-log", "Log no line for each request", server.log_access);
-}
-
-void add_write_flags(Flags& flags, Command command, WriteOptions& write) {
-  flags.positional("OUT", "A new folder", write.folder, true);
-  flags.size("--max-shard-size", "Bytes in each file (5g)", write.shard_bytes, kMaxBytes);
-  if (command == Command::convert) {
-    return flags.value("--to", "compressed-tensors|gptq|awq|bf16", "Only bf16 changes a value (compressed-tensors)",
-                       [&](const std::string& text) {
-                         require_one_of("--to", write.format = text, {"compressed-tensors", "gptq", "awq", "bf16"});
-                       });
-  }
-  flags.value("--scheme", "NAME", "W4A16, W4A16_ASYM, W8A16, FP8 or NVFP4 (W4A16)", [&](const std::string& text) {
-    require_one_of("--scheme", lower_case(text), {"w4a16", "w4a16_asym", "w8a16", "fp8", "nvfp4"});
-    write.scheme = text;
-  });
-  flags.value("--group-size", "32|64|128", "Weights that share a scale, in the integer schemes (128)",
-              [&](const std::string& text) {
-                require_one_of("--group-size", text, {"32", "64", "128"});
-                write.group = std::stoi(text);
-              });
-  flags.number("--bits", "A mean to spend on 8-bit matrices among 4-bit ones, as in 4.5", write.bits, 4.0, 9.0);
-  flags.value("--text", "FILE", "To calibrate on, by GPTQ", [&](const std::string& text) {
-    if (text.empty()) fail_usage("--text is empty. Name a file");
-    write.text_file = text;
-  });
-  flags.size("--calibration-tokens", "The most to take of that text (64K)", write.calibration_tokens, Config::kMaxSize);
-}
-
-void add_run_flags(Flags& flags, RunOptions& run) {
-  flags.positional("PROMPT", "Piped input goes before it. Without one, it chats", run.prompt);
-  flags.list("--image", Arity::repeated, "FILE|URL", "Show it with the first question; may be repeated",
-             [&](const Flags::Values& values) { run.images = values; });
-  flags.text("--system", "TEXT", "The system prompt", run.system_prompt);
-  flags.disables("--disable-history", "Neither read nor write the file of earlier messages", run.history);
-  flags.group("Sampling (by default, the model's own)");
-  flags.size("--max-tokens", "The longest answer", run.max_tokens, Config::kMaxSize);
-  flags.text("--stop", "TEXT", "An answer ends before this", run.stop);
-  flags.number("--temperature", "0 is greedy", run.temperature, 0.0F, 100.0F);
-  flags.number("--top-p", "Keep the likeliest tokens, up to this probability", run.top_p, 1e-6F, 1.0F);
-  flags.number("--top-k", "Keep so many tokens; 0 is all", run.top_k, -1, Config::kMaxSize);
-  flags.number("--min-p", "Drop tokens less likely than this share of the likeliest", run.min_p, 0.0F, 1.0F);
-  flags.number("--presence-penalty", "Against tokens that the answer has", run.presence_penalty, -2.0F, 2.0F);
-  flags.number("--frequency-penalty", "Likewise, for each time", run.frequency_penalty, -2.0F, 2.0F);
-  flags.number("--repetition-penalty", "Against those of the prompt too; 1 is none", run.repetition_penalty, 0.01F,
-               100.0F);
-}
-
-// For the commands that run no model. False for any other.
-bool add_flags_without_model(Flags& flags, Options& options) {
-  ModelLocation& location = options.model.location;
-  if (options.command == Command::list) {
-    flags.enables("--json", "Print JSON", options.json);
-    add_cache_folder_flag(flags, location);
-    add_device_flags(flags, options.model);
-  } else if (options.command == Command::pull) {
-    flags.positional("ID", "A Hub id", location.model, true);
-    flags.enables("--force", "Download it even if it would not load", options.cache.force);
-    add_hub_flags(flags, location);
-  } else if (options.command == Command::rm) {
-    flags.positional("ID...", "Hub ids, as `nibble list` shows them", options.cache.models, true);
-    flags.value("--revision", "REF", "Only this branch, tag or commit (all)", [&](const std::string& text) {
-      if (text.empty()) fail_usage("--revision is empty. Leave it out to remove every revision");
-      options.cache.revision = text;
-    });
-    flags.enables("--yes", "Do not ask; also -y", options.cache.force);
-    add_cache_folder_flag(flags, location);
-  } else if (options.command == Command::completion) {
-    flags.positional("bash|zsh|fish", "The shell", options.shell, true);
-  } else {
-    return false;
-  }
-  return true;
-}
-
-void add_own_flags(Flags& flags, Options& options) {
-  if (writes_checkpoint(options.command)) return add_write_flags(flags, options.command, options.write);
-  if (options.command == Command::run) {
-    add_run_flags(flags, options.run);
-  } else if (options.command == Command::check) {
-    flags.enables("--deep", "Also read the values", options.check.deep);
-    flags.enables("--self-test", "Test the device's kernels, in place of a MODEL", options.check.self_test);
-    flags.value("--device-memory", "N[,...]", "Answer for GPUs with this much memory each, or stage by stage",
-                [&placement = options.model.placement](const std::string& text) {
-                  std::vector<int64_t> sizes;
-                  for (const std::string& size : split(text, ',')) {
-                    sizes.push_back(parse_size("--device-memory", size, kMaxBytes));
-                  }
-                  if (sizes.empty()) fail_usage("--device-memory is empty. Give a size, such as 24G");
-                  placement.device_memory = sizes.front();
-                  placement.unequal_memory = sizes.size() == 1 ? std::vector<int64_t>() : sizes;
-                });
-  } else if (options.command == Command::compare) {
-    flags.positional("... ORIGINAL", "More candidates, then the original. Without it, only perplexity is measured",
-                     options.compare.others);
-    flags.text("--text", "FILE", "In place of the built-in text", options.compare.text_file);
-    flags.enables("--exact-original", "Run ORIGINAL in float32, whatever --dtype says", options.compare.exact_original);
-  } else if (options.command == Command::bench) {
-    flags.counts("--prompt-tokens", "Lengths of prefill; 0 is none (512)", options.bench.prompt_tokens);
-    flags.counts("--batch", "Sequences that decode together; 0 is none (1)", options.bench.batches);
-    flags.counts("--depth", "Tokens in each one's cache when it starts (16)", options.bench.depths);
-    flags.size("--decode-tokens", "Steps that are timed (64)", options.bench.decode_tokens, 1 << 20);
-    flags.size("--repeats", "The median counts (3)", options.bench.repeats, 1000);
-    flags.number("--temperature", "0 is greedy (0)", options.bench.temperature, 0.0F, 100.0F);
-    flags.number("--synthetic-routing", "Experts in host memory are chosen at random, but this share repeats",
-                 options.model.memory.expert_cache.synthetic_repeats, 0.0F, 1.0F);
-  }
-  if (options.command != Command::serve && options.command != Command::run) {
-    flags.enables("--json", "Print JSON", options.json);
-  }
 }
 
 void take_positionals(const std::vector<std::string>& words, const Flags& flags, std::string_view command) {
@@ -407,24 +95,6 @@ void read_environment(Options& options) {
   }
   if (const auto gibibytes = environment("VLLM_CPU_KVCACHE_SPACE"); !gibibytes.empty()) {
     options.model.memory.cpu_cache_bytes = parse_gibibytes("VLLM_CPU_KVCACHE_SPACE", gibibytes);
-  }
-}
-
-// These need the flags to have been read.
-void settle_splits(Options& options) {
-  ModelOptions& model = options.model;
-  if (const auto layers = environment("VLLM_PP_LAYER_PARTITION"); !layers.empty() && model.plan.stages > 1) {
-    for (const std::string& count : split(layers, ',')) {
-      model.plan.stage_layers.push_back(parse_number("a part of VLLM_PP_LAYER_PARTITION", trim(count), 0, kMaxRanks));
-    }
-  }
-  const size_t sizes = model.placement.unequal_memory.size();
-  if (sizes != 0 && sizes != static_cast<size_t>(model.plan.stages)) {
-    fail_usage("--device-memory lists {} sizes, but --pipeline-parallel-size is {}. Give one, or one for each stage",
-               sizes, model.plan.stages);
-  }
-  if (!model.prefix_caching && model.memory.host_cache_bytes != 0) {
-    fail_usage("--kv-offloading-size extends the prefix cache, which --no-enable-prefix-caching turns off");
   }
 }
 

@@ -58,14 +58,7 @@ struct RunOptions {
   std::string system_prompt;
   std::string stop;
   bool history = true;
-  // Unset, these are the model's own.
-  std::optional<float> temperature;
-  std::optional<float> top_p;
-  std::optional<int> top_k;
-  std::optional<float> min_p;
-  std::optional<float> presence_penalty;
-  std::optional<float> frequency_penalty;
-  std::optional<float> repetition_penalty;
+  Config sampling;  // laid over the generation config
 };
 
 struct CacheOptions {

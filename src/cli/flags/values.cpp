@@ -29,6 +29,10 @@ int64_t parse_size(std::string_view flag, std::string_view text, int64_t most) {
   return static_cast<int64_t>(amount);
 }
 
+int64_t parse_gibibytes(std::string_view flag, std::string_view text) {
+  return static_cast<int64_t>(parse_number(flag, text, 0.0, 1e6) * 0x1p30);
+}
+
 std::vector<int> parse_counts(std::string_view flag, const std::vector<std::string>& values) {
   std::vector<int> counts;
   for (const std::string& value : values) {

@@ -11,6 +11,8 @@
 // The values of flags, as vLLM writes them. A bad one is a UsageError that names the flag.
 namespace nibble {
 
+inline constexpr int64_t kMaxBytes = int64_t{1} << 50;
+
 // k, m, g and t are powers of 1000, and their capitals powers of 1024.
 int64_t parse_size(std::string_view flag, std::string_view text, int64_t most);
 
@@ -24,6 +26,9 @@ Number parse_number(std::string_view flag, std::string_view text, Number least, 
   }
   return value;
 }
+
+// In bytes.
+int64_t parse_gibibytes(std::string_view flag, std::string_view text);
 
 // Sizes, apart or with commas between them. A 0 is left out.
 std::vector<int> parse_counts(std::string_view flag, const std::vector<std::string>& values);

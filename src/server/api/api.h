@@ -6,8 +6,8 @@
 #include <string>
 #include <string_view>
 
-#include "server/api/fields.h"
-#include "server/api/response_store.h"
+#include "server/api/request/fields.h"
+#include "server/api/response/response_store.h"
 #include "server/http/http.h"
 #include "server/server.h"
 #include "text/input_processor.h"

@@ -9,7 +9,7 @@
 #include <variant>
 
 #include "server/api/api.h"
-#include "server/api/openai_response.h"
+#include "server/api/response/openai_response.h"
 #include "server/model_list.h"
 
 namespace nibble {
