@@ -14,7 +14,7 @@
 #include "base/requests/cancellation.h"
 #include "base/stopwatch.h"
 #include "base/strings.h"
-#include "images/bitmap.h"
+#include "images/decoders/decode.h"
 
 namespace nibble {
 namespace {
@@ -103,7 +103,7 @@ void check_host(const Url& url, const MediaAccess& access) {
   const auto names_host = [&](const std::string& domain) {
     return lower_case(domain) == host || fmt::format("[{}]", lower_case(domain)) == host;
   };
-  if (std::ranges::none_of(access.domains, names_host)) {
+  if (!access.any_domain && std::ranges::none_of(access.domains, names_host)) {
     fail("the host {} is not one of the server's --allowed-media-domains. Send the image as a data: URL",
          printable(host, 100));
   }
@@ -170,8 +170,11 @@ LeasedText read_image_url(std::string_view url, const MediaAccess& access) {
   fail("its URL must begin with data:, https:, http: or file:");
 }
 
-std::string data_url_of(const std::filesystem::path& file) {
-  const LeasedText bytes = read_file(file);
+std::string data_url_of(const std::string& name, MediaAccess access) {
+  access.any_domain = access.domains.empty();
+  const bool is_url = name.starts_with("https://") || name.starts_with("http://") || name.starts_with("data:");
+  const LeasedText bytes = is_url ? read_image_url(name, access) : read_file(name);
+  decode_image(bytes.text());
   std::string digits(bytes.size() / 3 * 4 + 5, '\0');
   const auto* from = reinterpret_cast<const unsigned char*>(bytes.text().data());
   digits.resize(EVP_EncodeBlock(reinterpret_cast<unsigned char*>(digits.data()), from, static_cast<int>(bytes.size())));

@@ -5,13 +5,14 @@ import io
 import os
 import random
 import struct
+import subprocess
 import threading
 import zlib
 
 import pytest
-from pictures import GEMMA3, WIDE, data_url, logprobs, question, refusal, saved
+from pictures import GEMMA3, TALL, WIDE, data_url, logprobs, question, refusal, saved
 from PIL import Image, ImageOps
-from serving import Server, eventually
+from serving import NIBBLE, Server, eventually
 
 NOISE = Image.frombytes("RGBA", (45, 31), random.Random(1).randbytes(45 * 31 * 4))
 PHOTO = NOISE.convert("RGB")
@@ -196,6 +197,20 @@ def test_nothing_is_fetched_or_read_unless_allowed(host):
         assert "--allowed-media-domains" in refusal(server, question(f"{host.url}/a.png"))
         assert "--allowed-local-media-path" in refusal(server, question(WIDE.as_uri()))
     assert not host.asked
+
+
+def test_run_fetches_once_what_its_user_names(host):
+    def run(image, *flags):
+        command = [NIBBLE, "run", GEMMA3, "--image", image, "--max-tokens", "4", "--temperature", "0", *flags]
+        return subprocess.run(
+            [*command, "--device", "cpu"], input="the\nnext\n", capture_output=True, text=True, timeout=120
+        )
+
+    assert run(f"{host.url}/a.png").stdout == run(WIDE).stdout != run(TALL).stdout
+    assert host.asked == ["/a.png"]
+    assert "/none cannot be used: its host answered with the status 404" in run(f"{host.url}/none").stderr
+    assert "--allowed-media-domains" in run(f"{host.url}/b.png", "--allowed-media-domains", "localhost").stderr
+    assert "/b.png" not in host.asked
 
 
 def test_slow_images_hold_up_no_text(server, host):

@@ -6,6 +6,7 @@ import os
 import pty
 import re
 import select
+import shutil
 import stat
 import subprocess
 import termios
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import pytest
 from checkpoints import nibble
+from pictures import GEMMA3, WIDE
 from scripted import write_scripted_model
 from serving import CHECKPOINTS, NIBBLE, Server, eventually
 
@@ -121,6 +123,28 @@ def test_commands(model):
         assert chat.conversation() == [("system", "Be kind")]
         chat.enter('/system ""')
         assert chat.conversation() == []
+
+
+def test_an_image_goes_with_the_next_message(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    shutil.copy(WIDE, tmp_path / "a b.png")
+    with Terminal(model) as chat:
+        assert "takes text only" in chat.enter(f"/image {WIDE}")
+        assert "Fine." in chat.enter("one")
+    flags = ("--max-tokens", "6", "--temperature", "0")
+    seen, unseen = (
+        nibble("run", GEMMA3, "the next", *flags, *image, *EXACT, input="").stdout.strip()
+        for image in (["--image", WIDE], [])
+    )
+    assert seen != unseen
+    with Terminal(GEMMA3, *flags) as chat:
+        assert "config.json cannot be used: it is not a JPEG" in chat.enter(f"/image {GEMMA3}/config.json")
+        for name in [r"~/a\ b.png", f"'{tmp_path}/a b.png'"]:
+            assert "goes with the next message" in chat.enter(f"/image {name}")
+            assert seen in chat.enter("the next")
+            chat.enter(f"/image {name}")
+            chat.enter("/clear")
+        assert unseen in chat.enter("the next")
 
 
 @pytest.mark.parametrize("keys", ["/bye\r", CTRL_D])

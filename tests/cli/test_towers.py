@@ -92,7 +92,7 @@ def test_without_its_tower_a_model_serves_text_and_says_why(copy, change, flags,
         (TINY, [WIDE], "takes text only"),
         (GEMMA3, [WIDE.parent], "cannot be read: Is a directory"),
         (GEMMA3, ["none.png"], "none.png cannot be used: it cannot be read: No such file"),
-        (GEMMA3, [WIDE, GEMMA3 / "config.json"], "image 2 cannot be used: it is not a JPEG"),
+        (GEMMA3, [WIDE, GEMMA3 / "config.json"], "config.json cannot be used: it is not a JPEG"),
     ],
 )
 def test_run_says_why_it_cannot_show_an_image(model, images, reason):

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/utf8.h"
+#include "checkpoint/hub/settings.h"
 #include "cli/chat/answer.h"
 #include "text/request_error.h"
 
@@ -14,13 +15,23 @@ constexpr int kMaxReservedTokens = 1024;
 
 }  // namespace
 
-std::string image_url_for(const std::string& name) {
-  if (name.starts_with("https://") || name.starts_with("http://") || name.starts_with("data:")) return name;
+std::string image_url_for(const std::string& name, MediaAccess access) {
+  access.ca_file = hub::trusted_certificates();
   try {
-    return data_url_of(name);
+    return data_url_of(name, std::move(access));
   } catch (const Error& error) {
     fail("the image {} cannot be used: {}", printable(name), error.what());
   }
+}
+
+void Chat::add_image(const std::string& name) {
+  if (!images_.processor) fail("This model takes text only: {}", images_.why_not);
+  image_urls.push_back(image_url_for(name, images_.processor->options().access));
+}
+
+void Chat::clear() {
+  turns_ = {};
+  image_urls.clear();
 }
 
 void Chat::ask(std::string_view question) {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "base/error.h"
+#include "base/os/system.h"
 #include "base/strings.h"
 #include "cli/chat/answer.h"
 #include "cli/chat/interrupt.h"
@@ -16,7 +17,7 @@ using Kind = LineEditor::Line::Kind;
 constexpr std::string_view kQuotes = R"(""")";
 constexpr std::string_view kHelp =
     R"(  /system TEXT   Set the system prompt. Alone it shows it, and /system "" removes it
-  /image FILE    Show it with the next message
+  /image FILE    Show a picture, or one at a URL, with the next message
   /clear         Forget the conversation, and keep the system prompt
   /bye           Leave; so does Ctrl-D
   /help          Show this
@@ -66,6 +67,16 @@ void set_system_prompt(Chat& chat, std::string_view text) {
   tell(chat.system_prompt.empty() ? "The system prompt is removed." : "The system prompt is set.");
 }
 
+// As a shell would read it. A terminal quotes a file that is dropped on it, or escapes its spaces.
+std::string file_named(std::string_view name) {
+  if (name.empty()) fail("Name a file, as in /image photo.jpg");
+  if (name.size() > 2 && name.front() == name.back() && (name.front() == '\'' || name.front() == '"')) {
+    return std::string(name.substr(1, name.size() - 2));
+  }
+  const std::string path = replace_all(name, "\\ ", " ");
+  return path.starts_with("~/") ? std::string(environment("HOME")) + path.substr(1) : path;
+}
+
 // False to leave.
 bool obey(Chat& chat, std::string_view message) {
   const std::string_view word = message.substr(0, message.find_first_of(kWhitespace));
@@ -76,13 +87,7 @@ bool obey(Chat& chat, std::string_view message) {
     chat.clear();
     tell("The conversation is forgotten.");
   } else if (word == "/image") {
-    // A terminal quotes a file that is dropped on it.
-    std::string_view name = trim(message.substr(word.size()));
-    if (name.size() > 2 && name.front() == name.back() && (name.front() == '\'' || name.front() == '"')) {
-      name = name.substr(1, name.size() - 2);
-    }
-    if (name.empty()) fail("Name a file, as in /image photo.jpg");
-    chat.image_urls.push_back(image_url_for(std::string(name)));
+    chat.add_image(file_named(trim(message.substr(word.size()))));
     tell("The image goes with the next message.");
   } else if (word == "/system") {
     set_system_prompt(chat, trim(message.substr(word.size())));

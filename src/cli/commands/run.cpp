@@ -63,7 +63,8 @@ int run(const Options& options) {
   const std::optional<std::string> prompt =
       options.run.prompt ? std::optional(with_piped_text(*options.run.prompt)) : std::nullopt;
   std::vector<std::string> image_urls(options.run.images.size());
-  std::ranges::transform(options.run.images, image_urls.begin(), image_url_for);
+  std::ranges::transform(options.run.images, image_urls.begin(),
+                         [&](const std::string& name) { return image_url_for(name, options.text.images.access); });
   const ModelHeaders files = find_model(options);
   const std::filesystem::path& folder = files.folder;
   const LoadPlan plan = plan_or_refuse(folder, options);
@@ -83,7 +84,8 @@ int run(const Options& options) {
   ModelOptions seeded = options.model;
   if (!seeded.seed) seeded.seed = std::random_device()();
   RunningModel model(plan, seeded);
-  const InputProcessor inputs(text, model.generator(), defaults, {}, image_input(plan, model.memory(), options));
+  const ImageInput images = image_input(plan, model.memory(), options);
+  const InputProcessor inputs(text, model.generator(), defaults, {}, images);
   GenerationRequest request = read_options(options, defaults);
   if (!plan.adapters.listed.empty()) request.engine.adapter = plan.adapters.listed.front();
   if (!text.has_template()) {
@@ -92,7 +94,7 @@ int run(const Options& options) {
     stream_answer(model.generator(), inputs.prepare(request));
     return 0;
   }
-  Chat chat(inputs, model.generator(), request);
+  Chat chat(inputs, images, model.generator(), request);
   chat.system_prompt = options.run.system_prompt;
   chat.image_urls = std::move(image_urls);
   if (prompt) {
