@@ -62,12 +62,16 @@ int write_checkpoint(const Options& options) {
       asked.ranks > 1 || asked.stages > 1 || options.model.placement.replicas > 1 || find_mpi_launch()) {
     fail_usage(
         "a checkpoint is written by one process from the model as it is stored. Leave out mpirun, -tp, -pp, -dp, "
-        "--hf-overrides, "
-        "--load-format, --kv-cache-dtype, --quantization and --quantize-rest");
+        "--hf-overrides, --load-format, --kv-cache-dtype, --quantization and --quantize-rest");
   }
   if (write.folder.empty()) fail_usage("OUT is empty. Name a new folder");
   const Scheme scheme = scheme_of(write);
+  // A slip in its name should not wait for a download.
+  if (!write.text_file.empty() && !std::filesystem::exists(write.text_file)) {
+    fail("--text {} does not exist", printable(write.text_file));
+  }
   for (const std::string& note : options.notes) log_info("{}", note);
+  if (options.model.placement.device != DeviceKind::cpu) log_info("--device has no effect: this runs on the CPU");
   ModelLocation location = options.model.location;
   location.with_companions = true;
   const int threads = options.model.placement.threads;

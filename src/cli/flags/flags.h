@@ -119,6 +119,19 @@ class Flags {
     toggle(name, help, [&field](bool on) { field = !on; });
   }
 
+  // The help leaves these out. They are still accepted, as one config file may serve several commands.
+  void hide(const std::function<bool(const Flag&)>& is_idle) {
+    for (Flag& flag : flags_) {
+      if (is_idle(flag)) flag.help.clear();
+    }
+  }
+
+  void reword(std::string_view name, const std::string& help) {
+    for (Flag& flag : flags_) {
+      if (flag.name == name) flag.help = help;
+    }
+  }
+
  private:
   std::vector<Flag> flags_;
   std::vector<Positional> positionals_;

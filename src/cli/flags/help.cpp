@@ -18,7 +18,7 @@ std::string help_line(const std::string& name, std::string_view help) {
 
 std::string describe_flags(std::string_view command, const Flags& flags) {
   std::string usage = fmt::format("Usage: nibble {} [flags]", command);
-  std::string lines = "\nArguments:\n";
+  std::string lines = flags.positionals().empty() ? "" : "\nArguments:\n";
   for (const Positional& positional : flags.positionals()) {
     usage += positional.required ? " " + positional.name : " [" + positional.name + "]";
     lines += help_line(positional.name, positional.help);

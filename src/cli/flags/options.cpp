@@ -52,7 +52,7 @@ struct CommandFacts {
 };
 
 constexpr auto kCommands = std::to_array<CommandFacts>({
-    {Command::serve, "serve", "Serve the OpenAI API",
+    {Command::serve, "serve", "Serve the OpenAI API and a web page",
      "  nibble serve HuggingFaceTB/SmolLM2-135M-Instruct\n"
      "  nibble serve ./laguna -tp 2 --max-model-len 128K --api-key secret\n"
      "  nibble serve --config chat-embedder-and-reranker.yaml"},
@@ -150,6 +150,7 @@ Declared::Declared(Options& options) {
   add_text_flags(command != Command::bench ? flags : serving_flags, options.text);
   add_image_flags(flags, options);
   add_unimplemented_flags(flags, options);
+  fit_help(flags, command);
 }
 
 // For one of the models that a config file lists, or with no `listed_model` to find which it `lists`.
@@ -225,6 +226,9 @@ std::optional<Options> parse_options(std::vector<std::string> arguments) {
   if (arguments.empty()) fail_usage("name a command: {}. --help explains them", command_names());
   const std::string name = arguments.front();
   arguments.erase(arguments.begin());
+  if (name == "help" && !arguments.empty() && find_command(arguments.front()) != nullptr) {
+    return parse_options({arguments.front(), "--help"});
+  }
   if (name == "--help" || name == "-h" || name == "help") {
     print_overview();
     return std::nullopt;

@@ -121,4 +121,30 @@ void add_own_flags(Flags& flags, Options& options) {
   }
 }
 
+void fit_help(Flags& flags, Command command) {
+  using Names = std::vector<std::string_view>;
+  const auto hide_groups = [&](const Names& groups) {
+    flags.hide([&](const Flag& flag) { return std::ranges::count(groups, flag.group) != 0; });
+  };
+  const auto keep_only = [&](const Names& names) {
+    flags.hide([&](const Flag& flag) { return flag.group != "Options" && std::ranges::count(names, flag.name) == 0; });
+  };
+  if (command == Command::run) hide_groups({"Embedding and reranking"});
+  if (command == Command::bench) hide_groups({"Embedding and reranking", "Images"});
+  if (command == Command::convert) {
+    keep_only({"--revision", "--download-dir", "--hf-token", "--language-model-only", "--threads"});
+  } else if (command == Command::quantize) {
+    keep_only({"--revision", "--download-dir", "--hf-token", "--language-model-only", "--threads", "--max-model-len",
+               "--tokenizer"});
+  } else if (command == Command::compare) {
+    keep_only({"--revision", "--download-dir", "--hf-token", "--hf-overrides", "--quantization", "--quantize-rest",
+               "--device", "--threads", "--dtype", "--tensor-parallel-size", "--max-model-len", "--kv-cache-dtype",
+               "--tokenizer"});
+  }
+  if (command == Command::quantize || command == Command::compare) {
+    flags.reword("--max-model-len", "Tokens in each window of the text (512)");
+  }
+  if (writes_checkpoint(command)) flags.reword("--language-model-only", "Write no towers or draft layers");
+}
+
 }  // namespace nibble

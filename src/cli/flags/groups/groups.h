@@ -10,6 +10,8 @@ namespace nibble {
 void add_own_flags(Flags& flags, Options& options);
 // For the commands that run no model. False for any other.
 bool add_flags_without_model(Flags& flags, Options& options);
+// Once all are declared, keeps to those that do something in this command.
+void fit_help(Flags& flags, Command command);
 
 // model_flags.cpp
 void add_cache_folder_flag(Flags& flags, ModelLocation& location);

@@ -42,8 +42,7 @@ void add_source_flags(Flags& flags, ModelOptions& model) {
               });
   flags.enables("--enable-w8a8", "Use 8-bit tensor cores where the checkpoint has 8-bit activations (on)",
                 model.plan.w8a8);
-  flags.enables("--language-model-only", "Load no vision tower; write no towers or draft layers",
-                model.language_model_only);
+  flags.enables("--language-model-only", "Load no vision tower", model.language_model_only);
 }
 
 void add_task_flags(Flags& flags, TaskOptions& task) {
