@@ -7,7 +7,7 @@ import re
 import shutil
 
 import pytest
-from pictures import GEMMA3, TALL, WIDE
+from pictures import GEMMA3, TALL, WIDE, saved
 from PIL import Image
 from playwright.sync_api import expect
 from scripted import write_scripted_model
@@ -223,15 +223,36 @@ def test_the_key_under_a_root_path(visit, talker, path):
         assert "hidden-name" not in page.content() and "A secret" not in page.content()
 
 
-def test_an_adapter_is_among_the_models(visit):
-    flags = ["--lora-modules", f"tuned={ADAPTERS / 'qwen3-gptq-all-linear'}", "--max-model-len", "64"]
-    with Server(CHECKPOINTS / "gptq-v2-asym", "--chat-template", TEMPLATE, *flags) as adapted:
+def test_adapters_are_listed_under_their_base_and_answer_for_themselves(visit, monkeypatch):
+    monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
+    adapter = ADAPTERS / "qwen3-gptq-all-linear"
+    flags = ["--lora-modules", f"tuned={adapter}", "--chat-template", TEMPLATE]
+    flags += ["--override-generation-config", '{"max_new_tokens": 24, "temperature": 0}']
+    with Server(CHECKPOINTS / "gptq-v2-asym", *flags) as adapted:
         page = visit(adapted.url)
         picker = page.get_by_role("combobox", name="Model")
+        adapters = picker.locator("optgroup[label='Adapters of m'] option")
         expect(picker.get_by_role("option")).to_have_text(["m", "tuned"])
+        expect(adapters).to_have_text(["tuned"])
+        answer = page.get_by_role("article", name="Assistant")
+        assert ask(page, "Hello")["model"] == "m"
+        plain = answer.locator(".markdown").inner_text()
         picker.select_option("tuned")
-        assert ask(page, "Hello")["model"] == "tuned"
-        eventually(lambda: "POST /v1/chat/completions 200" in adapted.log())
+        expect(page.get_by_text("adapter of m")).to_be_visible()
+        expect(answer.locator(".figures")).to_contain_text("m · ")
+        assert sent_by(page, button(page, "Regenerate").click)["model"] == "tuned"
+        assert answer.locator(".markdown").inner_text() != plain
+        page.reload()
+        expect(picker).to_have_value("tuned")
+
+        assert adapted.request("/v1/load_lora_adapter", {"lora_name": "late", "lora_path": str(adapter)}).status == 200
+        assert adapted.request("/v1/unload_lora_adapter", {"lora_name": "tuned"}).status == 200
+        page.evaluate("dispatchEvent(new Event('focus'))")
+        expect(adapters).to_have_text(["late"])
+        expect(picker).to_have_value("m")
+        picker.select_option("late")
+        page.get_by_role("link", name="Status").click()
+        expect(page.get_by_role("heading", level=1)).to_have_text("m")
 
 
 def test_several_models_and_their_status(visit, talker, tmp_path):
@@ -342,6 +363,7 @@ def test_images_go_with_a_question_and_stay_with_it(visit, server):
         chooser.value.set_files([TALL, GEMMA3 / "config.json", WIDE])
         expect(page.get_by_role("alert")).to_contain_text("config.json is not an image")
         expect(page.get_by_role("img")).to_have_count(2)
+        expect(box(page)).to_be_focused()
         button(page, "Remove image 1").click()
         image, text = ask(page, "the next")["messages"][0]["content"]
         sent = Image.open(io.BytesIO(base64.b64decode(image["image_url"]["url"].split(",")[1])))
@@ -350,3 +372,50 @@ def test_images_go_with_a_question_and_stay_with_it(visit, server):
         page.reload()
         expect(page.get_by_role("article", name="You").get_by_role("img")).to_be_visible()
         assert ask(page, "and")["messages"][0]["content"][0] == image
+
+
+def give(page, event, file, target):
+    """As a paste or a drop does. Says whether the page kept the browser from its own way with the file."""
+    return page.locator(target).evaluate(
+        """(target, [type, bytes]) => {
+            const data = new DataTransfer();
+            data.items.add(new File([new Uint8Array(bytes)], "picture.png", { type: "image/png" }));
+            const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+            return !target.dispatchEvent(new (type === "paste" ? ClipboardEvent : DragEvent)(type, options));
+        }""",
+        [event, list(file)],
+    )
+
+
+def test_images_are_pasted_dropped_and_edited_away(visit, talker, tmp_path):
+    models = [
+        {"model": str(GEMMA3), "served-model-name": "seer", "override-generation-config.max_new_tokens": 3},
+        {"model": str(talker), "served-model-name": "blind", "max-model-len": 2000},
+    ]
+    (tmp_path / "models.yaml").write_text(json.dumps({"models": models}))
+    with Server(None, "--config", str(tmp_path / "models.yaml")) as both:
+        page = visit(both.url, **PHONE)
+        expect(page.get_by_text(re.compile(r"parameters · [\d,]+ tokens of context · sees images"))).to_be_visible()
+        eventually(lambda: give(page, "paste", WIDE.read_bytes(), "textarea"))
+        expect(page.get_by_role("img")).to_have_count(1)
+        assert give(page, "drop", saved(Image.new("RGB", (4000, 1000), "teal")), ".welcome")
+        expect(page.get_by_role("img")).to_have_count(2)
+        _, large = ask(page, "")["messages"][0]["content"]
+        assert Image.open(io.BytesIO(base64.b64decode(large["image_url"]["url"].split(",")[1]))).size == (2560, 640)
+        assert page.locator(".scroller").evaluate("list => list.scrollWidth <= 360")
+
+        button(page, "Edit").tap()
+        button(page, "Remove image 1").tap()
+        assert sent_by(page, button(page, "Send again").tap)["messages"][0]["content"] == [large]
+
+        page.get_by_role("combobox", name="Model").select_option("blind")
+        sent_by(page, button(page, "Regenerate").tap)
+        expect(page.get_by_role("alert")).to_contain_text(re.compile("takes text only.*Edit a message to remove"))
+        button(page, "Edit").tap()
+        button(page, "Remove image 1").tap()
+        expect(button(page, "Send again")).to_be_disabled()
+        page.get_by_label("Edited message").fill("words")
+        assert turns_of(sent_by(page, button(page, "Send again").tap)) == ["words"]
+        expect(page.get_by_role("cell", name="nibble")).to_be_visible()
+        assert give(page, "drop", WIDE.read_bytes(), ".messages")
+        expect(page.get_by_role("alert")).to_contain_text("takes no images")

@@ -13,7 +13,7 @@ export interface Memory {
   budget_bytes: number;
   context: number;
   max_concurrency: number;
-  ranks: { weight_bytes: number; cache_bytes: number; workspace_bytes: number; total_bytes: number }[];
+  ranks: Record<`${"weight" | "cache" | "workspace" | "expert_cache" | "total"}_bytes`, number>[];
   stages: { budget_bytes: number }[];
   replicas: number;
 }
@@ -39,6 +39,8 @@ export interface Plan {
 
 export interface Model {
   id: string;
+  /** Of an adapter, the model that it adapts. */
+  base?: string;
   plan: Plan;
   /** The `engine` label of its metrics. */
   engine: number;
@@ -68,6 +70,9 @@ function explain(status: number, cause: string): string {
     return `${cause} Edit a message to make it shorter, or start a new chat.`;
   }
   const sentence = cause.charAt(0).toUpperCase() + cause.slice(1).replace(/[^.]$/, "$&.");
+  if (/takes text only|--limit-mm-per-prompt/.test(cause)) {
+    return `${sentence} Edit a message to remove images, or start a new chat.`;
+  }
   if (status === 404) return `${sentence} Reload the page to see what is served now.`;
   if (status >= 500) return `${sentence} Look at the server's log, then try again.`;
   return sentence;
@@ -116,7 +121,7 @@ export async function loadModels(): Promise<Model[]> {
   return listed.data.flatMap(({ id, parent }) => {
     const engine = plans.findIndex((plan) => plan.names.includes(parent ?? id));
     const plan = plans[engine];
-    return plan ? [{ id, plan, engine }] : [];
+    return plan ? [{ id, base: parent ?? undefined, plan, engine }] : [];
   });
 }
 

@@ -5,6 +5,7 @@ import { type Conversation, newConversation } from "./chat/conversation";
 import { Settings } from "./chat/settings";
 import { store, useConversations } from "./chat/store";
 import { IconButton } from "./icons";
+import { ModelPicker } from "./model-picker";
 import { Sidebar } from "./sidebar";
 import { useHistory } from "./status/metrics";
 import { StatusView } from "./status/status-view";
@@ -17,31 +18,6 @@ function useHash(): string {
     return () => removeEventListener("hashchange", follow);
   }, []);
   return hash;
-}
-
-interface PickerProps {
-  models: Model[];
-  chosen: Model;
-  forChat: boolean;
-  onChoose: (id: string) => void;
-}
-
-function ModelPicker({ models, chosen, forChat, onChoose }: PickerProps) {
-  if (models.length === 1) return <h1 class="model">{chosen.id}</h1>;
-  return (
-    <select
-      class="model"
-      aria-label="Model"
-      value={chosen.id}
-      onChange={(event) => onChoose(event.currentTarget.value)}
-    >
-      {models.map(({ id, plan }) => (
-        <option key={id} value={id} disabled={forChat && !plan.chats}>
-          {id}
-        </option>
-      ))}
-    </select>
-  );
 }
 
 export function App({ models, onReconnect }: { models: Model[]; onReconnect: () => void }) {
@@ -58,7 +34,10 @@ export function App({ models, onReconnect }: { models: Model[]; onReconnect: () 
   const onStatus = hash === "#status";
   const chatting = models.filter(({ plan }) => plan.chats);
   const chatModel = chatting.find(({ id }) => id === conversation.model) ?? chatting[0];
-  const model = (onStatus && models.find(({ id }) => id === watched)) || chatModel || models[0];
+  // An adapter has no status apart from its base's.
+  const bases = models.filter(({ base }) => !base);
+  const statusModel = bases.find(({ id }) => id === (watched ?? chatModel?.base ?? chatModel?.id));
+  const model = (onStatus ? statusModel : chatModel) ?? models[0];
   if (!model) return null;
 
   const change = (changes: Partial<Conversation>) => {
@@ -83,7 +62,7 @@ export function App({ models, onReconnect }: { models: Model[]; onReconnect: () 
         <header class="bar">
           <IconButton class="narrow-only" icon="menu" label="Menu" onClick={() => setPanel("sidebar")} />
           <ModelPicker
-            models={models}
+            models={onStatus ? bases : models}
             chosen={model}
             forChat={!onStatus}
             onChoose={(id) => (onStatus ? setWatched(id) : change({ model: id }))}

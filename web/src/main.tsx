@@ -13,6 +13,16 @@ function Page() {
     );
   }, []);
   useEffect(connect, [connect]);
+  // Adapters come and go while a server runs. A failure is left for the next request to report.
+  useEffect(() => {
+    const refresh = () =>
+      loadModels().then(
+        (models) => setFound((earlier) => (Array.isArray(earlier) ? models : earlier)),
+        () => {},
+      );
+    addEventListener("focus", refresh);
+    return () => removeEventListener("focus", refresh);
+  }, []);
 
   if (found === undefined) return null;
   if (found instanceof ApiError && found.status === 401) return <KeyForm refused={hasKey()} onKey={connect} />;

@@ -3,7 +3,7 @@ import { type Model, messageOf, type Plan } from "../api";
 import { countOf, formatCount } from "../format";
 import { IconButton, Logo } from "../icons";
 import type { Conversation, Message } from "./conversation";
-import { ImagePicker, Images, readImage } from "./images";
+import { ImagePicker, Images, readImage, useGivenFiles } from "./images";
 import { Answer, Question } from "./messages";
 import { store } from "./store";
 import { TextBox } from "./text-box";
@@ -17,14 +17,17 @@ function whyNoChat({ task }: Plan): string {
 }
 
 function Welcome({ plan }: { plan: Plan }) {
+  const facts = [
+    `${formatCount(plan.parameters)} parameters`,
+    `${countOf(plan.memory.context, "token")} of context`,
+    plan.images && "sees images",
+  ];
   return (
     <div class="welcome">
       <Logo />
       <h2>{plan.chats ? "What shall we work on?" : "No model here can chat"}</h2>
       {!plan.chats && <p>{whyNoChat(plan)}</p>}
-      <a href="#status">
-        {formatCount(plan.parameters)} parameters ·{countOf(plan.memory.context, "token")} of context
-      </a>
+      <a href="#status">{facts.filter(Boolean).join(" · ")}</a>
     </div>
   );
 }
@@ -79,12 +82,7 @@ export function ChatView({ conversation, model, onSend }: ChatViewProps) {
       );
     }
   };
-  // A spreadsheet copies a picture of its cells beside their text, and the text is what is meant.
-  const receive = (event: Event, data: DataTransfer | null) => {
-    if (!data?.files.length || (event.type === "paste" && data.types.includes("text/rtf"))) return;
-    event.preventDefault();
-    attach([...data.files]);
-  };
+  useGivenFiles(attach);
   const stop = () => store.stop(id);
   const ask = (asked: Message[], fallback?: Message[]) =>
     store.answer({ ...conversation, model: model.id, messages: asked }, fallback);
@@ -95,7 +93,7 @@ export function ChatView({ conversation, model, onSend }: ChatViewProps) {
     const key = `${id} ${place}`;
     const isLast = place === messages.length - 1;
     if (message.role === "user") {
-      const edit = (content: string) => ask([...messages.slice(0, place), { ...message, content }]);
+      const edit = (edited: Message) => ask([...messages.slice(0, place), edited]);
       return <Question key={key} message={message} busy={streaming} onEdit={edit} />;
     }
     return (
@@ -139,18 +137,13 @@ export function ChatView({ conversation, model, onSend }: ChatViewProps) {
           {refusal}
         </p>
       )}
-      <fieldset
-        class="composer"
-        onPaste={(event) => receive(event, event.clipboardData)}
-        onDrop={(event) => receive(event, event.dataTransfer)}
-        onDragOver={(event) => event.dataTransfer?.types.includes("Files") && event.preventDefault()}
-      >
-        <Images urls={images} onRemove={(gone) => setImages(images.filter((_, place) => place !== gone))} />
+      <fieldset class="composer">
+        <Images urls={images} onChange={setImages} />
         {model.plan.images && <ImagePicker onPick={attach} />}
         <TextBox
           label="Message"
           value={text}
-          focusKey={messages.length > 0 ? `${id} ${conversation.updated}` : "new"}
+          focusKey={`${messages.length > 0 ? `${id} ${conversation.updated}` : "new"} ${images.length}`}
           onInput={setText}
           onEnter={send}
           onEscape={stop}

@@ -1,4 +1,4 @@
-import { useRef } from "preact/hooks";
+import { useEffect, useRef } from "preact/hooks";
 import { IconButton } from "../icons";
 
 // More than most towers take, and small enough for about ten to fit the browser's storage.
@@ -23,7 +23,31 @@ export async function readImage(file: File): Promise<string> {
   return canvas.toDataURL("image/jpeg", QUALITY);
 }
 
-export function Images({ urls = [], onRemove }: { urls?: string[]; onRemove?: (place: number) => void }) {
+/** Those pasted or dropped anywhere on the page. The browser would leave the page for a file that missed its target. */
+export function useGivenFiles(onFiles: (files: File[]) => void): void {
+  const latest = useRef(onFiles);
+  latest.current = onFiles;
+  useEffect(() => {
+    const take = (event: Event, data: DataTransfer | null) => {
+      // A spreadsheet copies a picture of its cells beside their text, and the text is what is meant.
+      if (!data?.files.length || (event.type === "paste" && data.types.includes("text/rtf"))) return;
+      event.preventDefault();
+      latest.current([...data.files]);
+    };
+    const listening = new AbortController();
+    const { signal } = listening;
+    document.addEventListener("paste", (event) => take(event, event.clipboardData), { signal });
+    document.addEventListener("drop", (event) => take(event, event.dataTransfer), { signal });
+    document.addEventListener(
+      "dragover",
+      (event) => event.dataTransfer?.types.includes("Files") && event.preventDefault(),
+      { signal },
+    );
+    return () => listening.abort();
+  }, []);
+}
+
+export function Images({ urls = [], onChange }: { urls?: string[]; onChange?: (urls: string[]) => void }) {
   if (urls.length === 0) return null;
   return (
     <ul class="images">
@@ -31,7 +55,13 @@ export function Images({ urls = [], onRemove }: { urls?: string[]; onRemove?: (p
         // biome-ignore lint/suspicious/noArrayIndexKey: one image may be there twice, and an item has no state
         <li key={place}>
           <img src={url} alt={`Attachment ${place + 1}`} />
-          {onRemove && <IconButton icon="close" label={`Remove image ${place + 1}`} onClick={() => onRemove(place)} />}
+          {onChange && (
+            <IconButton
+              icon="close"
+              label={`Remove image ${place + 1}`}
+              onClick={() => onChange(urls.filter((_, other) => other !== place))}
+            />
+          )}
         </li>
       ))}
     </ul>

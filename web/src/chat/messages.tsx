@@ -24,9 +24,9 @@ export function Question({
 }: {
   message: Message;
   busy: boolean;
-  onEdit: (text: string) => void;
+  onEdit: (edited: Message) => void;
 }) {
-  const [edited, setEdited] = useState<string>();
+  const [edited, setEdited] = useState<Message>();
   const cancel = () => setEdited(undefined);
   if (edited === undefined) {
     return (
@@ -35,23 +35,25 @@ export function Question({
         {message.content && <p dir="auto">{message.content}</p>}
         <footer>
           <CopyButton text={message.content} />
-          <IconButton icon="edit" label="Edit" disabled={busy} onClick={() => setEdited(message.content)} />
+          <IconButton icon="edit" label="Edit" disabled={busy} onClick={() => setEdited(message)} />
         </footer>
       </article>
     );
   }
+  const canSend = !busy && (edited.content.trim() !== "" || Boolean(edited.images?.length));
   const submit = () => {
-    if (busy || !edited.trim()) return;
+    if (!canSend) return;
     onEdit(edited);
     cancel();
   };
   return (
     <article class="editor">
+      <Images urls={edited.images} onChange={(images) => setEdited({ ...edited, images })} />
       <TextBox
         label="Edited message"
-        value={edited}
-        focusKey="editor"
-        onInput={setEdited}
+        value={edited.content}
+        focusKey={`editor ${edited.images?.length}`}
+        onInput={(content) => setEdited({ ...edited, content })}
         onEnter={submit}
         onEscape={cancel}
       />
@@ -60,7 +62,7 @@ export function Question({
         <button type="button" onClick={cancel}>
           Cancel
         </button>
-        <button type="button" class="primary" disabled={busy} onClick={submit}>
+        <button type="button" class="primary" disabled={!canSend} onClick={submit}>
           Send again
         </button>
       </footer>

@@ -5,6 +5,7 @@ const PARTS = [
   ["weight_bytes", "Weights"],
   ["cache_bytes", "KV cache"],
   ["workspace_bytes", "Workspace"],
+  ["expert_cache_bytes", "Cache of experts"],
 ] as const;
 
 export function MemoryPlan({ memory }: { memory: Memory }) {
@@ -17,6 +18,7 @@ export function MemoryPlan({ memory }: { memory: Memory }) {
       label: `${stages.length > 1 ? `Stage ${stage}: ` : ""}${each > 1 ? `Rank ${number}: ` : ""}`,
     })),
   );
+  const parts = ranks.some((rank) => rank.expert_cache_bytes > 0) ? PARTS : PARTS.slice(0, -1);
   const whole = Math.max(...ranks.flatMap((rank) => [rank.budget_bytes, rank.total_bytes]));
   return (
     <section class="card memory" aria-label="Memory">
@@ -28,12 +30,12 @@ export function MemoryPlan({ memory }: { memory: Memory }) {
       {[...ranks.entries()].map(([number, rank]) => (
         <div key={number} class="rank">
           <div class="stack" aria-hidden="true">
-            {PARTS.map(([field], index) => (
+            {parts.map(([field], index) => (
               <i key={field} class={`series-${index}`} style={{ width: `${(100 * rank[field]) / whole}%` }} />
             ))}
           </div>
           <ul class="legend">
-            {PARTS.map(([field, name], index) => (
+            {parts.map(([field, name], index) => (
               <li key={field}>
                 <i class={`series-${index}`} /> {name} <b>{formatBytes(rank[field])}</b>
               </li>
