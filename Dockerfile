@@ -11,7 +11,9 @@ COPY . .
 RUN make package && mkdir /package && tar -xzf dist/nibble-*.tar.gz -C /package --strip-components=1
 
 FROM debian:13-slim
-RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates && rm -rf /var/lib/apt/lists/* \
+# NVIDIA's driver comes from the host. Intel's and AMD's are Mesa's, which must be in the image.
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates libvulkan1 mesa-vulkan-drivers \
+    && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 1000 --create-home nibble && install -d -o nibble /cache
 COPY --from=build /package /usr/local
 USER 1000

@@ -14,6 +14,8 @@ ROOT = Path(__file__).resolve().parent.parent
 LICENCE_FILE = re.compile(r"(un)?licen[cs]e|copying|copyright|notice", re.IGNORECASE)
 # Compiled into the program, so no library in the bundle shows them.
 COMPILED_IN = {"libboost-headers", "nlohmann_json", "rust", "utfcpp"}
+# libjpeg-turbo's licence asks a program's documentation for this sentence.
+CREDIT = "This software is based in part on the work of the Independent JPEG Group."
 
 
 @dataclass(frozen=True)
@@ -53,20 +55,29 @@ def conda_packages(prefix: Path, libraries: list[Path]) -> Iterator[Component]:
             yield conda_component(record, prefix)
 
 
-def cuda_runtime(build: Path) -> Iterator[Component]:
-    """The CUDA module links it statically."""
-    found = re.search(r"^NIBBLE_CUDART:FILEPATH=(/.*)", (build / "CMakeCache.txt").read_text(), re.MULTILINE)
-    if not found:
-        return
-    for toolkit in Path(found[1]).resolve().parents:
-        if (toolkit / "EULA.txt").exists():
-            yield Component("CUDA runtime", "NVIDIA's", "https://developer.nvidia.com/cuda", [toolkit / "EULA.txt"])
-            return
-        for record in conda_records(toolkit):
-            if record["name"] == "cuda-cudart-static":
-                yield conda_component(record, toolkit)
-                return
-    sys.exit(f"no licence was found for {found[1]}")
+def found_by_cmake(build: Path, variable: str) -> Path | None:
+    found = re.search(rf"^{variable}:\w+=(/.*)", (build / "CMakeCache.txt").read_text(), re.MULTILINE)
+    return Path(found[1]).resolve() if found else None
+
+
+def package_around(path: Path, name: str) -> Component:
+    """From the conda environment that the path lies in."""
+    for prefix in path.parents:
+        for record in conda_records(prefix):
+            if record["name"] == name:
+                return conda_component(record, prefix)
+    sys.exit(f"no licence was found for {path}")
+
+
+def gpu_modules(build: Path) -> Iterator[Component]:
+    """What is compiled into them. It comes from outside environment.yml."""
+    if runtime := found_by_cmake(build, "NIBBLE_CUDART"):
+        if terms := [toolkit / "EULA.txt" for toolkit in runtime.parents if (toolkit / "EULA.txt").exists()]:
+            yield Component("CUDA runtime", "NVIDIA's", "https://developer.nvidia.com/cuda", terms[:1])
+        else:
+            yield package_around(runtime, "cuda-cudart-static")
+    if headers := found_by_cmake(build, "NIBBLE_VULKAN_HEADERS"):
+        yield package_around(headers, "libvulkan-headers")
 
 
 def crates() -> Iterator[Component]:
@@ -88,13 +99,13 @@ def npm_packages(build: Path) -> Iterator[Component]:
 
 def collect(build: Path, prefix: Path, libraries: list[Path]) -> str:
     """A list of the components, and then each text once, under the names of those that it covers."""
-    components = [*conda_packages(prefix, libraries), *cuda_runtime(build), *crates(), *npm_packages(build)]
+    components = [*conda_packages(prefix, libraries), *gpu_modules(build), *crates(), *npm_packages(build)]
     if bare := [f"{one.name} ({one.licence})" for one in components if not one.files]:
         sys.exit(f"no licence text was found for {', '.join(bare)}")
     names_by_text = defaultdict(list)
     for component in components:
         for file in component.files:
             names_by_text[file.read_text("utf-8", "replace").strip()].append(component.name)
-    parts = ["\n".join(f"{one.name}: {one.licence}. {one.source}" for one in components)]
+    parts = ["\n".join(f"{one.name}: {one.licence}. {one.source}" for one in components), CREDIT]
     parts += [f"{', '.join(dict.fromkeys(names))}\n\n{text}" for text, names in names_by_text.items()]
     return f"\n\n{'=' * 100}\n".join(parts) + "\n"
