@@ -82,6 +82,11 @@ void bind_and_split(const std::filesystem::path& folder, const Config& model, bo
       plan.store = std::make_unique<TensorStore>(folder, findings);  // for its complaint
     }
     if (!settings.method.empty()) {
+      if (options.must_be_quantized && options.quantize) {
+        findings.notes.add(
+            "--quantization has no effect, as the checkpoint is quantized. --quantize-rest rounds what it left in 16 "
+            "bits");
+      }
       options.quantize.reset();
     } else if (options.must_be_quantized && !options.quantize) {
       fail(

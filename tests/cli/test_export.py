@@ -163,6 +163,17 @@ def test_other_loaders_are_told_what_stays_in_16_bits(tmp_path):
     assert "re:.*vision.*" in json.loads((folder / "config.json").read_text())["quantization_config"]["ignore"]
 
 
+def test_calibration_needs_its_text(tmp_path):
+    assert "needs a --text" in nibble("quantize", TINY, tmp_path / "out", "--calibration-tokens", "1K").stderr
+    assert "none.txt does not exist" in nibble("quantize", TINY, tmp_path / "out", "--text", "none.txt").stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_model_that_is_compared_with_itself_has_two_names():
+    _, original, candidate, *_ = nibble("compare", TINY, TINY, "-q", "int8", "--exact-original").stdout.splitlines()
+    assert original.startswith(f"{TINY}, in float32 ") and candidate.startswith(f"{TINY}, quantized at load ")
+
+
 def test_a_quantized_model_is_not_quantized_again(tmp_path):
     assert "--to bf16" in nibble("quantize", CHECKPOINTS / "gptq-3bit", tmp_path / "out").stderr
 
@@ -266,6 +277,7 @@ def test_the_rest_of_a_quantized_model_needs_its_own_flag():
     laguna = CHECKPOINTS / "seed-laguna-int4-int8-experts"
     stored, rest = precision(laguna), precision(laguna, "--quantize-rest", "int8")
     assert precision(laguna, "-q", "fp8") == stored
+    assert "--quantization has no effect" in messages(check(laguna, "-q", "fp8")["notes"])
     assert (rest["experts"], rest["router"]) == (stored["experts"], stored["router"])
     for name in ("shared_expert.gate_proj", "shared_expert.up_proj", "shared_expert.down_proj", "lm_head"):
         assert "at load" in rest[name]

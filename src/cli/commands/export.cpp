@@ -12,6 +12,8 @@
 namespace nibble {
 namespace {
 
+constexpr int kCalibrationTokens = 65536;
+
 Scheme scheme_of(const WriteOptions& write) {
   const std::string name = lower_case(write.scheme);
   if (write.bits != 0 && !name.starts_with("w4")) {
@@ -41,8 +43,8 @@ int64_t quantize(const LoadPlan& plan, const Options& options, const Scheme& sch
   if (write.bits != 0) output.record.emplace_back("bits", fmt::format("{}", write.bits));
   std::string method = "rounding, with a search for each scale";
   if (!write.text_file.empty()) {
-    settings.windows =
-        sample_windows(read_windows(write.text_file, output.source, plan, options), write.calibration_tokens);
+    settings.windows = sample_windows(read_windows(write.text_file, output.source, plan, options),
+                                      write.calibration_tokens.value_or(kCalibrationTokens));
     size_t tokens = 0;
     for (const std::vector<int32_t>& window : settings.windows) tokens += window.size();
     method =
@@ -66,6 +68,8 @@ int write_checkpoint(const Options& options) {
   }
   if (write.folder.empty()) fail_usage("OUT is empty. Name a new folder");
   const Scheme scheme = scheme_of(write);
+  if (write.calibration_tokens && write.text_file.empty())
+    fail_usage("--calibration-tokens needs a --text to take them from");
   // A slip in its name should not wait for a download.
   if (!write.text_file.empty() && !std::filesystem::exists(write.text_file)) {
     fail("--text {} does not exist", printable(write.text_file));

@@ -87,7 +87,7 @@ struct WriteOptions {
   int group = 0;  // 0 is the scheme's own
   double bits = 0;
   std::string text_file;
-  int calibration_tokens = 65536;
+  std::optional<int> calibration_tokens;
 };
 
 struct BenchOptions {

@@ -41,6 +41,7 @@ ScoredModel describe(const PlannedModel& model) {
     for (int expert = 0; const QuantMatrix& matrix : binding.matrices[id]) {
       const std::optional<CodeKind> codes = model.plan.codes_at_load(id, expert++);
       if (!codes) continue;
+      scored.variant = "quantized at load";
       scored.bytes += matrix.rows.count * (rounded_encoding(1, matrix.cols.count, *codes, 1).bytes_per_row() -
                                            matrix.cols.count * matrix.codes.bits / 8);
     }
@@ -73,6 +74,7 @@ int compare(const Options& given) {
   Scoring scoring(read_windows(options.compare.text_file, first.folder, first.plan, options));
   if (original) {
     report.original = describe(*original);
+    if (options.compare.exact_original) report.original->variant = "in float32";
     report.original->scores = scoring.score_original(original->plan, original->options.model);
     original.reset();
   }

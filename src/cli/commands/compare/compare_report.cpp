@@ -42,6 +42,10 @@ double percentile_99(std::vector<double> values) {
   return values[values.size() * 99 / 100];
 }
 
+std::string title_of(const ScoredModel& model) {
+  return printable(model.name) + (model.variant.empty() ? "" : ", " + model.variant);
+}
+
 double perplexity(const ScoredModel& model) { return std::exp(estimate(model.scores.surprises).mean); }
 double bits_per_weight(const ScoredModel& model) {
   return 8 * static_cast<double>(model.bytes) / static_cast<double>(model.parameters);
@@ -56,7 +60,7 @@ std::string table_of(const CompareReport& report) {
   std::vector<std::vector<std::string>> rows = {{"Model", "Size", "Bits", "Perplexity"}};
   const auto add_model = [&](const ScoredModel& model) -> std::vector<std::string>& {
     const double margin = perplexity(model) * std::sinh(estimate(model.scores.surprises).margin);
-    return rows.emplace_back(std::vector{printable(model.name), format_bytes(model.bytes),
+    return rows.emplace_back(std::vector{title_of(model), format_bytes(model.bytes),
                                          fmt::format("{:.2f}", bits_per_weight(model)),
                                          fmt::format("{:.3f} ± {:.3f}", perplexity(model), margin)});
   };
@@ -106,7 +110,7 @@ std::string chart_of(const std::vector<double>& errors, double highest) {
 
 std::string details_of(const ScoredModel& model, double highest) {
   const std::vector<double>& errors = model.scores.layer_errors;
-  std::string text = fmt::format("\n{}\n", printable(model.name));
+  std::string text = fmt::format("\n{}\n", title_of(model));
   if (highest > 0) {
     text += fmt::format("  Relative error after each layer, 0 to {}, on the first tokens\n{}", errors.size() - 1,
                         chart_of(errors, highest));

@@ -13,6 +13,7 @@ struct ScoredModel {
   std::string name;
   int64_t bytes = 0;  // as stored, or once quantized at load
   int64_t parameters = 0;
+  std::string variant;  // how it was run, as a model may be compared with itself
   Scores scores;
   Distances distances;
 };

@@ -27,7 +27,9 @@ void add_write_flags(Flags& flags, Command command, WriteOptions& write) {
     if (text.empty()) fail_usage("--text is empty. Name a file");
     write.text_file = text;
   });
-  flags.size("--calibration-tokens", "The most to take of that text (64K)", write.calibration_tokens, Config::kMaxSize);
+  flags.value("--calibration-tokens", "N", "The most to take of that text (64K)", [&](const std::string& text) {
+    write.calibration_tokens = static_cast<int>(parse_size("--calibration-tokens", text, Config::kMaxSize));
+  });
 }
 
 void add_run_flags(Flags& flags, RunOptions& run) {
