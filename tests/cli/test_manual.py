@@ -13,7 +13,7 @@ from serving import ROOT, TINY, Server
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These two are about the benchmarks and the tools, which have flags of their own.
 USERS_PAGES = [page for page in PAGES if page.name not in ("performance.md", "contributing.md")]
-NOT_OUR_FLAGS = {"--bind-to", "--gpus", "--group-add", "--flag", "--no-flag", "--no-x"}
+NOT_OUR_FLAGS = {"--bind-to", "--gpus", "--group-add", "--install", "--flag", "--no-flag", "--no-x"}
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
