@@ -51,7 +51,7 @@ Rewrite::Rewrite(const LoadPlan& plan, std::span<const StoredModule> all, std::s
       options_(options),
       writer_(options.source, options.folder, header_bytes(plan, replaced), options.shard_bytes),
       progress_("writing", count_weights(replaced),
-                [](int64_t weights) { return fmt::format("{} M weights", weights / 1'000'000); }) {
+                [](int64_t weights) { return fmt::format("{:.1f} M weights", static_cast<double>(weights) / 1e6); }) {
   std::unordered_map<std::string_view, bool> sources;
   for (const StoredModule* module : replaced) sources[module->source] = module->stacked;
   for (const StoredModule& module : all) {
