@@ -22,6 +22,15 @@ constexpr std::string_view kHeaderStart = R"({"__metadata__":{"format":"pt"})";
 
 std::string last_error() { return std::generic_category().message(errno); }
 
+// One file or folder. To sync its whole file system would wait for every other program's writes too.
+bool sync_to_disk(const fs::path& path) {
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return false;
+  const bool synced = fsync(file) == 0 || errno == EINVAL;  // some cannot sync a folder
+  close(file);
+  return synced;
+}
+
 // The old weights, their copies for other runtimes, and what describes them. An extra head or an adapter is none of
 // these.
 bool is_replaced(const fs::path& name) {
@@ -182,9 +191,10 @@ int64_t CheckpointWriter::finish(const Json& config, const Json& record) {
   write_json("nibble.json", record);
   write_json("config.json", config);
   // Some file systems say only now that they are full.
-  const int folder = open(partial_.c_str(), O_RDONLY | O_DIRECTORY);
-  const bool synced = syncfs(folder) == 0;
-  close(folder);
+  bool synced = sync_to_disk(partial_);
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(partial_)) {
+    synced = synced && sync_to_disk(entry.path());
+  }
   // A rename replaces no folder but an empty one.
   if (!synced || std::rename(partial_.c_str(), folder_.c_str()) != 0) {
     fail("cannot write {}: {}", folder_.string(), last_error());
