@@ -131,20 +131,19 @@ def test_an_image_goes_with_the_next_message(model, tmp_path, monkeypatch):
     with Terminal(model) as chat:
         assert "takes text only" in chat.enter(f"/image {WIDE}")
         assert "Fine." in chat.enter("one")
-    flags = ("--max-tokens", "6", "--temperature", "0")
-    seen, unseen = (
-        nibble("run", GEMMA3, "the next", *flags, *image, *EXACT, input="").stdout.strip()
-        for image in (["--image", WIDE], [])
-    )
-    assert seen != unseen
-    with Terminal(GEMMA3, *flags) as chat:
+    with Terminal(GEMMA3, "--max-tokens", "6", "--temperature", "0", "--image", WIDE) as chat:
+        seen = chat.enter("the next")
+        chat.enter("/clear")
+        unseen = chat.enter("the next")
+        assert seen != unseen
+        chat.enter("/clear")
         assert "config.json cannot be used: it is not a JPEG" in chat.enter(f"/image {GEMMA3}/config.json")
         for name in [r"~/a\ b.png", f"'{tmp_path}/a b.png'"]:
             assert "goes with the next message" in chat.enter(f"/image {name}")
-            assert seen in chat.enter("the next")
+            assert chat.enter("the next") == seen
             chat.enter(f"/image {name}")
             chat.enter("/clear")
-        assert unseen in chat.enter("the next")
+        assert chat.enter("the next") == unseen
 
 
 @pytest.mark.parametrize("keys", ["/bye\r", CTRL_D])
