@@ -106,7 +106,8 @@ class Meter {
 
  private:
   Request random_request(int prompt_tokens, int max_tokens) {
-    Request request{.max_tokens = max_tokens, .sampling = {.temperature = options_.bench.temperature}};
+    Request request{.max_tokens = max_tokens,
+                    .sampling = {.temperature = options_.bench.temperature, .top_p = options_.bench.top_p}};
     for (int i = 0; i < prompt_tokens; ++i) {
       request.prompt.push_back(static_cast<int32_t>(mix_bits(++draws_) % generator_.vocab_size()));
     }

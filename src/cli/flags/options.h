@@ -104,6 +104,7 @@ struct BenchOptions {
   int decode_tokens = 64;
   int repeats = 3;
   float temperature = 0;
+  float top_p = 1;
 };
 
 struct Options {
