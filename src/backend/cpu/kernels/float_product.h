@@ -22,10 +22,16 @@ class SlabDecoder {
     const std::byte* ahead = codes_ + kPrefetchDistance;
     prefetch<kStepBytes<Kind>>(ahead);
     codes_ += kStepBytes<Kind>;
+#ifdef NIBBLE_STAGES_E4M3
+    if constexpr (Kind == CodeKind::fp8) return stage(codes_ - kStepBytes<Kind>);
+#endif
     return codes_ - kStepBytes<Kind>;
   }
 
   NIBBLE_INLINE Floats weights_at(const std::byte* codes, int col, int row) const {
+#ifdef NIBBLE_STAGES_E4M3
+    if constexpr (Kind == CodeKind::fp8) return load_f16(codes + 2 * (col * kSlabRows + row)) * scales_[row / kLanes];
+#endif
     const Floats code = load_codes<Kind>(codes, col, row, table_);
     return (kInteger ? code - zeros_[row / kLanes] : code) * scales_[row / kLanes];
   }
@@ -48,6 +54,15 @@ class SlabDecoder {
     codes_ += weights_.codes_offset;
   }
 
+#ifdef NIBBLE_STAGES_E4M3
+  NIBBLE_INLINE const std::byte* stage(const std::byte* codes) {
+#pragma GCC unroll 8
+    for (int at = 0; at < kStepBytes<Kind>; at += 2 * kLanes) stage_e4m3(codes + at, halves_ + 2 * at);
+    return halves_;
+  }
+
+  alignas(kCacheLine) std::byte halves_[Kind == CodeKind::fp8 ? 2 * kStepBytes<Kind> : 1] = {};
+#endif
   Floats scales_[kSlabVectors] = {};
   Floats zeros_[kSlabVectors] = {};
   const Weights& weights_;
@@ -76,9 +91,10 @@ void add_decoded_products(const float* decoded, const float* inputs, int64_t str
 
 // The same arithmetic as for many tokens, without storing the weights.
 template <CodeKind Kind>
-void multiply_one_token(SlabDecoder<Kind> decoder, const float* inputs, int64_t cols, float* products) {
-  constexpr int kVectors = 4;
-  for (const float* end = inputs + cols; inputs < end;) {
+void multiply_one_token(const Weights& weights, int64_t slab, const float* inputs, float* products) {
+  constexpr int kVectors = Kind == CodeKind::fp8 ? kSlabVectors : 4;
+  SlabDecoder<Kind> decoder(weights, slab);
+  for (const float* end = inputs + weights.cols; inputs < end;) {
     Floats sums[kSlabVectors] = {};
     for (int part = 0; part < kChunkColumns; part += kStepColumns, inputs += kStepColumns) {
       const std::byte* codes = decoder.advance();
@@ -105,10 +121,10 @@ void multiply_decoded(const Weights& weights, int64_t slab, const InputForm& for
                       int tokens, float* products) {
   const auto* inputs = reinterpret_cast<const float*>(tokens_start);
   const int64_t stride = form.token_bytes / int64_t{sizeof(float)};
-  SlabDecoder<Kind> decoder(weights, slab);
   std::memset(products, 0, sizeof(float) * tokens * kSlabRows);
-  if (tokens == 1) return multiply_one_token(decoder, inputs, weights.cols, products);
+  if (tokens == 1) return multiply_one_token<Kind>(weights, slab, inputs, products);
 
+  SlabDecoder<Kind> decoder(weights, slab);
   alignas(kCacheLine) float decoded[kChunkColumns * kSlabRows];
   for (const float* end = inputs + weights.cols; inputs < end; inputs += kChunkColumns) {
     for (int part = 0; part < kChunkColumns; part += kStepColumns) {

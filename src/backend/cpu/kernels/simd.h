@@ -21,6 +21,8 @@
 //   Quads                     the vectors, of four bytes a lane, that one dot product takes
 //   dot_small, dot_wide       for each lane, adds codes times signed bytes. Small codes are below 32. Wide codes come
 //                             through present_wide, which takes kWideShift from each.
+// and, if it defines NIBBLE_STAGES_E4M3, as that is faster than load_e4m3:
+//   stage_e4m3                stores the same values of 2 * kLanes codes, for load_f16
 // and, if it defines NIBBLE_INT16_DOTS:
 //   dot_int16                 for each lane, adds the products of two pairs
 // and, if it defines NIBBLE_BF16_DOTS:

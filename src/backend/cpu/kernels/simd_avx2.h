@@ -8,8 +8,9 @@
 #define NIBBLE_ISA avx2
 #define NIBBLE_INTEGER_DOTS
 #define NIBBLE_INT16_DOTS
-// Reading two slabs at a time gains an eighth on Zen 3, and nothing on a Xeon with AVX-512.
+// On Zen 3, reading two slabs at a time gains an eighth, and four about as much again.
 #define NIBBLE_STREAMS
+#define NIBBLE_STAGES_E4M3
 
 namespace nibble::cpu::avx2 {
 
@@ -33,6 +34,11 @@ inline Floats load_f16(const void* from) { return _mm256_cvtph_ps(load_128(from)
 inline Floats load_e4m3(const void* from) {
   const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(from)), 7);
   return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), shifted));
+}
+
+inline void stage_e4m3(const void* from, void* halves) {
+  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_128(from)), 7);
+  _mm256_storeu_si256(static_cast<__m256i*>(halves), _mm256_andnot_si256(_mm256_set1_epi16(0x4000), shifted));
 }
 
 inline Floats look_up(const float* table, Words indices) {

@@ -16,8 +16,10 @@ bool rotates_output(const Product& product) {
 }
 
 bool same_rows(const InputRows& a, const InputRows& b) {
-  // Within a batch, rows that start at the same place differ in nothing else.
-  return a.data == b.data && a.picks == b.picks;
+  // Within a batch, rows that start at the same place have the same norm.
+  if (a.data != b.data || a.count != b.count || a.factors != b.factors) return false;
+  if (a.picks == nullptr || b.picks == nullptr) return a.picks == b.picks;
+  return std::equal(a.picks, a.picks + a.count, b.picks);  // as a lone token's experts all do
 }
 
 bool same_columns(const CpuMatrix& a, const CpuMatrix& b) {
@@ -146,10 +148,11 @@ void Matmul::run_jobs() {
   int64_t padding = 0;
   for (const Operand& operand : operands_) padding = std::max(padding, kPaddedTokens * operand.form.token_bytes);
   operand_memory_.fit<std::byte>(operand_bytes_ + padding);
-  context_.pool.for_each(prepare_tasks_, [&](int64_t task, int thread) {
-    const Operand& operand = owner_of(operands_, task);
-    prepare_tile(operand, static_cast<int>(task - operand.first_task) * kTileTokens, row_scratch_[thread]);
-  });
+  context_.for_each(
+      prepare_tasks_, operand_bytes_ / std::max<int64_t>(prepare_tasks_, 1), [&](int64_t task, int thread) {
+        const Operand& operand = owner_of(operands_, task);
+        prepare_tile(operand, static_cast<int>(task - operand.first_task) * kTileTokens, row_scratch_[thread]);
+      });
   context_.pool.for_each(deal_tasks(), [&](int64_t task, int thread) {
     const Job& job = owner_of(jobs_, task);
     run_task(job, task - job.first_task, row_scratch_[thread]);
