@@ -8,6 +8,7 @@
 #include "base/os/mapped_file.h"
 #include "quant/decode_source.h"
 #include "quant/encoding_choice.h"
+#include "quant/transpose.h"
 
 namespace nibble {
 namespace {
@@ -188,6 +189,8 @@ void Repacker::copy_codes(int64_t first_row, int64_t rows, std::byte* codes) con
 
   if (plane.word_stride == plane.word_bytes) {
     for (int64_t row = 0; row < rows; ++row) std::memcpy(codes + row * stride, start + row_offsets[row], bytes);
+  } else if (plane.word_bytes == 4 && plane.line_stride * matrix.rows.step == 4) {
+    transpose_words(start + row_offsets[0], plane.word_stride, bytes / 4, rows, codes, stride);
   } else {
     std::vector<int64_t> word_offsets(bytes / plane.word_bytes);
     for (int64_t word = 0; word < std::ssize(word_offsets); ++word) word_offsets[word] = word * plane.word_stride;

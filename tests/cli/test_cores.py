@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from checkpoints import assert_answers, nibble
-from serving import TINY, Server
+from serving import CHECKPOINTS, TINY, Server
 
 CORES = sorted(os.sched_getaffinity(0))
 
@@ -26,3 +26,14 @@ def test_each_rank_keeps_its_threads_on_a_numa_node_of_its_own(monkeypatch, memo
         masks = [os.sched_getaffinity(int(task.name)) for task in Path(f"/proc/{server.process.pid}/task").iterdir()]
     assert masks.count({CORES[0]}) >= 3  # rank 0 starts the server's threads too
     assert masks.count({CORES[1]}) == 3
+
+
+@pytest.mark.skipif(not Path("/proc/self/numa_maps").exists(), reason="needs a kernel with NUMA")
+@pytest.mark.parametrize(("ranks", "interleaved"), [("1", True), ("2", False)])
+def test_only_a_rank_that_spans_numa_nodes_interleaves_its_weights(monkeypatch, ranks, interleaved):
+    monkeypatch.setenv("HWLOC_SYNTHETIC", f"package:2 [numa] pu:1(indexes={CORES[0]},{CORES[1]})")
+    monkeypatch.setenv("HWLOC_THISSYSTEM", "1")
+    model = CHECKPOINTS / "gptq-3bit"
+    with Server(model, "-tp", ranks) as server:
+        assert_answers(server, model)
+        assert (" interleave:" in Path(f"/proc/{server.process.pid}/numa_maps").read_text()) == interleaved

@@ -3,18 +3,20 @@
 #include <atomic>
 
 #include "base/error.h"
+#include "base/os/topology.h"
 #include "quant/decode_source.h"
+#include "quant/transpose.h"
 
 namespace nibble::cpu {
 namespace {
 
 // From columns 0 to 7 in ascending nibbles to 0, 4, 1, 5, 2, 6, 3, 7.
-uint32_t interleave_nibbles(uint32_t word) {
-  uint32_t swapped = (word ^ word >> 8) & 0x0000FF00;
+constexpr auto kInterleaveNibbles = [](auto word) {
+  auto swapped = (word ^ word >> 8) & 0x0000FF00;
   word ^= swapped ^ swapped << 8;
   swapped = (word ^ word >> 4) & 0x00F000F0;
   return word ^ swapped ^ swapped << 4;
-}
+};
 
 // Turns [rows, count] into [count, kSlabRows].
 template <class T>
@@ -31,12 +33,9 @@ void transpose(const void* from, int64_t row_bytes, int64_t rows, int64_t count,
 void pack_codes(const Encoding& encoding, const std::byte* codes, int64_t rows, int64_t bytes, std::byte* to) {
   const int64_t row_bytes = encoding.code_bytes_per_row();
   if (encoding.codes == CodeKind::fp8) return transpose<uint8_t>(codes, row_bytes, rows, bytes, to);
-  transpose<uint32_t>(codes, row_bytes, rows, bytes / 4, to);
-  if (encoding.codes == CodeKind::int8) return;
-  for (int64_t at = 0; at < bytes * kSlabRows; at += 4) {
-    const uint32_t word = interleave_nibbles(load_unaligned<uint32_t>(to + at));
-    std::memcpy(to + at, &word, sizeof(word));
-  }
+  constexpr int64_t kStride = int64_t{4} * kSlabRows;
+  if (encoding.codes == CodeKind::int8) return transpose_words(codes, row_bytes, rows, bytes / 4, to, kStride);
+  transpose_words(codes, row_bytes, rows, bytes / 4, to, kStride, kInterleaveNibbles);
 }
 
 float packed_weight(const Weights& weights, const std::byte* group, int64_t row, int64_t col) {
@@ -181,6 +180,8 @@ std::vector<std::unique_ptr<CpuMatrix>> load_matrices(std::span<const MatrixLoad
   }
 
   const auto memory = std::make_shared<Memory>(bytes);
+  // Otherwise a layer would lie on the node of the thread that loaded it, and every core would read from that one.
+  interleave_over_numa_nodes(memory->data(), bytes);
   std::vector<Memory> staging(pool.size());
   pool.for_each(std::ssize(pieces), [&](int64_t index, int thread) {
     const Piece& piece = pieces[index];

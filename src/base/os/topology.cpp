@@ -93,4 +93,13 @@ void stay_on_numa_node(int rank) {
   if (nodes.size() > 1) hwloc_set_cpubind(topology(), nodes[rank % nodes.size()].get(), HWLOC_CPUBIND_THREAD);
 }
 
+void interleave_over_numa_nodes(void* pages, size_t bytes) {
+  if (numa_nodes().size() < 2) return;
+  hwloc_membind_policy_t policy = HWLOC_MEMBIND_DEFAULT;
+  const int failure =
+      hwloc_get_membind(topology(), empty_bitmap().get(), &policy, HWLOC_MEMBIND_THREAD | HWLOC_MEMBIND_BYNODESET);
+  if (failure != 0 || policy != HWLOC_MEMBIND_FIRSTTOUCH) return;
+  hwloc_set_area_membind(topology(), pages, bytes, allowed_cores().get(), HWLOC_MEMBIND_INTERLEAVE, 0);
+}
+
 }  // namespace nibble

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <vector>
 
 // The machine's cores and NUMA nodes, from hwloc.
@@ -17,5 +18,8 @@ std::vector<int> numa_nodes_for_memory();
 
 // Keeps this thread, and those that it starts, on one NUMA node; ranks are dealt out over the nodes in turn.
 void stay_on_numa_node(int rank);
+
+// Deals these untouched pages out over the nodes of this thread's cores, unless numactl has set a policy.
+void interleave_over_numa_nodes(void* pages, size_t bytes);
 
 }  // namespace nibble
