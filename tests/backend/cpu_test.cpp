@@ -6,7 +6,6 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/ops/matmul.h"
-#include "backend/cpu/ops/sketch.h"
 #include "backend/rig.h"
 #include "quant/random_source.h"
 #include "support/errors.h"
@@ -177,44 +176,6 @@ TEST_P(CpuOps, RoundingInputsDoesNotHideNaN) {
   rig.add(ProjectOp{input.buffer, {}, {matrix}, output});
   rig->forward({.tokens = {0}});
   for (const float value : rig.read(output, 8).values) EXPECT_TRUE(std::isnan(value));
-}
-
-// Random weights leave many tokens within the sketch's error of the best, so its own favourite is often wrong.
-TEST(CpuSketch, FindsTheBestTokenAmongFewCandidates) {
-  constexpr int kVocab = 16384;
-  constexpr int kWidth = 256;
-  const cpu::Kernels& kernels = *cpu::supported_kernels().back();
-  if (!kernels.has_integer_dots) GTEST_SKIP() << "this processor has no integer kernels";
-  ThreadPool pool(2);
-  const cpu::Context context = {kernels, pool, Precision::fast};
-  const RandomSource source(MatrixSpec{kBf16, kVocab, kWidth}.encoding({}), 1);
-  const auto head = std::move(cpu::load_matrices({{{&source}}}, pool)[0]);
-  const std::optional<cpu::Sketch> sketch = cpu::make_sketch(context, *head);
-  ASSERT_TRUE(sketch.has_value());
-  const auto multiply = [&](const cpu::CpuMatrix& matrix, const std::vector<float>& input) {
-    const cpu::InputForm form = kernels.input_form(matrix.weights, 1, true);
-    std::vector<std::byte> prepared(form.token_bytes);
-    kernels.prepare(input.data(), form, prepared.data(), 0, 1);
-    std::vector<float> products(kVocab);
-    for (int64_t slab = 0; slab < matrix.slabs(); ++slab) {
-      kernels.multiply(matrix.weights, slab, form, prepared.data(), 1, &products[slab * cpu::kSlabRows]);
-    }
-    return products;
-  };
-  int corrected = 0;
-  for (int seed = 0; seed < 60; ++seed) {
-    std::vector<float> input = random_floats(kWidth, seed);
-    if (seed % 3 == 0) input[seed] = 12;
-    const std::vector<float> logits = multiply(*head, input);
-    const std::vector<float> estimates = multiply(*sketch->matrix, input);
-    const auto best = cpu::rescore(kernels, *head, *sketch, input.data(), estimates, 0, kVocab / 20);
-    ASSERT_TRUE(best.has_value()) << "seed " << seed;
-    EXPECT_EQ(best->token, std::ranges::max_element(logits) - logits.begin());
-    EXPECT_EQ(best->logit, std::ranges::max(logits));
-    corrected += best->token != std::ranges::max_element(estimates) - estimates.begin() ? 1 : 0;
-    EXPECT_FALSE(cpu::rescore(kernels, *head, *sketch, input.data(), estimates, 0, 0).has_value());
-  }
-  EXPECT_GT(corrected, 0);
 }
 
 #if defined(__x86_64__)

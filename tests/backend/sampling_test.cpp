@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kHidden = 128;
 constexpr int kRows = 64;
+constexpr int kSketchedVocab = 32771;
 constexpr float kMasked = -std::numeric_limits<float>::infinity();
 
 // Sorting makes the filters plain.
@@ -125,8 +126,9 @@ std::vector<float> constrained(std::span<const float> logits, const Sampling& sa
   return values;
 }
 
-// The first row of each step is greedy, and the second is not finite.
-void check_draws(const Target& target, int vocab, bool ties, double allowed = 0) {
+// The first row of each step is greedy, and the second is not finite. Only the last step asks for logits, as that
+// keeps a CPU from its sketch.
+void check_draws(const Target& target, int vocab, bool ties, double allowed = 0, int steps = 64) {
   Head head(target, vocab, ties);
   std::vector<int32_t> tokens(kRows);
   tokens[1] = Rig::kPoisonToken;
@@ -140,7 +142,7 @@ void check_draws(const Target& target, int vocab, bool ties, double allowed = 0)
     if (allowed != 0) constrain(sampling, draw, vocab, 100, allowed, random);
     const std::vector<LogitEdit> edits = sampling.edits;
     const std::vector<uint32_t> mask = sampling.masks;
-    sampling.rows = {{.wants_logits = true}, draw};
+    sampling.rows = {{}, draw};
     while (sampling.rows.size() < kRows) {
       sampling.rows.push_back(draw);
       sampling.rows.back().first_edit = static_cast<int>(sampling.edits.size());
@@ -150,7 +152,8 @@ void check_draws(const Target& target, int vocab, bool ties, double allowed = 0)
     }
     std::vector<int> counts(vocab);
     StepOutput output;
-    for (int repeat = 0; repeat < 64; ++repeat) {
+    for (int step = 1; step <= steps; ++step) {
+      sampling.rows[0].wants_logits = step == steps;
       for (SamplingRow& row : sampling.rows) row.random = random();
       output = head.run(tokens, sampling);
       for (const SampledToken& drawn : output.tokens.subspan(2)) ++counts.at(drawn.token);
@@ -161,9 +164,11 @@ void check_draws(const Target& target, int vocab, bool ties, double allowed = 0)
   }
 }
 
-// Sampling is the same at both precisions, and a CPU's has no regime past a few blocks of tokens.
+// Short of its sketch, a CPU's sampling has no regime past a few blocks of tokens.
 TEST_P(Ops, DrawsFollowTheFilteredDistribution) {
-  if (!target().gpu() && target().precision == Precision::fast) GTEST_SKIP() << "float32 covers this";
+  if (!target().gpu() && target().device != DeviceKind::cpu && target().precision == Precision::fast) {
+    GTEST_SKIP() << "float32 covers this";
+  }
   const int large = target().gpu() ? 128256 : 600;
   for (const int vocab : {320, 1025, large}) {
     run_case(fmt::format("{} tokens", vocab), [&] { check_draws(target(), vocab, false); });
@@ -171,6 +176,53 @@ TEST_P(Ops, DrawsFollowTheFilteredDistribution) {
   run_case("ties", [&] { check_draws(target(), target().gpu() ? 9000 : 600, true); });
   run_case("edits and a mask", [&] { check_draws(target(), large, false, 0.3); });
   run_case("fewer allowed than top_k", [&] { check_draws(target(), large, false, 10.0 / large); });
+}
+
+bool has_sketch(const Target& target) {
+  return target.precision == Precision::fast && target.instruction_set != "portable";
+}
+
+TEST_P(CpuOps, DrawsThroughTheSketchFollowTheFilteredDistribution) {
+  if (!has_sketch(target())) GTEST_SKIP() << "there is no sketch";
+  run_case("plain", [&] { check_draws(target(), kSketchedVocab, false, 0, 16); });
+  run_case("edits and a mask", [&] { check_draws(target(), kSketchedVocab, false, 0.3, 4); });
+}
+
+// Drafts rely on this: their rows are sampled together, or again and again, and must give what each would alone. Some
+// rows here are too much for the sketch.
+void check_company(const Target& target, Communicator* comm, std::vector<int32_t>& expected) {
+  Head head(target, 3 * kSketchedVocab, false, comm);
+  std::mt19937 random(1);
+  const std::vector<SamplingRow> draws = {{}, {0.7F, 0.9F}, {1}, {1, 0.8F, 20}, {1, 1, 50000}, {2, 1, 0, 0.1F}};
+  Sampling sampling;
+  std::vector<int32_t> tokens;
+  for (int index = 0; index < 12; ++index) {
+    SamplingRow row = draws[index % draws.size()];
+    row.random = random();
+    if (index >= 6) constrain(sampling, row, 3 * kSketchedVocab, 500, index % 2 == 0 ? 0.2 : 0, random);
+    sampling.rows.push_back(row);
+    tokens.push_back(index);
+  }
+  const auto check = [&](const StepOutput& output, size_t first) {
+    for (size_t row = 0; row < output.tokens.size(); ++row) {
+      if (first + row == expected.size()) expected.push_back(output.tokens[row].token);
+      EXPECT_EQ(output.tokens[row].token, expected[first + row]) << "row " << first + row;
+    }
+  };
+  check(head.run(tokens, sampling), 0);
+  EXPECT_EQ(head.rig()->head_share_read(), 1);
+  check(head.run(tokens, sampling), 0);
+  EXPECT_EQ(head.rig()->head_share_read() < 1, comm == nullptr);
+  check(head.rig().sample(sampling), 0);
+  for (size_t row = 0; row < tokens.size(); ++row) {
+    Sampling alone = sampling;
+    alone.rows = {sampling.rows[row]};
+    head.run({tokens[row]}, {std::vector<SamplingRow>(1)});
+    EXPECT_LT(head.rig()->head_share_read(), 1);
+    check(head.rig().sample(alone), row);
+    alone.rows[0].logprobs = 0;
+    check(head.rig().sample(alone), row);
+  }
 }
 
 void expect_scores(std::span<const float> logits, const SampledToken& found, std::span<const TopLogprob> top) {
@@ -222,6 +274,13 @@ void on_three_ranks(const std::function<void(Communicator&)>& body) {
   const std::vector<std::unique_ptr<Communicator>> comms = make_thread_communicators(3);
   std::vector<std::jthread> ranks;
   for (const std::unique_ptr<Communicator>& comm : comms) ranks.emplace_back([&] { body(*comm); });
+}
+
+TEST_P(CpuOps, ASeedGivesTheSameTokenWithAndWithoutTheSketch) {
+  if (!has_sketch(target())) GTEST_SKIP() << "there is no sketch";
+  std::vector<int32_t> expected;
+  check_company(target(), nullptr, expected);
+  on_three_ranks([&](Communicator& comm) { check_company(target(), &comm, expected); });
 }
 
 TEST_P(Ops, EditsAndMasksChooseAndRawLogitsScore) {

@@ -76,7 +76,7 @@ struct Outlier {
   float value;
 };
 
-inline constexpr int kMaxStreams = 2;
+inline constexpr int kMaxStreams = 4;
 
 // Up to kMaxStreams slabs, evenly spaced.
 struct SlabSet {
@@ -152,6 +152,9 @@ struct Kernels {
   // The same bits for one token and several slabs. `products` is [slabs, kSlabRows]. Null if it is no faster.
   void (*multiply_one_token)(const Weights& weights, const SlabSet& slabs, const InputForm& form,
                              const std::byte* input, float* products);
+  // The bits that multiply() gives for one token, in some rows of dense weights.
+  void (*multiply_picked)(const Weights& weights, const int32_t* rows, int64_t count, const InputForm& form,
+                          const std::byte* input, float* products);
   // Rounds a slab of dense weights for int16 inputs, into narrowed_bytes(). multiply() takes that as a slab 0.
   void (*narrow_slab)(const Weights& weights, int64_t slab, std::byte* narrowed);
   // All the columns of a row of dense weights.

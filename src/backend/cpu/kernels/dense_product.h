@@ -92,4 +92,29 @@ void multiply_dense(const Weights& weights, int64_t slab, const InputForm& form,
   }
 }
 
+template <class Dot>
+[[gnu::flatten]] void multiply_picked_rows(const Weights& weights, const int32_t* picks, int64_t count,
+                                           const std::byte* input, float* products) {
+  const int64_t row_bytes = weights.slab_bytes / kSlabRows;
+  for (int64_t first = 0; first < count; first += kDenseTileRows) {
+    const std::byte* rows[2 * kDenseTileRows];  // and then the next tile's
+    for (int row = 0; row < 2 * kDenseTileRows; ++row) {
+      rows[row] = weights.data + picks[smaller(first + row, count - 1)] * row_bytes;
+    }
+    Floats sums[kDenseTileRows] = {};
+    const std::byte* values = input;
+    for (int64_t at = 0; at < row_bytes; at += Dot::kWeightBytes, values += sizeof(Floats)) {
+      NIBBLE_UNROLL
+      for (int row = 0; row < kDenseTileRows; ++row) {
+        __builtin_prefetch(rows[kDenseTileRows + row] + at);
+        sums[row] = Dot::add(load<Floats>(values), Dot::load_weights(rows[row] + at), sums[row]);
+      }
+    }
+    NIBBLE_UNROLL
+    for (int row = 0; row < kDenseTileRows; ++row) {
+      if (first + row < count) products[first + row] = sum_of_lanes(sums[row]);
+    }
+  }
+}
+
 }  // namespace nibble::cpu::NIBBLE_ISA

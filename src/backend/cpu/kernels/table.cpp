@@ -83,6 +83,17 @@ void multiply(const Weights& weights, int64_t slab, const InputForm& form, const
   product_kernel(weights.codes, form.type)(weights, slab, form, inputs, tokens, products);
 }
 
+void multiply_picked(const Weights& weights, const int32_t* rows, int64_t count, [[maybe_unused]] const InputForm& form,
+                     const std::byte* input, float* products) {
+  auto* kernel = multiply_picked_rows<WidenedDot<CodeKind::f32>>;
+  if (weights.codes == CodeKind::bf16) kernel = multiply_picked_rows<WidenedDot<CodeKind::bf16>>;
+  if (weights.codes == CodeKind::f16) kernel = multiply_picked_rows<WidenedDot<CodeKind::f16>>;
+#ifdef NIBBLE_BF16_DOTS
+  if (form.type == InputType::bf16) kernel = multiply_picked_rows<Bf16Dot>;
+#endif
+  kernel(weights, rows, count, input, products);
+}
+
 #ifdef NIBBLE_STREAMS
 void multiply_one_token(const Weights& weights, const SlabSet& slabs, const InputForm& form, const std::byte* input,
                         float* products) {
@@ -106,6 +117,7 @@ extern constinit const Kernels kKernels = {
 #ifdef NIBBLE_STREAMS
     .multiply_one_token = multiply_one_token,
 #endif
+    .multiply_picked = multiply_picked,
 #ifdef NIBBLE_INT16_DOTS
     .narrow_slab = narrow_slab,
 #endif

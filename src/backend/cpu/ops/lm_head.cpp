@@ -1,12 +1,16 @@
 #include "backend/cpu/ops/lm_head.h"
 
-#include <atomic>
+#include <numeric>
 #include <utility>
 
 namespace nibble::cpu {
 
 LmHead::LmHead(const Context& context, Matmul& matmul, Communicator* comm)
-    : context_(context), matmul_(matmul), comm_(comm), samplers_(context.pool.size(), Sampler(context.kernels)) {}
+    : context_(context),
+      matmul_(matmul),
+      comm_(comm),
+      samplers_(context.pool.size(), Sampler(context.kernels, context.precision)),
+      sketch_samplers_(context.pool.size(), SketchSampler(context.kernels)) {}
 
 int64_t LmHead::scratch_bytes(const WorkShape& work, const StepLimits& limits) {
   const int joined = work.whole_vocab == work.vocab ? 0 : work.whole_vocab;
@@ -17,7 +21,9 @@ void LmHead::run(const LogitsOp& op, std::span<const int32_t> output_rows) {
   op_ = op;
   matrix_ = context_.matrix(op.head);
   rows_ = static_cast<int>(output_rows.size());
-  has_best_ = has_logits_ = false;
+  all_rows_.resize(rows_);
+  std::iota(all_rows_.begin(), all_rows_.end(), 0);
+  held_ = Results::nothing;
   const int64_t width = matrix_->input_width();
   auto* inputs = inputs_.fit<float>(rows_ * width);
   context_.for_each(rows_, width, [&](int64_t row, int) {
@@ -29,26 +35,28 @@ StepOutput LmHead::sample(const Sampling& sampling) {
   if (sampling.rows.empty()) return {};
   best_.resize(rows_);
   logits_.resize(rows_);
-  const bool all_greedy = std::ranges::none_of(sampling.rows, &SamplingRow::needs_all_logits);
-  if (!has_best_ || !(all_greedy || has_logits_)) {
-    used_sketch_ = std::exchange(warm_, true) && all_greedy ? find_best_by_sketch() : nullptr;
-    if (used_sketch_ == nullptr) compute_logits();
-    if (comm_ != nullptr) join_best();
-    has_best_ = true;
-    has_logits_ = !all_greedy;
+  if (held_ != Results::logits) {
+    const bool suits = std::ranges::all_of(sampling.rows, [&](const SamplingRow& row) { return may_use_sketch(row); });
+    used_sketch_ = std::exchange(warm_, true) && suits ? find_sketch(sampling) : nullptr;
+    compute_logits(used_sketch_ == nullptr ? all_rows_ : choose_by_sketch(*used_sketch_, sampling));
   }
-  if (comm_ != nullptr) {
+  tokens_.clear();
+  if (comm_ == nullptr) {
+    for (const BestToken& best : best_) tokens_.push_back({best.token});
+  } else {
+    join_best();
     join_logits(sampling);
     if (comm_->rank() != 0) return {};
   }
 
-  tokens_.resize(rows_);
   top_logprobs_.resize(sampling.top_logprobs());
-  context_.for_each(rows_, all_greedy ? 1 : op_.vocab, [&](int64_t index, int thread) {
-    const SamplingRow& row = sampling.rows[index];
-    tokens_[index] = {best_[index].token};
-    if (best_[index].token == kNonFiniteLogits || !row.needs_all_logits()) return;
-    tokens_[index] = samplers_[thread].sample(logits_[index], sampling, row, top_logprobs_);
+  std::vector<int32_t> left;
+  std::ranges::copy_if(all_rows_, std::back_inserter(left), [&](int32_t row) {
+    return sampling.rows[row].needs_all_logits() && !logits_[row].empty() && tokens_[row].token != kNonFiniteLogits;
+  });
+  context_.for_each(std::ssize(left), op_.vocab, [&](int64_t index, int thread) {
+    const int32_t row = left[index];
+    tokens_[row] = samplers_[thread].sample(logits_[row], sampling, sampling.rows[row], top_logprobs_);
   });
   wanted_logits_.clear();
   for (int row = 0; row < rows_; ++row) {
@@ -61,14 +69,16 @@ StepOutput LmHead::sample(const Sampling& sampling) {
 
 // On rank 0.
 void LmHead::join_best() {
-  for (BestToken& best : best_) best.token += best.token == kNonFiniteLogits ? 0 : op_.first_token;
-  for (const Bytes& part : comm_->gather(std::as_bytes(std::span(best_)))) {
+  std::vector<BestToken> joined = best_;
+  for (BestToken& best : joined) best.token += best.token == kNonFiniteLogits ? 0 : op_.first_token;
+  for (const Bytes& part : comm_->gather(std::as_bytes(std::span(joined)))) {
     for (int row = 0; row < rows_; ++row) {
       const auto theirs = load_unaligned<BestToken>(&part[row * sizeof(BestToken)]);
-      if (best_[row].token == kNonFiniteLogits) continue;
-      if (theirs.token == kNonFiniteLogits || theirs.logit > best_[row].logit) best_[row] = theirs;
+      if (joined[row].token == kNonFiniteLogits) continue;
+      if (theirs.token == kNonFiniteLogits || theirs.logit > joined[row].logit) joined[row] = theirs;
     }
   }
+  for (const BestToken& best : joined) tokens_.push_back({best.token});
 }
 
 // Only for the rows that need them.
@@ -94,13 +104,50 @@ double LmHead::share_read() const {
          static_cast<double>(matrix_->weights.slab_bytes);
 }
 
-float* LmHead::multiply(const CpuMatrix& matrix) {
-  const int64_t width = matrix.input_width();
-  const int64_t vocab = matrix.output_width();
+// A rank knows nothing of the other ranks' tokens, so it can only find its best.
+bool LmHead::may_use_sketch(const SamplingRow& row) const {
+  if (!row.needs_all_logits()) return true;
+  return comm_ == nullptr && row.logprobs == kAbsent && row.given_token == kAbsent && !row.wants_logits;
+}
+
+const Sketch* LmHead::find_sketch(const Sampling& sampling) {
+  // Draws range over the whole vocabulary, so after one no row is cold.
+  const bool draws = std::ranges::any_of(sampling.rows, [](const SamplingRow& row) { return row.temperature != 0; });
+  std::optional<Sketch>& sketch = sketches_[matrix_];
+  if (!sketch) sketch = make_sketch(context_, *matrix_, !draws);
+  if (!sketch) return nullptr;
+  if (draws) sketch->cold_rows = {};
+  return &*sketch;
+}
+
+// Returns the rows for which it gave up.
+std::vector<int32_t> LmHead::choose_by_sketch(const Sketch& sketch, const Sampling& sampling) {
+  if (std::exchange(held_, Results::estimates) != Results::estimates) multiply(*sketch.matrix, all_rows_);
+  const int64_t vocab = matrix_->output_width();
   const auto* inputs = reinterpret_cast<const float*>(inputs_.data());
-  auto* results = results_.fit<float>(rows_ * vocab);
-  for (int first = 0; first < rows_; first += kMaxRows) {
-    const Product product = {.input = {inputs + first * width, width, std::min(kMaxRows, rows_ - first)},
+  const auto* estimates = reinterpret_cast<const float*>(results_.data());
+  // Past this many, a pass over the whole head costs less. Rows share its reading, but not its arithmetic.
+  const int64_t most_rescored = vocab / 8 / std::min(rows_, 2);
+  context_.pool.for_each(rows_, [&](int64_t row, int thread) {
+    SketchedLogits logits(context_.kernels, *matrix_, sketch, inputs + row * matrix_->input_width(),
+                          estimates + row * vocab, op_.cap, most_rescored);
+    logits_[row] = {};
+    best_[row] = sketch_samplers_[thread].choose(logits, sampling, sampling.rows[row]).value_or(BestToken{kAbsent});
+  });
+  std::vector<int32_t> left;
+  std::ranges::copy_if(all_rows_, std::back_inserter(left), [&](int32_t row) { return best_[row].token == kAbsent; });
+  return left;
+}
+
+float* LmHead::multiply(const CpuMatrix& matrix, std::span<const int32_t> rows) {
+  const int64_t vocab = matrix.output_width();
+  const auto count = static_cast<int>(rows.size());
+  auto* results = results_.fit<float>(count * vocab);
+  for (int first = 0; first < count; first += kMaxRows) {
+    const Product product = {.input = {.data = reinterpret_cast<const float*>(inputs_.data()),
+                                       .stride = matrix.input_width(),
+                                       .count = std::min(kMaxRows, count - first),
+                                       .picks = &rows[first]},
                              .matrix = &matrix,
                              .output = results + first * vocab,
                              .stride = vocab};
@@ -109,43 +156,22 @@ float* LmHead::multiply(const CpuMatrix& matrix) {
   return results;
 }
 
-void LmHead::compute_logits() {
-  float* logits = multiply(*matrix_);
+void LmHead::compute_logits(std::span<const int32_t> rows) {
+  if (rows.empty()) return;
+  held_ = std::ssize(rows) == rows_ ? Results::logits : Results::nothing;
+  float* logits = multiply(*matrix_, rows);
   const int64_t vocab = matrix_->output_width();
+  const int64_t count = std::ssize(rows) * vocab;
   constexpr int64_t kRun = 4096;
   if (op_.cap != 0) {
-    context_.for_each(ceil_div(rows_ * vocab, kRun), kRun, [&](int64_t run, int) {
-      context_.kernels.soft_cap(logits + run * kRun, std::min(kRun, rows_ * vocab - run * kRun), op_.cap);
+    context_.for_each(ceil_div(count, kRun), kRun, [&](int64_t run, int) {
+      context_.kernels.soft_cap(logits + run * kRun, std::min(kRun, count - run * kRun), op_.cap);
     });
   }
-  context_.for_each(rows_, vocab, [&](int64_t row, int) {
-    logits_[row] = std::span(logits + row * vocab, vocab);
-    best_[row] = first_largest(context_.kernels, logits_[row]);
+  context_.for_each(std::ssize(rows), vocab, [&](int64_t index, int) {
+    logits_[rows[index]] = std::span(logits + index * vocab, vocab);
+    best_[rows[index]] = first_largest(context_.kernels, logits_[rows[index]]);
   });
-}
-
-// Null if that did not find them all.
-const Sketch* LmHead::find_best_by_sketch() {
-  std::optional<Sketch>& sketch = sketches_[matrix_];
-  if (!sketch) sketch = make_sketch(context_, *matrix_);
-  if (!sketch) return nullptr;
-  const int64_t vocab = matrix_->output_width();
-  const int64_t width = matrix_->input_width();
-  const float* estimates = multiply(*sketch->matrix);
-  const auto* inputs = reinterpret_cast<const float*>(inputs_.data());
-  std::atomic<bool> found = true;
-  context_.pool.for_each(rows_, [&](int64_t row, int) {
-    // Past this many, one pass over the whole head costs less.
-    const int64_t most_candidates = vocab / 8 / rows_;
-    const std::optional<BestToken> best = rescore(context_.kernels, *matrix_, *sketch, inputs + row * width,
-                                                  std::span(estimates + row * vocab, vocab), op_.cap, most_candidates);
-    if (best) {
-      best_[row] = *best;
-    } else {
-      found = false;
-    }
-  });
-  return found ? &*sketch : nullptr;
 }
 
 }  // namespace nibble::cpu

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "backend/formulas.h"
 #include "base/numbers.h"
@@ -10,7 +9,6 @@
 namespace nibble::cpu {
 namespace {
 
-constexpr float kForbidden = -std::numeric_limits<float>::infinity();
 constexpr size_t kBlock = 256;  // sums run in float within a block, and in double over the blocks
 
 float largest(std::span<const float> values) {
@@ -20,28 +18,62 @@ float largest(std::span<const float> values) {
   return most;
 }
 
-// The indexes of the `count` largest values, largest first, and the lower index first among equals.
+}  // namespace
+
+BestToken first_largest(const Kernels& kernels, std::span<const float> logits) {
+  constexpr int64_t kRun = 1024;
+  int64_t best_run = 0;
+  float best = logits[0];
+  for (int64_t run = 0; run < std::ssize(logits); run += kRun) {
+    const float largest = kernels.largest(&logits[run], std::min(kRun, std::ssize(logits) - run));
+    if (std::isnan(largest)) return {kNonFiniteLogits, largest};
+    if (largest > best) best_run = run;
+    best = std::max(best, largest);
+  }
+  return {static_cast<int32_t>(std::find(logits.begin() + best_run, logits.end(), best) - logits.begin()), best};
+}
+
 std::vector<int32_t> leaders(std::span<const float> values, size_t count) {
   const auto ahead = [&](int32_t a, int32_t b) { return values[a] != values[b] ? values[a] > values[b] : a < b; };
   std::vector<int32_t> heap;  // the last of them on top
-  for (int32_t index = 0; count > 0 && index < std::ssize(values); ++index) {
-    if (heap.size() == count) {
-      if (values[index] <= values[heap.front()]) continue;
-      std::ranges::pop_heap(heap, ahead);
-      heap.pop_back();
+  for (size_t start = 0; count > 0 && start < values.size(); start += kBlock) {
+    const size_t end = std::min(start + kBlock, values.size());
+    if (heap.size() == count && largest(values.subspan(start, end - start)) <= values[heap.front()]) continue;
+    for (size_t index = start; index < end; ++index) {
+      if (heap.size() == count) {
+        if (values[index] <= values[heap.front()]) continue;
+        std::ranges::pop_heap(heap, ahead);
+        heap.pop_back();
+      }
+      heap.push_back(static_cast<int32_t>(index));
+      std::ranges::push_heap(heap, ahead);
     }
-    heap.push_back(index);
-    std::ranges::push_heap(heap, ahead);
   }
   std::ranges::sort_heap(heap, ahead);
   return heap;
 }
 
-}  // namespace
+void constrain(std::span<float> logits, const Sampling& sampling, const SamplingRow& row) {
+  for (const LogitEdit& edit : std::span(sampling.edits).subspan(row.first_edit, row.edits)) {
+    logits[edit.token] = edited_logit(edit, logits[edit.token]);
+  }
+  for (size_t token = 0; row.first_mask_word != kAbsent && token < logits.size(); ++token) {
+    if ((sampling.masks[row.first_mask_word + token / 32] >> (token % 32) & 1) == 0) logits[token] = kForbidden;
+  }
+}
+
+float min_p_floor(const SamplingRow& row, float most) {
+  return std::min(most, most + row.temperature * std::log(row.min_p));
+}
 
 SampledToken Sampler::sample(std::span<const float> logits, const Sampling& sampling, const SamplingRow& row,
                              std::span<TopLogprob> top_logprobs) {
-  const int32_t token = row.given_token != kAbsent ? row.given_token : choose(logits, sampling, row);
+  int32_t token = row.given_token;
+  if (token == kAbsent) {
+    constrained_.assign(logits.begin(), logits.end());
+    constrain(constrained_, sampling, row);
+    token = choose(constrained_, row);
+  }
   if (row.logprobs == kAbsent) return {token};
   return score(logits, token, top_logprobs.subspan(row.first_logprob, row.logprobs));
 }
@@ -85,34 +117,41 @@ int32_t Sampler::pick(float floor, double target) const {
   return chosen;
 }
 
-void Sampler::weigh(float most, float temperature) {
-  weights_ = logits_;
+// The first of those tokens to arrive, given their mass.
+int32_t Sampler::winner(float floor, double mass) {
+  for (double limit = 4 / mass;; limit *= 4) {
+    std::pair<double, int32_t> first = {limit, kAbsent};
+    for (const int32_t token : race_.arrivals(weights_, limit)) {
+      if (logits_[token] >= floor) first = std::min(first, {race_.time(token, weights_[token]), token});
+    }
+    if (first.second != kAbsent) return first.second;
+  }
+}
+
+void Sampler::weigh(std::span<const float> logits, float most, float temperature) {
+  logits_ = logits;
+  weights_.assign(logits.begin(), logits.end());
   kernels_->exponentiate(weights_.data(), std::ssize(weights_), most, 1 / temperature);
 }
 
-int32_t Sampler::choose(std::span<const float> logits, const Sampling& sampling, const SamplingRow& row) {
-  logits_.assign(logits.begin(), logits.end());
-  for (const LogitEdit& edit : std::span(sampling.edits).subspan(row.first_edit, row.edits)) {
-    logits_[edit.token] = edited_logit(edit, logits_[edit.token]);
-  }
-  for (size_t token = 0; row.first_mask_word != kAbsent && token < logits_.size(); ++token) {
-    if ((sampling.masks[row.first_mask_word + token / 32] >> (token % 32) & 1) == 0) logits_[token] = kForbidden;
-  }
-  const float most = largest(logits_);
-  if (row.temperature == 0) return static_cast<int32_t>(std::ranges::find(logits_, most) - logits_.begin());
+int32_t Sampler::choose(std::span<const float> logits, const SamplingRow& row) {
+  const float most = largest(logits);
+  if (row.temperature == 0) return static_cast<int32_t>(std::ranges::find(logits, most) - logits.begin());
 
-  weigh(most, row.temperature);
-  float floor = std::min(most, most + row.temperature * std::log(row.min_p));
-  if (row.top_k > 0 && row.top_k < std::ssize(logits_)) {
-    floor = std::max(floor, logits_[leaders(logits_, row.top_k).back()]);
+  weigh(logits, most, row.temperature);
+  float floor = min_p_floor(row, most);
+  if (row.top_k > 0 && row.top_k < std::ssize(logits)) {
+    floor = std::max(floor, logits[leaders(logits, row.top_k).back()]);
   }
+  if (races_) race_.start(row.random, std::ssize(logits));
   double remaining = mass(floor);
   const double nucleus = remaining * row.top_p;
   // Top-p without sorting: a token is in the nucleus if the likelier ones do not fill it. One that is not rules
   // out itself and all below it.
   for (uint64_t state = row.random;;) {
     state = mix_bits(state);
-    const int32_t token = pick(floor, remaining * static_cast<double>(state >> 11) * 0x1p-53);
+    const int32_t token =
+        races_ ? winner(floor, remaining) : pick(floor, remaining * static_cast<double>(state >> 11) * 0x1p-53);
     if (row.top_p >= 1) return token;
     floor = std::nextafter(logits_[token], -kForbidden);
     remaining = mass(floor);
@@ -122,8 +161,7 @@ int32_t Sampler::choose(std::span<const float> logits, const Sampling& sampling,
 
 SampledToken Sampler::score(std::span<const float> logits, int32_t token, std::span<TopLogprob> top) {
   const float most = largest(logits);
-  logits_.assign(logits.begin(), logits.end());
-  weigh(most, 1);
+  weigh(logits, most, 1);
   const auto log_total = static_cast<float>(std::log(mass(kForbidden)));
   const auto logprob = [&](int32_t index) { return logits[index] - most - log_total; };
 

@@ -1,6 +1,5 @@
 #include "backend/cpu/ops/sketch.h"
 
-#include <array>
 #include <numeric>
 
 #include "base/os/mapped_file.h"
@@ -21,10 +20,50 @@ Encoding sketch_encoding(int64_t rows, int64_t cols) {
   return {CodeKind::int4, ScaleKind::f32, false, static_cast<int>(std::gcd(cols, 128)), rows, cols, cols};
 }
 
+std::span<const std::byte> bytes_of(const Weights& head) {
+  return {head.data, static_cast<size_t>(head.rows * (head.slab_bytes / kSlabRows))};
+}
+
+struct Columns {
+  std::vector<float> means;
+  std::vector<float> spreads;
+};
+
+// From a few runs of rows. The bounds hold whatever this gives.
+Columns measure_columns(const Kernels& kernels, const Weights& head, bool evicts) {
+  constexpr int64_t kRuns = 16;
+  const int64_t run_rows = std::min<int64_t>(64, ceil_div(head.rows, kRuns));
+  std::vector<float> values(head.cols);
+  std::vector<double> sums(head.cols);
+  std::vector<double> squares(head.cols);
+  for (int64_t run = 0; run < kRuns; ++run) {
+    for (int64_t row = 0; row < run_rows; ++row) {
+      kernels.widen_row(head, run * (head.rows - run_rows) / (kRuns - 1) + row, values.data());
+      for (int64_t col = 0; col < head.cols; ++col) {
+        sums[col] += values[col];
+        squares[col] += double{values[col]} * values[col];
+      }
+    }
+    if (evicts) MappedFile::evict(bytes_of(head));
+  }
+  const auto count = static_cast<double>(kRuns * run_rows);
+  Columns columns;
+  for (int64_t col = 0; col < head.cols; ++col) {
+    const double mean = sums[col] / count;
+    columns.means.push_back(static_cast<float>(mean));
+    columns.spreads.push_back(static_cast<float>(std::sqrt(std::max(squares[col] / count - mean * mean, 0.0))));
+  }
+  // A column that is constant in those rows need not be in the others.
+  const float least = kernels.sum(columns.spreads.data(), head.cols) / static_cast<float>(4 * head.cols);
+  for (float& spread : columns.spreads) spread = least > 0 ? std::max(spread, least) : 1;
+  return columns;
+}
+
 class SketchSource final : public MatrixSource {
  public:
-  SketchSource(const Kernels& kernels, const Weights& head, std::span<float> steps)
-      : kernels_(kernels), head_(head), steps_(steps) {
+  SketchSource(const Kernels& kernels, const Weights& head, const Columns& columns, std::span<float> steps, bool evicts)
+      : kernels_(kernels), head_(head), means_(columns.means), steps_(steps), evicts_(evicts) {
+    for (const float spread : columns.spreads) factors_.push_back(1 / spread);
     encoding_ = sketch_encoding(head.rows, head.cols);
   }
 
@@ -38,6 +77,7 @@ class SketchSource final : public MatrixSource {
     std::byte* scales = block.scales;
     for (int64_t row = first_row; row < first_row + rows; ++row) {
       kernels_.widen_row(head_, row, values.data());
+      for (size_t col = 0; col < values.size(); ++col) values[col] = (values[col] - means_[col]) * factors_[col];
       kernels_.prepare(values.data(), form, blocks.data(), 0, 1);
       for (const std::byte* from = blocks.data(); from < blocks.data() + blocks.size(); from += block_bytes) {
         steps_[row] = std::max(steps_[row], load_unaligned<float>(from));
@@ -48,7 +88,7 @@ class SketchSource final : public MatrixSource {
     // Greedy decoding needs little of the head again. Reading also maps some pages on either side.
     const int64_t row_bytes = head_.slab_bytes / kSlabRows;
     const int64_t end = first_row + rows;
-    if (end % kRowsBetweenEvictions != 0 && end != head_.rows) return;
+    if (!evicts_ || (end % kRowsBetweenEvictions != 0 && end != head_.rows)) return;
     const int64_t start = std::max<int64_t>(0, end - 2 * kRowsBetweenEvictions);
     MappedFile::evict(std::span(head_.data + start * row_bytes, (end - start) * row_bytes));
   }
@@ -64,37 +104,17 @@ class SketchSource final : public MatrixSource {
 
   const Kernels& kernels_;
   const Weights& head_;
+  std::span<const float> means_;
+  std::vector<float> factors_;
   std::span<float> steps_;
-};
-
-// Single logits, by the same kernels as the whole head, and so to the same bits.
-class Scorer {
- public:
-  Scorer(const Kernels& kernels, const Weights& head, const float* input)
-      : kernels_(kernels), head_(head), form_(kernels.input_form(head, 1, true)), input_(form_.token_bytes) {
-    kernels.prepare(input, form_, input_.data(), 0, 1);
-  }
-
-  float operator()(int32_t token) const {
-    Weights row = head_;
-    row.data += token * (head_.slab_bytes / kSlabRows);
-    row.rows = 1;
-    std::array<float, kSlabRows> products;
-    kernels_.multiply(row, 0, form_, input_.data(), 1, products.data());
-    return products[0];
-  }
-
- private:
-  const Kernels& kernels_;
-  const Weights& head_;
-  InputForm form_;
-  std::vector<std::byte> input_;
+  bool evicts_;
 };
 
 }  // namespace
 
 void Sketch::after_reading(const Weights& head, int64_t row) const {
-  if (head.data + row * (head.slab_bytes / kSlabRows) >= cold_rows.data()) MappedFile::evict(cold_rows);
+  if (cold_rows.empty() || head.data + row * (head.slab_bytes / kSlabRows) < cold_rows.data()) return;
+  MappedFile::evict(cold_rows);
 }
 
 int64_t sketch_bytes(int64_t vocab, int64_t hidden) {
@@ -102,7 +122,7 @@ int64_t sketch_bytes(int64_t vocab, int64_t hidden) {
   return stored_bytes(sketch_encoding(vocab, round_up(hidden, kColumnMultiple))) + vocab * int64_t{sizeof(float)};
 }
 
-std::optional<Sketch> make_sketch(const Context& context, const CpuMatrix& head) {
+std::optional<Sketch> make_sketch(const Context& context, const CpuMatrix& head, bool evicts) {
   const Weights& weights = head.weights;
   const bool plain = weights.scales == ScaleKind::none && weights.cols == head.inputs && head.column_order.empty() &&
                      head.bias.empty() && !head.transforms.changes_input() && !head.transforms.output;
@@ -110,53 +130,58 @@ std::optional<Sketch> make_sketch(const Context& context, const CpuMatrix& head)
   if (context.precision != Precision::fast || !plain || !pays) return std::nullopt;
   Sketch sketch;
   sketch.steps.resize(weights.rows);
-  const SketchSource sketched(context.kernels, weights, sketch.steps);
-  const MatrixLoad load = {&sketched};
+  const Columns columns = measure_columns(context.kernels, weights, evicts);
+  sketch.mean = columns.means;
+  const SketchSource sketched(context.kernels, weights, columns, sketch.steps, evicts);
+  const Transforms transforms = {.input_factors = columns.spreads};
+  const MatrixLoad load = {.source = &sketched, .transforms = &transforms};
   sketch.matrix = std::move(load_matrices({&load, 1}, context.pool)[0]);
-  const std::span rows(weights.data, weights.rows * (weights.slab_bytes / kSlabRows));
-  sketch.cold_rows = rows.last(sketch_bytes(weights.rows, weights.cols));
+  if (evicts) sketch.cold_rows = bytes_of(weights).last(sketch_bytes(weights.rows, weights.cols));
   return sketch;
 }
 
-BestToken first_largest(const Kernels& kernels, std::span<const float> logits) {
-  constexpr int64_t kRun = 1024;
-  int64_t best_run = 0;
-  float best = logits[0];
-  for (int64_t run = 0; run < std::ssize(logits); run += kRun) {
-    const float largest = kernels.largest(&logits[run], std::min(kRun, std::ssize(logits) - run));
-    if (std::isnan(largest)) return {kNonFiniteLogits, largest};
-    if (largest > best) best_run = run;
-    best = std::max(best, largest);
-  }
-  return {static_cast<int32_t>(std::find(logits.begin() + best_run, logits.end(), best) - logits.begin()), best};
+SketchedLogits::SketchedLogits(const Kernels& kernels, const CpuMatrix& head, const Sketch& sketch, const float* input,
+                               const float* estimates, float cap, int64_t most_rescored)
+    : kernels_(kernels),
+      head_(head.weights),
+      sketch_(sketch),
+      input_(input),
+      estimates_(estimates),
+      cap_(cap),
+      allowance_(most_rescored),
+      form_(kernels.input_form(head_, 1, true)),
+      prepared_(form_.token_bytes) {
+  kernels.prepare(input, form_, prepared_.data(), 0, 1);
 }
 
-std::optional<BestToken> rescore(const Kernels& kernels, const CpuMatrix& head, const Sketch& sketch,
-                                 const float* input, std::span<const float> estimates, float cap,
-                                 int64_t most_candidates) {
-  const int32_t favourite = first_largest(kernels, estimates).token;
-  if (favourite == kNonFiniteLogits) return std::nullopt;
-  const Scorer score(kernels, head.weights, input);
-  const float bar = score(favourite);
-  const float margin = kMarginInSteps * std::sqrt(kernels.sum_squares(input, head.inputs));
-  const float* steps = sketch.steps.data();
-  std::vector<int32_t> candidates;
-  for (int32_t token = 0; token < std::ssize(estimates); ++token) {
-    if (estimates[token] + margin * steps[token] >= bar) [[unlikely]] {
-      candidates.push_back(token);
-    }
+bool SketchedLogits::bound(std::vector<float>& bounds) const {
+  const std::vector<float>& spreads = sketch_.matrix->transforms.input_factors;
+  float shift = 0;
+  float squares = 0;
+  for (int64_t col = 0; col < head_.cols; ++col) {
+    const float shared = input_[col] * sketch_.mean[col];
+    // The head may round its input to bf16, which a row that is close to the mean has no margin for.
+    shift += shared + std::abs(shared) * 0x1p-8F;
+    squares += input_[col] * spreads[col] * input_[col] * spreads[col];
   }
-  if (candidates.empty() || std::ssize(candidates) > most_candidates) return std::nullopt;
+  const float margin = kMarginInSteps * std::sqrt(squares);
+  bounds.resize(head_.rows);
+  std::transform(sketch_.steps.begin(), sketch_.steps.end(), estimates_, bounds.begin(),
+                 [=](float step, float estimate) { return estimate + shift + margin * step; });
+  if (std::isnan(kernels_.largest(bounds.data(), head_.rows))) return false;
+  if (cap_ != 0) kernels_.soft_cap(bounds.data(), head_.rows, cap_);
+  return true;
+}
 
-  std::vector<float> logits(candidates.size());
-  for (size_t index = 0; index < candidates.size(); ++index) {
-    logits[index] = score(candidates[index]);
-    sketch.after_reading(head.weights, candidates[index]);
-  }
-  if (cap != 0) kernels.soft_cap(logits.data(), std::ssize(logits), cap);
-  const BestToken best = first_largest(kernels, logits);
-  if (best.token == kNonFiniteLogits) return std::nullopt;
-  return BestToken{candidates[best.token], best.logit};
+bool SketchedLogits::rescore(std::span<const int32_t> tokens, float* logits) {
+  if (tokens.empty()) return true;
+  const int64_t count = std::ssize(tokens);
+  allowance_ -= count;
+  if (allowance_ < 0) return false;
+  kernels_.multiply_picked(head_, tokens.data(), count, form_, prepared_.data(), logits);
+  sketch_.after_reading(head_, std::ranges::max(tokens));
+  if (cap_ != 0) kernels_.soft_cap(logits, count, cap_);
+  return !std::isnan(kernels_.largest(logits, count));
 }
 
 }  // namespace nibble::cpu
