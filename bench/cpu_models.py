@@ -1,11 +1,11 @@
-"""Random models of one shape in two forms: a GPTQ checkpoint for nibble and a GGUF file for llama.cpp."""
+"""Random models of one shape in two forms: a checkpoint for nibble and a GGUF file for its peers."""
 
 import json
 import math
 import os
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +21,34 @@ FULL_ATTENTION_INTERVAL = 4
 ROTARY_FRACTION = 0.25
 
 Tensor = tuple[str, str, tuple[int, ...]]
+DTYPE_BYTES = {"I32": 4, "F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "U8": 1}
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    bits: int
+    gguf_type: str  # the nearest
+    config: dict[str, Any] | None = None
+
+
+INT4 = Format("int4", 4, "Q4_0", {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True})
+INT8 = Format("int8", 8, "Q8_0", {"quant_method": "gptq", "bits": 8, "group_size": GROUP, "sym": True})
+FP8 = Format("fp8", 8, "Q8_0", {"quant_method": "fp8", "activation_scheme": "dynamic"})
+NVFP4 = Format("nvfp4", 4, "IQ4_NL", {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16})
+BF16 = Format("bf16", 16, "BF16")
 
 
 @dataclass(frozen=True)
 class Shape:
-    name: str
-    bits: int
+    model: str
     layers: int
     kv_heads: int
     head_dim: int
     width: int
     vocab: int
+    format: Format = INT4
+    tied: bool = True
     experts: int = 0
     top_k: int = 0
     hidden: int = 2048
@@ -39,16 +56,12 @@ class Shape:
     delta_heads: int = 0  # for keys and for values; any make the model a Qwen3.5
 
     @property
-    def tied(self) -> bool:
-        return not self.experts
+    def name(self) -> str:
+        return f"{self.model}-{self.format.name}"
 
     @property
     def delta_width(self) -> int:
         return self.delta_heads * DELTA_HEAD_DIM
-
-    @property
-    def delta_layers(self) -> int:
-        return sum(map(self.is_delta, range(self.layers)))
 
     def is_delta(self, layer: int) -> bool:
         return self.delta_heads > 0 and (layer + 1) % FULL_ATTENTION_INTERVAL != 0
@@ -65,26 +78,15 @@ class Shape:
     def mlp(self) -> dict[str, tuple[int, int]]:
         return {"gate": (self.width, self.hidden), "up": (self.width, self.hidden), "down": (self.hidden, self.width)}
 
-    def layer_weights_per_step(self, streams: int) -> float:
-        used = self.experts * (1 - (1 - self.top_k / self.experts) ** streams) if self.experts else 1
-        parts = self.attention(), self.delta_net(), self.mlp()
-        attention, delta_net, mlp = (sum(map(math.prod, part.values())) for part in parts)
-        mixers = (self.layers - self.delta_layers) * attention + self.delta_layers * delta_net
-        return float(mixers + self.layers * used * mlp)
 
-    def cache_bytes(self, tokens: int) -> int:
-        """What a step moves for one stream. It reads the float32 recurrent state and writes it back."""
-        state = self.delta_layers * self.delta_width * DELTA_HEAD_DIM * 4
-        return tokens * (self.layers - self.delta_layers) * self.kv_heads * self.head_dim * 2 * 2 + 2 * state
-
-
-# Llama 3.2 1B, Qwen3-30B-A3B with 8 of its 48 layers, and Qwen3.5-2B.
-LLAMA_INT4 = Shape("llama-1b-int4", bits=4, layers=16, kv_heads=8, head_dim=64, width=8192, vocab=128256)
-LLAMA_INT8 = Shape("llama-1b-int8", bits=8, layers=16, kv_heads=8, head_dim=64, width=8192, vocab=128256)
-MOE_INT4 = Shape("moe-int4", bits=4, layers=8, kv_heads=4, head_dim=128, width=768, vocab=151936, experts=128, top_k=8)
-QWEN35_INT4 = Shape(
-    "qwen35-2b-int4", bits=4, layers=24, kv_heads=2, head_dim=256, width=6144, vocab=248320, heads=8, delta_heads=16
+# Llama 3.2 1B, Llama 3.1 8B, Qwen3-30B-A3B whole and with 8 of its layers, and Qwen3.5-2B.
+LLAMA_1B = Shape("llama-1b", layers=16, kv_heads=8, head_dim=64, width=8192, vocab=128256)
+LLAMA_8B = Shape("llama-8b", layers=32, kv_heads=8, head_dim=128, width=14336, vocab=128256, tied=False, hidden=4096)
+WHOLE_MOE = Shape(
+    "qwen3-30b", layers=48, kv_heads=4, head_dim=128, width=768, vocab=151936, tied=False, experts=128, top_k=8
 )
+MOE = replace(WHOLE_MOE, model="moe", layers=8)
+QWEN35 = Shape("qwen35-2b", layers=24, kv_heads=2, head_dim=256, width=6144, vocab=248320, heads=8, delta_heads=16)
 
 
 def code_scale(bits: int) -> float:
@@ -96,15 +98,25 @@ def log_decay_rates(heads: int) -> Any:
     return np.linspace(-4, 0.5, heads, dtype=np.float32)
 
 
-def gptq_tensors(name: str, rows: int, cols: int, bits: int) -> Iterator[Tensor]:
-    yield f"{name}.qweight", "I32", (cols * bits // 32, rows)
-    yield f"{name}.qzeros", "I32", (cols // GROUP, rows * bits // 32)
-    yield f"{name}.scales", "F16", (cols // GROUP, rows)
+def matrix_tensors(name: str, rows: int, cols: int, form: Format) -> Iterator[Tensor]:
+    if form is BF16:
+        yield f"{name}.weight", "BF16", (rows, cols)
+    elif form is FP8:
+        yield f"{name}.weight", "F8_E4M3", (rows, cols)
+        yield f"{name}.weight_scale", "F32", ()
+    elif form is NVFP4:
+        yield f"{name}.weight", "U8", (rows, cols // 2)
+        yield f"{name}.weight_scale", "F8_E4M3", (rows, cols // 16)
+        yield f"{name}.weight_scale_2", "F32", ()
+    else:
+        yield f"{name}.qweight", "I32", (cols * form.bits // 32, rows)
+        yield f"{name}.qzeros", "I32", (cols // GROUP, rows * form.bits // 32)
+        yield f"{name}.scales", "F16", (cols // GROUP, rows)
 
 
 def attention_tensors(at: str, shape: Shape) -> Iterator[Tensor]:
     for name, size in shape.attention().items():
-        yield from gptq_tensors(f"{at}.{name}_proj", *size, shape.bits)
+        yield from matrix_tensors(f"{at}.{name}_proj", *size, shape.format)
     if shape.experts or shape.delta_heads:
         for name in "qk":
             yield f"{at}.{name}_norm.weight", "BF16", (shape.head_dim,)
@@ -112,7 +124,7 @@ def attention_tensors(at: str, shape: Shape) -> Iterator[Tensor]:
 
 def delta_net_tensors(at: str, shape: Shape) -> Iterator[Tensor]:
     for name, size in shape.delta_net().items():
-        yield from gptq_tensors(f"{at}.{name}", *size, shape.bits)
+        yield from matrix_tensors(f"{at}.{name}", *size, shape.format)
     for name in "ab":
         yield f"{at}.in_proj_{name}.weight", "BF16", (shape.delta_heads, shape.hidden)
     for name in ("A_log", "dt_bias"):
@@ -137,18 +149,24 @@ def checkpoint_tensors(shape: Shape) -> Iterator[Tensor]:
             yield f"{at}.mlp.gate.weight", "BF16", (shape.experts, shape.hidden)
         for mlp in [f"mlp.experts.{expert}" for expert in range(shape.experts)] or ["mlp"]:
             for name, size in shape.mlp().items():
-                yield from gptq_tensors(f"{at}.{mlp}.{name}_proj", *size, shape.bits)
+                yield from matrix_tensors(f"{at}.{mlp}.{name}_proj", *size, shape.format)
 
 
 def byte_count(tensor: Tensor) -> int:
-    return math.prod(tensor[2]) * (4 if tensor[1] == "I32" else 2)
+    return math.prod(tensor[2]) * DTYPE_BYTES[tensor[1]]
 
 
 def random_bytes(rng: np.random.Generator, tensor: Tensor, shape: Shape) -> bytes:
     name, dtype, size = tensor
-    bits = shape.bits
-    if name.endswith("qweight"):
+    bits = shape.format.bits
+    if name.endswith("qweight") or dtype == "U8":
         return bytes(rng.bytes(byte_count(tensor)))
+    if dtype == "F8_E4M3":
+        # From 1 to 3.75, which is about 2.3 in the mean square. Only weights have signs.
+        codes = rng.integers(0x38, 0x48, size, np.uint8)
+        return bytes(codes if name.endswith("scale") else codes | rng.integers(2, size=size, dtype=np.uint8) << 7)
+    if dtype == "F32":
+        return struct.pack("<f", WEIGHT_SIZE / 2.3 / (2.9 if shape.format is NVFP4 else 1))  # and fp4 is about 2.9
     if name.endswith("qzeros"):
         return (b"\x77" if bits == 4 else b"\x7f") * byte_count(tensor)
     if dtype == "F16":
@@ -165,7 +183,7 @@ def random_bytes(rng: np.random.Generator, tensor: Tensor, shape: Shape) -> byte
 
 
 def checkpoint_config(shape: Shape) -> dict[str, Any]:
-    config = {
+    config: dict[str, Any] = {
         "model_type": "qwen3_moe" if shape.experts else "llama",
         "hidden_size": shape.hidden,
         "intermediate_size": shape.width,
@@ -178,8 +196,9 @@ def checkpoint_config(shape: Shape) -> dict[str, Any]:
         "rms_norm_eps": 1e-5,
         "rope_theta": 5e5,
         "tie_word_embeddings": shape.tied,
-        "quantization_config": {"quant_method": "gptq", "bits": shape.bits, "group_size": GROUP, "sym": True},
     }
+    if shape.format.config:
+        config["quantization_config"] = shape.format.config
     if shape.delta_heads:
         return config | {
             "model_type": "qwen3_5_text",
@@ -241,17 +260,22 @@ def add_gguf_sizes(writer: gguf.GGUFWriter, shape: Shape) -> None:
 
 
 def write_gguf(shape: Shape, path: Path) -> None:
-    """Pure Q4_0 or Q8_0, head included, which is llama.cpp's fastest case."""
+    """All of one type, head included, which is the peers' fastest case."""
     rng = np.random.default_rng(0)
     writer = gguf.GGUFWriter(path, "qwen35" if shape.delta_heads else "qwen3moe" if shape.experts else "llama")
     add_gguf_sizes(writer, shape)
-    kind = gguf.GGMLQuantizationType.Q4_0 if shape.bits == 4 else gguf.GGMLQuantizationType.Q8_0
+    kind = gguf.GGMLQuantizationType[shape.format.gguf_type]
 
     def add_matrix(name: str, *size: int) -> None:
-        count = math.prod(size) // 32
-        blocks = rng.integers(1 << 16, size=(count, 1 + 2 * shape.bits), dtype=np.uint16)
-        blocks[:, 0] = (rng.choice([-1, 1], count) * code_scale(shape.bits)).astype(np.float16).view(np.uint16)
-        writer.add_tensor(f"{name}.weight", blocks.view(np.uint8).reshape(*size[:-1], -1), raw_dtype=kind)
+        if shape.format is BF16:
+            data = random_bytes(rng, (name, "BF16", size), shape)
+        else:
+            count = math.prod(size) // 32
+            blocks = rng.integers(1 << 16, size=(count, 1 + 2 * shape.format.bits), dtype=np.uint16)
+            scale = code_scale(8 if shape.format is NVFP4 else shape.format.bits)  # IQ4_NL's table spans a byte
+            blocks[:, 0] = (rng.choice([-1, 1], count) * scale).astype(np.float16).view(np.uint16)
+            data = blocks.tobytes()
+        writer.add_tensor(f"{name}.weight", np.frombuffer(data, np.uint8).reshape(*size[:-1], -1), raw_dtype=kind)
 
     def add_norm(name: str, size: int) -> None:
         writer.add_tensor(f"{name}.weight", np.ones(size, np.float32))
