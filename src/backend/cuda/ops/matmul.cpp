@@ -1,5 +1,6 @@
 #include "backend/cuda/ops/matmul.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -21,6 +22,25 @@ std::span<const std::byte> weights_of(const Matrices& matrices) {
     if (view.units >= end && view.units - end < (1 << 20)) end = view.unit(view.tiles(), 0);
   }
   return {first, end};
+}
+
+Product product_of(const Matmul::Task& task, std::span<const Operand* const> operands, int first_col, bool paired) {
+  const Operand& operand = *operands[0];
+  Product product{.matrices = {.paired = paired,
+                               .mixed_layouts = operand.mixed_layouts,
+                               .alike = !operand.mixed_layouts && !operand.mixed_widths,
+                               .routing = task.routing},
+                  .input = task.input,
+                  .output = task.output,
+                  .rows = task.rows};
+  Matrices& matrices = product.matrices;
+  for (const Operand* sibling : operands) {
+    if (sibling->by_expert != nullptr) matrices.by_expert[matrices.count] = sibling->by_expert;
+    matrices.views[matrices.count] = sibling->view;
+    matrices.first_col[matrices.count++] = first_col;
+    if (!paired) first_col += sibling->output_width;
+  }
+  return product;
 }
 
 }  // namespace
@@ -80,20 +100,7 @@ void Matmul::gated(Task task, const Operand* gate, const Operand& up, bool paire
 
 void Matmul::launch(const Task& task, std::span<const Operand* const> operands, int first_col, bool paired) {
   const Operand& operand = *operands[0];
-  Product product{.matrices = {.paired = paired,
-                               .mixed_layouts = operand.mixed_layouts,
-                               .alike = !operand.mixed_layouts && !operand.mixed_widths,
-                               .routing = task.routing},
-                  .input = task.input,
-                  .output = task.output,
-                  .rows = task.rows};
-  Matrices& matrices = product.matrices;
-  for (const Operand* sibling : operands) {
-    if (sibling->by_expert != nullptr) matrices.by_expert[matrices.count] = sibling->by_expert;
-    matrices.views[matrices.count] = sibling->view;
-    matrices.first_col[matrices.count++] = first_col;
-    if (!paired) first_col += sibling->output_width;
-  }
+  const Product product = product_of(task, operands, first_col, paired);
   if (!operand.rotates_output) return multiply(product, operand);
 
   Product unrotated = product;
@@ -153,8 +160,8 @@ void Matmul::launch_gemv(const Product& product) {
   const bool alongside =
       !routed && follows && last_gemv_.input == product.input.rows.data && last_gemv_.output != output;
   const bool resident = multiply_resident(launcher, product, alongside);
-  if (!resident && !(follows && !alongside && extend_chain(product))) {
-    chain_ = {product};
+  if (!resident && !(follows && !alongside && extend_chain({product}))) {
+    chain_ = {{product}};
     after_chain_ = alongside ? std::span<const std::byte>() : follow(product.matrices);
     multiply_gemv(launcher, product, {.routing = routing_settled_, .input = alongside}, after_chain_);
   }
@@ -164,12 +171,30 @@ void Matmul::launch_gemv(const Product& product) {
   last_gemv_ = {launcher.launches(), product.input.rows.data, output};
 }
 
-bool Matmul::extend_chain(const Product& product) {
+bool Matmul::link_adapted(const Task& task, std::span<const Operand* const> operands, bool paired,
+                          const ChainedLora& lora) {
+  if (!std::ranges::all_of(operands, [&](const Operand* one) { return can_share_launch(*operands[0], *one); })) {
+    return false;
+  }
+  Launcher& launcher = gpu_.launcher();
+  const ChainLink link{product_of(task, operands, 0, paired), lora};
+  if (last_gemv_.launches != launcher.launches() || !extend_chain(link)) {
+    launcher.release();
+    chain_ = {link};
+    if (!multiply_chain(launcher, chain_, partial_sums_.counters, {})) return false;
+    after_chain_ = follow(link.product.matrices);
+  }
+  last_gemv_ = {launcher.launches()};
+  last_staged_ = {};
+  return true;
+}
+
+bool Matmul::extend_chain(const ChainLink& link) {
   if (!gpu_.launcher().holds()) return false;
-  chain_.push_back(product);
+  chain_.push_back(link);
   if (!multiply_chain(gpu_.launcher(), chain_, partial_sums_.counters, after_chain_)) return false;
   // A chain fetches its first link for itself, while attention runs.
-  if (chain_.size() == 2) next_weights_[weights_before_] = weights_of(product.matrices);
+  if (chain_.size() == 2) next_weights_[weights_before_] = weights_of(link.product.matrices);
   return true;
 }
 

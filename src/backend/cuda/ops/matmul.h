@@ -37,6 +37,9 @@ class Matmul {
   // Without a gate, `up` serves as both.
   void gated(Task task, const Operand* gate, const Operand& up, bool paired);
 
+  // One row's product with an adapter, if it can be a link of a chain.
+  bool link_adapted(const Task& task, std::span<const Operand* const> operands, bool paired, const ChainedLora& lora);
+
   // Its rows may have been written by other means than a launch.
   void begin_step() { last_staged_ = {}; }
   // Runs launches that write the routing anew, and no product's input.
@@ -66,7 +69,7 @@ class Matmul {
   void launch(const Task& task, std::span<const Operand* const> operands, int first_col, bool paired);
   void multiply(Product product, const Operand& operand);
   void launch_gemv(const Product& product);
-  bool extend_chain(const Product& product);
+  bool extend_chain(const ChainLink& link);
   std::span<const std::byte> follow(const Matrices& matrices);
   ProductInput stage(Product product, const Operand& operand, bool quantized);
   void forget_stale_input();
@@ -81,7 +84,7 @@ class Matmul {
   bool input_settled_ = false;
   LastGemv last_gemv_;
   LastStaged last_staged_;
-  std::vector<Product> chain_;  // what the held launches do
+  std::vector<ChainLink> chain_;  // what the held launches do
   std::span<const std::byte> after_chain_;
   const std::byte* last_weights_ = nullptr;
   const std::byte* weights_before_ = nullptr;

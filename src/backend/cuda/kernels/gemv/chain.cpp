@@ -18,17 +18,18 @@ bool suits_chain(const GpuLimits& limits, const GemvPlan& plan, const UnitLayout
 
 }  // namespace
 
-bool multiply_chain(Launcher& launcher, std::span<const Product> links, uint32_t* counters,
+bool multiply_chain(Launcher& launcher, std::span<const ChainLink> links, uint32_t* counters,
                     std::span<const std::byte> next) {
   const GpuLimits& limits = launcher.limits();
-  const UnitLayout& layout = links[0].matrices.views[0].layout;
+  const UnitLayout& layout = links[0].product.matrices.views[0].layout;
   if (!limits.hopper || !is_common(layout) || links.size() > kMaxChainLinks) return false;
   ChainArgs args{.arrivals = counters, .unit_bytes = layout.bytes};
-  GemvPlan all(limits, links.back());
-  for (const Product& product : links) {
+  GemvPlan all(limits, links.back().product);
+  for (const auto& [product, lora] : links) {
     const GemvPlan plan(limits, product);
     // A chain starts more slowly than a gemv, unless the first link's weights are there before its input.
     if (!suits_chain(limits, plan, layout) || (args.count == 0 && plan.large)) return false;
+    args.loras[args.count] = lora;
     args.links[args.count++] = plan.work;
     all.blocks = std::max(all.blocks, plan.blocks);
     all.input_bytes = std::max(all.input_bytes, plan.input_bytes);

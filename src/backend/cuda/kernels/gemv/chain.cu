@@ -35,15 +35,21 @@ __device__ __forceinline__ void multiply_links(const ChainArgs& args) {
     PlannedResult& result = state.results[fresh_thread_index()];
     if (writes) result = block.plan_result(fresh_thread_index());
     if (works_here) block.prefetch_factors();
+    ChainedShrink shrink(state.loras[link]);
     link == 0 ? await_earlier_kernels() : meet_readers();
+    shrink.fetch_input();
     if (works_here) InputStager<kChainWarps>(work, state.squares, args.layout.input_at).stage();
     meet_readers();
     if (thread_index() == 0) state.staged_links = link + 1;
     if (last) allow_next_kernel();
+    shrink.publish([] { meet_readers(); });
     const float norm = writes ? block.norm(result, state.squares) : 1;
     if (works_here) {
       block.multiply<F, true>(run, decoding, ring);
       ring.end_link(work.warp_units);
+      expand_chained(state.loras[link], work, [&](int number, int side, float value) {
+        state.results[number].biases[side] += value * block.norm(state.results[number], state.squares);
+      });
     }
     meet_readers();
     if (writes) block.write(result, norm);
@@ -67,6 +73,9 @@ __global__ void __maxnreg__(80) chain_kernel(const __grid_constant__ ChainArgs a
     state.squares.clear();
     if (thread_index() == 0) state.staged_links = 0;
     if (warp < args.count) find_work(args.links[warp], kChainWarps, kChainUnitsAtOnce, state.works[warp]);
+    if (const int link = warp - kMaxChainLinks; link >= 0 && link < args.count && lane_index() == 0) {
+      state.loras[link].set_up(args.loras[link], args.links[link]);
+    }
     __syncthreads();
     if (warp < kChainWarps) return multiply_links<F>(args);
 

@@ -3,6 +3,7 @@
 #include "backend/cuda/kernels/gemv/chain.h"
 #include "backend/cuda/kernels/gemv/gemv_block.cuh"
 #include "backend/cuda/kernels/gemv/pace.cuh"
+#include "backend/cuda/kernels/lora/chained.cuh"
 
 // A chain's weights on their way through shared memory. The block's last warps load, and never wait for an input.
 // They fill one ring with a piece of each other warp's run in turn, through all the links. A slot always has the same
@@ -11,13 +12,14 @@ namespace nibble::cuda {
 
 struct ChainState {
   BlockWork works[kMaxChainLinks];
+  ChainedLoraWork loras[kMaxChainLinks];
   RowSquares squares;
   PlannedResult results[kMaxChainTiles * kTileRows];
   uint64_t full[kMaxChainSlots];
   uint64_t empty[kMaxChainSlots];
   volatile int staged_links;
 };
-static_assert(sizeof(ChainState) <= kChainInputAt);
+static_assert(sizeof(ChainState) <= kChainInputAt && kChainWarps == kChainedLoraWarps);
 
 __device__ __forceinline__ ChainState& chain_state() { return as<ChainState>(dynamic_shared()); }
 
