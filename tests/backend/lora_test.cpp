@@ -16,6 +16,12 @@ struct AdaptedSpec {
   int rank = 0;
 };
 
+struct Expected {
+  Feed output;
+  double error = 0;  // of storing it
+  std::function<Row(int32_t token, size_t row, int slot, int rows)> row;
+};
+
 // Random adapters in every slot of a rig, and what they should give.
 class Adapters {
  public:
@@ -73,8 +79,7 @@ class Adapters {
   }
 
   // Runs steps that mix the slots and the base, and some of the base alone. Halfway, a slot takes another adapter.
-  void check(const std::vector<int>& batches, const Feed& output, double output_error,
-             const std::function<Row(int32_t token, size_t row, int slot, int rows)>& expected) {
+  void check(const std::vector<int>& batches, const std::vector<Expected>& all) {
     reserve();
     for (size_t index = 0; index < batches.size(); ++index) {
       if (index == batches.size() / 2) refill(1);
@@ -89,14 +94,16 @@ class Adapters {
       rig_->forward(step);
       std::vector<int32_t> slots = step.adapter_of_rows();
       slots.resize(step.tokens.size(), kAbsent);
-      std::map<std::pair<int32_t, int>, Row> known;
-      ASSERT_TRUE(matches(rig_.read(output), output_error,
-                          [&](size_t row) {
-                            Row& wanted = known[{step.tokens[row], slots[row]}];
-                            if (wanted.empty()) wanted = expected(step.tokens[row], row, slots[row], batches[index]);
-                            return wanted;
-                          }))
-          << "at step " << index;
+      for (const Expected& one : all) {
+        std::map<std::pair<int32_t, int>, Row> known;
+        const auto expected = [&](size_t row) {
+          Row& wanted = known[{step.tokens[row], slots[row]}];
+          if (wanted.empty()) wanted = one.row(step.tokens[row], row, slots[row], batches[index]);
+          return wanted;
+        };
+        ASSERT_TRUE(matches(rig_.read(one.output), one.error, expected))
+            << "at step " << index << ", output " << &one - all.data();
+      }
     }
   }
 
@@ -117,20 +124,12 @@ struct LoraCase {
   std::vector<int> batches = kLoraBatches;
 };
 
-void check_product(const Target& target, const LoraCase& test) {
-  Rig rig(target, std::ranges::max(test.batches));
-  Adapters adapters(rig);
-  const int inputs = test.matrices[0].base.input_width();
+// Adds the op. `earlier` is what its output holds, if it accumulates.
+Expected add_product(const Target& target, Rig& rig, Adapters& adapters, const LoraCase& test, const Feed& input,
+                     const Feed& output, const std::vector<float>& earlier) {
   std::vector<MatrixRef> matrices;
-  int width = 0;
-  for (const AdaptedSpec& spec : test.matrices) {
-    matrices.push_back(adapters.load(spec, inputs > 1500 ? 40 : 300));
-    width = (test.activation ? 0 : width) + spec.base.output_width();
-  }
-  const auto norm = test.norm ? std::optional(random_norm(inputs, 1)) : std::nullopt;
-  const Feed input = test.norm ? rig.random_feed(inputs, 3) : rig.narrow_feed(inputs);
-  const std::vector<float> earlier = random_floats(test.accumulate ? Rig::kTokens * width : 0, 2);
-  const Feed output = test.accumulate ? rig.feed(earlier, width) : Feed{rig.buffer(width, false), width};
+  for (const AdaptedSpec& spec : test.matrices) matrices.push_back(adapters.load(spec, input.width > 1500 ? 40 : 300));
+  const auto norm = test.norm ? std::optional(random_norm(input.width, 1)) : std::nullopt;
   if (test.activation) {
     rig.add(GatedOp{input.buffer, rig.load(norm), matrices.size() == 2 ? matrices[0] : kAbsent, matrices.back(),
                     *test.activation, output.buffer});
@@ -138,7 +137,7 @@ void check_product(const Target& target, const LoraCase& test) {
     rig.add(ProjectOp{input.buffer, rig.load(norm), matrices, output.buffer, test.accumulate});
   }
 
-  const auto expected = [&](int32_t token, size_t row, int slot, int rows) {
+  const auto expected = [=, &rig, &adapters](int32_t token, size_t row, int slot, int rows) {
     const Rounding rounding = target.rounding(rows);
     const Row given = normalize(exact(rig.read(input)[row]), norm);
     std::vector<Row> parts;
@@ -147,8 +146,8 @@ void check_product(const Target& target, const LoraCase& test) {
       const Row& part = parts.emplace_back(adapters.multiply(matrix, slot, given, rounding));
       joined.insert(joined.end(), part.begin(), part.end());
     }
-    for (int col = 0; test.accumulate && col < width; ++col) {
-      joined[col] = joined[col] + rounded({earlier[token * width + col]}, rounding.arithmetic);
+    for (int col = 0; test.accumulate && col < output.width; ++col) {
+      joined[col] = joined[col] + rounded({earlier[token * output.width + col]}, rounding.arithmetic);
     }
     if (!test.activation) return joined;
     // Without a gate, the values are stored once more, and both factors have the same error.
@@ -157,12 +156,32 @@ void check_product(const Target& target, const LoraCase& test) {
     }
     return activate(*test.activation, parts.front(), parts.back());
   };
-  adapters.check(test.batches, output, test.accumulate ? target.rounding().arithmetic : target.rounding().storage,
-                 expected);
+  return {output, test.accumulate ? target.rounding().arithmetic : target.rounding().storage, expected};
+}
+
+// Each takes the result of the one before.
+void check_products(const Target& target, const std::vector<LoraCase>& tests, const std::vector<int>& batches) {
+  Rig rig(target, std::ranges::max(batches));
+  Adapters adapters(rig);
+  const int inputs = tests[0].matrices[0].base.input_width();
+  std::vector feeds = {tests[0].norm ? rig.random_feed(inputs, 3) : rig.narrow_feed(inputs)};
+  std::vector<std::vector<float>> earlier;
+  for (const LoraCase& test : tests) {
+    int width = 0;
+    for (const AdaptedSpec& spec : test.matrices) width = (test.activation ? 0 : width) + spec.base.output_width();
+    earlier.push_back(random_floats(test.accumulate ? Rig::kTokens * width : 0, 2));
+    feeds.push_back(test.accumulate ? rig.feed(earlier.back(), width) : Feed{rig.buffer(width, false), width});
+  }
+  std::vector<Expected> all;
+  all.reserve(tests.size());
+  for (size_t at = 0; at < tests.size(); ++at) {
+    all.push_back(add_product(target, rig, adapters, tests[at], feeds[at], feeds[at + 1], earlier[at]));
+  }
+  adapters.check(batches, all);
 }
 
 void check(const Target& target, const std::string& name, const LoraCase& test) {
-  run_case(name, [&] { check_product(target, test); });
+  run_case(name, [&] { check_products(target, {test}, test.batches); });
 }
 
 TEST_P(Ops, LoraProducts) {
@@ -195,6 +214,28 @@ TEST_P(Ops, LoraAtRealSizes) {
   check(target(), "o", {.matrices = {square}, .accumulate = true, .batches = batches});
   check(target(), "gate and up", {{wide, wide}, Activation::silu, true, false, batches});
   check(target(), "down", {.matrices = {{{kGptq, 4096, 14336}, 64}}, .accumulate = true, .batches = batches});
+}
+
+// As from one attention to the next. The ranks are those of o, the gate, up, down, q, k and v.
+void check_chain(const Target& target, const Format& format, int hidden, int width, const std::array<int, 7>& ranks) {
+  const auto matrix = [&](size_t index, int rows, int inputs) {
+    return AdaptedSpec{{format, rows, inputs, index == 3 && width % 2 != 0, index % 2 == 0}, ranks[index]};
+  };
+  check_products(
+      target,
+      {{.matrices = {matrix(0, hidden, width)}, .accumulate = true},
+       {{matrix(1, width, hidden), matrix(2, width, hidden)}, Activation::silu, true},
+       {.matrices = {matrix(3, hidden, width)}, .accumulate = true},
+       {.matrices = {matrix(4, width, hidden), matrix(5, 1000, hidden), matrix(6, 37, hidden)}, .norm = true}},
+      {1, 1, 1, 2, 1, 1, 1, 1});
+}
+
+TEST_P(Ops, LoraInAChain) {
+  if (!target().gpu()) GTEST_SKIP() << "only a GPU joins products";
+  run_case("int4", [] { check_chain(target(), kGptq, 4096, 6144, {16, 16, 16, 16, 16, 16, 16}); });
+  run_case("awkward", [] { check_chain(target(), kAwq, 1750, 12011, {3, 0, 21, 64, 8, 0, 40}); });
+  run_case("some left out", [] { check_chain(target(), kFp8, 2300, 5100, {0, 8, 0, 65, 0, 0, 5}); });
+  run_case("many rows for a block", [] { check_chain(target(), kBf16, 512, 30000, {4, 4, 4, 4, 4, 4, 4}); });
 }
 
 struct LoraExpertsCase {
@@ -250,7 +291,7 @@ void check_experts(const Target& target, const LoraExpertsCase& test) {
     }
     return sums;
   };
-  adapters.check(kLoraBatches, stream, rounding.arithmetic, expected);
+  adapters.check(kLoraBatches, {{stream, rounding.arithmetic, expected}});
 }
 
 TEST_P(Ops, LoraExperts) {

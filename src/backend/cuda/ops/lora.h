@@ -4,6 +4,7 @@
 #include <span>
 #include <unordered_map>
 
+#include "backend/cuda/kernels/lora/chained.h"
 #include "backend/cuda/kernels/lora/lora.h"
 #include "backend/cuda/ops/matmul.h"
 
@@ -28,6 +29,7 @@ class Lora {
   void gated(const Matmul::Task& task, const Operand* gate, const Operand& up, bool paired);
 
  private:
+  bool link(const Matmul::Task& task, std::span<const Operand* const> operands, bool paired);
   LoraProduct product_of(const Matmul::Task& task) const;
   void launch(const LoraProduct& product, bool settled);
 
@@ -38,6 +40,8 @@ class Lora {
   std::unordered_map<const Operand*, LoraOperand> operands_;
   std::byte* slots_ = nullptr;
   uint32_t* counters_ = nullptr;
+  std::span<uint32_t> chained_lows_;
+  std::span<uint32_t> unused_lows_;  // of those, in this step
   std::optional<ScratchArea> unactivated_;
   std::optional<ScratchArea> lows_;
   LoraStep step_;
