@@ -181,7 +181,7 @@ TEST_P(Ops, ProjectW8A8) {
 // These have a few more tiles than a GPU has multiprocessors, which then share some of them.
 TEST_P(Ops, ProjectUnevenWaves) {
   if (!target().gpu()) GTEST_SKIP() << "only a GPU works in waves";
-  const std::vector batches = {1100, 520, 1650, 1100};
+  const std::vector batches = {1100, 520, 1650, 279, 1100};
   check(target(), {.matrices = {{kGptq, 4000, 1800, false, true}}, .output = Output::accumulated}, batches);
   check(target(), {.matrices = {{kAwq, 5000, 1300}, {kAwq, 1100, 1300}, {kAwq, 1100, 1300}}, .norm = true}, batches);
   check(target(), {.matrices = {{kNf4, 3700, 2000}, {kNf4, 3700, 2000}}, .activation = Activation::silu}, batches);
@@ -359,6 +359,10 @@ TEST_P(Ops, ProductsOfGlmFlash) {
 
 TEST_P(Ops, ProductsOfGemma4) {
   check_layer(target(), {kGptq, 5376, {16384, 2048}, 21504, Activation::gelu_tanh});
+  if (target().gpu()) {  // an image's tokens
+    const MatrixSpec up = {kGptq, 21504, 5376};
+    check(target(), {.matrices = {up, up}, .activation = Activation::gelu_tanh, .norm = true}, {279, 80});
+  }
   check_layer(target(), {kNvfp4, 2816, {4096, 2048, 2048}, 2112, Activation::gelu_tanh});
 }
 
