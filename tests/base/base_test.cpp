@@ -55,6 +55,14 @@ TEST(Json, NamesItsSourceWhenItRefuses) {
   EXPECT_EQ(parse_json("\"" + std::string(500, '[') + "\"", "body").get<std::string>().size(), 500);
 }
 
+TEST(Json, ReadsLongStringsWhereverTheyAre) {
+  const std::string plain(100'000, 'a');
+  const Json document = {{"x\"", {"", plain + "1", 2, plain + "\n", "\\", plain + "é"}}, {plain + "2", plain + "3"}};
+  EXPECT_TRUE(parse_json(document.dump(), "body") == document);
+  EXPECT_TRUE(fails_with([&] { parse_json("[\"" + plain + "\", }", "body"); }, {"body", "column 100006"}));
+  EXPECT_TRUE(fails_with([&] { parse_json("[\"" + plain, "body"); }, {"body", "closing quote"}));
+}
+
 TEST(Json, ReadsFilesAsEditorsAndPythonSaveThem) {
   const TempFolder folder;
   EXPECT_EQ(read_json_file(folder.write("a", "\xEF\xBB\xBF{\r\n\"a\": [NaN, -Infinity, \"NaN\"]}")).dump(),
