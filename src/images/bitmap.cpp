@@ -1,11 +1,32 @@
 #include "images/bitmap.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
+#include <future>
 
 #include "base/error.h"
 
 namespace nibble {
+namespace {
+
+// Faulting fresh memory in a page at a time takes a quarter as long as decoding into it. This is only advice.
+void populate(uint8_t* start, size_t bytes) {
+  constexpr size_t kAlignment = 64 << 10;  // of any system's pages
+  constexpr size_t kParts = 4;
+  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack
+  if (bytes < 4 * kParts * kAlignment) return;
+  const size_t skipped = -reinterpret_cast<uintptr_t>(start) % kAlignment;
+  const size_t part_bytes = (bytes - skipped) / kParts / kAlignment * kAlignment;
+  const auto work = [&](size_t part) { madvise(start + skipped + part * part_bytes, part_bytes, kPopulateWrite); };
+  std::vector<std::future<void>> others;
+  for (size_t part = 1; part < kParts; ++part) others.push_back(std::async(work, part));
+  work(0);
+  for (std::future<void>& other : others) other.get();
+}
+
+}  // namespace
 
 Bitmap::Bitmap(int64_t width, int64_t height) {
   if (width < 1 || height < 1) fail("it has no pixels");
@@ -15,6 +36,8 @@ Bitmap::Bitmap(int64_t width, int64_t height) {
   }
   size = {static_cast<int>(width), static_cast<int>(height)};
   lease.resize(size.area() * Image::kChannels);
+  pixels.reserve(lease.bytes());
+  populate(pixels.data(), lease.bytes());
   pixels.resize(lease.bytes());
 }
 

@@ -95,8 +95,8 @@ void resize_band(const Bitmap& source, const Taps& across, const Taps& down, Ran
 
 // On one thread it would take longer than decoding, and about as long as a tower on a GPU.
 Bitmap resize(const Bitmap& source, ImageSize size, ResizeFilter filter) {
-  constexpr int64_t kMinBandPixels = 200'000;
-  constexpr int64_t kMaxBands = 4;
+  constexpr int64_t kMinBandPixels = 128'000;
+  constexpr int64_t kMaxBands = 8;
   Bitmap result(size.width, size.height);
   const Taps across(source.size.width, size.width, filter);
   const Taps down(source.size.height, size.height, filter);

@@ -39,24 +39,38 @@ LeasedText read_file(const std::filesystem::path& path) {
   return file;
 }
 
-// Clients also wrap lines, leave the padding out, and use the alphabet for URLs.
+// Clients also wrap lines, and use the alphabet for URLs.
+bool is_skipped(char letter) { return letter == '=' || (letter >= '\t' && letter <= '\r') || letter == ' '; }
+char standard_digit(char letter) { return letter == '-' ? '+' : letter == '_' ? '/' : letter; }
+
+void decode_base64(std::string_view digits, char* to) {
+  const auto* from = reinterpret_cast<const unsigned char*>(digits.data());
+  if (EVP_DecodeBlock(reinterpret_cast<unsigned char*>(to), from, static_cast<int>(digits.size())) < 0) {
+    fail("its data: URL is not valid base64");
+  }
+}
+
 LeasedText read_data(std::string_view url) {
   const size_t comma = url.find(',');
   if (comma == std::string_view::npos || !lower_case(url.substr(0, comma)).ends_with(";base64")) {
     fail("its data: URL must have the form data:TYPE;base64,DATA");
   }
-  std::string digits(url.substr(comma + 1));
-  std::erase_if(digits,
-                [](char letter) { return letter == '=' || (letter >= '\t' && letter <= '\r') || letter == ' '; });
-  for (char& letter : digits) letter = letter == '-' ? '+' : letter == '_' ? '/' : letter;
+  std::string_view digits = url.substr(comma + 1);
+  while (digits.ends_with('=')) digits.remove_suffix(1);
+  uint8_t irregular = 0;  // a bool would keep the loop from being vectorized
+  for (const char letter : digits) irregular |= (letter <= ' ') | (letter == '=') | (letter == '-') | (letter == '_');
+  std::string mended;
+  if (irregular != 0) {
+    std::ranges::remove_copy_if(digits, std::back_inserter(mended), is_skipped);
+    std::ranges::transform(mended, mended.begin(), standard_digit);
+    digits = mended;
+  }
   const size_t bytes = digits.size() * 3 / 4;
   if (bytes > kMaxImageBytes) fail("it is larger than {}", format_bytes(kMaxImageBytes));
-  digits.append(-digits.size() % 4, 'A');
-  std::string file(digits.size() / 4 * 3, '\0');
-  const auto* from = reinterpret_cast<const unsigned char*>(digits.data());
-  if (EVP_DecodeBlock(reinterpret_cast<unsigned char*>(file.data()), from, static_cast<int>(digits.size())) < 0) {
-    fail("its data: URL is not valid base64");
-  }
+  const size_t groups = digits.size() / 4;
+  std::string file(3 * groups + 3, '\0');
+  decode_base64(digits.substr(0, 4 * groups), file.data());
+  decode_base64(fmt::format("{:A<4}", digits.substr(4 * groups)), &file[3 * groups]);
   file.resize(bytes);
   return LeasedText(std::move(file));
 }
