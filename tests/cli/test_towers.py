@@ -55,6 +55,11 @@ def test_a_cpu_takes_smaller_images_unless_the_user_chooses(copy):
     assert check(QWEN, "--mm-processor-kwargs", json.dumps(large))["images"]["max_tokens"] == 4000
 
 
+def test_a_setting_that_the_family_lacks_is_noted():
+    notes = messages(check(GEMMA4, "--mm-processor-kwargs", '{"max_pixels": 4096, "max_soft_tokens": 140}')["notes"])
+    assert "max_pixels, which has no effect" in notes and "max_soft_tokens, which" not in notes
+
+
 def test_a_tower_that_does_not_fit_is_left_out():
     flags = ["--max-model-len", "256", "--max-num-seqs", "1"]
     needed = check(GEMMA4, "--language-model-only", *flags)["memory"]["ranks"][0]["total_bytes"]

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "base/strings.h"
 
 namespace nibble {
 
@@ -18,12 +19,15 @@ namespace {
 struct Tower {
   std::string_view model_type;
   ModelSpec (*describe)(const TowerSource&);
+  std::string_view settings;  // of its processor, besides those of all
 };
 
 constexpr std::array kTowers = {
-    Tower{"gemma3", describe_gemma3_tower},       Tower{"gemma4", describe_gemma4_tower},
-    Tower{"llama4", describe_llama4_tower},       Tower{"qwen3_5", describe_qwen3_5_tower},
-    Tower{"qwen3_5_moe", describe_qwen3_5_tower},
+    Tower{"gemma3", describe_gemma3_tower, "size do_pan_and_scan"},
+    Tower{"gemma4", describe_gemma4_tower, "max_soft_tokens"},
+    Tower{"llama4", describe_llama4_tower, "size max_patches resize_to_max_canvas"},
+    Tower{"qwen3_5", describe_qwen3_5_tower, "size min_pixels max_pixels"},
+    Tower{"qwen3_5_moe", describe_qwen3_5_tower, "size min_pixels max_pixels"},
 };
 
 }  // namespace
@@ -39,6 +43,12 @@ ModelSpec describe_tower(const TowerSource& source) {
   ModelSpec spec = tower->describe(source);
   spec.family = name;
   return spec;
+}
+
+bool reads_setting(const ModelSpec& tower, std::string_view key) {
+  constexpr std::string_view kOfAll = "do_resize resample do_rescale rescale_factor do_normalize image_mean image_std";
+  const std::string_view own = std::ranges::find(kTowers, tower.family, &Tower::model_type)->settings;
+  return contains(fmt::format(" {} {} ", kOfAll, own), fmt::format(" {} ", key));
 }
 
 void adapt_to_images(StackSpec& decoder, const TowerSpec& tower) {

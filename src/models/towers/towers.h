@@ -21,6 +21,9 @@ struct TowerSource {
 // Throws an Error that names a family or a setting that nibble does not implement.
 ModelSpec describe_tower(const TowerSource& source);
 
+// Whether this family's tower reads that setting of its image processor.
+bool reads_setting(const ModelSpec& tower, std::string_view key);
+
 // Gives a decoder the masks and the positions that the tower's images need.
 void adapt_to_images(StackSpec& decoder, const TowerSpec& tower);
 

@@ -98,6 +98,11 @@ void add_tower(const std::filesystem::path& folder, const Config& model, LoadPla
     plan.findings.notes.add(fmt::format("the model takes no images: {}", error.what()));
     return;
   }
+  for (const auto& [key, value] : plan.options.tower.overrides.members()) {
+    if (reads_setting(*plan.tower->spec, key)) continue;
+    plan.findings.notes.add(
+        fmt::format("--mm-processor-kwargs has {}, which has no effect on this model's images", printable(key)));
+  }
   const TowerSpec& tower = *plan.tower->spec->tower;
   adapt_to_images(plan.spec->decoder, tower);
   plan.fingerprint += mix_bits(tower.images.max_tokens());
