@@ -5,6 +5,7 @@ namespace {
 
 // The document, the conversation, the template's variables as text and as Rust's values, and buffers that double.
 constexpr size_t kBytesPerCharacter = 12;
+constexpr size_t kDocumentBytesPerCharacter = 2;
 constexpr size_t kBytesPerValue = 160;
 constexpr size_t kCopiesWhilePreparing = 8;  // of which a job keeps one at most: its tools, or a text to echo
 
@@ -13,16 +14,23 @@ constexpr size_t kBytesPerToken = 16;
 
 size_t memory_per_score(int alternatives) { return 2 * sizeof(ScoredToken) + alternatives * sizeof(Candidate); }
 
+// Searching leaps over an image's base64.
+size_t count(std::string_view text, char letter) {
+  size_t found = 0;
+  for (size_t at = 0; (at = text.find(letter, at)) != std::string_view::npos; ++at) ++found;
+  return found;
+}
+
 }  // namespace
 
 size_t memory_to_prepare(std::string_view body) {
   // Inside strings too, since some hold JSON that is parsed later.
-  size_t values = 0;
-  for (const char c : body) {
-    if (c == ',' || c == '"') values += 1;
-    if (c == '[' || c == '{') values += 3;
-  }
+  const size_t values = count(body, ',') + count(body, '"') + 3 * (count(body, '[') + count(body, '{'));
   return body.size() * kBytesPerCharacter + values * kBytesPerValue;
+}
+
+size_t memory_to_wait(size_t body_bytes, size_t memory_to_prepare) {
+  return memory_to_prepare - body_bytes * (kBytesPerCharacter - kDocumentBytesPerCharacter);
 }
 
 size_t memory_to_run(const PreparedRequest& prepared, const TaskRules& task, size_t memory_to_prepare) {

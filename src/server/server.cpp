@@ -7,6 +7,7 @@
 
 #include "base/json_teardown.h"
 #include "base/log/log.h"
+#include "base/requests/slow_work.h"
 #include "base/strings.h"
 #include "server/access_log.h"
 #include "server/api/routes.h"
@@ -25,7 +26,6 @@ constexpr double kLogStatsSeconds = 10;
 
 Lane lane_for(std::string_view body) {
   if (body.size() > kMaxSlowBodyBytes) return Lane::bulk;
-  if (contains(body, "\"image")) return Lane::images;
   return body.size() <= kMaxQuickBodyBytes ? Lane::quick : Lane::slow;
 }
 
@@ -68,14 +68,9 @@ class Router final : public HttpHandler {
   void handle(const HttpRequest& request, HttpBody body, std::shared_ptr<Exchange> exchange) override {
     check_room(1, 0);
     const uint64_t key = next_key_++;
-    const GoneFlag gone = exchange->gone();
     const Lane lane = find_route(request)->changes_models() ? Lane::bulk : lane_for(body->text());
     exchange->on_abort([this, key] { preparing_.erase(key); });
-    workers_.run(lane, gone, [this, key, gone, request, body = std::move(body)]() mutable {
-      Continuation next = prepare(request, *body);
-      body.reset();  // before the client can answer a refusal with a smaller request
-      post_([this, key, gone, next = std::move(next)] { disconnect_on_failure(*gone, [&] { resume(key, next); }); });
-    });
+    hand_to_worker(lane, key, exchange->gone(), std::make_shared<Unprepared>(request, std::move(body)));
     preparing_[key] = std::move(exchange);
   }
 
@@ -112,6 +107,13 @@ class Router final : public HttpHandler {
  private:
   // What is left to do on the event loop once a worker has read a request.
   using Continuation = std::function<void(const std::shared_ptr<Exchange>&)>;
+
+  struct Unprepared {
+    HttpRequest request;
+    HttpBody text;
+    MemoryLease memory;
+    TornDownJson body;  // null until it has been parsed
+  };
 
   static bool is_open(const Route* route) { return route != nullptr && route->access == Access::open; }
 
@@ -151,13 +153,27 @@ class Router final : public HttpHandler {
     }
   }
 
-  // On a worker's thread.
-  Continuation prepare(const HttpRequest& request, const LeasedText& text) {
+  // Only preparing a request shows whether it has images, as they may lie in a stored conversation.
+  void hand_to_worker(Lane lane, uint64_t key, const GoneFlag& gone, std::shared_ptr<Unprepared> unprepared) {
+    workers_.run(lane, gone, [this, lane, key, gone, unprepared = std::move(unprepared)]() mutable {
+      const NoSlowWork scope(lane != Lane::images);
+      Continuation next = prepare(*unprepared);
+      if (!next) return hand_to_worker(Lane::images, key, gone, std::move(unprepared));
+      unprepared.reset();  // before the client can answer a refusal with a smaller request
+      post_([this, key, gone, next = std::move(next)] { disconnect_on_failure(*gone, [&] { resume(key, next); }); });
+    });
+  }
+
+  // On a worker's thread. Gives nothing if the request has work that is too slow for this one.
+  Continuation prepare(Unprepared& unprepared) {
+    const HttpRequest& request = unprepared.request;
+    const LeasedText& text = *unprepared.text;
+    MemoryLease& memory = unprepared.memory;
+    TornDownJson& body = unprepared.body;
     const Route& route = *find_route(request);
-    MemoryLease memory;
     try {
       memory.resize(memory_to_prepare(text.text()));
-      const TornDownJson body{parse_body(text.text())};
+      if (body.value.is_null()) body.value = parse_body(text.text());
       const Fields fields(body.value);
       if (const auto* change = std::get_if<Change*>(&route.handler)) {
         return [answer = (*change)(models_, fields)](const auto& exchange) {
@@ -181,6 +197,9 @@ class Router final : public HttpHandler {
       return [this, &model, job, arrival = request.arrival](const auto& exchange) {
         start(model, std::move(*job), arrival, exchange);
       };
+    } catch (const SlowWorkAhead&) {
+      memory.resize(memory_to_wait(text.size(), memory.bytes()));
+      return {};
     } catch (const std::exception& error) {
       const HttpError refusal = to_http_error(error, text.leased_bytes() + memory.bytes());
       return [refusal](const auto& exchange) { exchange->fail(refusal); };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/requests/cancellation.h"
+#include "base/requests/slow_work.h"
 #include "text/request_error.h"
 
 namespace nibble {
@@ -43,8 +44,8 @@ std::string_view url_of(const Json& part) {
 }  // namespace
 
 bool is_image_part(const Json& part) {
-  return part.contains("type") &&
-         (part["type"] == "image_url" || part["type"] == "input_image" || part["type"] == "image");
+  if (!part.contains("type")) return part.contains("image_url");  // as vLLM takes it
+  return part["type"] == "image_url" || part["type"] == "input_image" || part["type"] == "image";
 }
 
 PromptImages::PromptImages(GenerationRequest& request, const ImageInput& input, int context)
@@ -58,6 +59,7 @@ PromptImages::PromptImages(GenerationRequest& request, const ImageInput& input, 
   }
   if (request.truncate_to) refuse("truncate_prompt_tokens", "a prompt with images cannot be truncated");
   if (request.engine.prompt_logprobs) refuse("prompt_logprobs", "a prompt with images has no log-probabilities");
+  NoSlowWork::throw_if_active();  // a short URL can name a file that takes long to fetch or decode
   rules_ = &input.processor->rules();
   int64_t tokens = 0;
   for (const auto& [part, place, of_user] : parts) {

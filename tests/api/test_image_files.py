@@ -7,6 +7,8 @@ import random
 import struct
 import threading
 import zlib
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from pictures import GEMMA3, WIDE, data_url, logprobs, question, refusal, saved
@@ -198,13 +200,21 @@ def test_nothing_is_fetched_or_read_unless_allowed(host):
     assert not host.asked
 
 
-def test_slow_images_hold_up_no_text(server, host):
-    waiting = [threading.Thread(target=logprobs, args=[server, question(f"{host.url}/slow")]) for _ in range(6)]
-    for thread in waiting:
-        thread.start()
-    eventually(lambda: len(host.asked) >= 4)
-    assert server.chat("Hello", max_tokens=2).usage.prompt_tokens
-    assert all(thread.is_alive() for thread in waiting)
-    host.may_answer.set()
-    for thread in waiting:
-        thread.join()
+@pytest.mark.parametrize("way", ["in the body", "in a large body", "in a stored response"])
+def test_slow_images_hold_up_no_text(server, host, way):
+    url = f"{host.url}/slow"
+    respond = partial(server.client.responses.create, model="m", max_output_tokens=1)
+    padding = {"padding": " " * (2 << 20) if way == "in a large body" else ""}
+    ask = partial(respond, input=[{"role": "user", "content": [{"type": "input_image", "image_url": url}]}])
+    if way == "in a stored response":
+        host.may_answer.set()
+        ask = partial(respond, input="and", previous_response_id=ask().id)
+        host.may_answer.clear()
+        host.asked.clear()
+    with ThreadPoolExecutor(6) as pool:
+        waiting = [pool.submit(ask, extra_body=padding) for _ in range(6)]
+        eventually(lambda: len(host.asked) >= 4)
+        assert respond(input="image", extra_body=padding).usage.input_tokens
+        assert not any(reply.done() for reply in waiting)
+        host.may_answer.set()
+        assert all(reply.result().usage.output_tokens for reply in waiting)

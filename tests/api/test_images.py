@@ -80,6 +80,10 @@ def test_every_api_shows_the_same_image(seer):
         reply.choices[1].message.content == text != seer.chat(question(TALL), max_tokens=6).choices[0].message.content
     )
 
+    untyped = question(WIDE)
+    del untyped[0]["content"][0]["type"]
+    assert seer.chat(untyped, max_tokens=6).choices[0].message.content == text
+
     parts = [{"type": "input_image", "image_url": data_url(WIDE)}, {"type": "input_text", "text": "the next"}]
     response = seer.client.responses.create(
         model="m", input=[{"role": "user", "content": parts}], max_output_tokens=6, temperature=0
@@ -119,6 +123,7 @@ def test_refusals_say_why(seer):
     assert "image 2 (messages[0].content[1]) cannot be used" in refusal(seer, question(WIDE, b"text"))
     assert "no URL" in refusal(seer, [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}])
     assert "truncated" in refusal(seer, question(WIDE), truncate_prompt_tokens=20)
+    assert "--mm-processor-kwargs" in refusal(seer, question(WIDE), mm_processor_kwargs={"max_soft_tokens": 140})
     assert "log-probabilities" in refusal(seer, question(WIDE), prompt_logprobs=1)
 
 

@@ -143,6 +143,12 @@ void replace_media_in_results(Json& messages, bool keeps_images) {
   }
 }
 
+bool has_images(const Json& messages) {
+  return std::ranges::any_of(messages, [](const Json& message) {
+    return message.contains("content") && std::ranges::any_of(message["content"], is_image_part);
+  });
+}
+
 Request read_engine_fields(const ServedModel& model, const Fields& fields) {
   const int vocab_size = model.generator.vocab_size();
   Request request{.choices = fields.integer("n", 1, kMaxChoicesPerPrompt).value_or(1),
@@ -242,6 +248,9 @@ void read_conversation(const ApiContext& api, const Fields& fields, GenerationRe
   conversation.messages = fields.list("messages");
   restate_function_messages(conversation.messages);
   replace_media_in_results(conversation.messages, api.model.images.processor != nullptr);
+  if (is_given(fields, "mm_processor_kwargs") && has_images(conversation.messages)) {
+    refuse("mm_processor_kwargs", "'mm_processor_kwargs' is not supported. Serve with --mm-processor-kwargs");
+  }
   conversation.tools = read_tools(fields);
   conversation.documents = fields.list("documents");
   conversation.continue_final_message = fields.flag("continue_final_message", false);
