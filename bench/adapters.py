@@ -4,13 +4,14 @@
     bench/adapters.py LLAMA_8B -- --device cuda
 
 The adapters have one rank on all seven projections. All weights are random, so the model needs only its headers.
-Flags after -- go to nibble.
+A GPU slows as it warms, so the runs take turns, and each figure is a median. Flags after -- go to nibble.
 """
 
 import argparse
 import json
 import os
 import random
+import statistics
 import struct
 import subprocess
 import tempfile
@@ -61,20 +62,25 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 64])
     parser.add_argument("--prompt-tokens", default="2048")
     parser.add_argument("--depth", default="512")
+    parser.add_argument("--rounds", type=int, default=3)
     args, flags = parse_with_flags(parser)
     command = [args.nibble, "bench", str(args.model), "--load-format", "dummy", "--json", "--depth", args.depth]
     command += ["--prompt-tokens", args.prompt_tokens, "--max-loras", str(args.adapters), *flags]
     command += ["--max-lora-rank", str(args.rank)]
-    plain = rates(command, args.batches)
-
-    def show(title: str, *own_flags: str) -> None:
-        for case, rate in rates(command, args.batches, *own_flags).items():
-            print(f"{title}, {case}: {rate:,.0f} of {plain[case]:,.0f} tokens/s, {rate / plain[case]:.1%}", flush=True)
-
     with tempfile.TemporaryDirectory() as folder:
         write_adapter(Path(folder), args.model, args.rank)
-        show("adapted", "--lora-modules", *(f"a{index}={folder}" for index in range(args.adapters)))
-    show("enabled and unused", "--enable-lora")
+        modules = ["--lora-modules", *(f"a{index}={folder}" for index in range(args.adapters))]
+        settings = [("plain", []), ("adapted", modules), ("enabled and unused", ["--enable-lora"])]
+        runs: dict[str, list[dict[str, float]]] = {title: [] for title, _ in settings}
+        for _ in range(args.rounds):
+            for title, own_flags in settings:
+                runs[title].append(rates(command, args.batches, *own_flags))
+            settings.append(settings.pop(0))
+    plain = runs.pop("plain")
+    for title, own in runs.items():
+        for case in plain[0]:
+            rate, base = (statistics.median(run[case] for run in some) for some in (own, plain))
+            print(f"{title}, {case}: {rate:,.0f} of {base:,.0f} tokens/s, {rate / base:.1%}")
 
 
 if __name__ == "__main__":
