@@ -1,9 +1,11 @@
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <deque>
 #include <random>
 
 #include "backend/cuda/offload/expert_slots.h"
-#include "backend/cuda/offload/host_product.h"
+#include "backend/cuda/offload/host_mixture.h"
 #include "backend/rig.h"
 #include "quant/random_source.h"
 
@@ -43,7 +45,9 @@ class HostUnits {
       for (int col = 0; col < view.cols; ++col) put(encoding, row, col, codes, scales, zeros);
       if (has_row_scales(encoding)) row_scales_.push_back(scale_value(encoding.scales, scales.data()));
     }
-    if (!row_scales_.empty()) view.row_scales = row_scales_.data();
+    if (row_scales_.empty()) return;
+    row_scales_.resize(round_up(view.rows, kTileRows));
+    view.row_scales = row_scales_.data();
   }
 
   MatrixView view;
@@ -71,36 +75,52 @@ class HostUnits {
   std::vector<float> row_scales_;
 };
 
-void check_host_product(const MatrixSpec& spec, int rows) {
-  const testing::Target target{DeviceKind::cuda, Precision::float32};
-  const Encoding encoding = spec.encoding(target);
-  const RandomSource source(encoding, 1,
-                            spec.scattered ? testing::scattered_columns(encoding, 2) : std::vector<int32_t>());
-  const std::vector<float> bias = testing::random_floats(spec.bias ? spec.rows : 0, 3);
-  const testing::PlainMatrix plain{source, bias, {}, spec.rows};
-  const HostUnits units(source, bias);
+const testing::Target kTarget{DeviceKind::cuda, Precision::float32};
+
+struct RandomMatrix {
+  RandomMatrix(const MatrixSpec& spec, uint64_t seed)
+      : source(spec.encoding(kTarget), seed,
+               spec.scattered ? testing::scattered_columns(spec.encoding(kTarget), seed) : std::vector<int32_t>()),
+        bias(testing::random_floats(spec.bias ? spec.rows : 0, seed)),
+        plain{source, bias, {}, spec.rows},
+        units(source, bias) {}
+
+  RandomSource source;
+  std::vector<float> bias;
+  testing::PlainMatrix plain;
+  HostUnits units;
+};
+
+void check_host_product(const MatrixSpec& spec, int rows, const TileKernels& kernels, bool rounds) {
+  const RandomMatrix matrix(spec, 1);
+  const MatrixView& view = matrix.units.view;
   const std::vector<float> inputs = testing::random_floats(rows * spec.inputs, 4);
-  std::vector<std::vector<float>> arranged(rows, std::vector<float>(arranged_floats(units.view)));
-  std::vector<const float*> pointers;
+  std::vector<std::vector<float>> arranged(rows, std::vector<float>(arranged_floats(view)));
+  std::vector<std::vector<RoundedUnit>> rounded(rows, std::vector<RoundedUnit>(view.units_per_tile()));
+  std::vector<const float*> arranged_rows;
+  std::vector<const RoundedUnit*> rounded_rows;
   for (int row = 0; row < rows; ++row) {
-    arrange_input(units.view, &inputs[row * spec.inputs], 1, arranged[row].data());
-    pointers.push_back(arranged[row].data());
+    arrange_input(view, &inputs[row * spec.inputs], 1, arranged[row].data());
+    kernels.round(arranged[row].data(), rounded[row]);
+    arranged_rows.push_back(arranged[row].data());
+    rounded_rows.push_back(rounded[row].data());
   }
-  for (TileProduct* product : supported_tile_products()) {
-    testing::Results results{std::vector<float>(rows * spec.rows), static_cast<size_t>(spec.rows)};
-    for (int tile = 0; tile < units.view.tiles(); ++tile) {
-      const TileResults own = multiply_tile(units.view, tile, pointers, product);
-      const int64_t first = int64_t{tile} * kTileRows;
-      for (int row = 0; row < rows; ++row) {
-        std::copy_n(own[row].begin(), std::min<int64_t>(kTileRows, spec.rows - first),
-                    &results.values[row * spec.rows + first]);
-      }
+  testing::Results results{std::vector<float>(rows * spec.rows), static_cast<size_t>(spec.rows)};
+  for (int tile = 0; tile < view.tiles(); ++tile) {
+    const TileResults own = rounds ? kernels.multiply_rounded(view, tile, rounded_rows, view.units)
+                                   : kernels.multiply(view, tile, arranged_rows, view.units);
+    const int64_t first = int64_t{tile} * kTileRows;
+    for (int row = 0; row < rows; ++row) {
+      std::copy_n(own[row].begin(), std::min<int64_t>(kTileRows, spec.rows - first),
+                  &results.values[row * spec.rows + first]);
     }
-    ASSERT_TRUE(testing::matches(results, target.rounding().arithmetic, [&](size_t row) {
-      return plain.multiply(testing::exact(std::span(inputs).subspan(row * spec.inputs, spec.inputs)),
-                            target.rounding());
-    }));
   }
+  const double step = std::fabs(std::ranges::max(inputs, {}, [](float value) { return std::fabs(value); })) / 32767.0;
+  ASSERT_TRUE(testing::matches(results, kTarget.rounding().arithmetic, [&](size_t row) {
+    testing::Row input = testing::exact(std::span(inputs).subspan(row * spec.inputs, spec.inputs));
+    for (testing::Value& value : input) value.variance = rounds ? step * step / 12 : 0;
+    return matrix.plain.multiply(input, kTarget.rounding());
+  }));
 }
 
 TEST(HostProduct, ReadsEveryFormatInTheGpusLayout) {
@@ -111,11 +131,98 @@ TEST(HostProduct, ReadsEveryFormatInTheGpusLayout) {
       for (const int rows : {1, 2 + index % 3}) {
         const bool scattered = ++index % 5 == 0 && format.scales != ScaleKind::none;
         const MatrixSpec spec{format, index % 3 == 0 ? 32 : 21, index % 4 == 0 ? 384 : 201, scattered, index % 7 < 3};
-        testing::run_case(spec.name(), [&] { check_host_product(spec, rows); });
+        for (const TileKernels& kernels : supported_tile_kernels()) {
+          testing::run_case(spec.name(), [&] { check_host_product(spec, rows, kernels, false); });
+          if (!takes_rounded_input(codes)) continue;
+          testing::run_case(spec.name() + " in int16", [&] { check_host_product(spec, rows, kernels, true); });
+        }
       }
     }
   }
 }
+
+TEST(HostProduct, RoundingKeepsZerosAndPassesNanOn) {
+  for (const TileKernels& kernels : supported_tile_kernels()) {
+    std::array<float, size_t{2} * kColumnMultiple> values{};
+    values.back() = std::numeric_limits<float>::quiet_NaN();
+    std::array<RoundedUnit, 2> units{};
+    kernels.round(values.data(), units);
+    EXPECT_TRUE(std::isfinite(units[0].scale));
+    EXPECT_EQ(std::ranges::max(units[0].pairs), 0);
+    EXPECT_TRUE(std::isnan(units[1].scale));
+  }
+}
+
+// Experts that differ in width, encoding and column order, of which the last has no gate.
+class HostMixtureTest : public ::testing::TestWithParam<Precision> {
+ protected:
+  static constexpr int kWidth = 200;
+
+  HostMixtureTest() {
+    using namespace testing;
+    add(MatrixSpec{kGptq, 128, kWidth}, {kGptq, 128, kWidth}, {kGptq, kWidth, 128});
+    add(MatrixSpec{kAwq, 72, kWidth, true}, {kFp8, 72, kWidth, false, true}, {kNf4, kWidth, 72, true, true});
+    add(MatrixSpec{kBf16, 40, kWidth}, {kBf16, 40, kWidth}, {kBf16, kWidth, 40});
+    add(std::nullopt, {kInt8, 130, kWidth}, {{CodeKind::f32}, kWidth, 130});
+  }
+
+  // Token t chooses every expert but t % 5.
+  void check(int tokens, bool weighs_input) {
+    using namespace testing;
+    const std::vector<float> inputs = random_floats(int64_t{tokens} * kWidth, tokens);
+    const auto weight_of = [](size_t token, size_t expert) {
+      return 0.25F * static_cast<float>(1 + (token + expert) % 3);
+    };
+    std::vector<HostRow> rows;
+    for (size_t expert = 0; expert < experts_.size(); ++expert) {
+      for (int token = 0; token < tokens; ++token) {
+        if (expert != token % 5U) rows.push_back({&experts_[expert], token, weight_of(token, expert)});
+      }
+    }
+    Results sums{std::vector<float>(inputs.size(), 1e9F), kWidth};
+    mixture_.run({rows, inputs.data(), sums.values.data(), tokens, kWidth, gating_of(kActivation), weighs_input});
+    const Rounding rounding = Target{DeviceKind::cuda, GetParam()}.rounding();
+    EXPECT_TRUE(matches(sums, rounding.arithmetic, [&](size_t token) {
+      Row total(kWidth);
+      for (size_t expert = 0; expert < experts_.size(); ++expert) {
+        if (expert == token % 5) continue;
+        const Value weight{weight_of(token, expert)};
+        Row input = exact(std::span(inputs).subspan(token * kWidth, kWidth));
+        for (Value& value : input) value = weighs_input ? value * weight : value;
+        const auto& [gate, up, down] = plain_[expert];
+        const Row results = down->multiply(
+            activate(kActivation, gate->multiply(input, rounding), up->multiply(input, rounding)), rounding);
+        for (int col = 0; col < kWidth; ++col)
+          total[col] = total[col] + (weighs_input ? results[col] : results[col] * weight);
+      }
+      return total;
+    }));
+  }
+
+ private:
+  static constexpr Activation kActivation = Activation::clamped_swish;
+
+  void add(const std::optional<MatrixSpec>& gate_spec, const MatrixSpec& up_spec, const MatrixSpec& down_spec) {
+    const RandomMatrix& up = matrices_.emplace_back(up_spec, matrices_.size());
+    const RandomMatrix& gate = gate_spec ? matrices_.emplace_back(*gate_spec, matrices_.size()) : up;
+    const RandomMatrix& down = matrices_.emplace_back(down_spec, matrices_.size());
+    experts_.emplace_back(gate.units.view, up.units.view, down.units.view);
+    plain_.push_back({&gate.plain, &up.plain, &down.plain});
+  }
+
+  std::deque<RandomMatrix> matrices_;
+  std::vector<HostExpert> experts_;
+  std::vector<std::array<const testing::PlainMatrix*, 3>> plain_;
+  HostMixture mixture_{3, GetParam()};
+};
+
+// The largest job takes several waves, and leaves its values in the storage of the next.
+TEST_P(HostMixtureTest, SumsEachTokensExperts) {
+  for (const int tokens : {1, 170, 2, 7, 1}) check(tokens, false);
+  check(6, true);
+}
+
+INSTANTIATE_TEST_SUITE_P(, HostMixtureTest, ::testing::Values(Precision::float32, Precision::fast));
 
 std::vector<int> rows_of(int experts, std::initializer_list<int> chosen) {
   std::vector<int> rows(experts);
@@ -127,6 +234,7 @@ TEST(ExpertSlots, SplitsMissesSoThatBothSidesEndTogether) {
   const std::vector<int> rows = rows_of(10, {0, 1, 2, 3, 4, 5});
   EXPECT_EQ(ExpertSlots(10, 8).admit(rows, {.upload = 1, .compute = 1}).size(), 3);
   EXPECT_EQ(ExpertSlots(10, 8).admit(rows, {.upload = 2, .compute = 1}).size(), 2);
+  EXPECT_EQ(ExpertSlots(10, 8).admit(rows, {.upload = 1, .compute = 1, .latency = 1.5}).size(), 2);
   EXPECT_EQ(ExpertSlots(10, 8).admit(rows, {.upload = 1, .compute = 100}).size(), 6);
   EXPECT_EQ(ExpertSlots(10, 4).admit(rows, {.upload = 1, .compute = 100}).size(), 4);
   EXPECT_EQ(ExpertSlots(10, 8).admit(rows_of(10, {1, 7, 7, 7, 2}), {.upload = 2, .compute = 1}), std::vector{7});

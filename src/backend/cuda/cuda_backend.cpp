@@ -78,7 +78,7 @@ class CudaBackend final : public Backend {
     const bool alone = !program.merge_ops.empty();
     return make_executable(
         {gpu_, costs_, options_.precision, options_.graphs && !alone, alone ? nullptr : all_reduce_.get(), pool_shape_,
-         pool_, host_pages_.get(), options_.pool, for_each_},
+         pool_, host_pages_.get(), options_.pool->size()},
         std::move(program), matrices, limits);
   }
 

@@ -58,7 +58,7 @@ class CudaExecutable final : public Executable {
     }
     if (!host_layers.empty()) {
       host_experts_ = std::make_unique<HostExperts>(gpu_, std::move(host_layers), program_.expert_cache, limits.tokens,
-                                                    HostMixture(*device.threads, device.for_each));
+                                                    device.threads, device.precision);
     }
     for (const PoolOp* pool : program_.all<PoolOp>()) {
       pooler_.emplace(gpu_, device.all_reduce, pool->width, limits.output_rows);

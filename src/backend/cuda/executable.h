@@ -19,8 +19,7 @@ struct Device {
   PoolShape pool_shape;
   std::byte* pool = nullptr;
   HostPages* host_pages = nullptr;  // or none
-  ThreadPool* threads = nullptr;
-  ForEach for_each = nullptr;
+  int threads = 1;                  // of the host
 };
 
 std::unique_ptr<Executable> make_executable(const Device& device, Program program,

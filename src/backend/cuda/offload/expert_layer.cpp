@@ -1,14 +1,14 @@
 #include "backend/cuda/offload/expert_layer.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace nibble::cuda {
 
 ExpertLayer::ExpertLayer(const MoeOp& op, const Storage& storage, MatrixView* views)
     : op_(&op),
       views_(views),
-      matrices_(op.experts.size()),
-      host_experts_(op.experts.size()),
+      entries_(op.experts.size()),
       moves_(allocate_pinned(3 * std::ssize(op.experts) * int64_t{sizeof(MatrixMove)})) {
   for (int index = 0; index < std::ssize(op.experts); ++index) {
     const std::optional<Expert>& expert = op.experts[index];
@@ -17,26 +17,24 @@ ExpertLayer::ExpertLayer(const MoeOp& op, const Storage& storage, MatrixView* vi
     const GpuMatrix* gate = expert->gate == kAbsent ? up : storage.matrices[expert->gate];
     const GpuMatrix* down = storage.matrices[expert->down];
     present_.push_back(index);
-    matrices_[index] = {gate, up, down};
-    host_experts_[index] = {&gate->host->view, &up->host->view, &down->host->view,
-                            gate->view.layout.codes == up->view.layout.codes && gate->view.cols == up->view.cols &&
-                                gate->view.column_order == up->view.column_order};
-    slot_bytes_ = std::max(slot_bytes_, (gate == up ? 0 : gate->host->bytes) + up->host->bytes + down->host->bytes);
+    Entry& entry = entries_[index] = {{gate->host->view, up->host->view, down->host->view},
+                                      {gate == up ? 0 : gate->host->bytes, up->host->bytes, down->host->bytes}};
+    // On the GPU, equal orders have one address.
+    if (gate->view.column_order == up->view.column_order) entry.views.gate.column_order = entry.views.up.column_order;
+    slot_bytes_ = std::max(slot_bytes_, std::reduce(entry.bytes.begin(), entry.bytes.end()));
   }
 }
 
 void ExpertLayer::give_cache(std::byte* cache, int slots) {
   cache_ = cache;
-  slots_ = ExpertSlots(static_cast<int>(matrices_.size()), slots);
+  slots_ = ExpertSlots(static_cast<int>(entries_.size()), slots);
 }
 
 void ExpertLayer::add_move(int expert, std::byte* to) {
-  const std::array<const GpuMatrix*, 3>& own = matrices_[expert];
-  for (size_t role = 0; role < own.size(); ++role) {
-    // An up that is its own gate is copied once.
-    const int64_t bytes = role == 0 && own[0] == own[1] ? 0 : own[role]->host->bytes;
-    move_list()[move_count_++] = {own[role]->host->view.units, to, views_ + role * matrices_.size() + expert, bytes};
-    to += bytes;
+  const auto& [own, bytes] = entries_[expert];
+  for (size_t role = 0; const MatrixView* matrix : {&own.gate, &own.up, &own.down}) {
+    move_list()[move_count_++] = {matrix->units, to, views_ + role * entries_.size() + expert, bytes[role]};
+    to += bytes[role++];
   }
 }
 

@@ -23,7 +23,7 @@ class ExpertLayer {
   std::span<const int> experts() const { return present_; }
   int64_t slot_bytes() const { return slot_bytes_; }
   int64_t all_bytes() const { return slot_bytes_ * std::ssize(present_); }
-  const HostExpert& host_expert(int expert) const { return host_experts_[expert]; }
+  const HostExpert& host_expert(int expert) const { return entries_[expert].views; }
 
   void give_cache(std::byte* cache, int slots);
   const std::byte* cache() const { return cache_; }
@@ -39,10 +39,14 @@ class ExpertLayer {
   void copy_moves(cudaStream_t stream) const;
 
  private:
+  struct Entry {
+    HostExpert views;
+    std::array<int64_t, 3> bytes{};  // of the gate, up and down. An up that is its own gate counts once
+  };
+
   const MoeOp* op_;
   MatrixView* views_;
-  std::vector<std::array<const GpuMatrix*, 3>> matrices_;
-  std::vector<HostExpert> host_experts_;
+  std::vector<Entry> entries_;
   std::vector<int> present_;
   int64_t slot_bytes_ = 0;
   std::byte* cache_ = nullptr;

@@ -16,11 +16,13 @@ namespace nibble::cuda {
 class ExpertServer {
  public:
   struct Options {
+    int threads = 1;  // with the one that drives the GPU
+    Precision precision = Precision::fast;
     double link_bandwidth = 0;
     float synthetic_repeats = -1;
   };
 
-  ExpertServer(std::span<ExpertLayer> layers, const Mailbox& mailbox, HostMixture mixture, const Options& options);
+  ExpertServer(std::span<ExpertLayer> layers, const Mailbox& mailbox, const Options& options);
   ~ExpertServer();
   ExpertServer(const ExpertServer&) = delete;
   ExpertServer& operator=(const ExpertServer&) = delete;

@@ -1,6 +1,7 @@
 #include "backend/cuda/offload/expert_slots.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "backend/cuda/offload/host_product.h"
@@ -13,16 +14,20 @@ double host_work(int rows) {
 }
 
 ExpertSlots::ExpertSlots(int experts, int slots)
-    : slots_(experts, kAbsent), owners_(slots, kAbsent), last_used_(experts) {}
+    : slots_(experts, kAbsent), owners_(slots, kAbsent), last_used_(experts), by_age_(slots) {
+  std::iota(by_age_.begin(), by_age_.end(), 0);
+}
 
 void ExpertSlots::put(int expert, int slot) {
   if (const int evicted = std::exchange(owners_[slot], expert); evicted != kAbsent) slots_[evicted] = kAbsent;
   slots_[expert] = slot;
+  prepared_ = false;
 }
 
 void ExpertSlots::clear() {
   std::ranges::fill(slots_, kAbsent);
   std::ranges::fill(owners_, kAbsent);
+  prepared_ = false;
 }
 
 size_t ExpertSlots::choose_uploads(std::span<const int> missing, std::span<const int> rows, size_t most,
@@ -31,7 +36,7 @@ size_t ExpertSlots::choose_uploads(std::span<const int> missing, std::span<const
   for (const int expert : missing) work += host_work(rows[expert]);
   size_t uploads = 0;
   // One more is worth it if the link would still end before the CPU does now.
-  while (uploads < most && static_cast<double>(uploads + 1) * costs.upload < work * costs.compute) {
+  while (uploads < most && costs.latency + static_cast<double>(uploads + 1) * costs.upload < work * costs.compute) {
     work -= host_work(rows[missing[uploads++]]);
   }
   // Over a slow link, a few misses would never be worth one, and the cache would keep what no step wants any more.
@@ -42,26 +47,35 @@ size_t ExpertSlots::choose_uploads(std::span<const int> missing, std::span<const
   return 1;
 }
 
+void ExpertSlots::prepare() {
+  if (std::exchange(prepared_, true)) return;
+  std::ranges::sort(by_age_, {}, [&](int slot) { return std::pair(used_at(slot), slot); });
+}
+
 std::vector<int> ExpertSlots::admit(std::span<const int> rows, const MissCosts& costs) {
+  prepare();
+  ++step_;
   std::vector<int> missing;
+  missing.reserve(kMaxTopK);
+  size_t spare = owners_.size();
   for (int expert = 0; expert < std::ssize(rows); ++expert) {
-    if (rows[expert] != 0 && slots_[expert] == kAbsent) missing.push_back(expert);
+    if (rows[expert] == 0) continue;
+    if (slots_[expert] == kAbsent) {
+      missing.push_back(expert);
+    } else {
+      last_used_[expert] = step_;
+      --spare;
+    }
   }
   // First those that would take the CPU longest, then those that are likeliest to be wanted again.
   std::ranges::sort(missing, std::greater(), [&](int expert) { return std::pair(rows[expert], last_used_[expert]); });
-  ++step_;
-  for (size_t expert = 0; expert < rows.size(); ++expert) {
-    last_used_[expert] = rows[expert] != 0 ? step_ : last_used_[expert];
+  for (const int expert : missing) last_used_[expert] = step_;
+  missing.resize(choose_uploads(missing, rows, std::min(missing.size(), spare), costs));
+  for (auto slot = by_age_.begin(); const int expert : missing) {
+    while (used_at(*slot) == step_) ++slot;
+    put(expert, *slot);
   }
-
-  const auto used_at = [&](int slot) { return owners_[slot] == kAbsent ? -1 : last_used_[owners_[slot]]; };
-  std::vector<int> spare;
-  for (int slot = 0; slot < size() && !missing.empty(); ++slot) {
-    if (used_at(slot) != step_) spare.push_back(slot);
-  }
-  missing.resize(choose_uploads(missing, rows, std::min(missing.size(), spare.size()), costs));
-  std::ranges::partial_sort(spare, spare.begin() + std::ssize(missing), {}, used_at);
-  for (size_t index = 0; index < missing.size(); ++index) put(missing[index], spare[index]);
+  prepared_ = false;
   return missing;
 }
 

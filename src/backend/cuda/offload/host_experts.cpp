@@ -14,11 +14,13 @@ constexpr int kMaxMailedExpertRows = 4;
 }  // namespace
 
 HostExperts::HostExperts(Gpu& gpu, std::vector<ExpertLayer> layers, const ExpertCacheOptions& options, int max_tokens,
-                         HostMixture mixture)
+                         int threads, Precision precision)
     : gpu_(gpu), layers_(std::move(layers)) {
   int64_t rows = 0;
   int64_t values = 0;
+  int64_t moves = 0;
   for (const ExpertLayer& layer : layers_) {
+    moves = std::max(moves, 3 * std::ssize(layer.experts()));
     rows = std::max(rows, round_up(int64_t{max_tokens} * layer.op().choices(), kWarpLanes));
     values = std::max(values, round_up(int64_t{max_tokens} * layer.op().width, kWarpLanes));
   }
@@ -31,10 +33,11 @@ HostExperts::HostExperts(Gpu& gpu, std::vector<ExpertLayer> layers, const Expert
                        weights,
                        weights + rows,
                        weights + rows + values,
-                       reinterpret_cast<uint32_t*>(gpu.allocate_zeros(2 * sizeof(uint32_t)))};
+                       reinterpret_cast<MailState*>(gpu.allocate_zeros(sizeof(MailState))),
+                       reinterpret_cast<MatrixMove*>(gpu.allocate(moves * int64_t{sizeof(MatrixMove)}))};
   const double link_bandwidth = fill_cache(options.bytes);
-  server_.emplace(layers_, question_.mailbox, std::move(mixture),
-                  ExpertServer::Options{link_bandwidth, options.synthetic_repeats});
+  server_.emplace(layers_, question_.mailbox,
+                  ExpertServer::Options{threads, precision, link_bandwidth, options.synthetic_repeats});
 }
 
 // A step that is still running needs its answers.
@@ -101,12 +104,13 @@ void HostExperts::stream_layer(size_t index) {
   check(cudaEventRecord(buffer.filled.get(), copy_stream_.get()), kStreaming);
 }
 
-void HostExperts::fetch(const MoeOp& op, const ExpertChoice& choice, const ProductInput& input,
-                        const ProductOutput& output) {
+void HostExperts::choose(const MoeOp& op, const ExpertChoice& choice, const ProductInput& input,
+                         const ProductOutput& output) {
   const auto layer = std::ranges::find(layers_, &op, [](const ExpertLayer& one) { return &one.op(); });
   question_ = {question_.mailbox, choice, input, output, op.width, static_cast<int>(layer - layers_.begin()),
                layer->move_list()};
   if (!streams_) return ask_host(gpu_.launcher(), question_);
+  choose_experts(gpu_.launcher(), choice);
   check(cudaStreamWaitEvent(gpu_.stream(), buffers_[question_.layer % buffers_.size()].filled.get()), kStreaming);
   follow_moves(gpu_.launcher(), layer->moves());
 }

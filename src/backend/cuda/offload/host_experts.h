@@ -15,8 +15,8 @@ namespace nibble::cuda {
 class HostExperts {
  public:
   // There is at least one layer. They are in the order in which a step runs them.
-  HostExperts(Gpu& gpu, std::vector<ExpertLayer> layers, const ExpertCacheOptions& options, int max_tokens,
-              HostMixture mixture);
+  HostExperts(Gpu& gpu, std::vector<ExpertLayer> layers, const ExpertCacheOptions& options, int max_tokens, int threads,
+              Precision precision);
   ~HostExperts();
   HostExperts(const HostExperts&) = delete;
   HostExperts& operator=(const HostExperts&) = delete;
@@ -24,8 +24,8 @@ class HostExperts {
   // For a step that runs those layers. True if it streams them, which no graph can record.
   bool begin_step(int tokens);
 
-  // These go around the GPU's products for the rows that are left to it.
-  void fetch(const MoeOp& op, const ExpertChoice& choice, const ProductInput& input, const ProductOutput& output);
+  // These go around the GPU's products for the rows that are left to it. The first stands for choose_experts().
+  void choose(const MoeOp& op, const ExpertChoice& choice, const ProductInput& input, const ProductOutput& output);
   void finish();
 
  private:

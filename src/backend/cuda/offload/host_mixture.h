@@ -3,17 +3,25 @@
 #include <span>
 #include <vector>
 
-#include "backend/cuda/module.h"
+#include "backend/backend.h"
 #include "backend/cuda/offload/host_product.h"
+#include "base/os/thread_pool.h"
 
 // The CPU's part of a mixture of experts.
 namespace nibble::cuda {
 
 struct HostExpert {
-  const MatrixView* gate = nullptr;  // the same as `up` if there is none
-  const MatrixView* up = nullptr;
-  const MatrixView* down = nullptr;
-  bool one_input = false;  // those two have the same codes and columns
+  HostExpert() = default;
+  // Without a gate, `up` is given as both.
+  HostExpert(const MatrixView& gate_view, const MatrixView& up_view, const MatrixView& down_view)
+      : gate(gate_view), up(up_view), down(down_view), column_of_hidden(columns_of_inputs(down)) {}
+
+  bool gated() const { return gate.units != up.units; }
+
+  MatrixView gate;
+  MatrixView up;
+  MatrixView down;
+  std::vector<int32_t> column_of_hidden;
 };
 
 // One token's choice of one expert.
@@ -23,19 +31,23 @@ struct HostRow {
   float weight = 0;
 };
 
+// A token's experts take about 0.1 ms, so the threads meet only once, between the ups and the downs.
 class HostMixture {
  public:
   struct Job {
     std::span<const HostRow> rows;  // those of an expert together
     const float* inputs = nullptr;  // [token, width], normalized
-    float* sums = nullptr;          // likewise, to be added to
+    float* sums = nullptr;          // likewise
+    int tokens = 0;
     int width = 0;
     Gating gating;
     bool weighs_input = false;
   };
 
-  HostMixture(ThreadPool& pool, ForEach for_each) : pool_(pool), for_each_(for_each) {}
+  // The threads are its own, as it works while its rank's may cut an image into patches.
+  HostMixture(int threads, Precision precision) : precision_(precision), pool_(threads), own_(threads) {}
 
+  // There is at least one row.
   void run(Job job);
 
  private:
@@ -46,21 +58,46 @@ class HostMixture {
     int count = 0;
   };
 
-  void run_wave(const Job& job);
-  void open(const Job& job, const Group& group, int tile);
-  void close(const Job& job, const Group& group, int tile);
-  TileResults multiply(const MatrixView& matrix, int tile, const Group& group, int side);
-  float* arranged(int64_t row, int side) { return &arranged_[(2 * row + side) * arranged_stride_]; }
+  // A token, arranged for the matrices that are like this one.
+  struct Input {
+    const MatrixView* matrix = nullptr;
+    int token = 0;
+    float factor = 1;
+  };
 
-  ThreadPool& pool_;
-  ForEach for_each_;
-  TileProduct* product_ = supported_tile_products().back();
+  // A row's arranged inputs, by their numbers in the storage.
+  using Sources = std::array<int, 3>;
+  static constexpr int kGate = 0;
+  static constexpr int kUp = 1;
+  static constexpr int kDown = 2;
+
+  // A thread rounds the arranged rows that it needs for itself, which is quicker than to meet the others again.
+  struct alignas(64) RoundedRows {
+    std::vector<RoundedUnit> units;
+    std::vector<int64_t> waves;  // in which each was rounded
+  };
+
+  void plan_wave(const Job& job);
+  int find_input(const Input& wanted);
+  void open(const Job& job, size_t index, int tile, RoundedRows& own) const;
+  void close(const Job& job, int tile, bool clears, RoundedRows& own) const;
+  TileResults multiply(const MatrixView& matrix, int role, int tile, const Group& group, const std::byte* next,
+                       RoundedRows& own) const;
+  float* arranged(int64_t number) const { return arranged_ + number * stride_; }
+
+  Precision precision_;
+  ThreadPool pool_;
+  TileKernels kernels_ = supported_tile_kernels().back();
+  std::vector<RoundedRows> own_;  // of each thread
+  int64_t wave_ = 0;
   std::vector<Group> groups_;
+  std::vector<Input> inputs_;
+  std::vector<int> last_input_;  // of each token
+  std::vector<Sources> sources_;
+  int hidden_tiles_ = 0;
   std::vector<float> storage_;
-  float* arranged_ = nullptr;  // [row, gate or up]
-  float* hidden_ = nullptr;
-  int64_t arranged_stride_ = 0;
-  int64_t hidden_stride_ = 0;
+  float* arranged_ = nullptr;
+  int64_t stride_ = 0;
 };
 
 }  // namespace nibble::cuda

@@ -31,6 +31,14 @@ struct Lines {
     }
     return all;
   }
+
+  // The inverse. Where the words take turns, a column comes once for each row.
+  static constexpr auto places() {
+    std::array<std::array<uint8_t, kBothRows ? 1 : 2>, unit_cols(kCodes)> all{};
+    std::array<int, unit_cols(kCodes)> found{};
+    for (uint8_t at = 0; const int col : columns()) all[col][found[col]++] = at++;
+    return all;
+  }
 };
 
 template <class Body>
@@ -49,6 +57,8 @@ auto with_codes(CodeKind codes, const Body& body) {
   return body.template operator()<f32>();
 }
 
-TileProduct multiply_tile_portable, multiply_tile_avx2, multiply_tile_avx512;
+TileKernels tile_kernels_portable();
+TileKernels tile_kernels_avx2();
+TileKernels tile_kernels_avx512();
 
 }  // namespace nibble::cuda

@@ -105,18 +105,18 @@ void Moe::run(const MoeOp& op, const ExpertSet& set, const Storage& storage, con
       .shared = op.shared == kAbsent ? Rows{} : storage.buffers[op.shared]};
   if (set.in_host) {
     route_and_mix(mixture, set, op.width,
-                  [&](const ExpertChoice& choice) { host->fetch(op, choice, mixture.input, mixture.output); });
+                  [&](const ExpertChoice& choice) { host->choose(op, choice, mixture.input, mixture.output); });
     return host->finish();
   }
   const bool adapted = lora_.adapts(&set.gate) || lora_.adapts(&set.up) || lora_.adapts(&set.down);
   const bool suits_resident = precision_ == Precision::fast && !adapted && set.alike && set.gated && set.pairs;
   if (!suits_resident || !mix_resident_experts(gpu_.launcher(), mixture)) {
-    route_and_mix(mixture, set, op.width, [](const ExpertChoice& /*choice*/) {});
+    route_and_mix(mixture, set, op.width, [&](const ExpertChoice& choice) { choose_experts(gpu_.launcher(), choice); });
   }
 }
 
 void Moe::route_and_mix(const Mixture& mixture, const ExpertSet& set, int width,
-                        FunctionRef<void(const ExpertChoice&)> fetch) {
+                        FunctionRef<void(const ExpertChoice&)> choose) {
   ExpertChoice choice = mixture.choice;
   const RouterMath& router = choice.router;
   const int rows = choice.token_count * choice.choices;
@@ -126,8 +126,7 @@ void Moe::route_and_mix(const Mixture& mixture, const ExpertSet& set, int width,
   Routing routing{.expert_of_row = words};
   choice.expert_of_row = routing.expert_of_row;
   choice.weight_of_row = weights;
-  matmul_.route([&] { choose_experts(gpu_.launcher(), choice); });
-  fetch(choice);
+  matmul_.route([&] { choose(choice); });
 
   const bool accumulate = mixture.output.mode == OutputMode::accumulate;
   const Rows outputs = matmul_.activations(outputs_, rows, width);

@@ -32,7 +32,7 @@ class Moe {
  private:
   // For any experts, and any number of tokens.
   void route_and_mix(const Mixture& mixture, const ExpertSet& set, int width,
-                     FunctionRef<void(const ExpertChoice&)> fetch);
+                     FunctionRef<void(const ExpertChoice&)> choose);
   int choose_tile_rows(const ExpertSet& set, const RouterMath& router, int tokens) const;
 
   Gpu& gpu_;

@@ -133,6 +133,27 @@ __device__ __forceinline__ Chosen choose(const ExpertChoice& choice, int token) 
                       : expert_weight(router, own_score, sum_of_chosen, choice.expert_factors, expert)};
 }
 
+// By a warp. Lane k writes the token's kth row, and gets it.
+template <int kLaneExperts>
+__device__ __forceinline__ Chosen write_choices(const ExpertChoice& choice, int token, bool padding) {
+  Chosen chosen = choose<kLaneExperts>(choice, token);
+  if (lane_index() >= choice.choices) return chosen;
+  if (padding || (choice.some_absent && choice.matrices[chosen.expert].rows == 0)) chosen.expert = -1;
+  choice.expert_of_row[token * choice.choices + lane_index()] = chosen.expert;
+  choice.weight_of_row[token * choice.choices + lane_index()] = chosen.weight;
+  return chosen;
+}
+
+// Calls body(kLaneExperts, as a type) with the fewest that will do.
+template <class Body>
+auto with_lane_experts(const RouterMath& router, const Body& body) {
+  const int lane_experts = divide_up(router.experts, kWarpLanes);
+  return lane_experts == 1   ? body(std::integral_constant<int, 1>())
+         : lane_experts == 2 ? body(std::integral_constant<int, 2>())
+         : lane_experts <= 8 ? body(std::integral_constant<int, 8>())
+                             : body(std::integral_constant<int, kMaxExperts / kWarpLanes>());
+}
+
 // The first block brings near what choosing and looking up experts will read.
 __device__ __forceinline__ void prefetch_router(const ExpertChoice& choice) {
   if (blockIdx.x != 0) return;

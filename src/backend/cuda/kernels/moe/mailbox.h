@@ -6,7 +6,7 @@
 namespace nibble::cuda {
 
 // One matrix of an expert that has been given a place on the GPU.
-struct MatrixMove {
+struct alignas(16) MatrixMove {
   const std::byte* from = nullptr;
   std::byte* to = nullptr;
   MatrixView* view = nullptr;  // which is to follow it
@@ -21,14 +21,21 @@ struct MailFlags {
 };
 inline constexpr int kMailTokenBits = 20;
 
-// All but the counters is in host memory.
+struct MailState {
+  uint32_t questions = 0;
+  uint32_t blocks = 0;  // that have sent their part of the next
+  int moves = 0;
+};
+
 struct Mailbox {
   MailFlags* flags = nullptr;
   int32_t* expert_of_row = nullptr;  // the answer has made it negative where the CPU takes the row
   float* weight_of_row = nullptr;
-  float* inputs = nullptr;       // [token, width], normalized
-  float* sums = nullptr;         // likewise
-  uint32_t* counters = nullptr;  // of questions, and of blocks
+  float* inputs = nullptr;  // [token, width], normalized
+  float* sums = nullptr;    // likewise
+  // Only these are on the GPU.
+  MailState* state = nullptr;
+  MatrixMove* moves = nullptr;  // of the latest answer
 };
 
 struct Question {
@@ -41,7 +48,8 @@ struct Question {
   const MatrixMove* moves = nullptr;
 };
 
-// Sends the choices and the inputs. Then waits for the answer, makes its moves, and drops the rows that the CPU takes.
+// Makes the choices, and sends them with the inputs. Then waits for the answer, makes its moves, and drops the rows
+// that the CPU takes.
 void ask_host(Launcher& launcher, const Question& question);
 // Waits for the CPU's sums, and adds them to the output.
 void add_host_sums(Launcher& launcher, const Question& question);

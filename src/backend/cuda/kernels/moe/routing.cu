@@ -14,14 +14,7 @@ __global__ void __launch_bounds__(kChoiceWarps* kWarpLanes)
   const bool padding = token >= *choice.live_rows;
   prefetch_router(choice);
   begin_kernel();
-  if (token >= choice.token_count) return;
-
-  const auto [expert, weight] = choose<kLaneExperts>(choice, token);
-  if (lane_index() >= choice.choices) return;
-  const int row = token * choice.choices + lane_index();
-  const bool absent = padding || (choice.some_absent && choice.matrices[expert].rows == 0);
-  choice.expert_of_row[row] = absent ? -1 : expert;
-  choice.weight_of_row[row] = weight;
+  if (token < choice.token_count) write_choices<kLaneExperts>(choice, token, padding);
 }
 
 struct GroupArgs {
@@ -103,11 +96,7 @@ __global__ void __launch_bounds__(kSumThreads) sum_experts_kernel(const __grid_c
 }  // namespace
 
 void choose_experts(Launcher& launcher, const ExpertChoice& choice) {
-  const int lane_experts = divide_up(choice.router.experts, kWarpLanes);
-  const auto kernel = lane_experts == 1   ? choose_experts_kernel<1>
-                      : lane_experts == 2 ? choose_experts_kernel<2>
-                      : lane_experts <= 8 ? choose_experts_kernel<8>
-                                          : choose_experts_kernel<kMaxExperts / kWarpLanes>;
+  const auto kernel = with_lane_experts(choice.router, []<class N>(N) { return &choose_experts_kernel<N::value>; });
   launcher.launch(kernel, {dim3(divide_up(choice.token_count, kChoiceWarps)), kChoiceWarps * kWarpLanes}, choice);
 }
 
