@@ -10,7 +10,6 @@ The limit has the GPU read its own bytes, and then the CPU and the link both rea
 import argparse
 import ctypes
 import json
-import os
 import subprocess
 import time
 from pathlib import Path
@@ -47,7 +46,9 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--nibble", default=str(ROOT / "build" / "nibble"))
     args, flags = parse_with_flags(parser)
-    os.environ["NIBBLE_HOST_EXPERTS"] = "1"
+
+    # Left to themselves, check and bench would size the KV cache differently, and so the experts' too.
+    flags = ["--device", "cuda", "--max-model-len", "16384", "--max-num-seqs", "1", *flags]
 
     def report(*arguments: str) -> Json:
         command = [args.nibble, *arguments, "--load-format", "dummy", "--json"]
@@ -55,10 +56,19 @@ def main() -> None:
         return result
 
     def bench(repeats: float, *more: str) -> Json:
-        sizes = ["--depth", "512", "--prompt-tokens", "0", "--synthetic-routing", str(repeats)]
-        return report("bench", args.model, "--device", "cuda", *sizes, *more, *flags)
+        sizes = [
+            "--depth",
+            "512",
+            "--prompt-tokens",
+            "0",
+            "--decode-tokens",
+            "128",
+            "--synthetic-routing",
+            str(repeats),
+        ]
+        return report("bench", args.model, *sizes, *more, *flags)
 
-    rank = report("check", args.model, "--device", "cuda", *flags)["memory"]["ranks"][0]
+    rank = report("check", args.model, *flags)["memory"]["ranks"][0]
     missed = rank["host_expert_bytes"] - rank["expert_cache_bytes"]
     tiny = str(ROOT / "tests" / "data" / "checkpoints" / "plain-llama")
     host = report("bench", tiny, "--device", "cpu", "--prompt-tokens", "0", "--batch", "0")["read_bytes_per_second"]
@@ -76,7 +86,7 @@ def main() -> None:
     print(f"uniformly random routing: {rate:.0f} tokens/s, {rate / limit:.0%} of the limit of {limit:.0f}", flush=True)
     repeating = bench(0.7)["decode"][0]["tokens_per_second"]
     print(f"a synthetic trace that repeats 70% of recent experts: {repeating:.0f} tokens/s", flush=True)
-    placement = ["--cpu-offload-gb", str(missed / 2**30), "--expert-cache-bytes", "0", "--depth", "16"]
+    placement = ["--cpu-offload-gb", str(missed / 2**30), "--expert-cache-bytes", "0"]
     fixed = bench(0, *placement)["decode"][0]["tokens_per_second"]
     print(f"fixed placement by layers: {fixed:.0f} tokens/s, so {rate / fixed:.2f}x and {repeating / fixed:.2f}x")
 

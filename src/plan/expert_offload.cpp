@@ -42,10 +42,9 @@ std::string describe_host_experts(const HostExpertSizes& experts, int64_t cache_
                         "{:.0f} tokens/s; real text misses less.",
                         100 * missed, std::max(kUsualHostBandwidth / (missed * experts.token_bytes), 1.0));
   return fmt::format(
-      "the experts of {} are in host memory, where they take {}, and the GPU caches {} of them. The CPU computes or "
-      "sends those that are missing.{} --cpu-offload-gb 0 forbids this",
-      experts.layers == 1 ? "one layer" : fmt::format("{} layers", experts.layers), format_bytes(experts.bytes),
-      format_bytes(cache_bytes), speed);
+      "the experts of {} of the layers are in host memory, where they take {}, and the GPU caches {} of them. The CPU "
+      "computes or sends those that are missing.{} --cpu-offload-gb 0 forbids this",
+      experts.layers, format_bytes(experts.bytes), format_bytes(cache_bytes), speed);
 }
 
 }  // namespace nibble

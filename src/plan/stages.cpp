@@ -19,10 +19,15 @@ int64_t wanted_context(const LoadPlan& plan, const MemoryOptions& options) {
   return options.context != 0 ? options.context : std::min<int64_t>(plan.spec->default_context, kModestContext);
 }
 
-bool wants_tower(const LoadPlan& plan, const MemoryOptions& options) { return plan.tower && options.image_tokens != 0; }
+// For a modest context, and for any tower.
+bool has_room(const LoadPlan& plan, const MemoryPlan& memory, const MemoryOptions& options) {
+  return memory.longest_context >= std::min(wanted_context(plan, options), plan.spec->max_context) &&
+         (!wants_tower(plan, options) || memory.tower.max_tokens != 0);
+}
 
-MemoryOptions without_tower(MemoryOptions options) {
-  options.image_tokens = 0;
+// The sizes that the user chose for caches do not decide what leaves the GPU.
+MemoryOptions without_caches(MemoryOptions options) {
+  options.cache_bytes = options.host_cache_bytes = options.expert_cache.bytes = 0;
   return options;
 }
 
@@ -149,15 +154,13 @@ std::vector<int> best_cuts(const LoadPlan& plan, const std::vector<StageDevice>&
   return devices.back().budget.gpu && full != even && worth(full) > worth(even) ? full : even;
 }
 
-// That leave the GPUs room for a modest context, and for any tower.
+// That leave the GPUs room.
 std::optional<int> fewest_host_layers(const LoadPlan& plan, const std::vector<StageDevice>& devices,
                                       const std::vector<int>& choices, const MemoryOptions& options) {
   const Cutter cutter(plan, devices.back(), options);
-  const int64_t context = std::min(wanted_context(plan, options), plan.spec->max_context);
   const auto fewest = std::ranges::partition_point(choices, [&](int layers) {
     Findings ignored;
-    const MemoryPlan memory = plan_with_cuts(plan, devices, cutter.cuts(devices, layers), options, ignored);
-    return memory.longest_context < context || (wants_tower(plan, options) && memory.tower.max_tokens == 0);
+    return !has_room(plan, plan_with_cuts(plan, devices, cutter.cuts(devices, layers), options, ignored), options);
   });
   return fewest == choices.end() ? std::nullopt : std::optional(*fewest);
 }
@@ -185,6 +188,13 @@ std::string describe_offload(const LoadPlan& plan, const MemoryPlan& memory, con
 }
 
 }  // namespace
+
+bool wants_tower(const LoadPlan& plan, const MemoryOptions& options) { return plan.tower && options.image_tokens != 0; }
+
+MemoryOptions without_tower(MemoryOptions options) {
+  options.image_tokens = 0;
+  return options;
+}
 
 std::vector<int> allowed_cuts(const LoadPlan& plan) {
   std::vector<int> cuts(layers_of(plan) + 1);
@@ -236,6 +246,11 @@ MemoryPlan plan_stages(const LoadPlan& plan, std::vector<StageDevice> devices, s
   return memory;
 }
 
+bool fits_at_all(const LoadPlan& plan, const std::vector<StageDevice>& devices, const MemoryOptions& options) {
+  Findings ignored;
+  return plan_stages(plan, devices, std::nullopt, without_caches(options), ignored).longest_context != 0;
+}
+
 int64_t experts_for_host(const LoadPlan& plan, const std::vector<StageDevice>& devices,
                          std::optional<int64_t> offload_bytes, MemoryOptions options) {
   const DeviceCosts& costs = *devices.front().costs;
@@ -245,21 +260,18 @@ int64_t experts_for_host(const LoadPlan& plan, const std::vector<StageDevice>& d
   if (all.layers == 0 || plan.adapters.slots != 0) return 0;
   if (offload_bytes) return *offload_bytes;
 
-  options.cache_bytes = options.host_cache_bytes = options.expert_cache.bytes = 0;
-  const auto longest_context = [&] {
-    Findings ignored;
-    return plan_stages(plan, devices, std::nullopt, options, ignored).longest_context;
-  };
-  if (longest_context() != 0) return 0;
+  options = without_caches(options);
   // Whole layers are moved, and the last may be twice the usual size.
   const int64_t room = devices.front().budget.host_bytes;
   options.host_expert_bytes = all.bytes <= room ? room : room - 2 * all.bytes / all.layers;
-  const int64_t context = std::min(wanted_context(plan, options), plan.spec->max_context);
-  return options.host_expert_bytes > 0 && longest_context() >= context ? options.host_expert_bytes : 0;
+  if (options.host_expert_bytes <= 0) return 0;
+  Findings ignored;
+  const MemoryPlan memory = plan_stages(plan, devices, std::nullopt, options, ignored);
+  return has_room(plan, memory, options) ? options.host_expert_bytes : 0;
 }
 
 std::optional<int> layers_for_host(const LoadPlan& plan, std::vector<StageDevice> devices,
-                                   std::optional<int64_t> offload_bytes, MemoryOptions options) {
+                                   std::optional<int64_t> offload_bytes, const MemoryOptions& options) {
   // The GPUs' stages need cuts of their own.
   std::vector<int> choices = allowed_cuts(plan);
   choices.resize(choices.size() + 1 - plan.options.stages);
@@ -272,16 +284,9 @@ std::optional<int> layers_for_host(const LoadPlan& plan, std::vector<StageDevice
     return choices[std::min(enough, choices.size() - 1)];
   }
 
-  options.cache_bytes = options.host_cache_bytes = 0;
-  Findings ignored;
-  if (plan_stages(plan, {devices.begin() + 1, devices.end()}, std::nullopt, options, ignored).longest_context != 0) {
-    return std::nullopt;
-  }
   // If the host lacks the memory, the real plan says so.
   devices.front().budget.bytes = std::numeric_limits<int64_t>::max() / 2;
-  const std::optional<int> layers = fewest_host_layers(plan, devices, choices, options);
-  return layers || !wants_tower(plan, options) ? layers
-                                               : fewest_host_layers(plan, devices, choices, without_tower(options));
+  return fewest_host_layers(plan, devices, choices, without_caches(options));
 }
 
 }  // namespace nibble

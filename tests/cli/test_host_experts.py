@@ -4,15 +4,12 @@ import json
 
 import pytest
 from checkpoints import assert_right, check, messages
+from pictures import IMAGES
 from serving import CHECKPOINTS
 
 GIB = 2**30
+SCOUT = IMAGES / "llama4-scout-style"
 LAYER_BYTES = 64 * 3 * 2048 * 256 * 2
-
-
-@pytest.fixture(autouse=True)
-def enabled(monkeypatch):
-    monkeypatch.setenv("NIBBLE_HOST_EXPERTS", "1")
 
 
 @pytest.fixture
@@ -44,16 +41,9 @@ def test_the_gpu_caches_the_experts_that_do_not_fit(mixture):
     assert rank["host_expert_token_bytes"] == LAYER_BYTES
     assert rank["expert_cache_bytes"] > GIB > rank["weight_bytes"]
     assert report["memory"]["context"] == 4096
-    assert "the experts of 16 layers are in host memory" in messages(report["notes"])
+    assert "the experts of 16 of the layers are in host memory" in messages(report["notes"])
     assert "tokens/s" in messages(report["notes"])
     assert "does not fit" in messages(check(*mixture, "--device-memory", "3G", "--cpu-offload-gb", "0")["problems"])
-
-
-def test_whole_layers_move_unless_experts_are_asked_for(mixture, monkeypatch):
-    monkeypatch.delenv("NIBBLE_HOST_EXPERTS")
-    memory = check(*mixture, "--device-memory", "3G")["memory"]
-    assert [stage["gpu"] for stage in memory["stages"]] == [False, True]
-    assert not any(rank["host_expert_bytes"] for rank in memory["ranks"])
 
 
 def test_a_named_size_is_freed_on_the_gpu(mixture):
@@ -70,6 +60,27 @@ def test_a_host_that_lacks_the_memory_says_so(mixture):
         check(*flags, "--cpu-offload-gb", "13000", "--expert-cache-bytes", "0")["problems"]
     )
     assert "does not fit" in messages(check(*flags)["problems"])
+
+
+def test_a_tower_comes_before_the_cache_and_before_layers_unless_it_cannot_fit(copy):
+    model = copy(SCOUT)
+    for file in model.folder.glob("*.safetensors"):
+        file.unlink()
+    model.config.pop("quantization_config")
+    model.config["text_config"] |= {"hidden_size": 2048, "intermediate_size": 512, "num_local_experts": 128}
+    model.config["text_config"] |= {"num_attention_heads": 256, "num_key_value_heads": 2, "head_dim": 128}
+
+    def plan(tower_width):
+        model.config["vision_config"]["intermediate_size"] = tower_width
+        (model.folder / "config.json").write_text(json.dumps(model.config))
+        flags = ["--load-format", "dummy", "--device", "cuda", "--max-num-batched-tokens", "256"]
+        return check(model.folder, *flags, "--device-memory", "3G")
+
+    small, large, larger, huge = plan(64), plan(2**19), plan(2**21), plan(2**24)
+    assert small["images"] and large["images"]
+    assert 0 < rank_of(large)["expert_cache_bytes"] < rank_of(small)["expert_cache_bytes"]
+    assert larger["images"] and [stage["gpu"] for stage in larger["memory"]["stages"]] == [False, True]
+    assert rank_of(huge)["host_expert_bytes"] and "tower does not fit" in messages(huge["notes"])
 
 
 @pytest.mark.gpu

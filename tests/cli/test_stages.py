@@ -133,6 +133,8 @@ def test_a_host_that_lacks_the_memory_too_says_so(llama_8b):
 @pytest.mark.parametrize("device", GPUS)
 @pytest.mark.parametrize("folder", [LAGUNA, RECURRENT, TINY], ids=lambda folder: folder.name)
 def test_layers_on_the_cpu_before_a_gpu(folder, device):
+    if device == "cuda" and folder != TINY:
+        pytest.skip("CUDA leaves their experts to the host instead")
     flags = ["--device", device, *SMALL, "--cpu-offload-gb", str(check(folder)["weight_bytes"] / 2**31)]
     assert all(layers_of(check(folder, *flags)))
     assert_right(folder, *flags, "--kv-offloading-size", "0.01")

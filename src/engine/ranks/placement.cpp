@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/os/limits.h"
-#include "base/os/system.h"
 #include "base/os/topology.h"
 #include "plan/stages.h"
 
@@ -90,15 +89,19 @@ MemoryPlan plan_placed(const LoadPlan& plan, const Placement& placement, std::sp
 
 Placement choose_offload(const LoadPlan& plan, Placement placement, std::vector<StageBudget> stages,
                          const MemoryOptions& options) {
-  // Only on request, as it has not been tried on a GPU.
-  if (placement.device == DeviceKind::cuda && environment("NIBBLE_HOST_EXPERTS") == "1") {
-    placement.host_expert_bytes =
-        experts_for_host(plan, StageDevices(stages, placement.precision).all, placement.offload_bytes, options);
-    if (placement.host_expert_bytes != 0) return placement;
-  }
+  const StageDevices gpus(stages, placement.precision);
+  if (!placement.offload_bytes && fits_at_all(plan, gpus.all, options)) return placement;
   stages.insert(stages.begin(), StageBudget());
-  placement.host_layers =
-      layers_for_host(plan, StageDevices(stages, placement.precision).all, placement.offload_bytes, options);
+  const StageDevices with_host(stages, placement.precision);
+  const auto make_room = [&](const MemoryOptions& wanted) {
+    if (placement.device == DeviceKind::cuda) {
+      placement.host_expert_bytes = experts_for_host(plan, gpus.all, placement.offload_bytes, wanted);
+      if (placement.host_expert_bytes != 0) return true;
+    }
+    placement.host_layers = layers_for_host(plan, with_host.all, placement.offload_bytes, wanted);
+    return placement.host_layers.has_value();
+  };
+  if (!make_room(options) && wants_tower(plan, options)) make_room(without_tower(options));
   return placement;
 }
 
