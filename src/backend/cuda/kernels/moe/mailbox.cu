@@ -171,8 +171,8 @@ __global__ void __launch_bounds__(kThreads) upload_kernel(const __grid_constant_
 __global__ void __launch_bounds__(kThreads) add_sums_kernel(const __grid_constant__ Question question) {
   allow_next_kernel();
   warm_arguments(question);
-  if (await_host(question.mailbox.flags->summed, __ldcg(&question.mailbox.state->questions)) == 0)
-    return await_earlier_kernels();
+  const uint32_t number = __ldcg(&question.mailbox.state->questions);
+  if (await_host(question.mailbox.flags->summed, number) == 0) return await_earlier_kernels();
   const int token = static_cast<int>(blockIdx.x);
   const float* sums = question.mailbox.sums + int64_t{token} * question.width;
   float* output = &as<float>(question.output.rows.at(token, 0));
