@@ -33,7 +33,8 @@ endif()
 # add_shader(NAME SOURCE [flags of glslc...]) compiles it into the module, as shaders::NAME.
 macro(add_shader name source)
   add_custom_command(OUTPUT ${generated}/${name}.inc
-    COMMAND ${glslc} -O ${ARGN} -mfmt=num -MD -MF ${generated}/${name}.d -o ${generated}/${name}.inc ${folder}/${source}.comp
+    COMMAND ${glslc} -O ${ARGN} -I ${folder} -mfmt=num -MD -MF ${generated}/${name}.d -o ${generated}/${name}.inc
+      ${folder}/${source}.comp
     DEPENDS ${folder}/${source}.comp
     DEPFILE ${generated}/${name}.d
     COMMAND_EXPAND_LISTS VERBATIM)
@@ -42,18 +43,26 @@ macro(add_shader name source)
     "const Shader ${name} = {\"${name}\", ${name}_words};\n")
 endmacro()
 
-foreach(name attend_prompt attend_row best combine convolve embed gate_state gemm gemv group keep_history merge_splits mix
-    lora_expand lora_shrink norm pool read_through recur rescale rope_and_cache route sample stage)
-  add_shader(${name} ${name})
+foreach(source
+    attention/attend_prompt attention/attend_row attention/merge_splits attention/rope_and_cache
+    lora/lora_expand lora/lora_shrink
+    moe/group moe/mix moe/route
+    products/combine products/embed products/gemm products/gemv products/stage
+    recurrent/convolve recurrent/gate_state recurrent/keep_history recurrent/recur
+    rows/norm rows/pool rows/read_through rows/rescale
+    sampling/best sampling/sample)
+  cmake_path(GET source FILENAME name)
+  add_shader(${name} ${source})
 endforeach()
-add_shader(cooperative_gemm gemm -DCOOPERATIVE)
+add_shader(cooperative_gemm products/gemm -DCOOPERATIVE)
 file(CONFIGURE OUTPUT ${generated}/shaders.cpp
-  CONTENT "#include \"backend/vulkan/shaders.h\"\nnamespace nibble::vulkan::shaders {\n${definitions}}\n")
+  CONTENT "#include \"backend/vulkan/shaders/shaders.h\"\nnamespace nibble::vulkan::shaders {\n${definitions}}\n")
 
 add_library(nibble_vulkan MODULE
-  api.cpp commands.cpp device_traits.cpp executable.cpp gpu.cpp logical_device.cpp matrix_loader.cpp memory.cpp step_upload.cpp
-  vulkan_backend.cpp ops/all_reduce.cpp ops/attention.cpp ops/matmul.cpp ops/matrix_set.cpp ops/moe.cpp ops/recurrent.cpp
-  ops/lora.cpp ops/sampler.cpp ${generated}/shaders.cpp ${compiled_shaders})
+  executable.cpp matrix_loader.cpp step_upload.cpp vulkan_backend.cpp
+  device/api.cpp device/commands.cpp device/device_traits.cpp device/gpu.cpp device/logical_device.cpp device/memory.cpp
+  ops/all_reduce.cpp ops/attention.cpp ops/lora.cpp ops/matmul.cpp ops/matrix_set.cpp ops/moe.cpp ops/recurrent.cpp
+  ops/sampler.cpp ${generated}/shaders.cpp ${compiled_shaders})
 target_include_directories(nibble_vulkan SYSTEM PRIVATE ${NIBBLE_VULKAN_HEADERS})
 target_link_libraries(nibble_vulkan PRIVATE nibble_vulkan_loader ${CMAKE_DL_LIBS})
 target_compile_definitions(nibble_vulkan PRIVATE ${version_definition} VK_NO_PROTOTYPES)

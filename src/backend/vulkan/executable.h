@@ -3,7 +3,7 @@
 #include <memory>
 #include <span>
 
-#include "backend/vulkan/gpu.h"
+#include "backend/vulkan/device/gpu.h"
 #include "backend/vulkan/storage.h"
 #include "parallel/communicator.h"
 

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "backend/vulkan/commands.h"
+#include "backend/vulkan/device/commands.h"
 #include "base/error.h"
 
 namespace nibble::vulkan {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "backend/vulkan/gpu.h"
+#include "backend/vulkan/device/gpu.h"
 #include "backend/vulkan/module.h"
 #include "backend/vulkan/storage.h"
 

@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "backend/formulas.h"
-#include "backend/vulkan/commands.h"
+#include "backend/vulkan/device/commands.h"
 #include "base/error.h"
 
 namespace nibble::vulkan {

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "backend/step.h"
-#include "backend/vulkan/gpu.h"
+#include "backend/vulkan/device/gpu.h"
 #include "backend/vulkan/storage.h"
 
 namespace nibble::vulkan {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "backend/vulkan/costs.h"
-#include "backend/vulkan/memory.h"
+#include "backend/vulkan/device/memory.h"
 
 namespace nibble::vulkan {
 

@@ -2,7 +2,7 @@
 #include <deque>
 #include <optional>
 
-#include "backend/vulkan/commands.h"
+#include "backend/vulkan/device/commands.h"
 #include "backend/vulkan/executable.h"
 #include "backend/vulkan/matrix_loader.h"
 #include "base/stopwatch.h"

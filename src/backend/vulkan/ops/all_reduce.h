@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/vulkan/commands.h"
+#include "backend/vulkan/device/commands.h"
 #include "parallel/communicator.h"
 
 namespace nibble::vulkan {

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "backend/vulkan/commands.h"
+#include "backend/vulkan/device/commands.h"
 #include "backend/vulkan/ops/matrix_set.h"
 
 namespace nibble::vulkan {

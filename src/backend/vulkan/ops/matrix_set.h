@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "backend/vulkan/gpu.h"
+#include "backend/vulkan/device/gpu.h"
 #include "backend/vulkan/storage.h"
 
 // The tables of matrices that products read, which are made once for each op.

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "backend/vulkan/commands.h"
+#include "backend/vulkan/device/commands.h"
 #include "backend/vulkan/executable.h"
 #include "backend/vulkan/step_upload.h"
 

@@ -1,4 +1,4 @@
-#include "backend/vulkan/logical_device.h"
+#include "backend/vulkan/device/logical_device.h"
 
 #include <vector>
 

@@ -10,7 +10,7 @@ struct Shader {
   std::span<const uint32_t> spirv;
 };
 
-// The build compiles these from shaders/.
+// The build compiles these from the folders here.
 namespace shaders {
 extern const Shader attend_prompt, attend_row, best, combine, convolve, cooperative_gemm, embed, gate_state, gemm, gemv,
     group, keep_history, lora_expand, lora_shrink, merge_splits, mix, norm, pool, read_through, recur, rescale,

@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
-#include "backend/vulkan/logical_device.h"
-#include "backend/vulkan/memory.h"
+#include "backend/vulkan/device/logical_device.h"
+#include "backend/vulkan/device/memory.h"
 
 namespace nibble::vulkan {
 

@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "backend/backend.h"
-#include "backend/vulkan/device_traits.h"
+#include "backend/vulkan/device/device_traits.h"
 #include "backend/vulkan/shaders/args.h"
 
 namespace nibble::vulkan {

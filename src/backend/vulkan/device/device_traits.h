@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "backend/vulkan/api.h"
+#include "backend/vulkan/device/api.h"
 
 namespace nibble::vulkan {
 

@@ -1,8 +1,8 @@
-#include "backend/vulkan/gpu.h"
+#include "backend/vulkan/device/gpu.h"
 
 #include <utility>
 
-#include "backend/vulkan/commands.h"
+#include "backend/vulkan/device/commands.h"
 #include "backend/vulkan/costs.h"
 #include "base/error.h"
 

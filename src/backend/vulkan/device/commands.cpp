@@ -1,4 +1,4 @@
-#include "backend/vulkan/commands.h"
+#include "backend/vulkan/device/commands.h"
 
 #include <utility>
 

@@ -1,4 +1,4 @@
-#include "backend/vulkan/device_traits.h"
+#include "backend/vulkan/device/device_traits.h"
 
 #include <algorithm>
 #include <bit>

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "backend/vulkan/gpu.h"
+#include "backend/vulkan/device/gpu.h"
 
 namespace nibble::vulkan {
 

@@ -1,4 +1,4 @@
-#include "backend/vulkan/api.h"
+#include "backend/vulkan/device/api.h"
 
 #include <dlfcn.h>
 

@@ -4,8 +4,8 @@
 #include <map>
 #include <mutex>
 
-#include "backend/vulkan/device_traits.h"
-#include "backend/vulkan/shaders.h"
+#include "backend/vulkan/device/device_traits.h"
+#include "backend/vulkan/shaders/shaders.h"
 
 namespace nibble::vulkan {
 

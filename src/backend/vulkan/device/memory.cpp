@@ -1,4 +1,4 @@
-#include "backend/vulkan/memory.h"
+#include "backend/vulkan/device/memory.h"
 
 #include <algorithm>
 
