@@ -25,33 +25,23 @@ void add_barrier(VkCommandBuffer commands, VkPipelineStageFlags from, VkPipeline
   vkCmdPipelineBarrier(commands, from, to, 0, 1, &barrier, 0, nullptr, 0, nullptr);
 }
 
+void add_transfer(VkCommandBuffer commands, const Place& to, const Place& from, int64_t bytes) {
+  if (from.buffer == VK_NULL_HANDLE) return vkCmdFillBuffer(commands, to.buffer, to.offset, bytes, 0);
+  const VkBufferCopy range{static_cast<VkDeviceSize>(from.offset), static_cast<VkDeviceSize>(to.offset),
+                           static_cast<VkDeviceSize>(bytes)};
+  vkCmdCopyBuffer(commands, from.buffer, to.buffer, 1, &range);
+}
+
 }  // namespace
 
+// After an Error, shaders may still be compiling, and the process must not end under them.
 Commands::~Commands() {
-  if (open_) vkEndCommandBuffer(parts_.back().commands);
-  for (const Part& part : parts_) gpu_.retire(part.commands);
-}
-
-// Each part ends in a barrier for all that may follow, so the next begins without one.
-VkCommandBuffer Commands::prepare(VkPipelineStageFlags stage, Order order) {
-  if (!open_) {
-    parts_.push_back({gpu_.begin_commands(replayed_)});
-    open_ = true;
-  } else if (stage != last_stage_) {
-    add_barrier(parts_.back().commands, kCompute | kTransfer, kCompute | kTransfer);
-  } else if (order == Order::after) {
-    add_barrier(parts_.back().commands, stage, stage);
+  for (const Part& part : parts_) {
+    if (part.encoded != VK_NULL_HANDLE) gpu_.retire(part.encoded);
+    for (const Command& command : part.commands) {
+      if (const auto* dispatch = std::get_if<Dispatch>(&command.work)) dispatch->pipeline->wait();
+    }
   }
-  last_stage_ = stage;
-  return parts_.back().commands;
-}
-
-void Commands::end_part() {
-  if (!std::exchange(open_, false)) return;
-  add_barrier(parts_.back().commands, kCompute | kTransfer, kCompute | kTransfer | VK_PIPELINE_STAGE_HOST_BIT);
-  check(vkEndCommandBuffer(parts_.back().commands), "recording commands");
-  bound_ = VK_NULL_HANDLE;
-  work_ = 0;
 }
 
 void Commands::dispatch_bytes(const Kernel& kernel, Grid grid, std::span<const std::byte> args, Order order) {
@@ -60,41 +50,59 @@ void Commands::dispatch_bytes(const Kernel& kernel, Grid grid, std::span<const s
     fail("the shader '{}' would need {} by {} by {} workgroups, and Vulkan promises {}. Lower --max-num-batched-tokens",
          kernel.shader->name, grid.x, grid.y, grid.z, kMaxWorkgroups);
   }
-  VkPipeline pipeline = gpu_.device().pipeline(kernel);
-  VkCommandBuffer commands = prepare(kCompute, order);
-  if (std::exchange(bound_, pipeline) != pipeline) {
-    vkCmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
-  }
-  vkCmdPushConstants(commands, gpu_.device().layout(), VK_SHADER_STAGE_COMPUTE_BIT, 0, args.size(), args.data());
-  vkCmdDispatch(commands, grid.x, grid.y, grid.z);
+  Dispatch dispatch{.pipeline = &gpu_.device().pipeline(kernel), .grid = grid, .args_bytes = args.size()};
+  std::ranges::copy(args, dispatch.args.begin());
+  parts_.back().commands.push_back({dispatch, order});
 }
 
 void Commands::copy(const Place& to, const Place& from, int64_t bytes, Order order) {
-  if (bytes == 0) return;
-  const VkBufferCopy range{static_cast<VkDeviceSize>(from.offset), static_cast<VkDeviceSize>(to.offset),
-                           static_cast<VkDeviceSize>(bytes)};
-  vkCmdCopyBuffer(prepare(kTransfer, order), from.buffer, to.buffer, 1, &range);
+  if (bytes != 0) parts_.back().commands.push_back({Transfer{to, from, bytes}, order});
 }
 
-void Commands::clear(const Place& place, int64_t bytes) {
-  if (bytes != 0) vkCmdFillBuffer(prepare(kTransfer, Order::after), place.buffer, place.offset, bytes, 0);
-}
+void Commands::clear(const Place& place, int64_t bytes) { copy(place, {}, bytes); }
 
 void Commands::call_on_host(std::function<void()> call) {
-  if (!open_) prepare(kTransfer, Order::after);
   parts_.back().then = std::move(call);
-  end_part();
+  parts_.emplace_back();
 }
 
 void Commands::spend(int64_t work) {
-  if (work_ != 0 && work_ + work > kMaxSubmittedWork) end_part();
-  work_ += work;
+  if (parts_.back().work != 0 && parts_.back().work + work > kMaxSubmittedWork) parts_.emplace_back();
+  parts_.back().work += work;
+}
+
+// Each part ends in a barrier for all that may follow, so the next begins without one.
+void Commands::encode(Part& part) {
+  VkCommandBuffer buffer = part.encoded = gpu_.begin_commands(replayed_);
+  VkPipelineStageFlags last_stage = 0;
+  const Pipeline* bound = nullptr;
+  for (const auto& [work, order] : part.commands) {
+    const auto* dispatch = std::get_if<Dispatch>(&work);
+    const VkPipelineStageFlags stage = dispatch != nullptr ? kCompute : kTransfer;
+    if (last_stage == stage && order == Order::after) add_barrier(buffer, stage, stage);
+    if (last_stage != stage && last_stage != 0) add_barrier(buffer, kCompute | kTransfer, kCompute | kTransfer);
+    last_stage = stage;
+    if (dispatch == nullptr) {
+      const auto& [to, from, bytes] = std::get<Transfer>(work);
+      add_transfer(buffer, to, from, bytes);
+      continue;
+    }
+    if (std::exchange(bound, dispatch->pipeline) != dispatch->pipeline) {
+      vkCmdBindPipeline(buffer, VK_PIPELINE_BIND_POINT_COMPUTE, bound->get());
+    }
+    vkCmdPushConstants(buffer, gpu_.device().layout(), VK_SHADER_STAGE_COMPUTE_BIT, 0, dispatch->args_bytes,
+                       dispatch->args.data());
+    vkCmdDispatch(buffer, dispatch->grid.x, dispatch->grid.y, dispatch->grid.z);
+  }
+  add_barrier(buffer, kCompute | kTransfer, kCompute | kTransfer | VK_PIPELINE_STAGE_HOST_BIT);
+  check(vkEndCommandBuffer(buffer), "recording commands");
+  part.commands = std::vector<Command>();
 }
 
 void Commands::enqueue() {
-  end_part();
-  for (const Part& part : parts_) {
-    gpu_.enqueue(part.commands);
+  for (Part& part : parts_) {
+    if (!part.commands.empty()) encode(part);
+    if (part.encoded != VK_NULL_HANDLE) gpu_.enqueue(part.encoded);
     if (part.then) {
       gpu_.wait(gpu_.submit());
       part.then();

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <variant>
 #include <vector>
 
 #include "backend/vulkan/device/gpu.h"
@@ -26,7 +28,8 @@ enum class Order : uint8_t {
 };
 
 // A recording, which can be submitted again if it is `replayed`. It puts the barriers between its commands, and cuts
-// them into several submissions where they are long or wait for the host.
+// them into several submissions where they are long or wait for the host. Vulkan gets them only when they are
+// enqueued, so that all their new shaders compile at once.
 class Commands {
  public:
   explicit Commands(Gpu& gpu, bool replayed = false) : gpu_(gpu), replayed_(replayed) {}
@@ -54,22 +57,37 @@ class Commands {
   }
 
  private:
+  struct Dispatch {
+    const Pipeline* pipeline = nullptr;
+    Grid grid;
+    std::array<std::byte, kMaxPushBytes> args{};
+    size_t args_bytes = 0;
+  };
+
+  struct Transfer {
+    Place to;
+    Place from;  // or none, for zeros
+    int64_t bytes = 0;
+  };
+
+  struct Command {
+    std::variant<Dispatch, Transfer> work;
+    Order order = Order::after;
+  };
+
   struct Part {
-    VkCommandBuffer commands = VK_NULL_HANDLE;
+    std::vector<Command> commands;
+    int64_t work = 0;
     std::function<void()> then;
+    VkCommandBuffer encoded = VK_NULL_HANDLE;
   };
 
   void dispatch_bytes(const Kernel& kernel, Grid grid, std::span<const std::byte> args, Order order);
-  VkCommandBuffer prepare(VkPipelineStageFlags stage, Order order);
-  void end_part();
+  void encode(Part& part);
 
   Gpu& gpu_;
   bool replayed_;
-  std::vector<Part> parts_;
-  bool open_ = false;
-  VkPipelineStageFlags last_stage_ = 0;
-  VkPipeline bound_ = VK_NULL_HANDLE;
-  int64_t work_ = 0;
+  std::vector<Part> parts_{1};
 };
 
 }  // namespace nibble::vulkan

@@ -74,10 +74,10 @@ void LogicalDevice::submit(const VkSubmitInfo& info) {
   check(vkQueueSubmit(queue_, 1, &info, VK_NULL_HANDLE), "running shaders");
 }
 
-VkPipeline LogicalDevice::pipeline(const Kernel& kernel) {
+const Pipeline& LogicalDevice::pipeline(const Kernel& kernel) {
   const std::lock_guard lock(pipelines_mutex_);
-  VkPipeline& pipeline = pipelines_[kernel];
-  if (pipeline == VK_NULL_HANDLE) pipeline = compile(kernel);
+  Pipeline& pipeline = pipelines_[kernel];
+  if (!pipeline.valid()) pipeline = std::async(std::launch::async, &LogicalDevice::compile, this, kernel);
   return pipeline;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <future>
 #include <map>
 #include <mutex>
 
@@ -22,6 +23,8 @@ struct Kernel {
   auto operator<=>(const Kernel&) const = default;
 };
 
+using Pipeline = std::shared_future<VkPipeline>;
+
 // A device with its one queue and its pipelines. Both are slow to make, so the process keeps them for every backend
 // that opens the device: a self-test, other models, other ranks. Any thread may call it.
 class LogicalDevice {
@@ -31,8 +34,8 @@ class LogicalDevice {
 
   VkDevice handle() const { return handle_; }
   VkPipelineLayout layout() const { return layout_; }
-  // Compiles it at its first use. Drivers keep the code on disk for the next launch.
-  VkPipeline pipeline(const Kernel& kernel);
+  // Its first use starts a thread that compiles it. Drivers keep the code on disk for the next launch.
+  const Pipeline& pipeline(const Kernel& kernel);
   void submit(const VkSubmitInfo& info);
 
  private:
@@ -44,7 +47,7 @@ class LogicalDevice {
   VkPipelineLayout layout_ = VK_NULL_HANDLE;
   std::mutex queue_mutex_;
   std::mutex pipelines_mutex_;
-  std::map<Kernel, VkPipeline> pipelines_;
+  std::map<Kernel, Pipeline> pipelines_;
 };
 
 }  // namespace nibble::vulkan
