@@ -20,6 +20,7 @@ using Rows = std::vector<std::vector<float>>;
 
 constexpr Encoding kBf16 = {};
 constexpr Encoding kInt4 = {CodeKind::int4, ScaleKind::f16, false, 128};
+constexpr Encoding kMxfp4 = {CodeKind::fp4, ScaleKind::e8m0, false, 32};
 
 // Builds a program, which is the same on every backend, and runs one sequence through it.
 class Trial {
@@ -56,16 +57,16 @@ class Trial {
   }
 
   // Rows of values near 1 in size, which depend on the token.
-  BufferRef input(int width = kWidth) {
+  BufferRef input(int width = kWidth, const Encoding& table = {CodeKind::f32}) {
     const BufferRef rows = buffer(width);
-    add(EmbedOp{matrix({CodeKind::f32}, kTokens, width), 0, 2 * std::sqrt(static_cast<float>(width)), rows});
+    add(EmbedOp{matrix(table, kTokens, width), 0, 2 * std::sqrt(static_cast<float>(width)), rows});
     return rows;
   }
 
-  // Likewise, in a buffer that may be narrower.
+  // Likewise, in a buffer that may be narrower. FP4 shows up a device that flushes subnormal halves.
   BufferRef projected(int width) {
     const BufferRef rows = buffer(width, false);
-    add(ProjectOp{input(), std::nullopt, {matrix(kInt4, width)}, rows});
+    add(ProjectOp{input(kWidth, kMxfp4), std::nullopt, {matrix(kInt4, width)}, rows});
     return rows;
   }
 
@@ -227,7 +228,7 @@ std::vector<Case> all_cases() {
   for (const Encoding& encoding : {kInt4,
                                    {CodeKind::int4, ScaleKind::bf16, true, 32},
                                    {CodeKind::int8, ScaleKind::f32, true},
-                                   {CodeKind::fp4, ScaleKind::e8m0, false, 32},
+                                   kMxfp4,
                                    {CodeKind::fp4, ScaleKind::e4m3, false, 16},
                                    {CodeKind::table4, ScaleKind::f32, false, 64},
                                    {CodeKind::fp8, ScaleKind::f32},

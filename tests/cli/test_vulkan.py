@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from checkpoints import assert_right, check, messages, nibble
@@ -66,6 +68,23 @@ def test_auto_never_takes_a_software_gpu():
     assert "subgroups of" in first
     assert check(TINY, "--device", "vulkan")["memory"]["device"] == first.removeprefix("Vulkan: 0: ")
     assert "software" not in check(TINY, "--device", "auto")["memory"]["device"]
+
+
+@pytest.mark.vulkan
+def test_a_gpu_with_two_drivers_is_known_for_one(tmp_path):
+    drivers = Path(os.environ.get("VK_DRIVER_FILES", "/nothing"))
+    if not drivers.is_dir():
+        pytest.skip("VK_DRIVER_FILES does not name a folder of drivers")
+    for manifest in drivers.glob("*.json"):
+        driver = json.loads(manifest.read_text())
+        for copy in "ab":
+            # The loader opens a library only once.
+            library = shutil.copy(drivers / driver["ICD"]["library_path"], tmp_path / f"{manifest.stem}-{copy}.so")
+            own = driver | {"ICD": driver["ICD"] | {"library_path": str(library)}}
+            (tmp_path / f"{manifest.stem}-{copy}.json").write_text(json.dumps(own))
+    lines = nibble("--version", env=os.environ | {"VK_DRIVER_FILES": str(tmp_path)}).stdout.splitlines()
+    repeats = ["listed above too" in line for line in lines if line.startswith("Vulkan: ")]
+    assert repeats == [False] * (len(repeats) // 2) + [True] * (len(repeats) // 2)
 
 
 @pytest.mark.vulkan

@@ -4,6 +4,7 @@
 #include <bit>
 #include <charconv>
 #include <set>
+#include <tuple>
 
 #include "backend/vulkan/costs.h"
 #include "base/error.h"
@@ -152,6 +153,16 @@ void choose_subgroup(const Report& report, const Restrictions& asked, DeviceTrai
       {core.maxComputeWorkGroupInvocations, core.maxComputeWorkGroupSize[0], by_subgroups, asked.threads, 1024})));
 }
 
+// Some devices have one switch for several widths.
+std::vector<uint32_t> subnormal_widths(const VkPhysicalDeviceVulkan12Properties& limits) {
+  if (limits.shaderDenormPreserveFloat16 == VK_FALSE) return {};
+  if (limits.denormBehaviorIndependence == VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL) return {16};
+  if (limits.shaderDenormPreserveFloat64 == VK_FALSE) return {};
+  if (limits.denormBehaviorIndependence == VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_32_BIT_ONLY) return {16, 64};
+  if (limits.shaderDenormPreserveFloat32 == VK_FALSE) return {};
+  return {16, 32, 64};
+}
+
 // One without graphics, if there is such, so that long work does not hold up the display.
 std::optional<uint32_t> choose_queue_family(VkPhysicalDevice device) {
   const auto families = enumerate<VkQueueFamilyProperties>(
@@ -195,6 +206,7 @@ DeviceTraits read_traits(VkPhysicalDevice device, const Restrictions& asked) {
   }
   const Report report(device);
   traits.queue_family = *family;
+  std::ranges::copy(report.limits11.deviceUUID, traits.uuid.begin());
   traits.driver = printable(fmt::format("{} {}", report.limits12.driverName, report.limits12.driverInfo));
   traits.shared_bytes = static_cast<int>(std::min<int64_t>(properties.limits.maxComputeSharedMemorySize, asked.shared));
   traits.max_allocation =
@@ -204,6 +216,7 @@ DeviceTraits read_traits(VkPhysicalDevice device, const Restrictions& asked) {
   const auto units = static_cast<int>(std::max(report.nvidia.shaderSMCount, report.amd.activeComputeUnitCount));
   traits.units = units != 0 ? units : traits.software() ? 2 : kUsualUnits;
   traits.reports_budget = report.extensions.contains(VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
+  traits.subnormal_widths = subnormal_widths(report.limits12);
   choose_subgroup(report, asked, traits);
   if (traits.lack.empty()) traits.lack = first_lack(report, traits);
   // Lavapipe offers matrices at any size of subgroup, but is right only at 8.
@@ -220,11 +233,11 @@ DeviceTraits read_traits(VkPhysicalDevice device, const Restrictions& asked) {
 
 std::string DeviceTraits::describe() const {
   if (!lack.empty()) return fmt::format("{}, which cannot be used: {}", name, lack);
-  return fmt::format("{} ({}{}; subgroups of {}, {}, {}{} of shared memory)", name, driver,
+  return fmt::format("{} ({}{}{}; subgroups of {}, {}, {}{} of shared memory)", name, driver,
                      software()  ? "; software"
                      : unified() ? "; unified memory"
                                  : "",
-                     subgroup,
+                     repeats ? "; listed above too" : "", subgroup,
                      matrices ? fmt::format("cooperative matrices of {}x{}x{}", matrices->m, matrices->n, matrices->k)
                               : "no cooperative matrices",
                      dot_products ? "integer dot products, " : "", format_bytes(shared_bytes));
@@ -241,9 +254,11 @@ std::vector<DeviceTraits> find_devices() {
   if (devices.empty()) {
     fail("Vulkan finds no device. Check the GPU's driver and your access to /dev/dri, or use --device cpu");
   }
-  std::ranges::stable_sort(devices, {}, [](const DeviceTraits& one) {
-    return one.software() ? 2 : one.unified() ? 1 : 0;
-  });
+  // Two ranks must not take one GPU for two, as each would plan for all its memory.
+  std::set<std::array<uint8_t, VK_UUID_SIZE>> seen;
+  for (DeviceTraits& one : devices) one.repeats = one.lack.empty() && !seen.insert(one.uuid).second;
+  std::ranges::stable_sort(
+      devices, {}, [](const DeviceTraits& one) { return std::tuple(one.repeats, one.software(), one.unified()); });
   return devices;
 }
 

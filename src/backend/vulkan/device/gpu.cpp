@@ -2,8 +2,8 @@
 
 #include <utility>
 
-#include "backend/vulkan/device/commands.h"
 #include "backend/vulkan/costs.h"
+#include "backend/vulkan/device/commands.h"
 #include "base/error.h"
 
 namespace nibble::vulkan {

@@ -50,6 +50,27 @@ VkDevice create_device(const DeviceTraits& traits) {
   return device;
 }
 
+// FP4 and FP8 are decoded as halves, some of them subnormal, and a driver may flush those unless the shader has the
+// execution mode DenormPreserve. Not every device allows that, and no specialization constant can leave it out.
+std::vector<uint32_t> keeping_subnormals(std::span<const uint32_t> spirv, std::span<const uint32_t> widths) {
+  constexpr int kHeaderWords = 5;
+  constexpr uint32_t kOpExecutionMode = 16;
+  constexpr uint32_t kOpCapability = 17;
+  constexpr uint32_t kMode = 4459;
+  constexpr uint32_t kCapability = 4464;
+  std::vector<uint32_t> words(spirv.begin(), spirv.end());
+  if (widths.empty()) return words;
+  // An instruction starts with its length and its opcode.
+  auto modes = words.begin() + kHeaderWords;
+  while ((*modes & 0xFFFF) != kOpExecutionMode) modes += *modes >> 16;
+  const uint32_t entry_point = modes[1];
+  for (const uint32_t width : widths) {
+    modes = words.insert(modes, {4 << 16 | kOpExecutionMode, entry_point, kMode, width});
+  }
+  words.insert(words.begin() + kHeaderWords, {2 << 16 | kOpCapability, kCapability});
+  return words;
+}
+
 }  // namespace
 
 LogicalDevice& LogicalDevice::of(const DeviceTraits& traits) {
@@ -92,9 +113,10 @@ VkPipeline LogicalDevice::compile(const Kernel& kernel) const {
   const VkSpecializationInfo constants{static_cast<uint32_t>(entries.size()), entries.data(),
                                        values.size() * sizeof(int), values.data()};
 
+  const std::vector<uint32_t> spirv = keeping_subnormals(kernel.shader->spirv, traits_.subnormal_widths);
   const VkShaderModuleCreateInfo code{.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
-                                      .codeSize = kernel.shader->spirv.size_bytes(),
-                                      .pCode = kernel.shader->spirv.data()};
+                                      .codeSize = std::span(spirv).size_bytes(),
+                                      .pCode = spirv.data()};
   VkShaderModule module = VK_NULL_HANDLE;
   check(vkCreateShaderModule(handle_, &code, nullptr, &module), doing);
   const VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroup{

@@ -58,19 +58,26 @@ void ask_for(int step) {
   }
 }
 
+#ifdef COOPERATIVE
+// As integer_codes(), but two at a time, in the mantissas of the half 1024.
+f16vec2 integer_halves(f16vec2 raised, f16vec2 unit, f16vec2 offset) {
+  precise f16vec2 values = fma(raised, unit, offset);
+  return values;
+}
+#endif
+
 // Before the global scale, and lifted.
 uvec4 decode_halves(Piece piece, int row, int octet) {
   float scale = scale_of(matrix, piece, row, group_of(octet)) * matrix.lift;
 #ifdef COOPERATIVE
-  // As in decode(), but two at a time, in the mantissas of the half 1024.
   if (kCodes == kInt4) {
     float zero = zero_of(piece, row, group_of(octet));
     uvec4 halves;
     [[unroll]] for (int pair = 0; pair < 4; ++pair) {
       uint fields = piece.codes[octet] >> pair % 2 * 8 & 0x000F000Fu << pair / 2 * 4;
       float unit = pair < 2 ? 1 : 1. / 16;
-      f16vec2 codes =
-          fma(unpackFloat2x16(fields | uint(matrix.halves_1024)), f16vec2(unit), f16vec2(-1024 * unit - zero));
+      f16vec2 codes = integer_halves(unpackFloat2x16(fields | uint(matrix.halves_1024)), f16vec2(unit),
+                                     f16vec2(-1024 * unit - zero));
       halves[pair] = packFloat2x16(codes * float16_t(scale));
     }
     return halves;
