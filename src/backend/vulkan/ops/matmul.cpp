@@ -9,10 +9,11 @@ namespace nibble::vulkan {
 namespace {
 
 constexpr int kMaxGemvRows = 4;
+constexpr int kGemvLaneRows = 4;
 constexpr int kMaxSplits = 16;
 constexpr int kMinSplitCols = 256;
 // What keeps one of a GPU's units busy.
-constexpr int64_t kGemvThreads = 640;
+constexpr int64_t kGemvThreads = 1024;
 constexpr int kSmallBlocks = 6;
 constexpr int kLargeBlocks = 2;
 // Reading and decoding a weight takes about as long as so many multiply-adds.
@@ -227,24 +228,26 @@ void Matmul::run_gemv(Commands& commands, const MatrixSet& set, const Product& p
   const int64_t tiles = (routed ? ceil_div(set.max_rows, kTileRows) : set.tiles) * batches;
   const int sides = set.paired ? 2 : 1;
   commands.spend(tiles * kTileRows * sides * set.max_cols * (kWeightWork + tokens));
+  // Half tiles spread a small matrix more evenly over the units. The plain path must not depend on the batch.
+  const bool halves = fast_ && (2 * tiles <= traits_.units || ceil_div(tiles, traits_.units) == 2);
+  const int lanes = std::min(halves ? 4 : 8, traits_.subgroup);
+  const int rows = lanes * kGemvLaneRows;
   Order order = args.staged_rows == kAbsent ? product.order : Order::after;
   for (const int packed : set.kinds) {
     const MatrixKind kind = MatrixKind::of(args.kind = packed);
     const bool int4 = kind.codes == static_cast<int>(CodeKind::int4);
     const bool dots = fast_ && traits_.dot_products && int4 && kind.piece_groups == 1;
-    // The plain path must not depend on the batch. Otherwise there are to be enough workgroups and threads to keep the
-    // memory busy, each with something to load.
-    const int own_rows = fast_ && 4 * tiles < (dots ? 1 : 3) * traits_.units ? 1 : 4;
-    const int64_t useful = int64_t{2} * own_rows * sides * set.max_cols / kind.piece_cols();
-    const auto wanted = static_cast<uint64_t>(std::min(useful, traits_.units * kGemvThreads * own_rows / 4 / tiles));
+    // As many threads as the GPU runs at once, if each has something to load.
+    const int64_t useful = int64_t{lanes} * sides * set.max_cols / kind.piece_cols();
+    const auto wanted =
+        static_cast<uint64_t>(std::min(useful, traits_.units * kGemvThreads * rows / kTileRows / tiles));
     const int threads = std::min(std::max(fast_ ? static_cast<int>(std::bit_floor(wanted)) : 0, 128),
                                  std::min(traits_.max_threads, std::clamp(16 * traits_.subgroup, 128, 512)));
-    commands.dispatch({&shaders::gemv,
-                       threads,
-                       {kind.codes, kind.has_zeros, kind.piece_groups, tokens, args.norm_weight != 0 ? 1 : 0, own_rows,
-                        dots ? 1 : 0}},
-                      {ceil_div(set.max_rows, 8 * own_rows), batches, routed ? 1 : set.entries}, args,
-                      std::exchange(order, Order::beside));
+    commands.dispatch(
+        {&shaders::gemv,
+         threads,
+         {kind.codes, kind.has_zeros, kind.piece_groups, tokens, args.norm_weight != 0 ? 1 : 0, dots ? 1 : 0, lanes}},
+        {ceil_div(set.max_rows, rows), batches, routed ? 1 : set.entries}, args, std::exchange(order, Order::beside));
   }
 }
 

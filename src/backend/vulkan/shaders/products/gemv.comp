@@ -1,118 +1,131 @@
 #version 460
-// Products of a few rows, with RMSNorm before and the activation after. Eight neighbouring lanes take a piece of some
-// rows, which share the loads of the input, and a workgroup's other lanes take the other pieces. In float32 the order
-// of the sums depends only on the matrix, which makes this the plain path too.
+// Products of a few rows, with RMSNorm before and the activation after. Some neighbouring lanes take a piece of four
+// rows each, and pass its inputs round by shuffles. A workgroup's other lanes take the other pieces. In float32 the
+// order of the sums depends only on the matrix, which makes this the plain path too.
+//
+// The code is kept short, so that a step's shaders stay in the instruction cache. Loading a turn ahead is slower.
 #extension GL_EXT_integer_dot_product : require
 #include "common.glsl"
 #include "formulas.glsl"
 #include "weights.glsl"
 
 PUSHED(ProductArgs, matrices)
+ARRAY(Float2s, vec2, 8);
 
 layout(constant_id = 6) const int kTokens = 1;
 layout(constant_id = 7) const int kWeighsInput = 0;
-layout(constant_id = 8) const int kOwnRows = 4;  // or 1, which spreads a small matrix over more of the GPU
-layout(constant_id = 9) const int kPacked = 0;   // multiplies int4 codes by packed integer dot products
+layout(constant_id = 8) const int kPacked = 0;  // multiplies int4 codes by packed integer dot products
+layout(constant_id = 9) const int kLanes = 8;   // or 4
 
-const int kLanes = 8;
+const int kOwnRows = 4;
 const int kRows = kLanes * kOwnRows;
-const int kOwnPieces = 4 / kOwnRows;
-const int kPartThreads = kSubgroup > kLanes ? kSubgroup : kLanes;
-const int kParts = kThreads / kPartThreads;
+const int kOwnInputs = kPieceCols / kLanes;
+const int kOwnFours = (kOwnInputs + 3) / 4;
 
-shared float part_sums[kParts][kTokens][kRows];
+shared float part_sums[kSubgroups][kTokens][kRows];
 shared float part_squares[kTokens][kSubgroups];
 
 MatrixView matrix;
 int own_row;
 uint starts[kTokens];  // in bytes
-vec4 sums[kTokens];
+float sums[kTokens][kOwnRows];
 float squares[kTokens];
 
-void multiply_floats(Piece pieces[4], int p, int index) {
-  Float4s norm_weights = Float4s(args.norm_weight + uint(index * kPieceCols * 4));
+Piece pieces[kOwnRows];
+vec4 inputs[kTokens][kOwnFours];
+
+uint lane_of(int neighbour) { return gl_SubgroupInvocationID / kLanes * kLanes + neighbour; }
+
+vec4 load_inputs(Address values, int four) {
+  if (kOwnInputs == 1) return vec4(Floats(values).at[0], 0, 0, 0);
+  return kOwnInputs == 2 ? vec4(Float2s(values).at[0], 0, 0) : Float4s(values).at[four];
+}
+
+// Lanes past the last piece take it again with zeros, as shuffles are sure only where all the threads go one way.
+void load(int index, bool present) {
+  [[unroll]] for (int r = 0; r < kOwnRows; ++r) pieces[r] = load_piece(matrix, own_row, r * kLanes, index);
+  uint at = 4 * (index * kPieceCols + thread_index() % kLanes * kOwnInputs);
+  vec4 weights[kOwnFours];
+  [[unroll]] for (int four = 0; four < kOwnFours; ++four) {
+    [[unroll]] for (int token = 0; token < kTokens; ++token) {
+      inputs[token][four] = load_inputs(args.source + (starts[token] + at), four);
+    }
+    if (kWeighsInput != 0) weights[four] = load_inputs(args.norm_weight + at, four);
+  }
+  [[unroll]] for (int token = 0; token < kTokens; ++token) {
+    [[unroll]] for (int four = 0; four < kOwnFours; ++four) {
+      vec4 values = present ? inputs[token][four] : vec4(0);
+      [[unroll]] for (int own = 0; own < min(kOwnInputs, 4); ++own) squares[token] += values[own] * values[own];
+      inputs[token][four] = kWeighsInput != 0 ? values * weights[four] : values;
+    }
+  }
+}
+
+void multiply_floats() {
   [[unroll]] for (int group = 0; group < kPieceGroups; ++group) {
-    vec4 unscaled[kTokens];
-    [[unroll]] for (int token = 0; token < kTokens; ++token) unscaled[token] = vec4(0);
+    float unscaled[kTokens][kOwnRows];
+    [[unroll]] for (int at = 0; at < kTokens * kOwnRows; ++at) unscaled[at / kOwnRows][at % kOwnRows] = 0;
     [[unroll]] for (int within = 0; within < kOctets / kPieceGroups; ++within) {
       int octet = group * (kOctets / kPieceGroups) + within;
-      mat2x4 inputs[kTokens];
+      mat2x4 values[kTokens];
       [[unroll]] for (int token = 0; token < kTokens; ++token) {
-        Float4s values = Float4s(args.source + (starts[token] + uint(index * kPieceCols * 4)));
-        [[unroll]] for (int four = 0; four < 2; ++four) {
-          inputs[token][four] = values.at[2 * octet + four];
-          if (kWeighsInput != 0) inputs[token][four] *= norm_weights.at[2 * octet + four];
+        [[unroll]] for (int col = 0; col < 8; ++col) {
+          int own = (8 * octet + col) % kOwnInputs;
+          values[token][col / 4][col % 4] =
+              subgroupShuffle(inputs[token][own / 4][own % 4], lane_of((8 * octet + col) / kOwnInputs));
         }
       }
       [[unroll]] for (int r = 0; r < kOwnRows; ++r) {
-        mat2x4 weights = decode(matrix, pieces[p + r], own_row, octet);
+        mat2x4 weights = decode(matrix, pieces[r], own_row, octet);
         [[unroll]] for (int token = 0; token < kTokens; ++token) {
           [[unroll]] for (int col = 0; col < 8; ++col) {
-            unscaled[token][r] = fma(weights[col / 4][col % 4], inputs[token][col / 4][col % 4], unscaled[token][r]);
+            unscaled[token][r] = fma(weights[col / 4][col % 4], values[token][col / 4][col % 4], unscaled[token][r]);
           }
         }
       }
     }
     [[unroll]] for (int r = 0; r < kOwnRows; ++r) {
-      float scale = scale_of(matrix, pieces[p + r], own_row, group);
+      float scale = scale_of(matrix, pieces[r], own_row, group);
       [[unroll]] for (int token = 0; token < kTokens; ++token) sums[token][r] += unscaled[token][r] * scale;
     }
   }
 }
 
-// The piece's 32 inputs become int16 on a scale of their own, four in each of its lanes, and are multiplied a byte at a
-// time. That takes half the instructions of floats, and rounds less than halves would.
-void multiply_packed(Piece pieces[4], int p, vec4 values, int token) {
-  uvec4 sizes = floatBitsToUint(values) & 0x7FFFFFFFu;
-  uint peak = max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)), floatBitsToUint(1e-30));
+// The piece's 32 inputs become int16 on a scale of their own, and are multiplied a byte at a time. That takes half the
+// instructions of floats, and rounds less than halves would.
+void multiply_packed(int token) {
+  uint peak = floatBitsToUint(1e-30);
+  [[unroll]] for (int four = 0; four < kOwnFours; ++four) {
+    uvec4 sizes = floatBitsToUint(inputs[token][four]) & 0x7FFFFFFFu;
+    peak = max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)), peak);
+  }
   [[unroll]] for (int lanes = 1; lanes < kLanes; lanes *= 2) peak = max(peak, subgroupShuffleXor(peak, lanes));
-  // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits.
-  uvec4 bits = floatBitsToUint(fma(values, vec4(32760 / uintBitsToFloat(peak)), vec4(12582912)));
-  int total = int(bits.x + bits.y + bits.z + bits.w - 4 * floatBitsToUint(12582912));
+  int total = 0;
+  uvec2 bytes[kOwnFours];  // the low and the high
+  [[unroll]] for (int four = 0; four < kOwnFours; ++four) {
+    // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits.
+    uvec4 bits = floatBitsToUint(fma(inputs[token][four], vec4(32760 / uintBitsToFloat(peak)), vec4(12582912)));
+    total += int(bits.x + bits.y + bits.z + bits.w - 4 * floatBitsToUint(12582912));
+    uvec2 pairs = bits.xz & 0xFFFFu | bits.yw << 16;
+    bytes[four] = uvec2(pairs.x, pairs.x >> 8) & 0x00FF00FFu | uvec2(pairs.y << 8, pairs.y) & 0xFF00FF00u;
+  }
   [[unroll]] for (int lanes = 1; lanes < kLanes; lanes *= 2) total += subgroupShuffleXor(total, lanes);
-  uvec2 pairs = bits.xz & 0xFFFFu | bits.yw << 16;
-  uint low_bytes = pairs.x & 0x00FF00FFu | pairs.y << 8 & 0xFF00FF00u;
-  uint high_bytes = pairs.x >> 8 & 0x00FF00FFu | pairs.y & 0xFF00FF00u;
 
   uvec4 lows = uvec4(0);
   ivec4 highs = ivec4(0);
-  [[unroll]] for (int four = 0; four < kLanes; ++four) {
-    uint lane = gl_SubgroupInvocationID / kLanes * kLanes + four;
-    uint low = subgroupShuffle(low_bytes, lane);
-    int high = int(subgroupShuffle(high_bytes, lane));
+  [[unroll]] for (int four = 0; four < 8; ++four) {
+    uvec2 theirs = subgroupShuffle(bytes[four % kOwnFours], lane_of(four / kOwnFours));
     [[unroll]] for (int r = 0; r < kOwnRows; ++r) {
-      uint codes = pieces[p + r].codes[four / 2] >> four % 2 * 4 & 0x0F0F0F0Fu;
-      lows[r] += dotPacked4x8EXT(codes, low);
-      highs[r] += dotPacked4x8EXT(int(codes), high);
+      uint codes = pieces[r].codes[four / 2] >> four % 2 * 4 & 0x0F0F0F0Fu;
+      lows[r] += dotPacked4x8EXT(codes, theirs.x);
+      highs[r] += dotPacked4x8EXT(int(codes), int(theirs.y));
     }
   }
   float unit = uintBitsToFloat(peak) * (1. / 32760);
   [[unroll]] for (int r = 0; r < kOwnRows; ++r) {
-    int sum = highs[r] * 256 + int(lows[r]) - zero_of(pieces[p + r], own_row, 0) * total;
-    sums[token][r] += float(sum) * unit * scale_of(matrix, pieces[p + r], own_row, 0);
+    int sum = highs[r] * 256 + int(lows[r]) - zero_of(pieces[r], own_row, 0) * total;
+    sums[token][r] += float(sum) * unit * scale_of(matrix, pieces[r], own_row, 0);
   }
-}
-
-// What a thread loads for a turn, which it asks for one turn ahead.
-struct Loads {
-  Piece pieces[4];    // of four rows, or four of one row
-  vec4 values[4][4];  // [piece][token], for packed products
-  vec4 norm_weights[4];
-};
-
-Loads load_turn(int first, int slices) {
-  Loads loads;
-  [[unroll]] for (int p = 0; p < kOwnPieces; ++p) {
-    int index = min(first + p * slices, matrix.cols / kPieceCols - 1);
-    [[unroll]] for (int r = 0; r < kOwnRows; ++r) loads.pieces[p + r] = load_piece(matrix, own_row, r * kLanes, index);
-    if (kPacked == 0) continue;
-    uint at = 16 * (index * kLanes + thread_index() % kLanes);
-    [[unroll]] for (int token = 0; token < kTokens; ++token) {
-      loads.values[p][token] = Float4s(args.source + (starts[token] + at)).at[0];
-    }
-    if (kWeighsInput != 0) loads.norm_weights[p] = Float4s(args.norm_weight + at).at[0];
-  }
-  return loads;
 }
 
 void main() {
@@ -124,61 +137,51 @@ void main() {
   int slices = kThreads / kLanes >> args.paired;
   int side = thread / kLanes >= slices ? 1 : 0;
   matrix = Matrices(args.matrices).at[(entry << args.paired) + side];
+  // Branches depend only on this one, so that the compiler sees all the threads take them together.
+  MatrixView gate = Matrices(args.matrices).at[entry << args.paired];
+  Address up_bias = Matrices(args.matrices).at[(entry << args.paired) + args.paired].bias;
   int first_row = workgroup().x * kRows;
-  if (first_row >= matrix.rows || matrix.kind != args.kind) return;
+  if (first_row >= gate.rows || gate.kind != args.kind) return;
 
   own_row = first_row + thread % kLanes;
   [[unroll]] for (int token = 0; token < kTokens; ++token) {
     int row = mapped(args.row_map, min(first_token + token, args.rows - 1) / args.divisor);
     starts[token] = 4 * (args.staged_rows == kAbsent ? row * args.source_stride + matrix.first_input
                                                      : (workgroup().z * args.staged_rows + row) * args.source_stride);
-    sums[token] = vec4(0);
+    [[unroll]] for (int r = 0; r < kOwnRows; ++r) sums[token][r] = 0;
     squares[token] = 0;
   }
-  int index = thread / kLanes - side * slices;
-  Loads next = load_turn(index, slices);
 
-  // The first threads will each write one result.
+  // The first threads will each write one result. What that takes is asked for now, so as not to be waited for then.
   int result_token = thread / kRows;
   int result_row = first_row + thread % kRows;
   bool writes = result_token < kTokens && first_token + result_token < args.rows && result_row < matrix.rows;
   int place = (first_token + result_token) * args.target_stride + matrix.first_output + result_row;
   float earlier = writes && args.accumulate != 0 ? Floats(args.target).at[place] : 0;
 
-  for (int at = thread; kPacked == 0 && args.normalizes != 0 && at < matrix.cols / 4; at += kThreads) {
-    [[unroll]] for (int token = 0; token < kTokens; ++token) {
-      vec4 values = Float4s(args.source + starts[token]).at[at];
-      squares[token] += dot(values, values);
-    }
-  }
-  for (int pieces = matrix.cols / kPieceCols; index < pieces; index += kOwnPieces * slices) {
-    Loads own = next;
-    if (index + kOwnPieces * slices < pieces) next = load_turn(index + kOwnPieces * slices, slices);
-    [[unroll]] for (int p = 0; p < kOwnPieces; ++p) {
-      if (p != 0 && index + p * slices >= pieces) continue;
-      if (kPacked == 0) multiply_floats(own.pieces, p, index + p * slices);
-      [[unroll]] for (int token = 0; token < kTokens * kPacked; ++token) {
-        vec4 values = own.values[p][token];
-        if (side == 0) squares[token] += dot(values, values);
-        multiply_packed(own.pieces, p, kWeighsInput != 0 ? values * own.norm_weights[p] : values, token);
-      }
-    }
+  int slice = thread / kLanes - side * slices;
+  int count = gate.cols / kPieceCols;
+  [[dont_unroll]] for (int first = 0; first < count; first += slices) {
+    load(min(first + slice, count - 1), first + slice < count);
+    if (kPacked == 0) multiply_floats();
+    [[unroll]] for (int token = 0; token < kTokens * kPacked; ++token) multiply_packed(token);
   }
 
   [[unroll]] for (int token = 0; token < kTokens; ++token) {
     if (args.normalizes != 0) {
-      float total = subgroupAdd(squares[token]);
+      float total = subgroupAdd(side == 0 ? squares[token] : 0);
       if (subgroupElect()) part_squares[token][gl_SubgroupID] = total;
     }
     [[unroll]] for (int r = 0; r < kOwnRows; ++r) {
       float sum = sums[token][r] * matrix.global_scale;
       [[unroll]] for (int lanes = kLanes; lanes < kSubgroup; lanes *= 2) sum += subgroupShuffleXor(sum, lanes);
-      if (thread % kPartThreads < kLanes) part_sums[thread / kPartThreads][token][thread % kLanes + r * kLanes] = sum;
+      if (gl_SubgroupInvocationID < kLanes) part_sums[gl_SubgroupID][token][thread % kLanes + r * kLanes] = sum;
     }
   }
   barrier();
   if (!writes) return;
 
+  vec2 biases = vec2(value_or(gate.bias, result_row, 0), value_or(up_bias, result_row, 0));
   float factor = value_or(args.factors, first_token + result_token, 1);
   if (args.normalizes != 0) {
     float total = 0;
@@ -186,15 +189,11 @@ void main() {
     factor *= inversesqrt(total / matrix.inputs + args.epsilon);
   }
   vec2 pair = vec2(0);
-  [[unroll]] for (int part = 0; part < kParts / 2; ++part) {
-    pair +=
-        vec2(part_sums[part][result_token][thread % kRows], part_sums[kParts / 2 + part][result_token][thread % kRows]);
+  [[unroll]] for (int part = 0; part < kSubgroups / 2; ++part) {
+    pair += vec2(part_sums[part][result_token][thread % kRows],
+                 part_sums[kSubgroups / 2 + part][result_token][thread % kRows]);
   }
   if (args.paired == 0) pair = vec2(pair.x + pair.y);
-  pair *= factor;
-  [[unroll]] for (int which = 0; which < 2; ++which) {
-    pair[which] +=
-        value_or(Matrices(args.matrices).at[(entry << args.paired) + which * args.paired].bias, result_row, 0);
-  }
+  pair = pair * factor + biases;
   Floats(args.target).at[place] = earlier + activate(args.activation, pair.x, pair.y);
 }
