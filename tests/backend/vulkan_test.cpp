@@ -1,3 +1,4 @@
+#include <numeric>
 #include <thread>
 #include <utility>
 
@@ -108,6 +109,40 @@ TEST_F(Vulkan, SpreadsTheCacheOverAllocations) {
   const VulkanRestriction restriction("allocation=200000");
   EXPECT_EQ(attend_over_a_large_pool(), whole);
   EXPECT_NE(whole, std::vector<float>(whole.size()));
+}
+
+// Experts that add to their own input, and then a shared expert's last product, with another op between if `apart`.
+std::vector<float> add_routed_and_shared_experts(int rows, bool apart) {
+  constexpr int kHidden = 128;
+  constexpr int kExperts = 4;
+  Rig rig(kVulkan, rows);
+  const MatrixSpec spec = {kGptq, kHidden, kHidden};
+  const std::vector<LoadedMatrix> loaded = rig.load({{spec, spec, spec, spec}}, 0);
+  const Feed residual = rig.random_feed(kHidden);
+  const Feed shared = rig.random_feed(kHidden);
+  const Feed logits = rig.random_feed(kExperts);
+  const std::optional<Expert> expert = Expert{loaded[0].matrix, loaded[1].matrix, loaded[2].matrix};
+  rig.add(MoeOp{.input = residual.buffer,
+                .width = kHidden,
+                .router_logits = logits.buffer,
+                .router = {kExperts, 2},
+                .experts = std::vector(kExperts, expert),
+                .output = residual.buffer,
+                .accumulate = true});
+  if (apart) rig.random_feed(kHidden);
+  rig.add(ProjectOp{shared.buffer, std::nullopt, {loaded[3].matrix}, residual.buffer, true});
+  Step step = rig.random_step(rows);
+  std::iota(step.tokens.begin(), step.tokens.end(), 0);
+  rig->forward(step);
+  return rig.read(residual).values;
+}
+
+TEST_F(Vulkan, RunsASharedExpertBesideTheRoutedOnes) {
+  for (const int rows : {1, 4, 5}) {
+    const std::vector<float> in_turn = add_routed_and_shared_experts(rows, true);
+    const std::vector<float> beside = add_routed_and_shared_experts(rows, false);
+    for (size_t at = 0; at < in_turn.size(); ++at) ASSERT_NEAR(beside.at(at), in_turn[at], 1e-5) << "at " << at;
+  }
 }
 
 // In steps whose shapes recur, as those that are replayed do.

@@ -44,7 +44,7 @@ macro(add_shader name source)
 endmacro()
 
 foreach(source
-    attention/attend_prompt attention/attend_row attention/merge_splits attention/rope_and_cache
+    attention/attend_prompt attention/attend_row attention/rope_and_cache
     lora/lora_expand lora/lora_shrink
     moe/group moe/mix moe/route
     products/combine products/embed products/gemm products/gemv products/stage

@@ -70,7 +70,7 @@ ScratchSizes Costs::scratch_sizes(const WorkShape& work, const StepLimits& limit
 
 int64_t Costs::scratch_bytes(const WorkShape& work, const StepLimits& limits) const {
   const ScratchSizes sizes = scratch_sizes(work, limits, kPartialSumBytes);
-  return sizes.step + sizes.staged + sizes.partial_sums + sizes.mixer + sizes.query_scales + sizes.latents +
+  return sizes.step + sizes.staged + sizes.partial_sums + sizes.mixer + 2 * sizes.query_scales + sizes.latents +
          4 * sizes.routing + sizes.expert_hidden + sizes.expert_outputs + sizes.logits + sizes.sampling +
          sizes.joined_logits;
 }

@@ -26,7 +26,7 @@ struct ScratchSizes {
   int64_t staged = 0;          // a product's input, normalized and in column order
   int64_t partial_sums = 0;    // of products and attention that are split, and rows that are yet to be combined
   int64_t mixer = 0;           // attention's prepared queries, or a recurrent layer's convolved rows
-  int64_t query_scales = 0;    // one for each of those queries
+  int64_t query_scales = 0;    // one for each of those queries; and as much again counts their splits
   int64_t latents = 0;         // latent attention's absorbed queries, and then its results
   int64_t routing = 0;         // for each of four lists: experts, weights, sorted choices and blocks
   int64_t expert_hidden = 0;   // a row for each choice of an expert

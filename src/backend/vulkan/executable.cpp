@@ -36,6 +36,20 @@ Storage allocate_storage(const Device& device, const Program& program, std::span
   return storage;
 }
 
+// The products that come just after experts, and add to the same rows as they do.
+std::map<const MoeOp*, const ProjectOp*> find_shared_downs(const Program& program) {
+  std::map<const MoeOp*, const ProjectOp*> found;
+  for (const std::vector<Op>* ops : program.passes()) {
+    for (size_t index = 1; index < ops->size(); ++index) {
+      const auto* moe = std::get_if<MoeOp>(&(*ops)[index - 1]);
+      const auto* down = std::get_if<ProjectOp>(&(*ops)[index]);
+      if (moe == nullptr || down == nullptr) continue;
+      if (moe->accumulate && down->accumulate && down->output == moe->output) found.emplace(moe, down);
+    }
+  }
+  return found;
+}
+
 // Nothing here waits for the GPU but output(), read() and sums over ranks, so that the host can stay a step ahead.
 class VulkanExecutable final : public Executable {
  public:
@@ -158,21 +172,14 @@ class VulkanExecutable final : public Executable {
   }
 
   void run(const ProjectOp& op) {
-    const std::vector<MatrixSet>& sets = sets_.at(&op);
-    const Order order =
-        order_of({op.input, op.output}, sets.size() == 1 && !lora_.adapts(sets.front()) ? &sets.front() : nullptr);
-    lora_.project(*commands_, sets,
-                  {.input = storage_.buffers[op.input],
-                   .norm = storage_.norm(op.norm),
-                   .output = storage_.buffers[op.output],
-                   .rows = step_.rows,
-                   .accumulate = op.accumulate,
-                   .order = order});
+    if (&op == std::exchange(ran_early_, nullptr)) return;
+    project(op, order_of({op.input, op.output}, is_direct(op)));
   }
 
   void run(const GatedOp& op) {
     const GatedSets& sets = gated_sets_.at(&op);
-    const Order order = order_of({op.input, op.output}, sets.pairs && !lora_.adapts(sets.ups) ? &*sets.pairs : nullptr);
+    const bool direct = sets.pairs && !lora_.adapts(sets.ups) && matmul_.is_direct(*sets.pairs, step_.rows);
+    const Order order = order_of({op.input, op.output}, direct);
     lora_.gate(*commands_, sets,
                {.input = storage_.buffers[op.input],
                 .norm = storage_.norm(op.norm),
@@ -185,7 +192,15 @@ class VulkanExecutable final : public Executable {
   void run(const AttentionOp& op) { attention_.run(commands(), op, step_); }
   void run(const LatentAttentionOp& op) { attention_.run(commands(), op, step_); }
   void run(const RecurrentOp& op) { recurrent_.run(commands(), op, step_); }
-  void run(const MoeOp& op) { moe_.run(commands(), op, step_.rows); }
+
+  // A shared expert's last product runs beside the routed ones'. That changes the order of the sums, so not in float32.
+  void run(const MoeOp& op) {
+    const auto shared = shared_downs_.find(&op);
+    moe_.run(commands(), op, step_.rows, [&] {
+      if (shared == shared_downs_.end() || device_.precision != Precision::fast || !is_direct(*shared->second)) return;
+      project(*(ran_early_ = shared->second), Order::beside);
+    });
+  }
 
   void run(const MeanSquareOp& op) {
     const Rows& means = storage_.buffers[op.means];
@@ -310,9 +325,7 @@ class VulkanExecutable final : public Executable {
   }
 
   void prepare(const void* op, const std::vector<MatrixRef>& refs) {
-    std::vector<const GpuMatrix*> matrices(refs.size());
-    std::ranges::transform(refs, matrices.begin(), [&](MatrixRef ref) { return storage_.matrix(ref); });
-    sets_.emplace(op, side_by_side(gpu_, matrices));
+    sets_.emplace(op, side_by_side(gpu_, storage_.matrices_of(refs)));
   }
 
   void record(Commands& commands) {
@@ -328,9 +341,23 @@ class VulkanExecutable final : public Executable {
     return *commands_;
   }
 
+  bool is_direct(const ProjectOp& op) const {
+    const std::vector<MatrixSet>& sets = sets_.at(&op);
+    return sets.size() == 1 && !lora_.adapts(sets.front()) && matmul_.is_direct(sets.front(), step_.rows);
+  }
+
+  void project(const ProjectOp& op, Order order) {
+    lora_.project(*commands_, sets_.at(&op),
+                  {.input = storage_.buffers[op.input],
+                   .norm = storage_.norm(op.norm),
+                   .output = storage_.buffers[op.output],
+                   .rows = step_.rows,
+                   .accumulate = op.accumulate,
+                   .order = order});
+  }
+
   // Small products that do not depend on one another, such as a shared expert's and the router's, run together.
-  Order order_of(Use use, const MatrixSet* set) {
-    const bool direct = set != nullptr && matmul_.is_direct(*set, step_.rows);
+  Order order_of(Use use, bool direct) {
     const bool beside = direct && !running_.empty() && std::ranges::none_of(running_, [&](Use other) {
                           return other.output == use.input || other.output == use.output || other.input == use.output;
                         });
@@ -378,6 +405,7 @@ class VulkanExecutable final : public Executable {
   Storage storage_;
   std::map<const void*, std::vector<MatrixSet>> sets_;  // by op
   std::map<const GatedOp*, GatedSets> gated_sets_;
+  std::map<const MoeOp*, const ProjectOp*> shared_downs_ = find_shared_downs(program_);
   StepUploader uploader_{gpu_, device_.pool, limits_, sizes_.step, device_.tiles_prompts()};
   Matmul matmul_{gpu_, device_.precision, sizes_};
   Lora lora_{gpu_, matmul_};
@@ -397,6 +425,7 @@ class VulkanExecutable final : public Executable {
   const Step* host_step_ = nullptr;
   UploadedStep step_;
   Commands* commands_ = nullptr;
+  const ProjectOp* ran_early_ = nullptr;
   std::vector<Use> running_;  // the products since the last barrier
 };
 

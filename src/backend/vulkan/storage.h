@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "backend/vulkan/costs.h"
@@ -43,6 +45,11 @@ struct Storage {
   std::vector<Rows> buffers;
 
   const GpuMatrix* matrix(MatrixRef ref) const { return ref == kAbsent ? nullptr : matrices[ref]; }
+  std::vector<const GpuMatrix*> matrices_of(std::span<const MatrixRef> refs) const {
+    std::vector<const GpuMatrix*> found(refs.size());
+    std::ranges::transform(refs, found.begin(), [&](MatrixRef ref) { return matrix(ref); });
+    return found;
+  }
   Address values(VectorRef ref) const { return ref == kAbsent ? 0 : vectors[ref]; }
   HeadNorm norm(const std::optional<Norm>& norm) const {
     return norm ? HeadNorm{values(norm->weight), 1, norm->epsilon} : HeadNorm{};

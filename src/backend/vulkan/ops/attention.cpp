@@ -43,6 +43,7 @@ Attention::Attention(const Device& device, const Program& program, const Storage
       queries_(mixer),
       query_scales_(gpu_.allocate(sizes.query_scales, "queries")),
       latents_(gpu_.allocate(sizes.latents, "latent attention")),
+      arrivals_(gpu_.upload<int>(std::vector<int>(sizes.query_scales / kWordBytes))),
       peaks_(gpu_.upload<float>(std::vector<float>(2 * program.caches.size()))) {
   for (const AttentionOp* op : program.all<AttentionOp>()) layers_.emplace(op, prepare(*op));
   for (const LatentAttentionOp* op : program.all<LatentAttentionOp>()) layers_.emplace(op, prepare(*op));
@@ -110,15 +111,10 @@ Attention::Layer Attention::prepare(const AttentionOp& op) const {
 
 Attention::Layer Attention::prepare(const LatentAttentionOp& op) const {
   const LatentMath& math = op.math;
-  const auto each = [&](const std::vector<MatrixRef>& refs) {
-    std::vector<const GpuMatrix*> matrices(refs.size());
-    std::ranges::transform(refs, matrices.begin(), [&](MatrixRef ref) { return storage_.matrix(ref); });
-    return matrices;
-  };
   Layer layer = describe_cache(op.cache, math.rotary, op.frequencies);
   layer.view.written_heads = 1;
-  layer.key_ups = by_head(gpu_, each(op.key_ups), math.query_dim(), math.rank);
-  layer.value_ups = by_head(gpu_, each(op.value_ups), math.rank, math.value_dim);
+  layer.key_ups = by_head(gpu_, storage_.matrices_of(op.key_ups), math.query_dim(), math.rank);
+  layer.value_ups = by_head(gpu_, storage_.matrices_of(op.value_ups), math.rank, math.value_dim);
   layer.view.k_norm = storage_.norm(op.norm);
   layer.view.q_heads = math.heads;
   layer.view.q_stride = math.query_dim();
@@ -192,16 +188,14 @@ void Attention::attend_rows(Commands& commands, const Layer& layer, const Upload
   args.partials = matmul_.partial_sums().address;
   // Small workgroups fill a GPU more evenly, but take longer.
   const bool crowded = gpu_.traits().software() || head_blocks * step.lone_rows * 2 >= gpu_.traits().units;
-  const Kernel kernel{
-      &shaders::attend_row,
-      gpu_.threads(crowded && view.value_dim <= 128 ? 128 : 256),
-      {layer.cache, heads, view.stride / 4, static_cast<int>(ceil_div(view.value_dim, 4)), prepares ? 1 : 0}};
+  const Kernel kernel{&shaders::attend_row,
+                      gpu_.threads(crowded && view.value_dim <= 128 ? 128 : 256),
+                      {layer.cache, heads, view.stride / 4, static_cast<int>(ceil_div(view.value_dim, 4)),
+                       prepares ? 1 : 0, args.splits > 1 ? 1 : 0}};
+  args.arrivals = arrivals_;
   in_bounded_runs(commands, step.lone_rows, work_for_a_row(view, step), [&](int first, int count) {
     args.items = prepares ? 0 : step.lone_row_list + first * kWordBytes;
     commands.dispatch(kernel, {head_blocks, args.splits, count}, args);
-    if (args.splits == 1) return;
-    commands.dispatch({&shaders::merge_splits, gpu_.threads(view.value_dim > 128 ? 64 : 32), {layer.cache}},
-                      {view.q_heads, count}, args);
   });
 }
 

@@ -43,6 +43,7 @@ class Attention {
   Place queries_;
   Place query_scales_;
   Place latents_;
+  Address arrivals_;
   Address peaks_;
   std::map<const void*, Layer> layers_;  // by op
 };

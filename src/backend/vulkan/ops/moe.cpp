@@ -54,14 +54,17 @@ void Moe::add_adapters() {
   }
 }
 
-void Moe::run(Commands& commands, const MoeOp& op, int rows) const {
+void Moe::run(Commands& commands, const MoeOp& op, int rows, FunctionRef<void()> beside) const {
   const Layer& layer = layers_.at(&op);
   for (int first = 0; first < rows; first += layer.wave_rows) {
-    run_wave(commands, op, layer, first, std::min(layer.wave_rows, rows - first));
+    const int count = std::min(layer.wave_rows, rows - first);
+    multiply(commands, op, layer, first, count);
+    if (first + count == rows) beside();
+    mix(commands, op, layer, first, count);
   }
 }
 
-void Moe::run_wave(Commands& commands, const MoeOp& op, const Layer& layer, int first, int rows) const {
+void Moe::multiply(Commands& commands, const MoeOp& op, const Layer& layer, int first, int rows) const {
   const RouterMath& router = op.router;
   const Rows logits = storage_.buffers[op.router_logits].from(first);
   const int route_threads = std::clamp(static_cast<int>(std::bit_ceil<unsigned>(router.experts)), 64, 256);
@@ -106,7 +109,12 @@ void Moe::run_wave(Commands& commands, const MoeOp& op, const Layer& layer, int 
              first, layer.choices);
   lora_.project(commands, {&layer.downs, 1}, {.input = hidden, .output = results, .rows = choices, .routing = &routing},
                 first, layer.choices);
+}
 
+void Moe::mix(Commands& commands, const MoeOp& op, const Layer& layer, int first, int rows) const {
+  const RouterMath& router = op.router;
+  const Rows logits = storage_.buffers[op.router_logits].from(first);
+  const Rows results{outputs_, row_stride(op.width)};
   const Rows output = storage_.buffers[op.output].from(first);
   const Rows shared = op.shared == kAbsent ? Rows{} : storage_.buffers[op.shared].from(first);
   const int threads = gpu_.threads(128);

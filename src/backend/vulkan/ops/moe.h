@@ -3,6 +3,7 @@
 #include <map>
 
 #include "backend/vulkan/ops/lora.h"
+#include "base/function_ref.h"
 
 namespace nibble::vulkan {
 
@@ -14,7 +15,9 @@ class Moe {
 
   // Once the Lora has its layout.
   void add_adapters();
-  void run(Commands& commands, const MoeOp& op, int rows) const;
+  // `beside` may record what leaves scratch memory alone. The input has been read by then, and the output is added to
+  // later.
+  void run(Commands& commands, const MoeOp& op, int rows, FunctionRef<void()> beside) const;
 
  private:
   struct Layer {
@@ -25,7 +28,8 @@ class Moe {
   };
 
   Layer prepare(const MoeOp& op, const ScratchSizes& sizes) const;
-  void run_wave(Commands& commands, const MoeOp& op, const Layer& layer, int first, int rows) const;
+  void multiply(Commands& commands, const MoeOp& op, const Layer& layer, int first, int rows) const;
+  void mix(Commands& commands, const MoeOp& op, const Layer& layer, int first, int rows) const;
 
   Gpu& gpu_;
   const Storage& storage_;

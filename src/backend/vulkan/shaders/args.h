@@ -19,7 +19,7 @@ const int kPieceBytes = 16;
 // The nibbles of a word of int4 codes are its columns 0, 4, 2, 6, 1, 5, 3 and 7. So one mask takes two neighbours as
 // halves, and another four as bytes.
 
-const int kKeyBlock = 64;    // the positions that attention takes at a time
+const int kKeyBlock = 64;    // the most positions that attention takes at a time
 const int kPromptTile = 64;  // the rows of a prompt that are listed together, and the queries of a workgroup
 const int kLogitParts = 32;  // the workgroups that search one row of logits
 const int kNoActivation = -1;
@@ -319,6 +319,7 @@ struct AttentionArgs {
   Address query_scales;
   Address items;     // the rows, or the PromptTiles, to attend for
   Address partials;  // [item][head][split]: the largest score and the sum of the weights, in a four; then the values
+  Address arrivals;  // counts the splits that have ended, and is left as zeros
   Address target;    // which at first holds a latent layer's absorbed queries
   int projected_stride;
   int latents_stride;

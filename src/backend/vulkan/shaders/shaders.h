@@ -13,8 +13,8 @@ struct Shader {
 // The build compiles these from the folders here.
 namespace shaders {
 extern const Shader attend_prompt, attend_row, best, combine, convolve, cooperative_gemm, embed, gate_state, gemm, gemv,
-    group, keep_history, lora_expand, lora_shrink, merge_splits, mix, norm, pool, read_through, recur, rescale,
-    rope_and_cache, route, sample, stage;
+    group, keep_history, lora_expand, lora_shrink, mix, norm, pool, read_through, recur, rescale, rope_and_cache, route,
+    sample, stage;
 }  // namespace shaders
 
 }  // namespace nibble::vulkan

@@ -1,6 +1,7 @@
 #version 460
 // Attention for one row, in float32, with split-KV. A workgroup takes some heads that share their keys (GQA), and one
-// split of the positions, a block at a time. Decoding uses this, and so do prompts without cooperative matrices.
+// split of the positions, a block at a time. The last to end merges the splits. Decoding uses this, and so do prompts
+// without cooperative matrices.
 #include "common.glsl"
 #include "formulas.glsl"
 #include "attention.glsl"
@@ -10,6 +11,9 @@ layout(constant_id = 5) const int kKeyFours = 32;
 layout(constant_id = 6) const int kValueFours = 32;  // at most kThreads
 // If each sequence has one row, and one workgroup all of a KV head's queries, that prepares them itself.
 layout(constant_id = 7) const int kPrepares = 0;
+layout(constant_id = 8) const int kSplits = 1;  // whether there are several
+
+layout(buffer_reference, std430, buffer_reference_align = 16) devicecoherent buffer Partials { vec4 at[]; };
 
 // For the scores, neighbouring lanes share a key. For the values, a thread takes four dimensions of some positions.
 const int kKeyLanes = kThreads / kKeyBlock;
@@ -30,6 +34,7 @@ shared Address keys[2][kKeyBlock];
 shared float largest[kHeads];
 shared float totals[kHeads];
 shared float decays[kHeads];
+shared int arrivals;
 
 #include "heads.glsl"
 
@@ -120,6 +125,46 @@ void weigh_block(int count) {
   }
 }
 
+// Whether the other splits have all left their results. None waits, as Vulkan does not promise that they run together.
+bool arrives_last(int splits) {
+  share_memory();
+  if (thread_index() == 0) {
+    int place = workgroup().z * int(gl_NumWorkGroups.x) + workgroup().x;
+    arrivals = 1 + atomicAdd(Ints(args.arrivals).at[place], 1, gl_ScopeDevice, gl_StorageSemanticsBuffer,
+                             gl_SemanticsAcquireRelease);
+    if (arrivals == splits) Ints(args.arrivals).at[place] = 0;
+  }
+  share_memory();
+  return arrivals == splits;
+}
+
+vec4 merge_splits(int head, int four, int splits) {
+  // Loading a batch before using any of it overlaps the waits.
+  const int kBatch = kSoftware != 0 ? 2 : 10;
+  float most = kLowest;
+  float total = 0;
+  vec4 sums = vec4(0);
+  for (int first = 0; first < splits; first += kBatch) {
+    vec2 softmaxes[kBatch];
+    vec4 values[kBatch];
+    float earlier = most;
+    [[unroll]] for (int i = 0; i < kBatch; ++i) {
+      int place = partial_place(workgroup().z, head, min(first + i, splits - 1));
+      softmaxes[i] = Partials(args.partials).at[place].xy;
+      values[i] = Partials(args.partials).at[place + 1 + four];
+    }
+    [[unroll]] for (int i = 0; i < kBatch; ++i) most = max(most, softmaxes[i].x);
+    total *= exp(earlier - most);
+    sums *= exp(earlier - most);
+    [[unroll]] for (int i = 0; i < kBatch; ++i) {
+      float weight = first + i < splits ? exp(softmaxes[i].x - most) : 0;
+      total += weight * softmaxes[i].y;
+      sums += weight * values[i];
+    }
+  }
+  return sums * output_factor(head, most, total);
+}
+
 void main() {
   layer = AttentionLayers(args.layer).at[0];
   int thread = thread_index();
@@ -136,12 +181,13 @@ void main() {
   int length = divide_up(range.y + 1 - range.x, args.splits * kKeyBlock) * kKeyBlock;
   int start = range.x + split * length;
   int end = min(start + length, range.y + 1);
+  if (start >= end) return;
   // Positions past the end repeat the last, with no weight, as their own slots may hold NaN.
   Address next_key = key_address(pages, min(start + thread % kKeyBlock, end - 1));
 
   if (kPrepares == 0) {
     load_queries(row, kv_head, first_head, heads);
-  } else if (start < end) {
+  } else {
     prepare_heads(row, view.position, kv_head, pages, layer.written_heads != 0 && end > view.position);
   }
   if (thread < kHeads) {
@@ -189,14 +235,20 @@ void main() {
       for (int other = 0; other < kSlices; ++other) {
         sum += fours[((head - done) * kSlices + other) * kValueFours + four];
       }
-      if (args.splits == 1) {
+      if (kSplits == 0) {
         write_outputs(row, first_head + head, four,
                       sum * output_factor(first_head + head, largest[head], totals[head]));
         continue;
       }
       int place = partial_place(item, first_head + head, split);
-      Float4s(args.partials).at[place + 1 + four] = sum;
-      if (four == 0) Float4s(args.partials).at[place] = vec4(largest[head], totals[head], 0, 0);
+      Partials(args.partials).at[place + 1 + four] = sum;
+      if (four == 0) Partials(args.partials).at[place] = vec4(largest[head], totals[head], 0, 0);
     }
+  }
+  int splits = divide_up(range.y + 1 - range.x, length);
+  if (kSplits == 0 || !arrives_last(splits)) return;
+  for (int at = thread; at < heads * kValueFours; at += kThreads) {
+    int head = first_head + at / kValueFours;
+    write_outputs(row, head, at % kValueFours, merge_splits(head, at % kValueFours, splits));
   }
 }

@@ -1,6 +1,6 @@
 #version 460
-// Chooses one row's experts. Each expert counts those ahead of it, which gives its place without any sorting, lets the
-// lower index win a tie, and chooses distinct experts even among NaNs.
+// Chooses one row's experts. Each that is on a short list counts those ahead of it, which gives its place without any
+// sorting, lets the lower index win a tie, and chooses distinct experts even among NaNs.
 #include "common.glsl"
 #include "formulas.glsl"
 
@@ -17,6 +17,8 @@ shared bool present[kMaxExperts + 1];
 shared uint ranks[kMaxExperts];
 shared uint merits[kMaxGroups];
 shared int chosen[kMaxTopK];
+shared uvec2 short_list[kMaxExperts];  // ranks and experts
+shared int listed;
 
 void keep_best_groups() {
   int size = args.count / args.groups;
@@ -37,6 +39,15 @@ void keep_best_groups() {
     if (ahead >= args.top_groups) ranks[expert] = 0;
   }
   barrier();
+}
+
+// A rank that at least top_k experts reach: the least of the best in so many runs of them.
+uint rank_to_reach() {
+  int run = min(1 << findMSB(min(args.count, kThreads) / args.top_k), kSubgroup);
+  uint best = 0;
+  for (int expert = thread_index(); expert < args.count; expert += kThreads) best = max(best, ranks[expert]);
+  for (int lanes = 1; lanes < run; lanes *= 2) best = max(best, subgroupShuffleXor(best, lanes));
+  return ~workgroup_max(thread_index() < run * args.top_k ? ~best : 0);
 }
 
 void main() {
@@ -65,21 +76,23 @@ void main() {
     ranks[expert] = sort_key(scores[expert] + biases[expert]);
   }
   if (thread == 0) present[args.count] = has_extra;
-  int padded = divide_up(args.count, 16) * 16;
-  if (args.count + thread < padded) ranks[args.count + thread] = 0;
+  if (thread == 0) listed = 0;
   barrier();
   if (args.groups > 1) keep_best_groups();
 
+  uint bound = rank_to_reach();
   for (int expert = thread; expert < args.count; expert += kThreads) {
-    uint own = ranks[expert];
+    if (ranks[expert] >= bound) short_list[atomicAdd(listed, 1)] = uvec2(ranks[expert], expert);
+  }
+  barrier();
+  for (int at = thread, end = listed; at < end; at += kThreads) {
+    uvec2 own = short_list[at];
     int ahead = 0;
-    for (int first = 0; first < padded && ahead < args.top_k; first += 16) {
-      [[unroll]] for (int at = 0; at < 16; ++at) {
-        uint rival = ranks[first + at];
-        ahead += int(first + at < expert ? rival >= own : rival > own);
-      }
+    for (int other = 0; other < end; ++other) {
+      uvec2 rival = short_list[other];
+      ahead += int(rival.y < own.y ? rival.x >= own.x : rival.x > own.x);
     }
-    if (ahead < args.top_k) chosen[ahead] = expert;
+    if (ahead < args.top_k) chosen[ahead] = int(own.y);
   }
   barrier();
 
