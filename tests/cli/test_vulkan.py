@@ -2,9 +2,7 @@
 
 import json
 import os
-import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 from checkpoints import assert_right, check, messages, nibble
@@ -21,10 +19,18 @@ typedef void* (*Find)(void*, const char*);
 static int lost(void) { return -4; }
 static int out_of_memory(void) { return -2; }
 static void nothing(void) {}
+static int (*enumerate)(void*, unsigned*, void**);
+static int first_twice(void* instance, unsigned* count, void** devices) {
+  unsigned one = 1;
+  if (devices) enumerate(instance, &one, devices), devices[1] = devices[0];
+  *count = 2;
+  return 0;
+}
 void* vkGetInstanceProcAddr(void* instance, const char* name) {
   Find real = (Find)dlsym(dlopen(getenv("REAL_LOADER"), RTLD_NOW), "vkGetInstanceProcAddr");
   if (strcmp(name, getenv("FAULT")) != 0) return real(instance, name);
   if (strcmp(name, "vkQueueSubmit") == 0) return lost;
+  if (strcmp(name, "vkEnumeratePhysicalDevices") == 0) return enumerate = real(instance, name), first_twice;
   return strcmp(name, "vkAllocateMemory") == 0 ? (void*)out_of_memory : (void*)nothing;
 }
 """
@@ -71,20 +77,9 @@ def test_auto_never_takes_a_software_gpu():
 
 
 @pytest.mark.vulkan
-def test_a_gpu_with_two_drivers_is_known_for_one(tmp_path):
-    drivers = Path(os.environ.get("VK_DRIVER_FILES", "/nothing"))
-    if not drivers.is_dir():
-        pytest.skip("VK_DRIVER_FILES does not name a folder of drivers")
-    for manifest in drivers.glob("*.json"):
-        driver = json.loads(manifest.read_text())
-        for copy in "ab":
-            # The loader opens a library only once.
-            library = shutil.copy(drivers / driver["ICD"]["library_path"], tmp_path / f"{manifest.stem}-{copy}.so")
-            own = driver | {"ICD": driver["ICD"] | {"library_path": str(library)}}
-            (tmp_path / f"{manifest.stem}-{copy}.json").write_text(json.dumps(own))
-    lines = nibble("--version", env=os.environ | {"VK_DRIVER_FILES": str(tmp_path)}).stdout.splitlines()
-    repeats = ["listed above too" in line for line in lines if line.startswith("Vulkan: ")]
-    assert repeats == [False] * (len(repeats) // 2) + [True] * (len(repeats) // 2)
+def test_a_gpu_with_two_drivers_is_known_for_one(faulty):
+    lines = nibble("--version", env=faulty("vkEnumeratePhysicalDevices")).stdout.splitlines()
+    assert ["listed above too" in line for line in lines if line.startswith("Vulkan: ")] == [False, True]
 
 
 @pytest.mark.vulkan
