@@ -19,10 +19,18 @@ typedef void* (*Find)(void*, const char*);
 static int lost(void) { return -4; }
 static int out_of_memory(void) { return -2; }
 static void nothing(void) {}
+static int (*enumerate)(void*, unsigned*, void**);
+static int first_twice(void* instance, unsigned* count, void** devices) {
+  unsigned one = 1;
+  if (devices) enumerate(instance, &one, devices), devices[1] = devices[0];
+  *count = 2;
+  return 0;
+}
 void* vkGetInstanceProcAddr(void* instance, const char* name) {
   Find real = (Find)dlsym(dlopen(getenv("REAL_LOADER"), RTLD_NOW), "vkGetInstanceProcAddr");
   if (strcmp(name, getenv("FAULT")) != 0) return real(instance, name);
   if (strcmp(name, "vkQueueSubmit") == 0) return lost;
+  if (strcmp(name, "vkEnumeratePhysicalDevices") == 0) return enumerate = real(instance, name), first_twice;
   return strcmp(name, "vkAllocateMemory") == 0 ? (void*)out_of_memory : (void*)nothing;
 }
 """
@@ -66,6 +74,12 @@ def test_auto_never_takes_a_software_gpu():
     assert "subgroups of" in first
     assert check(TINY, "--device", "vulkan")["memory"]["device"] == first.removeprefix("Vulkan: 0: ")
     assert "software" not in check(TINY, "--device", "auto")["memory"]["device"]
+
+
+@pytest.mark.vulkan
+def test_a_gpu_with_two_drivers_is_known_for_one(faulty):
+    lines = nibble("--version", env=faulty("vkEnumeratePhysicalDevices")).stdout.splitlines()
+    assert ["listed above too" in line for line in lines if line.startswith("Vulkan: ")] == [False, True]
 
 
 @pytest.mark.vulkan
