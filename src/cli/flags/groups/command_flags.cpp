@@ -115,6 +115,7 @@ void add_own_flags(Flags& flags, Options& options) {
     flags.size("--decode-tokens", "Steps that are timed (64)", options.bench.decode_tokens, 1 << 20);
     flags.size("--repeats", "The median counts (3)", options.bench.repeats, 1000);
     flags.number("--temperature", "0 is greedy (0)", options.bench.temperature, 0.0F, 100.0F);
+    flags.number("--top-p", "Keep the likeliest tokens, up to this probability (1)", options.bench.top_p, 1e-6F, 1.0F);
     flags.number("--synthetic-routing", "Experts in host memory are chosen at random, but this share repeats",
                  options.model.memory.expert_cache.synthetic_repeats, 0.0F, 1.0F);
   }
