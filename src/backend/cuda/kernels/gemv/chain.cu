@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "backend/cuda/kernels/gemv/chain_ring.cuh"
 
 namespace nibble::cuda {
@@ -19,7 +21,7 @@ __device__ __forceinline__ void meet_other_blocks(const uint32_t* counter) {
   __syncwarp();
 }
 
-template <class F>
+template <class F, bool kAdapted>
 __device__ __forceinline__ void multiply_links(const ChainArgs& args) {
   ChainState& state = chain_state();
   ChainReader<F> ring(args);
@@ -36,17 +38,20 @@ __device__ __forceinline__ void multiply_links(const ChainArgs& args) {
     if (writes) result = block.plan_result(fresh_thread_index());
     if (works_here) block.prefetch_factors();
     ChainedShrink shrink(state.loras[link]);
+    if constexpr (kAdapted) shrink.begin();
     link == 0 ? await_earlier_kernels() : meet_readers();
-    shrink.fetch_input();
+    if constexpr (kAdapted) shrink.fetch_input();
     if (works_here) InputStager<kChainWarps>(work, state.squares, args.layout.input_at).stage();
     meet_readers();
     if (thread_index() == 0) state.staged_links = link + 1;
     if (last) allow_next_kernel();
-    shrink.publish([] { meet_readers(); });
+    if constexpr (kAdapted) shrink.publish([] { meet_readers(); });
     const float norm = writes ? block.norm(result, state.squares) : 1;
     if (works_here) {
       block.multiply<F, true>(run, decoding, ring);
       ring.end_link(work.warp_units);
+    }
+    if (kAdapted && works_here) {
       expand_chained(state.loras[link], work, [&](int number, int side, float value) {
         state.results[number].biases[side] += value * block.norm(state.results[number], state.squares);
       });
@@ -57,8 +62,8 @@ __device__ __forceinline__ void multiply_links(const ChainArgs& args) {
   }
 }
 
-// The registers leave room for a block of attention.
-template <class F>
+// The registers leave room for a block of attention. Code for adapters would slow the links that have none.
+template <class F, bool kAdapted>
 __global__ void __maxnreg__(80) chain_kernel(const __grid_constant__ ChainArgs args) {
   if constexpr (kHopperCode) {
     ChainState& state = chain_state();
@@ -73,11 +78,11 @@ __global__ void __maxnreg__(80) chain_kernel(const __grid_constant__ ChainArgs a
     state.squares.clear();
     if (thread_index() == 0) state.staged_links = 0;
     if (warp < args.count) find_work(args.links[warp], kChainWarps, kChainUnitsAtOnce, state.works[warp]);
-    if (const int link = warp - kMaxChainLinks; link >= 0 && link < args.count && lane_index() == 0) {
+    if (const int link = warp - kMaxChainLinks; kAdapted && link >= 0 && link < args.count && lane_index() == 0) {
       state.loras[link].set_up(args.loras[link], args.links[link]);
     }
     __syncthreads();
-    if (warp < kChainWarps) return multiply_links<F>(args);
+    if (warp < kChainWarps) return multiply_links<F, kAdapted>(args);
 
     ChainLoader<F> loader(args);
 #pragma unroll 1
@@ -87,8 +92,9 @@ __global__ void __maxnreg__(80) chain_kernel(const __grid_constant__ ChainArgs a
 }
 
 void hold_chain(Launcher& launcher, const ChainArgs& args, const LaunchShape& shape) {
+  const bool adapted = std::ranges::any_of(args.loras, [](const ChainedLora& lora) { return lora.rank != 0; });
   with_format(args.links[0].product.matrices.views[0].layout, [&]<class F>(F) {
-    if constexpr (F::kCommon) launcher.hold(chain_kernel<F>, shape, args);
+    if constexpr (F::kCommon) launcher.hold(adapted ? chain_kernel<F, true> : chain_kernel<F, false>, shape, args);
   });
 }
 

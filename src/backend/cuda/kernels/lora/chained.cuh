@@ -36,9 +36,11 @@ struct ChainedLoraWork : ChainedLora {
 // A thread's octet of the block's item. The three steps lie apart, so that their trips to memory overlap the link's.
 class ChainedShrink {
  public:
+  __device__ __forceinline__ explicit ChainedShrink(ChainedLoraWork& work) : work_(work) {}
+
   // Before the input is ready.
-  __device__ __forceinline__ explicit ChainedShrink(ChainedLoraWork& work) : work_(work) {
-    if (work.rank != 0) fetch_factor(static_cast<int>(blockIdx.x));
+  __device__ __forceinline__ void begin() {
+    if (work_.rank != 0) fetch_factor(static_cast<int>(blockIdx.x));
   }
 
   __device__ __forceinline__ void fetch_input() {
