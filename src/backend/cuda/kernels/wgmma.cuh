@@ -57,6 +57,7 @@ __device__ __forceinline__ void grow_registers() {
 #define NIBBLE_LIST_32 NIBBLE_LIST_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NIBBLE_LIST_64 NIBBLE_LIST_32 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NIBBLE_LIST_96 NIBBLE_LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define NIBBLE_LIST_128 NIBBLE_LIST_64 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
@@ -70,6 +71,7 @@ __device__ __forceinline__ void grow_registers() {
 #define NIBBLE_SUMS_16(as, i) NIBBLE_SUMS_8(as, i), NIBBLE_SUMS_8(as, i + 1)
 #define NIBBLE_SUMS_32(as, i) NIBBLE_SUMS_16(as, i), NIBBLE_SUMS_16(as, i + 2)
 #define NIBBLE_SUMS_64(as, i) NIBBLE_SUMS_32(as, i), NIBBLE_SUMS_32(as, i + 4)
+#define NIBBLE_SUMS_96(as, i) NIBBLE_SUMS_64(as, i), NIBBLE_SUMS_32(as, i + 8)
 #define NIBBLE_SUMS_128(as, i) NIBBLE_SUMS_64(as, i), NIBBLE_SUMS_64(as, i + 8)
 #define NIBBLE_SUMS_256(as, i) NIBBLE_SUMS_128(as, i), NIBBLE_SUMS_128(as, i + 16)
 #define NIBBLE_WGMMA(n, rest) "wgmma.mma_async.sync.aligned.m64n" #n rest " {" NIBBLE_LIST_##n "}, "
@@ -107,6 +109,7 @@ __device__ __forceinline__ void grow_registers() {
 NIBBLE_WGMMAS(16, "%8", "%9", "%10", "%11", "%12", "%13")
 NIBBLE_WGMMAS(32, "%16", "%17", "%18", "%19", "%20", "%21")
 NIBBLE_WGMMAS(64, "%32", "%33", "%34", "%35", "%36", "%37")
+NIBBLE_WGMMAS(96, "%48", "%49", "%50", "%51", "%52", "%53")
 NIBBLE_WGMMAS(128, "%64", "%65", "%66", "%67", "%68", "%69")
 NIBBLE_WGMMAS(256, "%128", "%129", "%130", "%131", "%132", "%133")
 

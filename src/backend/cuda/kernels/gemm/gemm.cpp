@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "backend/cuda/kernels/gemm/formats.h"
-#include "backend/cuda/kernels/gemm/gemm_96.h"
 
 namespace nibble::cuda {
 namespace {
@@ -124,7 +123,11 @@ void multiply_gemm(Launcher& launcher, const Product& product, const PartialSums
   const bool routed = matrices.routed();
   const bool wgmma = uses_wgmma(limits, matrices);
   int tile_rows = routed ? std::max(matrices.routing.tile_rows, 16) : gemm_tile_rows(limits, matrices, rows);
-  if (tile_rows == 128 && suits_96_rows(product)) tile_rows = 96;
+  // A tile that is mostly padding takes as long as a full one, which counts in a short prompt or an image's tokens.
+  if (tile_rows == 128 && !routed && has_96_row_tiles(matrices.views[0].layout.codes) &&
+      divide_up(rows, 96) == divide_up(rows, 128)) {
+    tile_rows = 96;
+  }
   const int row_tiles = routed ? matrices.routing.most_tiles : divide_up(rows, tile_rows);
   GemmArgs args{
       .product = product, .handed = partial_sums, .weights_read_once = routed ? tile_rows < 64 : row_tiles == 1};
@@ -151,10 +154,7 @@ void multiply_gemm(Launcher& launcher, const Product& product, const PartialSums
   if (routed && matrices.alike && tile_rows <= 32) args.teams = blocks;
   // A team's tiles are one band.
   args.band_tiles = args.teams != 0 && !routed ? row_tiles : kBandTiles;
-  const auto launch = input.scales != nullptr ? launch_gemm_8bit
-                      : tile_rows == 96       ? launch_gemm_96
-                      : wgmma                 ? launch_gemm_wgmma
-                                              : launch_gemm_mma;
+  const auto launch = input.scales != nullptr ? launch_gemm_8bit : wgmma ? launch_gemm_wgmma : launch_gemm_mma;
   launch(launcher, args, tile_rows, spread_out(limits, {dim3(blocks), kGemmThreads, args.ring.bytes()}));
   if (args.splits > 1) add_splits(launcher, split);
 }

@@ -14,6 +14,9 @@ inline constexpr int kGemmThreads = (kGemmConsumerWarps + kGemmProducerWarps) * 
 // Blocks of short tiles are small enough to share a multiprocessor.
 constexpr int wgmma_resident_blocks(int tile_rows) { return tile_rows <= 32 ? 2 : 1; }
 
+// Only these are worth the time that they take to compile.
+constexpr bool has_96_row_tiles(CodeKind codes) { return codes == CodeKind::int4; }
+
 struct GemmArgs {
   TensorMap input_map;
   bool input_by_map = false;
@@ -33,7 +36,7 @@ struct GemmArgs {
   GemmRing ring;
 };
 
-// `tile_rows` is 16, 32 or 64, or for wgmma also 128.
+// `tile_rows` is 16, 32 or 64, or for wgmma also 96 or 128.
 void launch_gemm_mma(Launcher& launcher, const GemmArgs& args, int tile_rows, const LaunchShape& shape);
 void launch_gemm_wgmma(Launcher& launcher, const GemmArgs& args, int tile_rows, const LaunchShape& shape);
 // For a quantized input, in the highest tiles.

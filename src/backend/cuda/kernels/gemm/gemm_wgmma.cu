@@ -5,6 +5,9 @@ namespace nibble::cuda {
 
 void launch_gemm_wgmma(Launcher& launcher, const GemmArgs& args, int tile_rows, const LaunchShape& shape) {
   with_format(args.product.matrices.views[0].layout, [&]<class F>(F) {
+    if constexpr (F::kCommon && has_96_row_tiles(F::kCodes)) {
+      if (tile_rows == 96) return launcher.launch(gemm_wgmma_kernel<96, ScaledReader<F>>, shape, args);
+    }
     if constexpr (F::kCommon) {
       switch (tile_rows) {
         case 16: return launcher.launch(gemm_wgmma_kernel<16, ScaledReader<F>>, shape, args);
