@@ -182,12 +182,9 @@ __device__ __forceinline__ float times_sigmoid(float factor, float x) {
   return __fdividef(factor, 1 + fast_exp2(-kLog2E * x));
 }
 
-// Comparisons, unlike fminf, let NaN through to where it is reported.
 __device__ __forceinline__ float activate(const Gating& gating, float gate, float value) {
-  gate = gate > gating.limit ? gating.limit : gate;
-  value = fabsf(value) > gating.limit ? copysignf(gating.limit, value) : value;
-  const float exponent = gate * (gating.linear + gating.cubic * gate * gate);
-  return times_sigmoid(gate, exponent) * (value + gating.offset);
+  const GatedTerms terms = gated_terms(gating, gate, value);
+  return times_sigmoid(terms.gate, terms.exponent) * terms.value;
 }
 
 // An integer that sorts as the float does.

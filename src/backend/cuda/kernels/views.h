@@ -70,6 +70,20 @@ struct Gating {
   float limit = std::numeric_limits<float>::infinity();
 };
 
+// The result is gate * sigmoid(exponent) * value. The GPU and the host each have their own sigmoid.
+struct GatedTerms {
+  float gate;
+  float exponent;
+  float value;
+};
+
+// Comparisons, unlike fminf, let NaN through to where it is reported.
+NIBBLE_ANY_DEVICE GatedTerms gated_terms(const Gating& gating, float gate, float value) {
+  gate = gate > gating.limit ? gating.limit : gate;
+  value = fabsf(value) > gating.limit ? copysignf(gating.limit, value) : value;
+  return {gate, gate * (gating.linear + gating.cubic * gate * gate), value + gating.offset};
+}
+
 constexpr Gating gating_of(Activation activation) {
   switch (activation) {
     case Activation::gelu_tanh: return {.linear = kGeluSlope, .cubic = kGeluSlope * kGeluCubic};

@@ -1,7 +1,6 @@
 #include "backend/cuda/offload/host_mixture.h"
 
 #include <algorithm>
-#include <cmath>
 #include <memory>
 #include <utility>
 
@@ -10,12 +9,6 @@ namespace {
 
 constexpr size_t kMaxWaveRows = 256;
 constexpr size_t kLineBytes = 64;
-
-float activate(const Gating& gating, float gate, float value) {
-  gate = std::min(gate, gating.limit);
-  const float exponent = gate * (gating.linear + gating.cubic * gate * gate);
-  return gate / (1 + std::exp(-exponent)) * (std::clamp(value, -gating.limit, gating.limit) + gating.offset);
-}
 
 bool arranged_alike(const MatrixView& first, const MatrixView& second) {
   return first.layout.codes == second.layout.codes && first.cols == second.cols &&
@@ -113,7 +106,10 @@ void HostMixture::open(const Job& job, size_t index, int tile, RoundedRows& own)
   const TileResults ups = multiply(expert.up, kUp, tile, group, expert.gated() ? expert.gate.unit(tile, 0) : next, own);
   TileResults hidden = expert.gated() ? multiply(expert.gate, kGate, tile, group, next, own) : ups;
   for (int row = 0; row < group.count; ++row) {
-    for (int at = 0; at < kTileRows; ++at) hidden[row][at] = activate(job.gating, hidden[row][at], ups[row][at]);
+    for (int at = 0; at < kTileRows; ++at) {
+      const GatedTerms terms = gated_terms(job.gating, hidden[row][at], ups[row][at]);
+      hidden[row][at] = terms.gate * sigmoid(terms.exponent) * terms.value;
+    }
     arrange_part(expert.down, expert.column_of_hidden, tile * kTileRows, hidden[row],
                  arranged(sources_[group.first + row][kDown]));
   }
