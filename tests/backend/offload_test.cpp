@@ -192,8 +192,9 @@ class HostMixtureTest : public ::testing::TestWithParam<Precision> {
         const auto& [gate, up, down] = plain_[expert];
         const Row results = down->multiply(
             activate(kActivation, gate->multiply(input, rounding), up->multiply(input, rounding)), rounding);
-        for (int col = 0; col < kWidth; ++col)
+        for (int col = 0; col < kWidth; ++col) {
           total[col] = total[col] + (weighs_input ? results[col] : results[col] * weight);
+        }
       }
       return total;
     }));
