@@ -68,8 +68,9 @@ int write_checkpoint(const Options& options) {
   }
   if (write.folder.empty()) fail_usage("OUT is empty. Name a new folder");
   const Scheme scheme = scheme_of(write);
-  if (write.calibration_tokens && write.text_file.empty())
+  if (write.calibration_tokens && write.text_file.empty()) {
     fail_usage("--calibration-tokens needs a --text to take them from");
+  }
   // A slip in its name should not wait for a download.
   if (!write.text_file.empty() && !std::filesystem::exists(write.text_file)) {
     fail("--text {} does not exist", printable(write.text_file));
