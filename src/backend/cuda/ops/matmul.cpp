@@ -224,8 +224,9 @@ ProductInput Matmul::stage(Product product, const Operand& operand, bool quantiz
   const LastStaged wanted{last_staged_.launches, as_it_is ? input.rows.data : nullptr,
                           input.norm.weight,     input.norm.enabled ? input.norm.epsilon : -1,
                           product.rows,          operand.view.inputs};
-  if (std::exchange(last_staged_, wanted) == wanted && as_it_is)
+  if (std::exchange(last_staged_, wanted) == wanted && as_it_is) {
     return {.rows = staged, .repeats = repeats, .staged = true};
+  }
   if (quantized) {
     staged.stride /= 2;
     auto* scales = reinterpret_cast<float*>(staged.at(product.rows, 0));

@@ -188,8 +188,9 @@ __device__ __forceinline__ void emit_pair(const ProductOutput& output, int row, 
 
 // A negative expert is no work.
 __device__ __forceinline__ RowTile row_tile(const Product& product, int index) {
-  if (!product.matrices.routed())
+  if (!product.matrices.routed()) {
     return {0, index * kMaxGemvRows, min(product.rows - index * kMaxGemvRows, kMaxGemvRows)};
+  }
   const Routing& routing = product.matrices.routing;
   const RowTile* tile = routing.tiles + index;
   const RowTile found{__ldcg(&tile->expert), __ldcg(&tile->first), __ldcg(&tile->count)};
