@@ -14,7 +14,7 @@ from serving import CHECKPOINTS, NIBBLE, ROOT, TINY
 EXACT = ("--dtype", "float32", "--device", "cpu")
 QUANTIZED = sorted(path.name for path in CHECKPOINTS.iterdir() if not path.name.startswith("plain-"))
 PLAIN = sorted(path.name for path in CHECKPOINTS.glob("plain-*"))
-TEXT = ROOT / "docs" / "architecture.md"
+TEXT = ROOT / "tests" / "data" / "text" / "calibration.txt"
 
 
 def write(command, source, folder, *flags):
@@ -111,6 +111,7 @@ def test_calibration_brings_every_family_closer(name, tmp_path):
     report = compare(tmp_path / "calibrated", rounded, source, "--text", tmp_path / "held-out")
     calibrated, plain = report["candidates"]
     assert 0 < calibrated["layer_errors"][-1] < plain["layer_errors"][-1]
+    assert calibrated["kl_divergence"] < plain["kl_divergence"]
 
 
 def test_a_budget_goes_where_the_error_is_largest(copy, tmp_path):
