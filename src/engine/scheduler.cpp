@@ -136,19 +136,19 @@ void Scheduler::grant_drafts() {
 }
 
 void Scheduler::pace(const StepPacer& pacer) {
-  int decoding = 0;
-  int depth = 0;
+  StepPacer::Load load;
   for (const std::shared_ptr<Sequence>& sequence : line_) {
     if (sequence->in_other_step) {
-      ++decoding;
-    } else if (rows_left(*sequence) > 0) {
-      if (sequence->running || has_slot()) depth = std::max({depth, sequence->computed, sequence->cached});
-    } else if (sequence->rows != 0) {
-      ++decoding;
+      ++load.decoding;
+    } else if (rows_left(*sequence) == 0) {
+      load.decoding += sequence->rows != 0 ? 1 : 0;
+    } else if (sequence->running || has_slot()) {
+      ++load.prompts;
+      load.depth = std::max({load.depth, sequence->computed, sequence->cached});
     }
   }
-  if (decoding == 0) return;
-  const int rows = pacer.prompt_rows(decoding, depth);
+  if (load.decoding == 0) return;
+  const int rows = pacer.prompt_rows(load);
   const int used = limits_.tokens - budget_.rows;
   budget_.rows = std::min(budget_.rows, rows < 2 * kTileRows ? rows : rows - (used + rows) % kTileRows);
 }

@@ -8,6 +8,7 @@ namespace {
 
 constexpr double kMaxStretch = 12;
 constexpr double kUnnoticedSeconds = 0.04;
+constexpr int kMaxCountedPrompts = 4;
 constexpr int kMinRows = 64;  // fewer take about as long, and say little about the costs
 constexpr int kMinRowsForEachSequence = 8;
 constexpr int kUntimedRows = 256;
@@ -16,17 +17,18 @@ constexpr double kUsualEvenDepth = 16384;  // where attention costs as much as t
 
 }  // namespace
 
-int StepPacer::prompt_rows(int decoding_sequences, int depth) const {
+int StepPacer::prompt_rows(const Load& load) const {
   // In a first burst, every step may have prompts.
   if (decoding_seconds_ == 0) return static_cast<int>(kMaxRows);
   double rows = kUntimedRows;
   if (costs_) {
-    const double seconds = std::max(kMaxStretch * decoding_seconds_, kUnnoticedSeconds) - decoding_seconds_;
+    const double for_one = std::max(kMaxStretch * decoding_seconds_, kUnnoticedSeconds) - decoding_seconds_;
+    const double seconds = for_one * std::clamp(load.prompts, 1, kMaxCountedPrompts);
     // Each row also attends to half of the others.
-    const double first_row = costs_->row + costs_->key * depth;
+    const double first_row = costs_->row + costs_->key * load.depth;
     rows = std::min(2 * seconds / (first_row + std::sqrt(first_row * first_row + 2 * costs_->key * seconds)), kMaxRows);
   }
-  return std::max({static_cast<int>(rows), kMinRows, kMinRowsForEachSequence * decoding_sequences});
+  return std::max({static_cast<int>(rows), kMinRows, kMinRowsForEachSequence * load.decoding});
 }
 
 void StepPacer::record(const Step& step, double seconds) {

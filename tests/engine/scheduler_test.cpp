@@ -405,6 +405,25 @@ TEST(Scheduler, PacesAPromptBesideStreamsAndOnlyThere) {
   }
 }
 
+TEST(Scheduler, GivesAQueueOfPromptsLongerStepsUpToALimit) {
+  const Speeds speeds{0.009, 1e-4, 2e-9};
+  const auto step_beside = [&](int prompts) {
+    Rig rig(kLlama, 20 * kGiB);
+    StepPacer pacer;
+    double seconds = 0;
+    for (int turn = 0; turn < 6; ++turn) {
+      for (int stream = 0; turn == 0 && stream < 8; ++stream) rig.add(64, 100'000);
+      for (int prompt = 0; turn == 2 && prompt < prompts; ++prompt) rig.add(8000, 1);
+      const Step step = rig.step(&pacer);
+      pacer.record(step, seconds = speeds.time(step));
+    }
+    return seconds;
+  };
+  const double one = step_beside(1);
+  EXPECT_NEAR(step_beside(2) / one, 2, 0.4);
+  EXPECT_NEAR(step_beside(12) / one, 4, 0.8);
+}
+
 TEST(Scheduler, DoesNotPaceBeforeItHasTimedDecoding) {
   Rig rig(kLlama, 20 * kGiB);
   StepPacer pacer;
