@@ -22,7 +22,7 @@ LaunchShape spread_out(const GpuLimits& limits, LaunchShape shape) {
 }
 
 void Launcher::release() {
-  for (HeldLaunch& held : std::exchange(held_, {})) launch_untyped(held.kernel, held.shape, held.args.data());
+  if (auto held = std::exchange(held_, std::nullopt)) launch_untyped(held->kernel, held->shape, held->args.data());
 }
 
 void Launcher::launch_untyped(const void* kernel, const LaunchShape& shape, void* args) {

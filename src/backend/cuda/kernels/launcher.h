@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <unordered_set>
 #include <vector>
@@ -47,7 +48,7 @@ class Launcher {
     return stream_;
   }
   const GpuLimits& limits() const { return limits_; }
-  int64_t launches() const { return launches_ + std::ssize(held_); }
+  int64_t launches() const { return launches_ + (held_ ? 1 : 0); }
 
   template <class Args>
   void launch(void (*kernel)(Args), const LaunchShape& shape, Args args) {
@@ -55,15 +56,15 @@ class Launcher {
     launch_untyped(reinterpret_cast<const void*>(kernel), shape, &args);
   }
 
-  // Keeps a launch back until something else goes on the stream, as one that does more may yet take its place.
+  // Keeps a launch back until something else goes on the stream, as one that does more may yet take its place. It
+  // takes the place of any that is held.
   template <class Args>
   void hold(void (*kernel)(Args), const LaunchShape& shape, const Args& args) {
     const auto bytes = std::as_bytes(std::span(&args, 1));
-    held_.push_back({reinterpret_cast<const void*>(kernel), shape, {bytes.begin(), bytes.end()}});
+    held_ = {reinterpret_cast<const void*>(kernel), shape, {bytes.begin(), bytes.end()}};
   }
-  bool holds() const { return !held_.empty(); }
+  bool holds() const { return held_.has_value(); }
   void release();
-  void drop_held() { held_.clear(); }
 
  private:
   struct HeldLaunch {
@@ -78,7 +79,7 @@ class Launcher {
   cudaStream_t stream_;
   GpuLimits limits_;
   int64_t launches_ = 0;
-  std::vector<HeldLaunch> held_;
+  std::optional<HeldLaunch> held_;
   std::unordered_set<const void*> configured_;
 };
 

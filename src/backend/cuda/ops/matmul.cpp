@@ -43,6 +43,18 @@ Product product_of(const Matmul::Task& task, std::span<const Operand* const> ope
   return product;
 }
 
+enum class Kernel { plain, gemv, by_warp, gemm, gemm_8bit };
+
+// An input is `readable` if it need not be staged.
+Kernel choose_fast_kernel(const GpuLimits& limits, const Product& product, const Operand& operand, bool readable) {
+  const bool routed = product.matrices.routed();
+  const int tile_rows = product.matrices.routing.tile_rows;
+  if (routed ? tile_rows == 0 : gemv_fits(limits, product)) return Kernel::gemv;
+  if (routed ? tile_rows == kMaxGemvRows : gains_by_warp(product, readable)) return Kernel::by_warp;
+  const bool may_quantize = operand.may_quantize_input && !operand.changes_input;
+  return may_quantize && gains_from_quantized_input(limits, product) ? Kernel::gemm_8bit : Kernel::gemm;
+}
+
 }  // namespace
 
 bool can_share_launch(const Operand& first, const Operand& second) {
@@ -112,28 +124,26 @@ void Matmul::launch(const Task& task, std::span<const Operand* const> operands, 
 
 void Matmul::multiply(Product product, const Operand& operand) {
   const ProductInput& input = product.input;
-  const bool routed = product.matrices.routed();
   const bool plain = precision_ == Precision::float32;
   const bool readable = !operand.has_column_order && !input.norm.enabled && input.rows.float32 == plain;
-  const int tile_rows = product.matrices.routing.tile_rows;
-  const bool gemv = !plain && (routed ? tile_rows == 0 : gemv_fits(gpu_.limits(), product));
-  const bool by_warp = !plain && !gemv && (routed ? tile_rows == kMaxGemvRows : gains_by_warp(product, readable));
-  const bool quantized = !plain && !gemv && !by_warp && operand.may_quantize_input && !operand.changes_input &&
-                         gains_from_quantized_input(gpu_.limits(), product);
+  const Kernel kernel = plain ? Kernel::plain : choose_fast_kernel(gpu_.limits(), product, operand, readable);
+  const bool quantized = kernel == Kernel::gemm_8bit;
   forget_stale_input();
-  if (quantized || operand.changes_input || !(gemv || readable)) product.input = stage(product, operand, quantized);
+  if (quantized || operand.changes_input || !(kernel == Kernel::gemv || readable)) {
+    product.input = stage(product, operand, quantized);
+  }
 
   input_settled_ = !plain;
-  if (plain) {
-    multiply_plain(gpu_.launcher(), product);
-  } else if (by_warp) {
-    multiply_by_warp(gpu_.launcher(), product, routing_settled_);
-    last_weights_ = nullptr;  // the next gemv is too far ahead to fetch for
-    routing_settled_ |= routed;
-  } else if (gemv) {
-    launch_gemv(product);
-  } else {
-    multiply_gemm(gpu_.launcher(), product, partial_sums_);
+  switch (kernel) {
+    case Kernel::plain: multiply_plain(gpu_.launcher(), product); break;
+    case Kernel::gemv: launch_gemv(product); break;
+    case Kernel::by_warp:
+      multiply_by_warp(gpu_.launcher(), product, routing_settled_);
+      last_weights_ = nullptr;  // the next gemv is too far ahead to fetch for
+      routing_settled_ |= product.matrices.routed();
+      break;
+    case Kernel::gemm:
+    case Kernel::gemm_8bit: multiply_gemm(gpu_.launcher(), product, partial_sums_); break;
   }
   last_staged_.launches = gpu_.launcher().launches();
   if (last_staged_.input == product.output.rows.data) last_staged_ = {};

@@ -84,7 +84,7 @@ class Matmul {
   bool input_settled_ = false;
   LastGemv last_gemv_;
   LastStaged last_staged_;
-  std::vector<ChainLink> chain_;  // what the held launches do
+  std::vector<ChainLink> chain_;  // what the held launch does
   std::span<const std::byte> after_chain_;
   const std::byte* last_weights_ = nullptr;
   const std::byte* weights_before_ = nullptr;

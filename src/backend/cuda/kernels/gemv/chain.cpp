@@ -45,7 +45,6 @@ bool multiply_chain(Launcher& launcher, std::span<const ChainLink> links, uint32
                           .threads = (kChainWarps + kChainLoaders) * kWarpLanes,
                           .shared_bytes = args.layout.rings_at + args.slots * piece_bytes,
                           .together = true};
-  launcher.drop_held();
   hold_chain(launcher, args, spread_out(limits, shape));
   return true;
 }

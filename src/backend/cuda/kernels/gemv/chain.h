@@ -32,7 +32,7 @@ struct ChainArgs {
   std::array<ChainedLora, kMaxChainLinks> loras;
 };
 
-// Takes the place of the launches that are held, which are those of all the links but the last. False if they do not
+// Takes the place of the launch that is held, which is that of all the links but the last. False if they do not
 // suit a chain. `next` is as for a gemv.
 bool multiply_chain(Launcher& launcher, std::span<const ChainLink> links, uint32_t* counters,
                     std::span<const std::byte> next);
