@@ -270,7 +270,16 @@ TEST_P(Ops, RecurrentShapes) {
   check(target(), "delta, widest", {kDelta, 1, 1, kMaxStateKeyDim, kMaxStateValueDim, 1});
   check(target(), "mamba", {kMamba, 2, 4, 16, 16, 4});
   check(target(), "mamba, one group, limited steps", {kMamba, 1, 19, 7, 6, 2, false, false, 0.3F, 1.2F});
-  check(target(), "many sequences", {kDelta, 1, 2, 16, 16, 4}, crowded_schedule(70));
+}
+
+// Enough that a GPU's blocks each take two, three and four heads.
+TEST_P(Ops, RecurrentCrowds) {
+  check(target(), "two heads of a key", {kDelta, 2, 4, 32, 16, 4}, crowded_schedule(70));
+  check(target(), "six, by key head", {kDelta, 1, 6, 20, 38, 3, true, true}, crowded_schedule(70));
+  check(target(), "mamba", {kMamba, 1, 8, 16, 16, 4}, crowded_schedule(70));
+  if (!target().gpu()) return;
+  check(target(), "Qwen3.5", {kDelta, 2, 4, 128, 128, 4}, crowded_schedule(70));
+  check(target(), "widest", {kDelta, 1, 4, kMaxStateKeyDim, kMaxStateValueDim, 1}, crowded_schedule(70));
 }
 
 TEST_P(Ops, RecurrentLongContext) {

@@ -5,7 +5,7 @@ namespace nibble::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kCopyBlocks = 32;
+constexpr int kCopyBlocks = 16;
 constexpr int kBatch = 8;  // columns that a thread loads before it stores any
 
 // Past every cache, for what the host changes.

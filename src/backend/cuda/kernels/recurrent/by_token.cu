@@ -3,16 +3,27 @@
 
 // A recurrent layer from the projection to the output in one kernel, which reads and writes the state once. A block
 // takes one value head of one sequence, and each warp a tile. They arrive while the projection still runs.
+//
+// A block's start is a long chain of trips to memory. So when there are more blocks than can run at once, and each has
+// one token, a block takes several value heads of one key head, one after another.
 namespace nibble::cuda {
 namespace {
 
 constexpr int kWarps = kMaxStateValueDim / kTileColumns;
 constexpr int kThreads = kWarps * kWarpLanes;
+constexpr int kMaxBlockHeads = 4;
 
-// A head's k, q and v for one token, padded with zeros.
+struct TokenArgs {
+  Recurrent layer;
+  int heads;  // of a block
+};
+
+constexpr int channel_count(int key_dims, int heads) { return 2 * key_dims + heads * kMaxStateValueDim; }
+
+// A block's k, q and each v for one token, padded with zeros.
 template <int kKeyDims>
 struct Token {
-  static constexpr int kChannels = 2 * kKeyDims + kMaxStateValueDim;
+  static constexpr int kChannels = channel_count(kKeyDims, kMaxBlockHeads);
   alignas(kChunkBytes) float values[kChannels];
 
   __device__ __forceinline__ float2 pair(int at) const { return *reinterpret_cast<const float2*>(values + at); }
@@ -30,10 +41,18 @@ struct Token {
   }
 };
 
+struct HeadUpdate {
+  float decay;
+  float strength;
+  float skip;
+};
+
 // Gives y for the lane's two columns.
 template <int kKeyDims>
 __device__ __forceinline__ float2 advance(StateTile<kKeyDims>& tile, const Token<kKeyDims>& token, float2 value,
-                                          const RecurrentMath& math, float decay, float strength) {
+                                          const RecurrentMath& math, const HeadUpdate& update) {
+  const float decay = update.decay;
+  const float2 skipped{update.skip * value.x, update.skip * value.y};
   const float key_factor = token.factor(math, false);
   const float query_factor = token.factor(math, true);
   const auto down_columns = [&](const auto& factors) {
@@ -50,7 +69,7 @@ __device__ __forceinline__ float2 advance(StateTile<kKeyDims>& tile, const Token
     const float2 recalled = down_columns([&](int i) { return token.key(i); });
     value = {value.x - decay * key_factor * recalled.x, value.y - decay * key_factor * recalled.y};
   }
-  const float gains[] = {value.x * strength * key_factor, value.y * strength * key_factor};
+  const float gains[] = {value.x * update.strength * key_factor, value.y * update.strength * key_factor};
   const float2 y = down_columns([&](int i) {
     const float2 key = token.key(i);
 #pragma unroll
@@ -59,77 +78,92 @@ __device__ __forceinline__ float2 advance(StateTile<kKeyDims>& tile, const Token
     }
     return token.query(i);
   });
-  return {y.x * query_factor, y.y * query_factor};
+  return {y.x * query_factor + skipped.x, y.y * query_factor + skipped.y};
+}
+
+// Gives where the channel's new history goes, if this block is to write it.
+template <int kKeyDims>
+__device__ __forceinline__ float4* open_channel(const StateSequence& sequence, int first_head, int index,
+                                                Channel& channel) {
+  const RecurrentMath& math = sequence.layer.math;
+  const int ratio = small_quotient(math.value_heads, math.key_heads);
+  const int key_head = small_quotient(first_head, ratio);
+  const int part = min(index / kKeyDims, 2);
+  const int dim = index % (part < 2 ? kKeyDims : kMaxStateValueDim);
+  if (dim >= (part < 2 ? math.key_dim : math.value_dim)) return nullptr;
+  const int head = first_head + (index - 2 * kKeyDims) / kMaxStateValueDim;
+  channel.open(sequence, part_columns(math, part, key_head, head), dim);
+  // One token replaces only an input that no other block needs any more.
+  const bool writes = sequence.view.rows == 1 && (part == 2 || first_head == key_head * ratio);
+  return writes ? &sequence.history(StateTable::after, channel.at.channel) : nullptr;
 }
 
 template <int kKeyDims>
 __global__ void __launch_bounds__(kThreads, kKeyDims < kMaxStateKeyDim ? 2 : 1)
-    by_token_kernel(const __grid_constant__ Recurrent layer) {
+    by_token_kernel(const __grid_constant__ TokenArgs args) {
   constexpr int kChannels = Token<kKeyDims>::kChannels;
   constexpr int kRounds = divide_up(kChannels, kThreads);
-  auto& channels = as<Channel[kChannels]>(dynamic_shared());  // with no column if the head has no such one
-  __shared__ float4* new_histories[kChannels];                // null unless this block writes them
+  auto* channels = &as<Channel>(dynamic_shared());  // with no column if the head has no such one
+  __shared__ float4* new_histories[kChannels];
   __shared__ Token<kKeyDims> token;
-  __shared__ float2 update;
-  __shared__ float ys[kMaxStateValueDim];
+  __shared__ HeadUpdate updates[kMaxBlockHeads];
+  __shared__ float ys[kMaxBlockHeads][kMaxStateValueDim];
   allow_next_kernel();
-  warm_arguments(layer);
+  warm_arguments(args);
+  const Recurrent& layer = args.layer;
   const RecurrentMath& math = layer.math;
-  const int head = static_cast<int>(blockIdx.x);
+  const int first_head = static_cast<int>(blockIdx.x) * args.heads;
   const StateSequence sequence{layer, static_cast<int>(blockIdx.y)};
   const SequenceView& view = sequence.view;
-  const bool has_tile = warp_index() < layer.layout.head_tiles;
-  const int tile_index = head * layer.layout.head_tiles + min(warp_index(), layer.layout.head_tiles - 1);
+  const int head_tiles = layer.layout.head_tiles;
+  const bool has_tile = warp_index() < head_tiles;
+  const auto tile_of = [&](int own) { return (first_head + own) * head_tiles + min(warp_index(), head_tiles - 1); };
   if (view.rows == 0) return await_earlier_kernels();
-  float4* after = sequence.block(StateTable::after, tile_index);
+  if (args.heads > 1 && lane_index() < args.heads && has_tile && view.absorbed != 0) {
+    prefetch_bulk(sequence.block(StateTable::before, tile_of(lane_index())), layer.layout.block_floats() * 4);
+  }
+  float4* after = sequence.block(StateTable::after, tile_of(0));
 
-  const int ratio = small_quotient(math.value_heads, math.key_heads);
-  const int key_head = small_quotient(head, ratio);
+  const auto index_of = [](int round) { return round * kThreads + thread_index(); };
+  const auto takes = [&](int round) { return index_of(round) < channel_count(kKeyDims, args.heads); };
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
-    const int index = round * kThreads + thread_index();
-    if (index >= kChannels) break;
-    const int part = index / kKeyDims;
-    const int dim = index % kKeyDims;
+    if (!takes(round)) break;
     Channel channel{.at = {kAbsent}};
-    float4* history = nullptr;
-    if (dim < (part < 2 ? math.key_dim : math.value_dim)) {
-      channel.open(sequence, part_columns(math, part, key_head, head), dim);
-      // One token replaces only an input that no other block needs any more.
-      if (view.rows == 1 && (part == 2 || head == key_head * ratio)) {
-        history = &sequence.history(StateTable::after, channel.at.channel);
-      }
-    }
-    channels[index] = channel;
-    new_histories[index] = history;
+    new_histories[index_of(round)] = open_channel<kKeyDims>(sequence, first_head, index_of(round), channel);
+    channels[index_of(round)] = channel;
   }
-  const bool finishes = warp_index() == kWarps - 1;
+  // The last warps each finish a head.
+  const int finished = kWarps - 1 - warp_index();
+  const bool finishes = finished < args.heads;
+  const int head = first_head + finished;
   if (finishes) {
     for (const float* values : {layer.log_rates, layer.step_bias}) warm_line(values + head);
+    updates[finished].skip = layer.skips == nullptr ? 0 : layer.skips[head];
   }
-  const float skip = layer.skips == nullptr ? 0 : layer.skips[head];
   // Any sooner, and the small loads above would wait behind these.
-  StateTile<kKeyDims> tile(sequence, tile_index, has_tile);
+  StateTile<kKeyDims> tile(sequence, tile_of(0), has_tile);
   await_earlier_kernels();
 
   for (int position = view.first_position; position < view.end(); ++position) {
     const int row = view.row_of(position);
-    const auto index_of = [](int round) { return round * kThreads + thread_index(); };
     float inputs[kRounds];
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      const int column = index_of(round) < kChannels ? channels[index_of(round)].at.column : kAbsent;
+      const int column = takes(round) ? channels[index_of(round)].at.column : kAbsent;
       inputs[round] = column == kAbsent ? 0 : load(layer.projected, row, column);
     }
     HeadOutput output;
     if (finishes) {
       warm_line(layer.gates.at(row, min(lane_index() * 8, math.gates_width() - 1)));
       output.read_gates(layer, row, head);
-      const StateUpdate own = sequence.update(head, position);
-      update = {expf(own.log_decay), own.strength};
+      const StateUpdate update = sequence.update(head, position);
+      updates[finished].decay = expf(update.log_decay);
+      updates[finished].strength = update.strength;
     }
 #pragma unroll
-    for (int round = 0; round < kRounds && index_of(round) < kChannels; ++round) {
+    for (int round = 0; round < kRounds; ++round) {
+      if (!takes(round)) break;
       Channel& channel = channels[index_of(round)];
       token.values[index_of(round)] = channel.advance(position, inputs[round]);
       if (new_histories[index_of(round)] == nullptr) continue;
@@ -137,18 +171,21 @@ __global__ void __launch_bounds__(kThreads, kKeyDims < kMaxStateKeyDim ? 2 : 1)
       if (view.snapshot_end != 0) sequence.history(StateTable::snapshot, channel.at.channel) = channel.history;
     }
     __syncthreads();
-    if (has_tile) {
-      const int col = warp_index() * kTileColumns + lane_index() / 4 * 2;
-      const float2 value = token.pair(2 * kKeyDims + col);
-      const float2 y = advance(tile, token, value, math, update.x, update.y);
-      if (lane_index() % 4 < 2) {
-        ys[col + lane_index() % 4] = lane_index() % 4 == 0 ? y.x + skip * value.x : y.y + skip * value.y;
+#pragma unroll 1
+    for (int own = 0; has_tile && own < args.heads; ++own) {
+      if (own > 0) {
+        tile = {sequence, tile_of(own), true};
+        after = sequence.block(StateTable::after, tile_of(own));
       }
-      if (position + 1 == view.snapshot_end) tile.save(layer, sequence.block(StateTable::snapshot, tile_index));
+      const int col = warp_index() * kTileColumns + lane_index() / 4 * 2;
+      const float2 value = token.pair(channel_count(kKeyDims, own) + col);
+      const float2 y = advance(tile, token, value, math, updates[own]);
+      if (lane_index() % 4 < 2) ys[own][col + lane_index() % 4] = lane_index() % 4 == 0 ? y.x : y.y;
+      if (position + 1 == view.snapshot_end) tile.save(layer, sequence.block(StateTable::snapshot, tile_of(own)));
       if (position + 1 == view.kept_end()) tile.save(layer, after);
     }
     __syncthreads();
-    if (finishes) output.write(layer, row, head, [&](int dim) { return ys[dim]; });
+    if (finishes) output.write(layer, row, head, [&](int dim) { return ys[finished][dim]; });
   }
 }
 
@@ -179,11 +216,17 @@ __global__ void __launch_bounds__(kThreads) save_histories_kernel(const __grid_c
 }  // namespace
 
 void recur_by_token(Launcher& launcher, const Recurrent& recurrent, bool prompts_too) {
-  const dim3 blocks(recurrent.math.value_heads, recurrent.step.decoding + (prompts_too ? recurrent.step.prompts : 0));
-  const int key_dims = ChunkLayout(recurrent.math).key_dims;
-  const int shared_bytes = (2 * key_dims + kMaxStateValueDim) * int{sizeof(Channel)};
+  const RecurrentMath& math = recurrent.math;
+  const StepView& step = recurrent.step;
+  const int sequences = step.decoding + (prompts_too ? step.prompts : 0);
+  const bool one_token = sequences == step.decoding && step.width == 1;
+  const bool crowded = sequences * math.value_heads > 2 * launcher.limits().multiprocessors;
+  int heads = one_token && crowded ? kMaxBlockHeads : 1;
+  while (math.value_heads / math.key_heads % heads != 0) --heads;
+  const int key_dims = ChunkLayout(math).key_dims;
+  const int shared_bytes = channel_count(key_dims, heads) * int{sizeof(Channel)};
   launcher.launch(key_dims == kMaxStateKeyDim ? by_token_kernel<kMaxStateKeyDim> : by_token_kernel<kMaxStateKeyDim / 2>,
-                  {blocks, kThreads, shared_bytes}, recurrent);
+                  {dim3(math.value_heads / heads, sequences), kThreads, shared_bytes}, TokenArgs{recurrent, heads});
 }
 
 void save_histories(Launcher& launcher, const Recurrent& recurrent) {
