@@ -16,6 +16,7 @@ import functools
 import itertools
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -93,14 +94,15 @@ class Peer:
     def repacks(self) -> bool:
         return "-rtr" in output_of(self.folder / "llama-bench", ["--help"], {})
 
-    def rate(self, work: Work, model: Path, threads: int, flash_attention: int) -> float:
-        flags: dict[str, object] = {"-m": model, "-t": threads, "-fa": flash_attention}
+    def rate(self, args: argparse.Namespace, work: Work, model: Path, flash_attention: int) -> float:
+        flags: dict[str, object] = {"-m": model, "-t": args.threads, "-fa": flash_attention}
         # Only llama-bench feeds random tokens in every peer, which experts need. It has one stream, and no depth.
         if work.prefill or (work.streams, work.prompt) == (1, SHALLOW):
             flags |= {"-p": work.prompt, "-n": 0} if work.prefill else {"-p": 0, "-n": DECODE_TOKENS}
-            flags |= {"-r": 1, "-o": "json"} | ({"-rtr": 1} if self.repacks else {})
+            flags |= {"-r": args.repeats, "-o": "json"} | ({"-rtr": 1} if self.repacks else {})
             output = output_of(self.folder / "llama-bench", [], flags)
-            return float(output.partition('"avg_ts":')[2].partition(",")[0])
+            samples = output.partition('"samples_ts": [')[2].partition("]")[0]
+            return statistics.median(map(float, samples.split(",")))
         flags |= {"-c": work.streams * (work.prompt + 256), "-npp": work.prompt, "-ntg": DECODE_TOKENS}
         flags |= {"-npl": work.streams}
         output = output_of(self.folder / "llama-batched-bench", ["-rtr"] if self.repacks else [], flags)
@@ -120,7 +122,7 @@ def run_nibble(args: argparse.Namespace, measure: Measure, checkpoint: Path) -> 
     flags = {
         "--device": "cpu",
         "--threads": args.threads,
-        "--repeats": 1,
+        "--repeats": args.repeats,
         "--prompt-tokens": work.prompt if work.prefill else 0,
         "--batch": 0 if work.prefill else work.streams,
         "--depth": work.prompt,
@@ -164,7 +166,7 @@ def compare(args: argparse.Namespace, work: Work, measures: list[Measure]) -> li
         for measure, own in zip(measures, reports, strict=True):
             own.append(run_nibble(args, measure, checkpoint) | {"copy_seconds": copy_seconds})
         for index, peer in enumerate(args.peers):
-            rate, faster = max((peer.rate(work, model, args.threads, flash), flash) for flash in attentions[index])
+            rate, faster = max((peer.rate(args, work, model, flash), flash) for flash in attentions[index])
             peer_rates[index].append(rate)
             attentions[index] = [faster]
     for measure, own in zip(measures, reports, strict=True):
@@ -179,11 +181,13 @@ def main() -> None:
     parser.add_argument("--models", type=Path, default=BUILD / "bench-models", help="where to keep the models")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=9, help="the median counts")
+    parser.add_argument("--repeats", type=int, default=1, help="within a round, for models that load slowly")
     parser.add_argument("--flash-attention", type=int, nargs="+", choices=(0, 1), default=[0, 1], help="those to try")
     parser.add_argument("--large", action="store_true", help="add the models that suit many cores")
-    parser.add_argument("--only", default="", metavar="TEXT", help="run the measures whose names contain this")
+    parser.add_argument("--only", default="", metavar="REGEX", help="run the measures whose names match this")
     args = parser.parse_args()
-    measures = [measure for measure in MEASURES + LARGE_MEASURES * args.large if args.only in measure.name]
+    known = MEASURES + LARGE_MEASURES * args.large
+    measures = [measure for measure in known if re.search(args.only, measure.name)]
     if not measures or args.rounds < 1:
         parser.error("that leaves nothing to run")
 
