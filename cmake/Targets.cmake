@@ -1,9 +1,25 @@
+option(NIBBLE_UNITY "Compile each folder's sources as one unit, which reads the libraries' headers once" ON)
+
+function(nibble_join_folders target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${NIBBLE_UNITY} UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "\\.cpp$")
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source OUTPUT_VARIABLE path)
+    cmake_path(GET path PARENT_PATH folder)
+    cmake_path(RELATIVE_PATH folder)
+    string(MAKE_C_IDENTIFIER "${target}/${folder}" group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
 # nibble_library(NAME SOURCES ... [PUBLIC targets...] [PRIVATE targets...]) defines nibble_NAME.
 function(nibble_library name)
   cmake_parse_arguments(ARG "" "" "SOURCES;PUBLIC;PRIVATE" ${ARGN})
   add_library(nibble_${name} STATIC ${ARG_SOURCES})
   target_include_directories(nibble_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(nibble_${name} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
+  nibble_join_folders(nibble_${name})
 endfunction()
 
 # nibble_test(NAME SOURCES ... LIBRARIES ...) defines the GoogleTest program NAME_test.
@@ -12,5 +28,6 @@ function(nibble_test name)
   add_executable(${name}_test ${ARG_SOURCES})
   target_link_libraries(${name}_test PRIVATE ${ARG_LIBRARIES} nibble_test_support GTest::gtest_main)
   target_compile_options(${name}_test PRIVATE -O1)
+  nibble_join_folders(${name}_test)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 endfunction()

@@ -2,7 +2,7 @@
 
 Nearly all of its time goes to library headers, so sources that share a folder and flags are checked as one unit,
 which reads those headers once. A source that fails there is checked again alone, since the cause may be only a
-private name that a neighbour also uses.
+private name that a neighbour also uses, as CUDA sources may.
 """
 
 import json
@@ -57,11 +57,16 @@ def compile_flags(source: Path, command: str, build: Path) -> tuple[str, ...]:
     return tuple(cuda_flags(Path(compiler), flags, build) if source.suffix == ".cu" else flags)
 
 
+def sources_in(file: Path) -> list[Path]:
+    """CMake's unity files only include others."""
+    names = re.findall(r'#include "(.+)"', file.read_text()) if file.parent.name == "Unity" else [file]
+    return [Path(name).resolve() for name in names]
+
+
 def plan_units(build: Path, sources: set[Path]) -> list[Unit]:
     groups: dict[tuple[Path, tuple[str, ...]], list[Path]] = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        source = Path(entry["file"]).resolve()
-        if source in sources:
+        for source in filter(sources.__contains__, sources_in(Path(entry["file"]))):
             groups[source.parent, compile_flags(source, entry["command"], build)].append(source)
     return [Unit(tuple(members), flags) for (_, flags), members in groups.items()]
 

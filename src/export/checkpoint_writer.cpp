@@ -16,7 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kMaxHeaderBytes = 4 << 20;
+constexpr int64_t kMaxReservedHeaderBytes = 4 << 20;
 constexpr size_t kPieceBytes = 64 << 20;
 constexpr std::string_view kHeaderStart = R"({"__metadata__":{"format":"pt"})";
 
@@ -72,7 +72,7 @@ CheckpointWriter::CheckpointWriter(const fs::path& source, const fs::path& folde
                                    int64_t shard_bytes)
     : source_(fs::canonical(source)),
       folder_((fs::weakly_canonical(fs::absolute(folder)) / "").parent_path()),
-      header_bytes_(round_up(std::min(header_bytes, kMaxHeaderBytes), 64)),
+      header_bytes_(round_up(std::min(header_bytes, kMaxReservedHeaderBytes), 64)),
       shard_bytes_(shard_bytes) {
   require_new_folder(source, folder);
   const fs::path partial = fmt::format("{}.partial-{}", folder_.string(), getpid());

@@ -29,6 +29,18 @@ Lane lane_for(std::string_view body) {
   return body.size() <= kMaxQuickBodyBytes ? Lane::quick : Lane::slow;
 }
 
+ServerOptions normalized(ServerOptions options) {
+  while (options.root_path.ends_with('/')) options.root_path.pop_back();
+  if (!options.root_path.empty() && !options.root_path.starts_with('/')) options.root_path.insert(0, 1, '/');
+  // An unset variable in a launch script must not leave the server open.
+  if (std::ranges::any_of(options.api_keys, [](const std::string& key) { return trim(key).empty(); })) {
+    fail_usage("--api-key is empty. Give a key, or leave the flag out to serve without one.");
+  }
+  return options;
+}
+
+}  // namespace
+
 // Takes each request to its route's handler, past the guards and limits that all routes share.
 class Router final : public HttpHandler {
  public:
@@ -239,18 +251,6 @@ class Router final : public HttpHandler {
   std::time_t started_ = std::time(nullptr);
   Clock::time_point stats_logged_ = Clock::now();
 };
-
-ServerOptions normalized(ServerOptions options) {
-  while (options.root_path.ends_with('/')) options.root_path.pop_back();
-  if (!options.root_path.empty() && !options.root_path.starts_with('/')) options.root_path.insert(0, 1, '/');
-  // An unset variable in a launch script must not leave the server open.
-  if (std::ranges::any_of(options.api_keys, [](const std::string& key) { return trim(key).empty(); })) {
-    fail_usage("--api-key is empty. Give a key, or leave the flag out to serve without one.");
-  }
-  return options;
-}
-
-}  // namespace
 
 void check_server_options(const ServerOptions& options) { check_tls_files(normalized(options)); }
 

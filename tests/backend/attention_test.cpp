@@ -171,8 +171,8 @@ class AttentionRun {
   std::vector<AttentionOp> ops_;
 };
 
-void check(const Target& target, const std::string& name, const PlainAttention& layer,
-           const Schedule& schedule = mixed_schedule(), bool shared = false) {
+void check_attention(const Target& target, const std::string& name, const PlainAttention& layer,
+                     const Schedule& schedule = mixed_schedule(), bool shared = false) {
   const AttentionMath& math = layer.math;
   run_case(fmt::format("{}, {}/{} heads of {}", name, math.q_heads, math.kv_heads, math.head_dim), [&] {
     AttentionRun run(target, layer, schedule, shared);
@@ -196,18 +196,18 @@ TEST_P(Ops, AttentionShapes) {
                                                     {20, 1, 8},
                                                     {2, 1, 130},
                                                     {3, 3, 2}}) {
-    check(target(), "plain", layer_of(q_heads, kv_heads, head_dim));
+    check_attention(target(), "plain", layer_of(q_heads, kv_heads, head_dim));
   }
-  check(target(), "many sequences", layer_of(4, 2, 64), crowded_schedule(70));
+  check_attention(target(), "many sequences", layer_of(4, 2, 64), crowded_schedule(70));
 }
 
 TEST_P(Ops, AttentionMasks) {
   for (const int span : {1, 5, 24, 64, 100}) {
     PlainAttention layer = layer_of(4, 2, 32);
     layer.math.mask = {MaskKind::sliding, span};
-    check(target(), fmt::format("sliding {}", span), layer);
+    check_attention(target(), fmt::format("sliding {}", span), layer);
     layer.math.mask.kind = MaskKind::chunked;
-    check(target(), fmt::format("chunked {}", span), layer);
+    check_attention(target(), fmt::format("chunked {}", span), layer);
   }
 }
 
@@ -218,12 +218,12 @@ TEST_P(Ops, BidirectionalAttention) {
     PlainAttention layer = layer_of(q_heads, kv_heads, head_dim);
     layer.math.mask.kind = MaskKind::bidirectional;
     layer.math.rotary = {};
-    check(target(), "bidirectional", layer, whole);
+    check_attention(target(), "bidirectional", layer, whole);
   }
   for (const int span : {0, 24}) {
     PlainAttention layer = layer_of(8, 2, 32);
     layer.math.mask = {MaskKind::bidirectional, span};
-    check(target(), "blocks after a context", layer);
+    check_attention(target(), "blocks after a context", layer);
   }
 }
 
@@ -240,21 +240,21 @@ TEST_P(Ops, AttentionAmongImages) {
     PlainAttention layer = layer_of(q_heads, kv_heads, head_dim);
     if (head_dim != 32 && target().device == DeviceKind::vulkan && !target().gpu()) continue;  // slow to compile
     layer.place_at = place_among_images;
-    check(target(), "images ignored", layer, schedule);
+    check_attention(target(), "images ignored", layer, schedule);
     layer.math.sees_whole_images = true;
     layer.math.mask = {MaskKind::sliding, 48};
-    check(target(), "whole images in a window", layer, schedule);
+    check_attention(target(), "whole images in a window", layer, schedule);
     layer.math.rotary.by_axis = true;
     for (int pair = 0; pair < layer.math.rotary.pairs; ++pair) layer.axes.push_back(pair % kRotaryAxes);
     layer.math.rotary.partner_offset /= 2;
     add_norms(layer);
-    check(target(), "M-RoPE in two runs", layer, schedule);
+    check_attention(target(), "M-RoPE in two runs", layer, schedule);
   }
 }
 
 TEST_P(Ops, AttentionOptions) {
   const auto check_with = [](const char* name, void (*change)(PlainAttention&), bool shared = false) {
-    check(target(), name, changed(layer_of(4, 2, 32), change), mixed_schedule(), shared);
+    check_attention(target(), name, changed(layer_of(4, 2, 32), change), mixed_schedule(), shared);
   };
   check_with("no positions", [](PlainAttention& layer) { layer.math.rotary = {}; });
   check_with("adjacent pairs", [](PlainAttention& layer) { layer.math.rotary = {.pairs = 12, .adjacent = true}; });
@@ -297,40 +297,40 @@ TEST_P(Ops, AttentionFp8Cache) {
   for (const int head_dim : {24, 64, 128}) {
     PlainAttention layer = layer_of(4, 2, head_dim);
     layer.fp8 = true;
-    check(target(), "unit scales", layer);
+    check_attention(target(), "unit scales", layer);
     layer.key_scale = 0.037F;
     layer.value_scale = 0.003F;
-    check(target(), "scales that saturate", layer, mixed_schedule(), true);
+    check_attention(target(), "scales that saturate", layer, mixed_schedule(), true);
   }
 }
 
 TEST_P(Ops, AttentionLongContext) {
   const Schedule schedule = long_schedule(target().gpu() ? 40000 : 2500);
   PlainAttention layer = layer_of(3, 1, 64);
-  check(target(), "causal", layer, schedule);
+  check_attention(target(), "causal", layer, schedule);
   layer.sinks = {1, 6, 12};
   layer.math.gate = OutputGate::per_head;
   layer.math.mask = {MaskKind::sliding, 1000};
-  check(target(), "sliding, with sinks and a gate", layer, schedule);
+  check_attention(target(), "sliding, with sinks and a gate", layer, schedule);
   layer.math.mask = {MaskKind::chunked, 1250};
   layer.fp8 = true;
-  check(target(), "chunked, in fp8", layer, schedule);
+  check_attention(target(), "chunked, in fp8", layer, schedule);
 }
 
 // A CPU takes KV heads one at a time, so two of them show as much as all.
-void check_real(const Target& target, const char* name, PlainAttention layer) {
+void check_real_attention(const Target& target, const char* name, PlainAttention layer) {
   if (!target.gpu()) {
     layer.math.q_heads = 2 * layer.math.q_heads / layer.math.kv_heads;
     layer.math.kv_heads = 2;
   } else {
-    check(target, name, layer);
+    check_attention(target, name, layer);
   }
-  check(target, name, layer, long_schedule(target.gpu() ? 2500 : 150));
+  check_attention(target, name, layer, long_schedule(target.gpu() ? 2500 : 150));
 }
 
 TEST_P(Ops, AttentionOfLlama) {
-  check_real(target(), "1B", layer_of(32, 8, 64));
-  check_real(target(), "8B", layer_of(32, 8, 128));
+  check_real_attention(target(), "1B", layer_of(32, 8, 64));
+  check_real_attention(target(), "8B", layer_of(32, 8, 128));
 }
 
 TEST_P(Ops, AttentionOfLongPromptsInFp8) {
@@ -338,7 +338,7 @@ TEST_P(Ops, AttentionOfLongPromptsInFp8) {
     PlainAttention layer = layer_of(12, 2, head_dim);
     layer.fp8 = true;
     if (head_dim == 128) layer.math.mask = {MaskKind::sliding, 500};
-    check(target(), "in fp8", layer, long_schedule(target().gpu() ? 1300 : 150));
+    check_attention(target(), "in fp8", layer, long_schedule(target().gpu() ? 1300 : 150));
   }
 }
 
@@ -348,7 +348,7 @@ TEST_P(Ops, AttentionOfLaguna) {
     layer.math.gate = OutputGate::per_head;
     if (q_heads == 48) layer.math.rotary = {32, false, 32, 1.34657F};
     if (q_heads != 48) layer.math.mask = {MaskKind::sliding, 512};
-    check_real(target(), "Laguna", layer);
+    check_real_attention(target(), "Laguna", layer);
   }
 }
 
@@ -356,14 +356,14 @@ TEST_P(Ops, AttentionOfGemma4) {
   PlainAttention sliding = changed(layer_of(32, 16, 256), add_norms);
   sliding.v_norm = PlainNorm{.epsilon = 1e-6F};
   sliding.math.mask = {MaskKind::sliding, 1024};
-  check_real(target(), "sliding", sliding);
+  check_real_attention(target(), "sliding", sliding);
   for (const int kv_heads : {4, 2}) {
     PlainAttention full = changed(layer_of(8 * kv_heads, kv_heads, 512), add_norms);
     full.v_norm = sliding.v_norm;
     full.math.rotary.pairs = 64;
     full.math.kv_source = KvSource::v_from_k;
     full.fp8 = kv_heads == 2;
-    check_real(target(), full.fp8 ? "full, in fp8" : "full", full);
+    check_real_attention(target(), full.fp8 ? "full, in fp8" : "full", full);
   }
 }
 
@@ -372,7 +372,7 @@ TEST_P(Ops, AttentionOfQwen35) {
   layer.math.rotary = {32, false, 32};
   layer.math.gate = OutputGate::after_query;
   layer.math.sigmoid_gate = true;
-  check_real(target(), "27B", layer);
+  check_real_attention(target(), "27B", layer);
 }
 
 TEST_P(Ops, AttentionOfScout) {
@@ -382,11 +382,11 @@ TEST_P(Ops, AttentionOfScout) {
   chunked.math.norm_after_rotary = true;
   chunked.math.rotary = {.pairs = 64, .adjacent = true};
   chunked.math.mask = {MaskKind::chunked, 2048};
-  check_real(target(), "chunked", chunked);
+  check_real_attention(target(), "chunked", chunked);
   global.math.rotary = {};
   global.math.temperature_period = 128;
   global.math.temperature_gain = 0.1F;
-  check_real(target(), "global", global);
+  check_real_attention(target(), "global", global);
 }
 
 }  // namespace

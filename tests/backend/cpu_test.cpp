@@ -18,20 +18,21 @@ Kernels emulated_amx_kernels();
 namespace nibble::testing {
 namespace {
 
-constexpr int kHidden = 136;
+constexpr int kLayerWidth = 136;
 constexpr int kPrompt = 150;
 
 // One layer with every kind of op, in which each sequence has its own pages.
 class SmallModel {
  public:
   SmallModel(const Target& target, int threads) : rig_(target, 700, nullptr, threads) {
-    const std::vector<MatrixSpec> specs = {{kGptq, 96, kHidden}, {kBf16, 48, kHidden}, {kFp8, 48, kHidden},
-                                           {kAwq, kHidden, 96},  {kBf16, 3, kHidden},  {kNvfp4, 70, kHidden},
-                                           {kInt8, 70, kHidden}, {kNf4, kHidden, 70},  {kBf16, 99, kHidden}};
+    const std::vector<MatrixSpec> specs = {
+        {kGptq, 96, kLayerWidth}, {kBf16, 48, kLayerWidth}, {kFp8, 48, kLayerWidth},
+        {kAwq, kLayerWidth, 96},  {kBf16, 3, kLayerWidth},  {kNvfp4, 70, kLayerWidth},
+        {kInt8, 70, kLayerWidth}, {kNf4, kLayerWidth, 70},  {kBf16, 99, kLayerWidth}};
     std::vector<MatrixRef> matrices;
     for (const LoadedMatrix& loaded : rig_.load(specs, 0)) matrices.push_back(loaded.matrix);
     const Norm norm = {.epsilon = 1e-5F};
-    const BufferRef hidden = rig_.random_feed(kHidden).buffer;
+    const BufferRef hidden = rig_.random_feed(kLayerWidth).buffer;
     const BufferRef wide = rig_.buffer(192, true);
     const BufferRef narrow = rig_.buffer(96, true);
     rig_.add(ProjectOp{hidden, norm, {matrices[0], matrices[1], matrices[2]}, wide});
@@ -46,7 +47,7 @@ class SmallModel {
     rig_.add(ProjectOp{hidden, norm, {matrices[4]}, narrow});
     rig_.add(
         MoeOp{.input = hidden,
-              .width = kHidden,
+              .width = kLayerWidth,
               .router_logits = narrow,
               .router = {3, 3},
               .experts = {Expert{matrices[5], matrices[6], matrices[7]}, Expert{matrices[6], matrices[5], matrices[7]},

@@ -69,7 +69,7 @@ Row plain_mixture(const ExpertsCase& test, const std::vector<LoadedMatrix>& matr
   return sums;
 }
 
-void check_steps(const Target& target, const ExpertsCase& test) {
+void check_expert_steps(const Target& target, const ExpertsCase& test) {
   Rig rig(target, std::ranges::max(test.batches));
   const int hidden = test.distinct[0].gate.input_width();
   std::vector<LoadedMatrix> matrices;
@@ -132,18 +132,18 @@ void check_steps(const Target& target, const ExpertsCase& test) {
   }
 }
 
-void check(const Target& target, const std::string& name, const ExpertsCase& test) {
-  run_case(name, [&] { check_steps(target, test); });
+void check_experts(const Target& target, const std::string& name, const ExpertsCase& test) {
+  run_case(name, [&] { check_expert_steps(target, test); });
 }
 
 TEST_P(Ops, ExpertsRouters) {
   const auto check_with = [](const char* name, const PlainRouter& router, float logit_size = 2, bool tied = false) {
-    check(target(), name,
-          {.router = router,
-           .distinct = std::vector(std::min(router.math.experts, 11), expert_of(kBf16, 64, 32)),
-           .logit_size = logit_size,
-           .tied_logits = tied,
-           .batches = {1, 2, 7, 33, 130, 1, 7}});
+    check_experts(target(), name,
+                  {.router = router,
+                   .distinct = std::vector(std::min(router.math.experts, 11), expert_of(kBf16, 64, 32)),
+                   .logit_size = logit_size,
+                   .tied_logits = tied,
+                   .batches = {1, 2, 7, 33, 130, 1, 7}});
   };
   constexpr RouterScore kSigmoid = RouterScore::sigmoid;
   check_with("softmax", {{8, 2}});
@@ -171,45 +171,46 @@ TEST_P(Ops, ExpertsEncodings) {
   for (const Format& format : {kGptq, kAwq, kInt8, kMxfp4, kNvfp4, kFp8, kNf4, kBf16, Format{CodeKind::f16},
                                Format{CodeKind::f32}, Format{CodeKind::int8, ScaleKind::f32, kOneGroupPerRow, true}}) {
     const ExpertSpec expert = index % 2 == 0 ? expert_of(format, 128, 64) : expert_of(format, 136, 44, true);
-    check(target(), expert.gate.name(),
-          {.router = {{.experts = 5, .top_k = 2, .renormalize = true}},
-           .distinct = std::vector(5, expert),
-           .activation = static_cast<Activation>(index % 3),
-           .norm = index % 4 != 1,
-           .accumulate = index % 5 != 2});
+    check_experts(target(), expert.gate.name(),
+                  {.router = {{.experts = 5, .top_k = 2, .renormalize = true}},
+                   .distinct = std::vector(5, expert),
+                   .activation = static_cast<Activation>(index % 3),
+                   .norm = index % 4 != 1,
+                   .accumulate = index % 5 != 2});
     ++index;
   }
 }
 
 TEST_P(Ops, ExpertsAddToTheirOwnInput) {
   const std::vector distinct(3, expert_of(kGptq, 128, 64));
-  check(target(), "many choices", {.router = {{12, 8}}, .distinct = distinct, .in_place = true});
-  check(target(), "one choice",
-        {.router = {{.experts = 6, .top_k = 1, .weighs_input = true}},
-         .distinct = distinct,
-         .in_place = true,
-         .present_one_in = 2});
+  check_experts(target(), "many choices", {.router = {{12, 8}}, .distinct = distinct, .in_place = true});
+  check_experts(target(), "one choice",
+                {.router = {{.experts = 6, .top_k = 1, .weighs_input = true}},
+                 .distinct = distinct,
+                 .in_place = true,
+                 .present_one_in = 2});
 }
 
 TEST_P(Ops, ExpertsWithoutGates) {
-  check(target(), "ReLU squared",
-        {.router = {{6, 2}},
-         .distinct = {expert_of(kNvfp4, 128, 80), expert_of(kNvfp4, 128, 48)},
-         .activation = Activation::relu,
-         .gated = false});
+  check_experts(target(), "ReLU squared",
+                {.router = {{6, 2}},
+                 .distinct = {expert_of(kNvfp4, 128, 80), expert_of(kNvfp4, 128, 48)},
+                 .activation = Activation::relu,
+                 .gated = false});
 }
 
 TEST_P(Ops, ExpertsBesideASharedOne) {
   const PlainRouter router = {.math = {32, 4, RouterScore::sigmoid, 0, true, 1.8F},
                               .expert_factors = random_floats(32, 1, 0.3F, 1)};
   for (const int one_in : {1, 2}) {
-    check(target(), "always chosen",
-          {.router = router,
-           .distinct = std::vector(3, expert_of(kGptq, 128, 64)),
-           .present_one_in = one_in,
-           .one_always_chosen = true});
+    check_experts(target(), "always chosen",
+                  {.router = router,
+                   .distinct = std::vector(3, expert_of(kGptq, 128, 64)),
+                   .present_one_in = one_in,
+                   .one_always_chosen = true});
   }
-  check(target(), "gated", {.router = {{8, 2}}, .distinct = std::vector(3, expert_of(kGptq, 132, 64)), .shared = true});
+  check_experts(target(), "gated",
+                {.router = {{8, 2}}, .distinct = std::vector(3, expert_of(kGptq, 132, 64)), .shared = true});
 }
 
 // A GPU keeps these in shared memory. Widths end within a tile and within a unit.
@@ -218,15 +219,15 @@ TEST_P(Ops, ExpertsForAFewTokens) {
   for (const Format& format : {kGptq, kAwq, kInt8, kMxfp4, kNvfp4, kFp8, kBf16, Format{CodeKind::f16}}) {
     const ExpertSpec expert = index % 2 == 0 ? expert_of(format, 264, 40, true) : expert_of(format, 136, 424);
     const int experts = index % 3 == 0 ? 70 : 9;
-    check(target(), expert.gate.name(),
-          {.router = {{.experts = experts, .top_k = 1 + index, .renormalize = true}},
-           .distinct = std::vector(3, expert),
-           .norm = index % 4 != 1,
-           .accumulate = index % 3 != 2,
-           .present_one_in = index % 4 == 2 ? 2 : 1,
-           .shared = index % 4 == 0,
-           .one_always_chosen = index % 4 >= 2,
-           .batches = {1, 2, 1, 3, 1, 2}});
+    check_experts(target(), expert.gate.name(),
+                  {.router = {{.experts = experts, .top_k = 1 + index, .renormalize = true}},
+                   .distinct = std::vector(3, expert),
+                   .norm = index % 4 != 1,
+                   .accumulate = index % 3 != 2,
+                   .present_one_in = index % 4 == 2 ? 2 : 1,
+                   .shared = index % 4 == 0,
+                   .one_always_chosen = index % 4 >= 2,
+                   .batches = {1, 2, 1, 3, 1, 2}});
     ++index;
   }
 }
@@ -239,13 +240,13 @@ TEST_P(Ops, ExpertsThatDiffer) {
                    expert_of(kBf16, kHidden, 72, true),
                    {{kMxfp4, 96, kHidden}, {kAwq, 96, kHidden, true}, {kFp8, kHidden, 96}},
                    {{kGptq, 130, kHidden, true}, {kGptq, 130, kHidden, true, true}, {kAwq, kHidden, 130, true}}};
-  check(target(), "mixed encodings and widths", test);
+  check_experts(target(), "mixed encodings and widths", test);
   test.present_one_in = 2;
-  check(target(), "some absent", test);
+  check_experts(target(), "some absent", test);
   test.accumulate = false;
-  check(target(), "some absent, replacing", test);
+  check_experts(target(), "some absent, replacing", test);
   test.present_one_in = 0;
-  check(target(), "all absent, replacing", test);
+  check_experts(target(), "all absent, replacing", test);
 }
 
 TEST_P(Ops, ExpertsWithTransforms) {
@@ -256,8 +257,9 @@ TEST_P(Ops, ExpertsWithTransforms) {
   smoothed.gate.transforms.input_factors = random_floats(128, 1, 0.3F, 1);
   smoothed.up.transforms.input_factors = random_floats(128, 2, 0.3F, 1);
   smoothed.down.transforms.input_factors = random_floats(64, 3, 0.3F, 1);
-  check(target(), "rotations", {.router = {{4, 2}}, .distinct = {rotated, rotated}});
-  check(target(), "input factors", {.router = {{4, 2}}, .distinct = {smoothed, expert_of(kNvfp4, 128, 64), smoothed}});
+  check_experts(target(), "rotations", {.router = {{4, 2}}, .distinct = {rotated, rotated}});
+  check_experts(target(), "input factors",
+                {.router = {{4, 2}}, .distinct = {smoothed, expert_of(kNvfp4, 128, 64), smoothed}});
 }
 
 // With no cache the CPU computes them all. A small one evicts in every step, and one that holds the layer streams it.
@@ -267,7 +269,7 @@ TEST_P(Ops, ExpertsInHostMemory) {
   for (const int cached : {0, 3, 12, 20}) {
     const auto check_case = [&](const std::string& name, ExpertsCase test) {
       test.cached_experts = cached;
-      check(target(), name + " with room for " + std::to_string(cached), test);
+      check_experts(target(), name + " with room for " + std::to_string(cached), test);
     };
     check_case("int4",
                {.router = {{20, 4}}, .distinct = std::vector(7, expert_of(kGptq, 264, 136, true)), .in_place = true});
@@ -292,39 +294,41 @@ TEST_P(Ops, ExpertsW8A8) {
   for (const Format& format : {kFp8, kFp8Blocks, Format{CodeKind::int8, ScaleKind::bf16}}) {
     ExpertSpec expert = expert_of(format, 1096, 904, true);
     expert.gate.w8a8 = expert.up.w8a8 = expert.down.w8a8 = true;
-    check(target(), "many rows", {.router = {{8, 2}}, .distinct = {expert, expert}, .batches = {280, 600}});
-    check(target(), "some absent", {.router = {{8, 2}}, .distinct = {expert}, .present_one_in = 2, .batches = {600}});
-    check(target(), "few rows", {.router = {{8, 2}}, .distinct = {expert, expert}, .batches = {1, 33}});
+    check_experts(target(), "many rows", {.router = {{8, 2}}, .distinct = {expert, expert}, .batches = {280, 600}});
+    check_experts(target(), "some absent",
+                  {.router = {{8, 2}}, .distinct = {expert}, .present_one_in = 2, .batches = {600}});
+    check_experts(target(), "few rows", {.router = {{8, 2}}, .distinct = {expert, expert}, .batches = {1, 33}});
   }
 }
 
-void check_real(const Target& target, const ExpertSpec& expert, ExpertsCase test) {
+void check_real_experts(const Target& target, const ExpertSpec& expert, ExpertsCase test) {
   test.distinct.assign(expert.gate.rows > 2000 || !target.gpu() ? 2 : 3, expert);
   test.tokens = target.gpu() ? 11 : 5;
   if (!target.gpu()) test.batches = {1, 9};
-  check(target, expert.gate.name(), test);
+  check_experts(target, expert.gate.name(), test);
 }
 
 TEST_P(Ops, ExpertsOfLaguna) {
   const PlainRouter router = {{256, 8, RouterScore::sigmoid, 0, true, 2.5F}, random_floats(256, 1, 0.1F)};
-  for (const Format& format : {kInt4, kInt8}) check_real(target(), expert_of(format, 2048, 512), {router});
+  for (const Format& format : {kInt4, kInt8}) check_real_experts(target(), expert_of(format, 2048, 512), {router});
 }
 
 TEST_P(Ops, ExpertsOfGlmFlash) {
   const PlainRouter router = {{64, 4, RouterScore::sigmoid, 0, true, 1.8F}, random_floats(64, 1, 0.1F)};
-  check_real(target(), expert_of(kInt4, 2048, 1536), {.router = router, .in_place = true, .one_always_chosen = true});
+  check_real_experts(target(), expert_of(kInt4, 2048, 1536),
+                     {.router = router, .in_place = true, .one_always_chosen = true});
 }
 
 TEST_P(Ops, ExpertsOfGemma4) {
   const PlainRouter router = {{.experts = 128, .top_k = 8, .renormalize = true}, {}, random_floats(128, 1, 0.2F, 1)};
-  check_real(target(), expert_of(kGptq, 2816, 704),
-             {.router = router, .activation = Activation::gelu_tanh, .accumulate = false});
+  check_real_experts(target(), expert_of(kGptq, 2816, 704),
+                     {.router = router, .activation = Activation::gelu_tanh, .accumulate = false});
 }
 
 // The reference is slow at the full width, so the CPU takes one rank's part of sixteen.
 TEST_P(Ops, ExpertsOfScout) {
   const PlainRouter router = {{.experts = 16, .top_k = 1, .score = RouterScore::sigmoid, .weighs_input = true}};
-  check_real(target(), expert_of(kMxfp4, 5120, target().gpu() ? 8192 : 512), {router});
+  check_real_experts(target(), expert_of(kMxfp4, 5120, target().gpu() ? 8192 : 512), {router});
 }
 
 }  // namespace

@@ -114,8 +114,8 @@ class LatentRun {
   std::map<int, Sequence> sequences_;
 };
 
-void check(const Target& target, const char* name, LatentMath math, const Schedule& schedule = mixed_schedule(),
-           float fp8_scale = 0) {
+void check_latent(const Target& target, const char* name, LatentMath math, const Schedule& schedule = mixed_schedule(),
+                  float fp8_scale = 0) {
   math.score_scale = 1 / std::sqrt(static_cast<float>(math.query_dim()));
   math.rotary = {math.rope_dim / 2, math.heads % 2 == 0, math.rope_dim / 2, 1.1F};
   run_case(fmt::format("{}, {} heads of rank {}", name, math.heads, math.rank), [&] {
@@ -131,22 +131,22 @@ TEST_P(Ops, LatentShapes) {
                                  {35, 24, 16, 8, 24},
                                  {17, 72, 16, 64, 40},
                                  {32, 136, 8, 8, 16}}) {
-    check(target(), "plain", math);
+    check_latent(target(), "plain", math);
   }
-  check(target(), "many sequences", {4, 32, 16, 16, 16}, crowded_schedule(70));
-  check(target(), "fp8", {4, 64, 32, 16, 32}, mixed_schedule(), 0.02F);
+  check_latent(target(), "many sequences", {4, 32, 16, 16, 16}, crowded_schedule(70));
+  check_latent(target(), "fp8", {4, 64, 32, 16, 32}, mixed_schedule(), 0.02F);
 }
 
 TEST_P(Ops, LatentLongContext) {
-  check(target(), "causal", {2, 32, 16, 16, 16}, long_schedule(target().gpu() ? 20000 : 2500));
+  check_latent(target(), "causal", {2, 32, 16, 16, 16}, long_schedule(target().gpu() ? 20000 : 2500));
 }
 
 TEST_P(Ops, LatentOfGlmAndDeepSeek) {
   const Schedule schedule = long_schedule(target().gpu() ? 1300 : 70);
-  check(target(), "GLM-4.7-Flash", {target().gpu() ? 20 : 5, 512, 192, 64, 256}, schedule);
+  check_latent(target(), "GLM-4.7-Flash", {target().gpu() ? 20 : 5, 512, 192, 64, 256}, schedule);
   if (!target().gpu()) return;
-  check(target(), "GLM-4.7-Flash, in fp8", {20, 512, 192, 64, 256}, mixed_schedule(), 0.02F);
-  check(target(), "DeepSeek V3", {128, 512, 128, 64, 128}, long_schedule(200));
+  check_latent(target(), "GLM-4.7-Flash, in fp8", {20, 512, 192, 64, 256}, mixed_schedule(), 0.02F);
+  check_latent(target(), "DeepSeek V3", {128, 512, 128, 64, 128}, long_schedule(200));
 }
 
 }  // namespace

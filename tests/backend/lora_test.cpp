@@ -180,28 +180,28 @@ void check_products(const Target& target, const std::vector<LoraCase>& tests, co
   adapters.check(batches, all);
 }
 
-void check(const Target& target, const std::string& name, const LoraCase& test) {
+void check_lora(const Target& target, const std::string& name, const LoraCase& test) {
   run_case(name, [&] { check_products(target, {test}, test.batches); });
 }
 
 TEST_P(Ops, LoraProducts) {
   const Transforms transforms{.input_factors = random_floats(96, 1, 0.2F, 1), .input = {32}, .output = {16, {}, 4, 6}};
-  check(
+  check_lora(
       target(), "siblings of odd widths and ranks",
       {.matrices = {{{kGptq, 100, 131}, 3}, {{kGptq, 37, 131}, 0}, {{kInt8, 300, 131, true, true}, 21}}, .norm = true});
-  check(target(), "accumulated", {.matrices = {{{kGptq, 264, 1160}, 16}}, .accumulate = true});
-  check(target(), "transforms", {.matrices = {{{kInt8, 64, 96, true, true, transforms}, 8}}, .norm = true});
-  check(target(), "the highest rank", {.matrices = {{{kGptq, 40, 64}, kMaxLoraRank}}, .batches = {1, 17}});
-  check(target(), "gated", {{{{kGptq, 288, 128}, 8}, {{kGptq, 288, 128}, 40}}, Activation::silu, true});
-  check(target(), "only the value, of an odd width",
-        {{{{kGptq, 45, 72}, 0}, {{kInt8, 45, 72, false, true}, 5}}, Activation::clamped_swish, true});
-  check(target(), "without a gate", {{{{kGptq, 70, 64}, 4}}, Activation::relu, true});
-  check(target(), "without a value", {{{{kGptq, 70, 64}, 4}}, Activation::gelu, true});
-  check(target(), "more rows than a wave",
-        {.matrices = {{{kGptq, 8, 32}, 2}, {{kGptq, 8, 32}, 2}},
-         .activation = Activation::silu,
-         .norm = true,
-         .batches = {2100}});
+  check_lora(target(), "accumulated", {.matrices = {{{kGptq, 264, 1160}, 16}}, .accumulate = true});
+  check_lora(target(), "transforms", {.matrices = {{{kInt8, 64, 96, true, true, transforms}, 8}}, .norm = true});
+  check_lora(target(), "the highest rank", {.matrices = {{{kGptq, 40, 64}, kMaxLoraRank}}, .batches = {1, 17}});
+  check_lora(target(), "gated", {{{{kGptq, 288, 128}, 8}, {{kGptq, 288, 128}, 40}}, Activation::silu, true});
+  check_lora(target(), "only the value, of an odd width",
+             {{{{kGptq, 45, 72}, 0}, {{kInt8, 45, 72, false, true}, 5}}, Activation::clamped_swish, true});
+  check_lora(target(), "without a gate", {{{{kGptq, 70, 64}, 4}}, Activation::relu, true});
+  check_lora(target(), "without a value", {{{{kGptq, 70, 64}, 4}}, Activation::gelu, true});
+  check_lora(target(), "more rows than a wave",
+             {.matrices = {{{kGptq, 8, 32}, 2}, {{kGptq, 8, 32}, 2}},
+              .activation = Activation::silu,
+              .norm = true,
+              .batches = {2100}});
 }
 
 TEST_P(Ops, LoraAtRealSizes) {
@@ -210,14 +210,15 @@ TEST_P(Ops, LoraAtRealSizes) {
   const AdaptedSpec square{{kGptq, 4096, 4096}, 16};
   const AdaptedSpec narrow{{kGptq, 1024, 4096}, 16};
   const AdaptedSpec wide{{kGptq, 14336, 4096}, 16};
-  check(target(), "qkv", {.matrices = {square, narrow, narrow}, .norm = true, .batches = batches});
-  check(target(), "o", {.matrices = {square}, .accumulate = true, .batches = batches});
-  check(target(), "gate and up", {{wide, wide}, Activation::silu, true, false, batches});
-  check(target(), "down", {.matrices = {{{kGptq, 4096, 14336}, 64}}, .accumulate = true, .batches = batches});
+  check_lora(target(), "qkv", {.matrices = {square, narrow, narrow}, .norm = true, .batches = batches});
+  check_lora(target(), "o", {.matrices = {square}, .accumulate = true, .batches = batches});
+  check_lora(target(), "gate and up", {{wide, wide}, Activation::silu, true, false, batches});
+  check_lora(target(), "down", {.matrices = {{{kGptq, 4096, 14336}, 64}}, .accumulate = true, .batches = batches});
 }
 
 // As from one attention to the next. The ranks are those of o, the gate, up, down, q, k and v.
-void check_chain(const Target& target, const Format& format, int hidden, int width, const std::array<int, 7>& ranks) {
+void check_adapted_chain(const Target& target, const Format& format, int hidden, int width,
+                         const std::array<int, 7>& ranks) {
   const auto matrix = [&](size_t index, int rows, int inputs) {
     return AdaptedSpec{{format, rows, inputs, index == 3 && width % 2 != 0, index % 2 == 0}, ranks[index]};
   };
@@ -232,10 +233,10 @@ void check_chain(const Target& target, const Format& format, int hidden, int wid
 
 TEST_P(Ops, LoraInAChain) {
   if (!target().gpu()) GTEST_SKIP() << "only a GPU joins products";
-  run_case("int4", [] { check_chain(target(), kGptq, 4096, 6144, {16, 16, 16, 16, 16, 16, 16}); });
-  run_case("awkward", [] { check_chain(target(), kAwq, 1750, 12011, {3, 0, 21, 64, 8, 0, 40}); });
-  run_case("some left out", [] { check_chain(target(), kFp8, 2300, 5100, {0, 8, 0, 65, 0, 0, 5}); });
-  run_case("many rows for a block", [] { check_chain(target(), kBf16, 512, 30000, {4, 4, 4, 4, 4, 4, 4}); });
+  run_case("int4", [] { check_adapted_chain(target(), kGptq, 4096, 6144, {16, 16, 16, 16, 16, 16, 16}); });
+  run_case("awkward", [] { check_adapted_chain(target(), kAwq, 1750, 12011, {3, 0, 21, 64, 8, 0, 40}); });
+  run_case("some left out", [] { check_adapted_chain(target(), kFp8, 2300, 5100, {0, 8, 0, 65, 0, 0, 5}); });
+  run_case("many rows for a block", [] { check_adapted_chain(target(), kBf16, 512, 30000, {4, 4, 4, 4, 4, 4, 4}); });
 }
 
 struct LoraExpertsCase {

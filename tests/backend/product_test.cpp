@@ -90,7 +90,7 @@ void check_steps(const Target& target, const ProductCase& test, const std::vecto
   }
 }
 
-void check(const Target& target, const ProductCase& test, const std::vector<int>& batches = kBatches) {
+void check_product(const Target& target, const ProductCase& test, const std::vector<int>& batches = kBatches) {
   run_case(test.name(), [&] { check_steps(target, test, batches); });
 }
 
@@ -103,10 +103,10 @@ void check_every_format(const Target& target, CodeKind codes) {
     for (int repeat = 0; repeat < (code_bits(codes) > 8 ? 8 : 1); ++repeat, ++index) {
       const bool scattered = index % 4 == 3 && format.scales != ScaleKind::none;
       const MatrixSpec spec = {format, kRows[index % 7], kInputs[index % 11], scattered, index % 3 == 1};
-      check(target, {.matrices = {spec},
-                     .norm = index % 13 % 2 == 1,
-                     .narrow_input = index % 13 % 4 == 2,
-                     .output = static_cast<Output>(index / 3 % 3)});
+      check_product(target, {.matrices = {spec},
+                             .norm = index % 13 % 2 == 1,
+                             .narrow_input = index % 13 % 4 == 2,
+                             .output = static_cast<Output>(index / 3 % 3)});
     }
   }
 }
@@ -123,19 +123,22 @@ TEST_P(Ops, ProjectDense) {
 
 // Too wide for a GPU to stage several rows of.
 TEST_P(Ops, ProjectWideDense) {
-  check(target(), {.matrices = {{kBf16, 83, 15001, false, true}}, .narrow_input = true, .output = Output::accumulated},
-        {8, 5, 7});
+  check_product(target(),
+                {.matrices = {{kBf16, 83, 15001, false, true}}, .narrow_input = true, .output = Output::accumulated},
+                {8, 5, 7});
 }
 
 TEST_P(Ops, ProjectSiblings) {
-  check(target(), {.matrices = {{kGptq, 256, 384}, {kGptq, 64, 384}, {kGptq, 64, 384}}, .norm = true});
-  check(target(), {.matrices = {{kGptq, 96, 256, true}, {kGptq, 40, 256, true}, {kGptq, 40, 256}}, .norm = true});
-  check(target(), {.matrices = {{kBf16, 90, 200, false, true}, {kBf16, 30, 200}, {kBf16, 30, 200}, {kBf16, 3, 200}}});
-  check(target(),
-        {.matrices = {{kAwq, 67, 136, true}, {kInt8, 33, 136, false, true}, {kMxfp4, 5, 136}, {kBf16, 6, 136}},
-         .norm = true});
-  check(target(), {.matrices = {{kGptq, 64, 128}, {kInt8, 64, 128}, {kFp8, 64, 128}, {kNf4, 64, 128}},
-                   .output = Output::float32});
+  check_product(target(), {.matrices = {{kGptq, 256, 384}, {kGptq, 64, 384}, {kGptq, 64, 384}}, .norm = true});
+  check_product(target(),
+                {.matrices = {{kGptq, 96, 256, true}, {kGptq, 40, 256, true}, {kGptq, 40, 256}}, .norm = true});
+  check_product(target(),
+                {.matrices = {{kBf16, 90, 200, false, true}, {kBf16, 30, 200}, {kBf16, 30, 200}, {kBf16, 3, 200}}});
+  check_product(target(),
+                {.matrices = {{kAwq, 67, 136, true}, {kInt8, 33, 136, false, true}, {kMxfp4, 5, 136}, {kBf16, 6, 136}},
+                 .norm = true});
+  check_product(target(), {.matrices = {{kGptq, 64, 128}, {kInt8, 64, 128}, {kFp8, 64, 128}, {kNf4, 64, 128}},
+                           .output = Output::float32});
 }
 
 TEST_P(Ops, Gated) {
@@ -146,19 +149,20 @@ TEST_P(Ops, Gated) {
     const auto& [gate, up] = pairs[index];
     const int64_t rows = index % 2 == 0 ? 192 : 75;
     // Inputs that are not normalized are large enough to reach the swish's limits.
-    check(target(),
-          {.matrices = {{gate, rows, 264, index == 3, index % 4 == 2}, {up, rows, 264, index >= 7, index >= 6}},
-           .activation = static_cast<Activation>(index % 3),
-           .norm = index % 2 == 1,
-           .input_size = 5});
+    check_product(target(),
+                  {.matrices = {{gate, rows, 264, index == 3, index % 4 == 2}, {up, rows, 264, index >= 7, index >= 6}},
+                   .activation = static_cast<Activation>(index % 3),
+                   .norm = index % 2 == 1,
+                   .input_size = 5});
   }
 }
 
 TEST_P(Ops, Ungated) {
   constexpr Format kFloat32 = {CodeKind::f32};
   for (const Activation activation : {Activation::gelu, Activation::tanh, Activation::plain_gelu_tanh}) {
-    check(target(), {.matrices = {{kFloat32, 1536, 384, false, true}}, .activation = activation, .input_size = 3});
-    check(target(), {.matrices = {{kGptq, 75, 264}}, .activation = activation, .input_size = 20});
+    check_product(target(),
+                  {.matrices = {{kFloat32, 1536, 384, false, true}}, .activation = activation, .input_size = 3});
+    check_product(target(), {.matrices = {{kGptq, 75, 264}}, .activation = activation, .input_size = 20});
   }
 }
 
@@ -169,12 +173,15 @@ TEST_P(Ops, ProjectW8A8) {
       return MatrixSpec{format, rows, inputs, scattered, bias, {}, true};
     };
     const std::vector batches = {600, 1, 64, 130, 513};
-    check(target(), {.matrices = {spec(1531, 1300, false, true), spec(17, 1300)}, .norm = true}, batches);
-    check(target(), {.matrices = {spec(2070, 640, true)}, .output = Output::float32, .input_size = 1e4F}, batches);
-    check(target(), {.matrices = {spec(4075, 264), spec(4075, 264)}, .activation = Activation::silu, .norm = true},
-          batches);
-    check(target(), {.matrices = {spec(4096, 14336)}, .narrow_input = true, .output = Output::accumulated}, {64, 1100});
-    check(target(), {.matrices = {spec(512, 17000)}, .norm = true}, {65, 130});
+    check_product(target(), {.matrices = {spec(1531, 1300, false, true), spec(17, 1300)}, .norm = true}, batches);
+    check_product(target(), {.matrices = {spec(2070, 640, true)}, .output = Output::float32, .input_size = 1e4F},
+                  batches);
+    check_product(target(),
+                  {.matrices = {spec(4075, 264), spec(4075, 264)}, .activation = Activation::silu, .norm = true},
+                  batches);
+    check_product(target(), {.matrices = {spec(4096, 14336)}, .narrow_input = true, .output = Output::accumulated},
+                  {64, 1100});
+    check_product(target(), {.matrices = {spec(512, 17000)}, .norm = true}, {65, 130});
   }
 }
 
@@ -182,9 +189,11 @@ TEST_P(Ops, ProjectW8A8) {
 TEST_P(Ops, ProjectUnevenWaves) {
   if (!target().gpu()) GTEST_SKIP() << "only a GPU works in waves";
   const std::vector batches = {1100, 520, 1650, 279, 1100};
-  check(target(), {.matrices = {{kGptq, 4000, 1800, false, true}}, .output = Output::accumulated}, batches);
-  check(target(), {.matrices = {{kAwq, 5000, 1300}, {kAwq, 1100, 1300}, {kAwq, 1100, 1300}}, .norm = true}, batches);
-  check(target(), {.matrices = {{kNf4, 3700, 2000}, {kNf4, 3700, 2000}}, .activation = Activation::silu}, batches);
+  check_product(target(), {.matrices = {{kGptq, 4000, 1800, false, true}}, .output = Output::accumulated}, batches);
+  check_product(target(), {.matrices = {{kAwq, 5000, 1300}, {kAwq, 1100, 1300}, {kAwq, 1100, 1300}}, .norm = true},
+                batches);
+  check_product(target(), {.matrices = {{kNf4, 3700, 2000}, {kNf4, 3700, 2000}}, .activation = Activation::silu},
+                batches);
 }
 
 Rotation random_rotation(int size, int64_t before = 0, int64_t after = 0) {
@@ -203,18 +212,18 @@ TEST_P(Ops, Transforms) {
   for (size_t index = 0; index < all.size(); ++index) {
     const MatrixSpec spec = {index % 2 == 0 ? kAwq : kBf16, 96, 192, index == 4, true, all[index]};
     const MatrixSpec other = {kGptq, 96, 192, false, false, all[(index + 1) % all.size()]};
-    check(target(), {.matrices = {spec}, .narrow_input = true, .output = Output::accumulated});
-    check(target(), {.matrices = {spec, {kAwq, 20, 192}, other, spec}, .norm = true});
-    check(target(), {.matrices = {spec, other}, .activation = Activation::silu, .norm = true});
+    check_product(target(), {.matrices = {spec}, .narrow_input = true, .output = Output::accumulated});
+    check_product(target(), {.matrices = {spec, {kAwq, 20, 192}, other, spec}, .norm = true});
+    check_product(target(), {.matrices = {spec, other}, .activation = Activation::silu, .norm = true});
   }
 }
 
 TEST_P(Ops, TransformsCutBetweenRanks) {
   const MatrixSpec cut_input = {kGptq, 70, 256, false, false, {.input = {128, nullptr, 32, 64}}};
   const MatrixSpec cut_output = {kGptq, 96, 200, false, true, {.output = random_rotation(48, 16, 8)}};
-  check(target(), {.matrices = {cut_input}, .narrow_input = true, .output = Output::accumulated});
-  check(target(), {.matrices = {cut_output, {kInt8, 30, 200}, cut_output}, .norm = true});
-  check(target(), {.matrices = {cut_output, cut_output}, .activation = Activation::gelu_tanh, .norm = true});
+  check_product(target(), {.matrices = {cut_input}, .narrow_input = true, .output = Output::accumulated});
+  check_product(target(), {.matrices = {cut_output, {kInt8, 30, 200}, cut_output}, .norm = true});
+  check_product(target(), {.matrices = {cut_output, cut_output}, .activation = Activation::gelu_tanh, .norm = true});
 }
 
 // A GPU stages an input once for the products that share it, until its norm or its values change.
@@ -336,12 +345,13 @@ void check_layer(const Target& target, const Layer& layer) {
   ProductCase attention = {.norm = true};
   for (const int64_t rows : layer.projections) attention.matrices.push_back({layer.format, rows, layer.hidden});
   const MatrixSpec up = {layer.format, layer.width, layer.hidden};
-  check(target, attention, batches);
-  check(target, {.matrices = {up, up}, .activation = layer.activation, .norm = true}, batches);
+  check_product(target, attention, batches);
+  check_product(target, {.matrices = {up, up}, .activation = layer.activation, .norm = true}, batches);
   for (const int64_t inputs : {layer.projections[0], layer.width}) {
-    check(target,
-          {.matrices = {{layer.format, layer.hidden, inputs}}, .narrow_input = true, .output = Output::accumulated},
-          batches);
+    check_product(
+        target,
+        {.matrices = {{layer.format, layer.hidden, inputs}}, .narrow_input = true, .output = Output::accumulated},
+        batches);
   }
 }
 
@@ -351,17 +361,19 @@ TEST_P(Ops, ProductsOfScout) { check_layer(target(), {kMxfp4, 5120, {5120, 1024,
 
 TEST_P(Ops, ProductsOfGlmFlash) {
   const std::vector batches = {1, 2, 1, 1};
-  check(target(), {.matrices = {{kBf16, 768, 2048}, {kBf16, 576, 2048}}, .norm = true, .output = Output::float32},
-        batches);
-  check(target(), {.matrices = {{kInt4, 5120, 768}}, .norm = true}, batches);
-  check(target(), {.matrices = {{kInt4, 2048, 5120}}, .narrow_input = true, .output = Output::accumulated}, batches);
+  check_product(target(),
+                {.matrices = {{kBf16, 768, 2048}, {kBf16, 576, 2048}}, .norm = true, .output = Output::float32},
+                batches);
+  check_product(target(), {.matrices = {{kInt4, 5120, 768}}, .norm = true}, batches);
+  check_product(target(), {.matrices = {{kInt4, 2048, 5120}}, .narrow_input = true, .output = Output::accumulated},
+                batches);
 }
 
 TEST_P(Ops, ProductsOfGemma4) {
   check_layer(target(), {kGptq, 5376, {16384, 2048}, 21504, Activation::gelu_tanh});
   if (target().gpu()) {  // an image's tokens
     const MatrixSpec up = {kGptq, 21504, 5376};
-    check(target(), {.matrices = {up, up}, .activation = Activation::gelu_tanh, .norm = true}, {279, 80});
+    check_product(target(), {.matrices = {up, up}, .activation = Activation::gelu_tanh, .norm = true}, {279, 80});
   }
   check_layer(target(), {kNvfp4, 2816, {4096, 2048, 2048}, 2112, Activation::gelu_tanh});
 }

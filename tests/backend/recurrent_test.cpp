@@ -249,8 +249,8 @@ class RecurrentRun {
   RecurrentOp op_;
 };
 
-void check(const Target& target, const char* name, const RecurrentMath& math,
-           const Schedule& schedule = mixed_schedule()) {
+void check_recurrent(const Target& target, const char* name, const RecurrentMath& math,
+                     const Schedule& schedule = mixed_schedule()) {
   run_case(
       fmt::format("{}, {}/{} heads of {}x{}", name, math.value_heads, math.key_heads, math.key_dim, math.value_dim),
       [&] {
@@ -265,33 +265,34 @@ constexpr Recurrence kDelta = Recurrence::delta_rule;
 constexpr Recurrence kMamba = Recurrence::mamba2;
 
 TEST_P(Ops, RecurrentShapes) {
-  check(target(), "delta", {kDelta, 2, 4, 32, 16, 4});
-  check(target(), "delta, by key head, sigmoid", {kDelta, 2, 6, 20, 38, 3, true, true});
-  check(target(), "delta, widest", {kDelta, 1, 1, kMaxStateKeyDim, kMaxStateValueDim, 1});
-  check(target(), "mamba", {kMamba, 2, 4, 16, 16, 4});
-  check(target(), "mamba, one group, limited steps", {kMamba, 1, 19, 7, 6, 2, false, false, 0.3F, 1.2F});
+  check_recurrent(target(), "delta", {kDelta, 2, 4, 32, 16, 4});
+  check_recurrent(target(), "delta, by key head, sigmoid", {kDelta, 2, 6, 20, 38, 3, true, true});
+  check_recurrent(target(), "delta, widest", {kDelta, 1, 1, kMaxStateKeyDim, kMaxStateValueDim, 1});
+  check_recurrent(target(), "mamba", {kMamba, 2, 4, 16, 16, 4});
+  check_recurrent(target(), "mamba, one group, limited steps", {kMamba, 1, 19, 7, 6, 2, false, false, 0.3F, 1.2F});
 }
 
 // Enough that a GPU's blocks each take two, three and four heads.
 TEST_P(Ops, RecurrentCrowds) {
-  check(target(), "two heads of a key", {kDelta, 2, 4, 32, 16, 4}, crowded_schedule(70));
-  check(target(), "six, by key head", {kDelta, 1, 6, 20, 38, 3, true, true}, crowded_schedule(70));
-  check(target(), "mamba", {kMamba, 1, 8, 16, 16, 4}, crowded_schedule(70));
+  check_recurrent(target(), "two heads of a key", {kDelta, 2, 4, 32, 16, 4}, crowded_schedule(70));
+  check_recurrent(target(), "six, by key head", {kDelta, 1, 6, 20, 38, 3, true, true}, crowded_schedule(70));
+  check_recurrent(target(), "mamba", {kMamba, 1, 8, 16, 16, 4}, crowded_schedule(70));
   if (!target().gpu()) return;
-  check(target(), "Qwen3.5", {kDelta, 2, 4, 128, 128, 4}, crowded_schedule(70));
-  check(target(), "widest", {kDelta, 1, 4, kMaxStateKeyDim, kMaxStateValueDim, 1}, crowded_schedule(70));
+  check_recurrent(target(), "Qwen3.5", {kDelta, 2, 4, 128, 128, 4}, crowded_schedule(70));
+  check_recurrent(target(), "widest", {kDelta, 1, 4, kMaxStateKeyDim, kMaxStateValueDim, 1}, crowded_schedule(70));
 }
 
 TEST_P(Ops, RecurrentLongContext) {
-  for (const Recurrence kind : {kDelta, kMamba}) check(target(), "long", {kind, 2, 6, 16, 16, 4}, long_schedule(2500));
+  for (const Recurrence kind : {kDelta, kMamba})
+    check_recurrent(target(), "long", {kind, 2, 6, 16, 16, 4}, long_schedule(2500));
 }
 
 // A CPU takes heads one at a time, so a few show as much as all.
 TEST_P(Ops, RecurrentOfQwen35AndNemotron) {
   const Schedule schedule = target().gpu() ? mixed_schedule() : long_schedule(70);
   const int groups = target().gpu() ? 8 : 1;
-  check(target(), "Qwen3.5 27B", {kDelta, 2 * groups, 6 * groups, 128, 128, 4}, schedule);
-  check(target(), "Nemotron 3 Nano", {kMamba, groups, 8 * groups, 128, 64, 4}, schedule);
+  check_recurrent(target(), "Qwen3.5 27B", {kDelta, 2 * groups, 6 * groups, 128, 128, 4}, schedule);
+  check_recurrent(target(), "Nemotron 3 Nano", {kMamba, groups, 8 * groups, 128, 64, 4}, schedule);
 }
 
 }  // namespace

@@ -12,8 +12,8 @@
 namespace nibble::testing {
 namespace {
 
-constexpr int kHidden = 128;
-constexpr int kRows = 64;
+constexpr int kStateWidth = 128;
+constexpr int kSampledRows = 64;
 constexpr int kSketchedVocab = 32771;
 constexpr float kMasked = -std::numeric_limits<float>::infinity();
 
@@ -61,16 +61,16 @@ void expect_counts(const std::vector<int>& counts, const std::vector<double>& ch
 // One rank's part of a random head. With `ties`, all but 50 tokens have the same logit.
 class Head {
  public:
-  Head(const Target& target, int vocab, bool ties, Communicator* comm = nullptr) : rig_(target, kRows, comm) {
-    std::vector<float> weights = random_floats(int64_t{vocab} * kHidden, vocab, 0.25F);
-    if (ties) std::fill(weights.begin() + int64_t{50} * kHidden, weights.end(), 0);
+  Head(const Target& target, int vocab, bool ties, Communicator* comm = nullptr) : rig_(target, kSampledRows, comm) {
+    std::vector<float> weights = random_floats(int64_t{vocab} * kStateWidth, vocab, 0.25F);
+    if (ties) std::fill(weights.begin() + int64_t{50} * kStateWidth, weights.end(), 0);
     const Range own = comm == nullptr ? Range{0, vocab} : even_part(vocab, comm->size(), comm->rank());
-    input_ = rig_.random_feed(kHidden);
-    rig_.add(
-        LogitsOp{.input = input_.buffer,
-                 .head = rig_.load_table(std::span(weights).subspan(own.first * kHidden, own.count * kHidden), kHidden),
-                 .first_token = static_cast<int>(own.first),
-                 .vocab = vocab});
+    input_ = rig_.random_feed(kStateWidth);
+    rig_.add(LogitsOp{.input = input_.buffer,
+                      .head = rig_.load_table(
+                          std::span(weights).subspan(own.first * kStateWidth, own.count * kStateWidth), kStateWidth),
+                      .first_token = static_cast<int>(own.first),
+                      .vocab = vocab});
   }
 
   Rig& rig() { return rig_; }
@@ -130,7 +130,7 @@ std::vector<float> constrained(std::span<const float> logits, const Sampling& sa
 // keeps a CPU from its sketch.
 void check_draws(const Target& target, int vocab, bool ties, double allowed = 0, int steps = 64) {
   Head head(target, vocab, ties);
-  std::vector<int32_t> tokens(kRows);
+  std::vector<int32_t> tokens(kSampledRows);
   tokens[1] = Rig::kPoisonToken;
   std::mt19937 random(vocab);
   const std::vector<SamplingRow> draws = {{1},          {0.5F},          {2, 0.5F},   {0.6F, 0.9F},    {1, 1e-9F},
@@ -143,7 +143,7 @@ void check_draws(const Target& target, int vocab, bool ties, double allowed = 0,
     const std::vector<LogitEdit> edits = sampling.edits;
     const std::vector<uint32_t> mask = sampling.masks;
     sampling.rows = {{}, draw};
-    while (sampling.rows.size() < kRows) {
+    while (sampling.rows.size() < kSampledRows) {
       sampling.rows.push_back(draw);
       sampling.rows.back().first_edit = static_cast<int>(sampling.edits.size());
       sampling.edits.insert(sampling.edits.end(), edits.begin(), edits.end());

@@ -10,7 +10,7 @@ namespace nibble::testing {
 namespace {
 
 constexpr int kVocab = 16387;
-constexpr int kWidth = 288;
+constexpr int kHeadWidth = 288;
 
 enum class Rows : uint8_t {
   random,   // flat logits, so that many tokens are within the sketch's error of one another
@@ -20,17 +20,18 @@ enum class Rows : uint8_t {
 
 class Bf16Source final : public MatrixSource {
  public:
-  explicit Bf16Source(Rows kind) : values_(random_floats(int64_t{kVocab} * kWidth, 1, 0.05F)) {
-    encoding_ = MatrixSpec{kBf16, kVocab, kWidth}.encoding({});
-    const std::vector<float> mean = random_floats(kWidth, 2, 0.5F);
+  explicit Bf16Source(Rows kind) : values_(random_floats(int64_t{kVocab} * kHeadWidth, 1, 0.05F)) {
+    encoding_ = MatrixSpec{kBf16, kVocab, kHeadWidth}.encoding({});
+    const std::vector<float> mean = random_floats(kHeadWidth, 2, 0.5F);
     for (size_t at = 0; at < values_.size(); ++at) {
-      if (kind == Rows::trained) values_[at] = mean[at % kWidth] + values_[at] * (at % kWidth % 50 == 0 ? 12.0F : 3.0F);
-      if (kind == Rows::cloned) values_[at] = values_[at % (size_t{300} * kWidth)];
+      if (kind == Rows::trained)
+        values_[at] = mean[at % kHeadWidth] + values_[at] * (at % kHeadWidth % 50 == 0 ? 12.0F : 3.0F);
+      if (kind == Rows::cloned) values_[at] = values_[at % (size_t{300} * kHeadWidth)];
     }
   }
 
   void read(int64_t first_row, int64_t rows, const RowBlock& block) const override {
-    cpu::supported_kernels().front()->narrow_to_bf16(&values_[first_row * kWidth], block.codes, rows * kWidth);
+    cpu::supported_kernels().front()->narrow_to_bf16(&values_[first_row * kHeadWidth], block.codes, rows * kHeadWidth);
   }
 
  private:
@@ -47,7 +48,7 @@ class SketchedHead {
   }
 
   void take_input(int seed, float cap) {
-    input_ = random_floats(kWidth, 10 + seed);
+    input_ = random_floats(kHeadWidth, 10 + seed);
     if (seed % 3 == 0) input_[seed] = 12;
     cap_ = cap;
     estimates_ = multiply(*sketch_.matrix);
@@ -63,7 +64,7 @@ class SketchedHead {
  private:
   std::vector<float> multiply(const cpu::CpuMatrix& matrix) const {
     std::vector<float> results(kVocab);
-    const cpu::Product product = {.input = {input_.data(), kWidth, 1}, .matrix = &matrix, .output = results.data()};
+    const cpu::Product product = {.input = {input_.data(), kHeadWidth, 1}, .matrix = &matrix, .output = results.data()};
     cpu::Matmul(context_).run({&product, 1});
     return results;
   }
@@ -112,7 +113,7 @@ TEST_P(CpuSketch, BoundsEveryLogitAndRescoresToTheBit) {
 }
 
 // Edits both lift tokens from far behind and hold the best ones back.
-Sampling constrained(SamplingRow row, std::span<const float> logits, int seed) {
+Sampling with_constraints(SamplingRow row, std::span<const float> logits, int seed) {
   Sampling sampling;
   if (seed % 2 == 1) {
     const std::vector<int32_t> best = cpu::leaders(logits, 600);
@@ -144,7 +145,7 @@ TEST_P(CpuSketch, ChoosesWhatTheWholeHeadDoesFromFewLogits) {
   for (int seed = 0; seed < kInputs; ++seed) {
     head.take_input(seed, seed % 5 == 0 ? 30 : 0);
     for (size_t index = 0; index < rows.size(); ++index) {
-      Sampling sampling = constrained(rows[index], head.logits(), seed);
+      Sampling sampling = with_constraints(rows[index], head.logits(), seed);
       SamplingRow& row = sampling.rows[0];
       for (int draw = 0; draw < kDraws; ++draw) {
         row.random = ++draws;

@@ -6,12 +6,12 @@
 namespace nibble::testing {
 namespace {
 
-constexpr int kMaxRows = 600;
+constexpr int kMaxPatchRows = 600;
 
 TEST_P(Ops, InjectImages) {
   constexpr int kWidth = 75;
   const std::vector<float> words = random_floats(int64_t{Rig::kTokens} * kWidth, 1);
-  Rig rig(target(), kMaxRows);
+  Rig rig(target(), kMaxPatchRows);
   const Feed values = rig.feed(words, kWidth);
   rig.add(InjectOp{values.buffer, kWidth});
   // Steps of one row come with an image and without, as a GPU replays those.
@@ -37,10 +37,10 @@ TEST_P(Ops, InjectImages) {
 TEST_P(Ops, MergePatches) {
   for (const auto& [width, rows, factor] :
        {std::tuple{1152, 9, 3.75F}, {75, 16, 0.0625F}, {1408, 4, 0.0F}, {75, 9, 0.0F}}) {
-    const int tokens = kMaxRows / rows;
+    const int tokens = kMaxPatchRows / rows;
     const int merged_width = factor == 0 ? rows * width : width;
     const std::vector<float> patches = random_floats(int64_t{tokens} * rows * width, 1);
-    Rig rig(target(), kMaxRows);
+    Rig rig(target(), kMaxPatchRows);
     const MergeOp op{rig.buffer(width, true), width, rows, factor, rig.buffer(merged_width, true)};
     rig.add(op);
     rig->write(op.input, width, patches);
@@ -66,7 +66,7 @@ TEST_P(Ops, Rescale) {
   for (const int width : {75, 1152}) {
     const std::vector<float> offsets = random_floats(width, 1);
     const std::vector<float> factors = random_floats(width, 2);
-    Rig rig(target(), kMaxRows);
+    Rig rig(target(), kMaxPatchRows);
     const Feed input = rig.random_feed(width);
     const RescaleOp clip{
         input.buffer, width, rig.buffer(width, false), 0, rig.load(std::vector{-0.5F}), rig.load(std::vector{1.25F})};

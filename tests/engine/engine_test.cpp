@@ -211,12 +211,12 @@ std::future<std::vector<Outcome>> submit_to(Generator& generator, Request reques
   return state->promise.get_future();
 }
 
-class Rig {
+class EngineRig {
  public:
   // With no spare pages, the cache holds just one sequence of the longest length.
-  explicit Rig(const std::vector<Mask>& masks, int spare_pages = 200, bool asynchronous = true,
-               bool prefix_caching = true, double step_timeout = 0, int state_pages = 0,
-               const Speculation& speculation = {}, const Splits& splits = {})
+  explicit EngineRig(const std::vector<Mask>& masks, int spare_pages = 200, bool asynchronous = true,
+                     bool prefix_caching = true, double step_timeout = 0, int state_pages = 0,
+                     const Speculation& speculation = {}, const Splits& splits = {})
       : memory_(plan_for(masks, spare_pages, state_pages, speculation.drafts, splits)),
         model_(memory_, asynchronous && splits.stages == 1),
         engine_(model_, memory_, {kVocab, prefix_caching, true, 0, step_timeout, speculation, false, splits.name}) {}
@@ -298,8 +298,8 @@ TEST(Engine, AnswersDoNotDependOnBatchingCachingForkingPreemptionDraftsOrStages)
     const Splits splits{split ? 1 + static_cast<int>(random() % 3) : 1,
                         split ? std::array{0, 3, 40, 500}[random() % 4] : 0};
     const bool drafts = split ? random() % 3 == 0 : seed >= 240;
-    Rig rig(models[seed % 5], std::array{0, 5, 200}[seed % 3], seed / 15 % 2 == 0, seed / 30 % 4 != 3, 0,
-            seed % 240 < 120 ? 0 : 3, drafts ? speculation_for(seed) : Speculation{}, splits);
+    EngineRig rig(models[seed % 5], std::array{0, 5, 200}[seed % 3], seed / 15 % 2 == 0, seed / 30 % 4 != 3, 0,
+                  seed % 240 < 120 ? 0 : 3, drafts ? speculation_for(seed) : Speculation{}, splits);
     std::vector<std::pair<Request, std::future<std::vector<Outcome>>>> running;
     for (int i = 0; i < 30; ++i) {
       const int length = 1 + static_cast<int>(random() % (i % 10 == 0 ? 299 : 200));
@@ -340,7 +340,8 @@ TEST(Engine, AnswersDoNotDependOnBatchingCachingForkingPreemptionDraftsOrStages)
 // The model drafts four tokens in five rightly.
 TEST(Engine, AcceptedDraftsSaveSteps) {
   for (const bool filtered : {false, true}) {
-    Rig rig({kCausal}, 200, true, true, 0, 0, {.method = DraftMethod::draft_model, .drafts = 4, .adaptive = false});
+    EngineRig rig({kCausal}, 200, true, true, 0, 0,
+                  {.method = DraftMethod::draft_model, .drafts = 4, .adaptive = false});
     Request request{.prompt = prompt_of(20), .max_tokens = 200};
     if (filtered) request.filters = {std::make_shared<ScriptedFilter>([](int) {})};
     EXPECT_EQ(rig.run(request).tokens, rig.expected(request).tokens);
@@ -355,7 +356,7 @@ TEST(Engine, AcceptedDraftsSaveSteps) {
 }
 
 TEST(Engine, AWindowNeedsOnlyItsOwnPagesForTheLongestSequence) {
-  Rig rig({kSliding, kChunked}, 0);
+  EngineRig rig({kSliding, kChunked}, 0);
   const Request request{.prompt = prompt_of(250), .max_tokens = 50};
   EXPECT_LE(CacheLayout{{kSliding}}.pages_held(300, 40), 5);
   EXPECT_EQ(rig.run(request).tokens, rig.expected(request).tokens);
@@ -363,7 +364,7 @@ TEST(Engine, AWindowNeedsOnlyItsOwnPagesForTheLongestSequence) {
 }
 
 TEST(Engine, ReusesWholePagesOfAPrefixWithTheSameSalt) {
-  Rig rig({kCausal, kSliding});
+  EngineRig rig({kCausal, kSliding});
   EXPECT_EQ(rig.run({.prompt = prompt_of(100)}).cached_tokens, 0);
   EXPECT_EQ(rig.run({.prompt = prompt_of(70)}).cached_tokens, 64);
   EXPECT_EQ(rig.run({.prompt = prompt_of(64)}).cached_tokens, 48);  // the last token's logits are needed
@@ -374,7 +375,7 @@ TEST(Engine, ReusesWholePagesOfAPrefixWithTheSameSalt) {
 TEST(Engine, ChoicesShareOnePrefill) {
   for (const bool prefix_caching : {true, false}) {
     for (const int length : {1, 9, 32, 33, 150}) {
-      Rig rig({kCausal, kSliding}, 200, true, prefix_caching);
+      EngineRig rig({kCausal, kSliding}, 200, true, prefix_caching);
       const Request request{.prompt = prompt_of(length), .choices = 10, .max_tokens = 20, .sampling = {.seed = 5}};
       const std::vector<Outcome> outcomes = rig.submit_all(request).get();
       for (int choice = 0; choice < 10; ++choice) {
@@ -387,7 +388,7 @@ TEST(Engine, ChoicesShareOnePrefill) {
 }
 
 TEST(Engine, TheOtherChoicesOutliveTheOneThatComputesThePrompt) {
-  Rig rig({kCausal, kSliding});
+  EngineRig rig({kCausal, kSliding});
   const Request request{.prompt = prompt_of(200), .choices = 2, .sampling = {.seed = 1}, .prompt_logprobs = 0};
   std::promise<Progress> first;
   // Listeners run between steps, which times the cancellation to the middle of the prompt.
@@ -406,7 +407,7 @@ TEST(Engine, TheOtherChoicesOutliveTheOneThatComputesThePrompt) {
 }
 
 TEST(Engine, NonFiniteLogitsEndOnlyTheirOwnRequest) {
-  Rig rig({kCausal});
+  EngineRig rig({kCausal});
   const Request sound{.prompt = prompt_of(20)};
   auto other = rig.submit_all(sound);
   const Outcome poisoned = rig.run({.prompt = {1, 2, kPoison}});
@@ -416,7 +417,7 @@ TEST(Engine, NonFiniteLogitsEndOnlyTheirOwnRequest) {
 }
 
 TEST(Engine, ADeviceFailureEndsEveryRequestWithItsCause) {
-  Rig rig({kCausal});
+  EngineRig rig({kCausal});
   EXPECT_NE(rig.run({.prompt = {kFatal}}).error.find("fell off the bus"), std::string::npos);
   EXPECT_FALSE(rig.engine().healthy());
   EXPECT_NE(rig.run({.prompt = {1}}).error.find("fell off the bus"), std::string::npos);
@@ -424,7 +425,7 @@ TEST(Engine, ADeviceFailureEndsEveryRequestWithItsCause) {
 
 TEST(Engine, AMaskThatIsLateHoldsUpOnlyItsOwnSequence) {
   for (const bool asynchronous : {true, false}) {
-    Rig rig({kCausal, kSliding}, 200, asynchronous);
+    EngineRig rig({kCausal, kSliding}, 200, asynchronous);
     std::promise<void> stalled;
     std::promise<void> released;
     const auto filter = std::make_shared<ScriptedFilter>([&](int call) {
@@ -447,7 +448,7 @@ TEST(Engine, AMaskThatIsLateHoldsUpOnlyItsOwnSequence) {
 }
 
 TEST(Engine, RunningOutOfMemoryFailsOneRequest) {
-  Rig rig({kCausal});
+  EngineRig rig({kCausal});
   const Request sound{.prompt = prompt_of(20), .max_tokens = 200};
   auto other = rig.submit_all(sound);
   const auto hungry = std::make_shared<ScriptedFilter>([](int call) {
@@ -466,7 +467,7 @@ TEST(Engine, RunningOutOfMemoryFailsOneRequest) {
 
 TEST(EngineDeathTest, AStuckStepMakesItUnhealthyAndThenEndsTheProcess) {
   const auto get_stuck = [] {
-    Rig rig({kCausal}, 200, true, true, 0.05);
+    EngineRig rig({kCausal}, 200, true, true, 0.05);
     std::this_thread::sleep_for(std::chrono::milliseconds(200));  // being idle is no fault
     if (rig.engine().healthy()) rig.submit_all({.prompt = {kStuck}});
     while (rig.engine().healthy()) std::this_thread::yield();
@@ -477,7 +478,7 @@ TEST(EngineDeathTest, AStuckStepMakesItUnhealthyAndThenEndsTheProcess) {
 TEST(Engine, EveryStageHasAStepOfALongPromptOrOfSequencesThatDecode) {
   for (const Request& request : {Request{.prompt = prompt_of(200), .max_tokens = 1},
                                  Request{.prompt = prompt_of(1), .choices = 6, .max_tokens = 50}}) {
-    Rig rig({kCausal}, 200, false, true, 0, 0, {}, {.stages = 3});
+    EngineRig rig({kCausal}, 200, false, true, 0, 0, {}, {.stages = 3});
     EXPECT_EQ(rig.run(request).tokens, rig.expected(request).tokens);
     EXPECT_EQ(rig.most_in_flight(), 3);
   }
@@ -486,7 +487,7 @@ TEST(Engine, EveryStageHasAStepOfALongPromptOrOfSequencesThatDecode) {
 TEST(Engine, APrefixThatTheDeviceHasLostComesFromHostMemory) {
   for (const int state_pages : {0, 3}) {
     for (const int host_pages : {0, 300}) {
-      Rig rig({kCausal, kSliding}, 0, true, true, 0, state_pages, {}, {.host_pages = host_pages});
+      EngineRig rig({kCausal, kSliding}, 0, true, true, 0, state_pages, {}, {.host_pages = host_pages});
       const Request request{.prompt = prompt_of(200)};
       rig.run(request);
       rig.run({.prompt = prompt_of(280, 1)});
@@ -507,8 +508,8 @@ class TwoReplicas : public ::testing::Test {
     return replicas.replica_of(id);
   }
 
-  Rig first{{kCausal}, 200, true, true, 0, 0, {}, {.name = "replica 0"}};
-  Rig second{{kCausal}, 200, true, true, 0, 0, {}, {.name = "replica 1"}};
+  EngineRig first{{kCausal}, 200, true, true, 0, 0, {}, {.name = "replica 0"}};
+  EngineRig second{{kCausal}, 200, true, true, 0, 0, {}, {.name = "replica 1"}};
   Replicas replicas{{{&first.engine(), 3200}, {&second.engine(), 3200}}};
   Outcome last;
 };
@@ -551,7 +552,7 @@ TEST_F(TwoReplicas, OneThatFailsIsNamedAndTheOtherGoesOn) {
 }
 
 TEST(Engine, RefusesRequestsThatCannotRun) {
-  Rig rig({kCausal});
+  EngineRig rig({kCausal});
   EXPECT_TRUE(fails_with([&] { rig.submit_all({}); }, {"empty"}));
   EXPECT_TRUE(fails_with([&] { rig.submit_all({.prompt = {kVocab}}); }, {"token 51", "vocabulary"}));
   EXPECT_TRUE(fails_with([&] { rig.submit_all({.prompt = prompt_of(290), .max_tokens = 11}); }, {"300", "290"}));

@@ -14,9 +14,9 @@ namespace nibble::testing {
 namespace {
 
 // Models of so many bytes, on a device of 10. A request ends when its model is told to answer.
-class Rig {
+class SwapperRig {
  public:
-  explicit Rig(const std::vector<int64_t>& sizes) : engines_(sizes.size()) {
+  explicit SwapperRig(const std::vector<int64_t>& sizes) : engines_(sizes.size()) {
     std::vector<SwappedModel> models;
     for (size_t index = 0; index < sizes.size(); ++index) {
       models.push_back(
@@ -81,9 +81,9 @@ class Rig {
 };
 
 // Requests that come while its turn lasts are still taken.
-Rig::Asked first_that_waits(Rig& rig, size_t model) {
+SwapperRig::Asked first_that_waits(SwapperRig& rig, size_t model) {
   for (;;) {
-    Rig::Asked asked = rig.ask(model);
+    SwapperRig::Asked asked = rig.ask(model);
     if (rig[model].stats().waiting != 0) return asked;
     rig[model].cancel(asked.id);
     usleep(1000);
@@ -91,22 +91,22 @@ Rig::Asked first_that_waits(Rig& rig, size_t model) {
 }
 
 TEST(ModelSwapper, TheIdlestLeavesAndNoMoreThanMust) {
-  Rig rig({4, 1, 4, 4});
+  SwapperRig rig({4, 1, 4, 4});
   EXPECT_EQ(rig.loaded(), "012");
-  Rig::Asked used = rig.ask(0);
+  SwapperRig::Asked used = rig.ask(0);
   rig.answer(0);
   used.end.wait();
-  Rig::Asked other = rig.ask(3);
+  SwapperRig::Asked other = rig.ask(3);
   rig.answer(3);
   EXPECT_EQ(other.end.get().finish, Finish::length);
   EXPECT_EQ(rig.loaded(), "013");
 }
 
 TEST(ModelSwapper, ABusyModelEndsItsRequestsAndNewOnesWaitForItsNextTurn) {
-  Rig rig({6, 6});
-  Rig::Asked running = rig.ask(0);
-  Rig::Asked other = rig.ask(1);
-  Rig::Asked later = first_that_waits(rig, 0);
+  SwapperRig rig({6, 6});
+  SwapperRig::Asked running = rig.ask(0);
+  SwapperRig::Asked other = rig.ask(1);
+  SwapperRig::Asked later = first_that_waits(rig, 0);
   EXPECT_EQ(rig.loaded(), "0");
   rig.answer(0);
   EXPECT_EQ(running.end.get().finish, Finish::length);
@@ -118,20 +118,20 @@ TEST(ModelSwapper, ABusyModelEndsItsRequestsAndNewOnesWaitForItsNextTurn) {
 }
 
 TEST(ModelSwapper, ASmallModelDoesNotWaitBehindALargeOne) {
-  Rig rig({6, 3, 6, 3});
-  const Rig::Asked running = rig.ask(0);
-  const Rig::Asked large = rig.ask(2);
-  Rig::Asked small = rig.ask(3);
+  SwapperRig rig({6, 3, 6, 3});
+  const SwapperRig::Asked running = rig.ask(0);
+  const SwapperRig::Asked large = rig.ask(2);
+  SwapperRig::Asked small = rig.ask(3);
   rig.answer(3);
   EXPECT_EQ(small.end.get().finish, Finish::length);
   EXPECT_EQ(rig.loaded(), "03");
 }
 
 TEST(ModelSwapper, NothingLeavesForARequestThatWasCancelled) {
-  Rig rig({6, 6});
-  const Rig::Asked running = rig.ask(0);
-  const Rig::Asked other = rig.ask(1);
-  Rig::Asked later = first_that_waits(rig, 0);
+  SwapperRig rig({6, 6});
+  const SwapperRig::Asked running = rig.ask(0);
+  const SwapperRig::Asked other = rig.ask(1);
+  SwapperRig::Asked later = first_that_waits(rig, 0);
   rig[1].cancel(other.id);
   rig.answer(0, 2);
   EXPECT_EQ(later.end.get().finish, Finish::length);
@@ -139,27 +139,27 @@ TEST(ModelSwapper, NothingLeavesForARequestThatWasCancelled) {
 }
 
 TEST(ModelSwapper, ACancelledRequestDoesNotHoldItsModel) {
-  Rig rig({6, 6});
-  const Rig::Asked running = rig.ask(0);
-  Rig::Asked other = rig.ask(1);
+  SwapperRig rig({6, 6});
+  const SwapperRig::Asked running = rig.ask(0);
+  SwapperRig::Asked other = rig.ask(1);
   rig[0].cancel(running.id);
   rig.answer(1);
   EXPECT_EQ(other.end.get().finish, Finish::length);
 }
 
 TEST(ModelSwapper, AFailedLoadEndsOnlyThoseThatWaited) {
-  Rig rig({6, 6});
+  SwapperRig rig({6, 6});
   rig.break_loads(true);
   EXPECT_EQ(rig.ask(1).end.get().error, "cannot start 1: the disk is gone");
   rig.break_loads(false);
-  Rig::Asked again = rig.ask(1);
+  SwapperRig::Asked again = rig.ask(1);
   rig.answer(1);
   EXPECT_EQ(again.end.get().finish, Finish::length);
   EXPECT_TRUE(rig[1].healthy());
 }
 
 TEST(ModelSwapper, ABadRequestIsRefusedWithoutALoad) {
-  Rig rig({6, 6});
+  SwapperRig rig({6, 6});
   EXPECT_THROW(rig[1].submit({.prompt = {400}}, {}), Error);
   EXPECT_EQ(rig[1].stats().waiting, 0);
 }

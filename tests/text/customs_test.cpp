@@ -1,24 +1,16 @@
 #include "support/errors.h"
 #include "support/files.h"
 #include "text/chat_model.h"
-#include "text/templates/chat_template.h"
+#include "text/conversations.h"
 #include "text/templates/typescript_tools.h"
 
 namespace nibble::testing {
 namespace {
 
-constexpr std::string_view kQuestion = R"([{"role": "user", "content": "q"}])";
 constexpr std::string_view kContents = "{% for m in messages %}{{ m.content }}{% endfor %}";
 
-Conversation chat(std::string_view messages, std::string_view tools = "null") {
-  Conversation conversation;
-  conversation.messages = Json::parse(messages);
-  conversation.tools = Json::parse(tools);
-  return conversation;
-}
-
-std::string render(const std::string& source, const Conversation& conversation, const std::string& config = "{}",
-                   const ChatOptions& options = {}) {
+std::string render_with_config(const std::string& source, const Conversation& conversation,
+                               const std::string& config = "{}", const ChatOptions& options = {}) {
   const TempFolder folder;
   folder.write("chat_template.jinja", source);
   folder.write("tokenizer_config.json", config);
@@ -29,7 +21,7 @@ TEST(Customs, KimisCallsAreNumbered) {
   const std::string source =
       "{# <|tool_calls_section_begin|> #}{% for m in messages %}{{ m.content }}{{ m.tool_call_id }} "
       "{% for c in m.tool_calls %}{{ c.id }}{{ c.function.arguments }} {% endfor %}{% endfor %}";
-  EXPECT_EQ(render(source, chat(R"([
+  EXPECT_EQ(render_with_config(source, chat(R"([
       {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f"}}, {"id": "b", "function": {"name": "g"}}]},
       {"role": "tool", "tool_call_id": "b", "content": "B:"}, {"role": "tool", "tool_call_id": "a", "content": "A:"},
       {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "h"}}, {"id": "a", "function": {"name": "f"}}]},
@@ -38,12 +30,12 @@ TEST(Customs, KimisCallsAreNumbered) {
             " functions.f:0{} functions.g:1{} B:functions.g:1 A:functions.f:0  functions.h:2{} functions.f:3{} "
             "C:functions.h:2 D:functions.f:3 E:stray ");
   const Conversation odd = chat(R"([{"role": "assistant", "tool_calls": [{"function": {"name": 1}}]}])");
-  EXPECT_TRUE(fails_with([&] { render(source, odd); }, {"name", "string"}));
+  EXPECT_TRUE(fails_with([&] { render_with_config(source, odd); }, {"name", "string"}));
 }
 
 TEST(Customs, Olmo3HasToolsInTheSystemMessagesFunctions) {
   const std::string source = "{% for m in messages %}[{{ m.content }}|{{ m.get('functions', 'none') }}]{% endfor %}";
-  EXPECT_EQ(render(source, chat(kQuestion, R"([{"type": "function", "function": {"name": "f"}}])")),
+  EXPECT_EQ(render_with_config(source, chat(kQuestion, R"([{"type": "function", "function": {"name": "f"}}])")),
             R"([|[{"name": "f"}]][q|none])");
 }
 
@@ -54,14 +46,15 @@ TEST(Customs, AnEffortThatTheTemplateRefusesBecomesTheNearest) {
   Conversation conversation = chat(kQuestion);
   for (const auto& [asked, given] : {std::pair("high", "qxhigh"), {"medium", "qlow"}, {"max", "qxhigh"}}) {
     conversation.variables["reasoning_effort"] = asked;
-    EXPECT_EQ(render(source, conversation), given);
+    EXPECT_EQ(render_with_config(source, conversation), given);
   }
 }
 
 TEST(Customs, Glm4HasCallsAsMetadata) {
   EXPECT_EQ(
-      render("{# <|observation|> #}{% for m in messages %}[{{ m.role }} {{ m.metadata }}:{{ m.content }}]{% endfor %}",
-             chat(R"([{"role": "assistant", "content": "So", "tool_calls": [
+      render_with_config(
+          "{# <|observation|> #}{% for m in messages %}[{{ m.role }} {{ m.metadata }}:{{ m.content }}]{% endfor %}",
+          chat(R"([{"role": "assistant", "content": "So", "tool_calls": [
                        {"function": {"name": "f", "arguments": "{\"k\":\"é\"}"}}, {"function": {"name": "g"}}]},
                        {"role": "tool", "content": "r"}])")),
       R"([assistant :So][assistant f:{"k": "é"}][assistant g:{}][observation :r])");
@@ -71,20 +64,21 @@ TEST(Customs, KimisTokenizerSortsTools) {
   const Conversation asked =
       chat(kQuestion, R"([{"type": "function", "function": {"name": "f", "description": "d"}}])");
   const std::string source = "{{ tools | tojson }}" + std::string(kContents);
-  EXPECT_EQ(render(source, asked, R"({"tokenizer_class": "TikTokenTokenizer"})"),
+  EXPECT_EQ(render_with_config(source, asked, R"({"tokenizer_class": "TikTokenTokenizer"})"),
             R"([{"function": {"description": "d", "name": "f"}, "type": "function"}]q)");
-  EXPECT_EQ(render(source, asked), R"([{"type": "function", "function": {"name": "f", "description": "d"}}]q)");
+  EXPECT_EQ(render_with_config(source, asked),
+            R"([{"type": "function", "function": {"name": "f", "description": "d"}}]q)");
 }
 
 TEST(Customs, EnableThinkingReachesATemplateThatCallsItThinking) {
   const std::string source = std::string(kContents) + "{{ thinking if thinking is defined else '?' }}";
   Conversation asked = chat(kQuestion);
-  EXPECT_EQ(render(source, asked), "q?");
-  EXPECT_EQ(render(source, asked, "{}", {.template_kwargs = R"({"enable_thinking": true})"}), "qTrue");
+  EXPECT_EQ(render_with_config(source, asked), "q?");
+  EXPECT_EQ(render_with_config(source, asked, "{}", {.template_kwargs = R"({"enable_thinking": true})"}), "qTrue");
   asked.variables = {{"enable_thinking", false}};
-  EXPECT_EQ(render(source, asked, "{}", {.template_kwargs = R"({"thinking": true})"}), "qFalse");
+  EXPECT_EQ(render_with_config(source, asked, "{}", {.template_kwargs = R"({"thinking": true})"}), "qFalse");
   asked.variables["thinking"] = true;
-  EXPECT_EQ(render(source, asked), "qTrue");
+  EXPECT_EQ(render_with_config(source, asked), "qTrue");
 }
 
 TEST(TypescriptTools, DeclareEachKindOfSchema) {
@@ -133,8 +127,9 @@ type h = (_: parameters) => any;
 TEST(TypescriptTools, GiveWayToJsonIfASchemaHasNoSuchForm) {
   const std::string source = "{{ tools_ts_str or tools | tojson }}" + std::string(kContents);
   const auto shown = [&](const std::string& schema) {
-    return render(source, chat(kQuestion, R"([{"function": {"name": "f", "parameters": {"properties": {"k": )" +
-                                              schema + "}}}}]"));
+    return render_with_config(
+        source,
+        chat(kQuestion, R"([{"function": {"name": "f", "parameters": {"properties": {"k": )" + schema + "}}}}]"));
   };
   EXPECT_TRUE(shown("{}").ends_with("type f = (_: {\n  k?: any\n}) => any;\n}\nq"));
   for (const char* schema : {R"({"oneOf": []})", R"({"$ref": "#/definitions/K"})", "1"}) {

@@ -1,5 +1,5 @@
 #include "support/errors.h"
-#include "text/templates/chat_template.h"
+#include "text/conversations.h"
 
 namespace nibble::testing {
 namespace {
@@ -10,7 +10,6 @@ constexpr std::string_view kTwoCalls = R"([{"role": "user", "content": "q"},
     {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": {"a": 1}}},
                                          {"id": "2", "function": {"name": "g", "arguments": {}}}]},
     {"role": "tool", "tool_call_id": "2", "content": "of g"}, {"role": "tool", "tool_call_id": "1", "content": "of f"}])";
-constexpr std::string_view kQuestion = R"([{"role": "user", "content": "q"}])";
 
 // Shows `body` for each message that meets `condition`.
 ChatTemplate each(const std::string& body, const std::string& condition = "true", const std::string& before = "") {
@@ -20,13 +19,6 @@ ChatTemplate each(const std::string& body, const std::string& condition = "true"
       Json::object(),
       ContentFormat::automatic,
       {.open = "<c>", .close = "</c>", .is_parsed = true}};
-}
-
-Conversation chat(std::string_view messages, std::string_view tools = "null") {
-  Conversation conversation;
-  conversation.messages = Json::parse(messages);
-  conversation.tools = Json::parse(tools);
-  return conversation;
 }
 
 TEST(Repairs, KeepEverySystemMessage) {

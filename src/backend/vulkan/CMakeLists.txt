@@ -63,6 +63,7 @@ add_library(nibble_vulkan MODULE
   device/api.cpp device/commands.cpp device/device_traits.cpp device/gpu.cpp device/logical_device.cpp device/memory.cpp
   ops/all_reduce.cpp ops/attention.cpp ops/lora.cpp ops/matmul.cpp ops/matrix_set.cpp ops/moe.cpp ops/recurrent.cpp
   ops/sampler.cpp ${generated}/shaders.cpp ${compiled_shaders})
+nibble_join_folders(nibble_vulkan)
 target_include_directories(nibble_vulkan SYSTEM PRIVATE ${NIBBLE_VULKAN_HEADERS})
 target_link_libraries(nibble_vulkan PRIVATE nibble_vulkan_loader ${CMAKE_DL_LIBS})
 target_compile_definitions(nibble_vulkan PRIVATE ${version_definition} VK_NO_PROTOTYPES)

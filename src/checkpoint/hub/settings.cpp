@@ -36,8 +36,8 @@ bool switched_on(const char* name) {
 }
 
 std::chrono::seconds timeout(const char* name) {
-  const double seconds = std::strtod(variable({name}).c_str(), nullptr);
-  return std::chrono::seconds(static_cast<int>(seconds > 0 ? std::clamp(seconds, 1.0, kMaxTimeout) : kDefaultTimeout));
+  const double given = std::strtod(variable({name}).c_str(), nullptr);
+  return std::chrono::seconds(static_cast<int>(given > 0 ? std::clamp(given, 1.0, kMaxTimeout) : kDefaultTimeout));
 }
 
 fs::path home_folder() {

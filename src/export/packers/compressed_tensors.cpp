@@ -8,7 +8,7 @@
 namespace nibble {
 namespace {
 
-constexpr int64_t kMinGroup = 16;
+constexpr int64_t kMinRefinedGroup = 16;
 
 bool is_microscaled(const CodedMatrix& matrix) {
   return matrix.scale_kind == ScaleKind::e8m0 && matrix.group == 32 && matrix.row_block == 1;
@@ -87,7 +87,7 @@ class CompressedTensorsPacker final : public Packer {
       fail("its FP4 is neither NVFP4 nor MXFP4");
     }
     if (!matrix.column_groups.empty()) fail("its groups are reordered, which that format no longer allows");
-    const bool refinable = scale_type(matrix) >= DType::f16 && even_group(matrix) >= kMinGroup;
+    const bool refinable = scale_type(matrix) >= DType::f16 && even_group(matrix) >= kMinRefinedGroup;
     if (even_group(matrix) != matrix.group && !refinable) fail("its last group of {} is not whole", matrix.group);
   }
 

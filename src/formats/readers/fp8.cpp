@@ -7,14 +7,14 @@
 namespace nibble {
 namespace {
 
-struct Scheme {
+struct Fp8Scheme {
   bool in_blocks = false;
   bool scales_divide = false;
   ScaleHints hints;
 };
 
 // `rule` is the whole config, or one of GPTQModel's exceptions to it.
-Scheme read_scheme(const Config& rule, const Config& config) {
+Fp8Scheme read_fp8_scheme(const Config& rule, const Config& config) {
   for (const Config& type : {rule["fmt"], rule["format"], rule["checkpoint_format"]}) {
     const std::string name = type.lowercase_or("e4m3");
     // The tensors show their own type, so only a name that is plainly another one matters.
@@ -33,7 +33,7 @@ Scheme read_scheme(const Config& rule, const Config& config) {
       method != "tensor" && method != "row" && method != "block") {
     key("weight_scale_method").refuse("nibble knows only tensor, row and block");
   }
-  Scheme scheme{.in_blocks = static_cast<bool>(key("weight_block_size")), .scales_divide = semantics == "inverse"};
+  Fp8Scheme scheme{.in_blocks = static_cast<bool>(key("weight_block_size")), .scales_divide = semantics == "inverse"};
   scheme.hints.set_block(key("weight_block_size"));
   return scheme;
 }
@@ -46,7 +46,7 @@ class Fp8 final : public Format {
   }
 
  private:
-  explicit Fp8(const Config& config) : schemes_{read_scheme(config, config)} {
+  explicit Fp8(const Config& config) : schemes_{read_fp8_scheme(config, config)} {
     for (const Config& name : config.any_of({"ignored_layers", "modules_to_not_convert"}).items()) {
       skipped_.add_glob(name.text());
     }
@@ -56,14 +56,14 @@ class Fp8 final : public Format {
         continue;
       }
       rules_.add_regex(pattern.substr(pattern.starts_with("+:") ? 2 : 0), static_cast<int>(schemes_.size()));
-      schemes_.push_back(read_scheme(rule, config));
+      schemes_.push_back(read_fp8_scheme(rule, config));
     }
   }
 
   std::optional<QuantMatrix> read_quantized(const Module& module) override {
     const std::optional<Grid> codes = take_narrow_weight(module);
     if (!codes) return std::nullopt;
-    const Scheme& scheme = schemes_[rules_.find(module.name()).value_or(0)];
+    const Fp8Scheme& scheme = schemes_[rules_.find(module.name()).value_or(0)];
     // Some checkpoints under this label hold their experts as MXFP4 or NVFP4.
     const bool fp4 = is_integer(codes->dtype());
     QuantMatrix matrix = fp4 ? fp4_matrix(module, *codes) : byte_matrix(module, *codes);
@@ -84,7 +84,7 @@ class Fp8 final : public Format {
   bool quantizes_input(const Module& /*module*/) const override { return quantized_input_; }
 
   bool quantized_input_ = false;
-  std::vector<Scheme> schemes_;  // the general one first
+  std::vector<Fp8Scheme> schemes_;  // the general one first
   NameRules rules_;
   NameRules skipped_;
 };

@@ -16,7 +16,7 @@ namespace {
   fail("the GIF file is damaged: {}", cause == nullptr ? "it has no image" : cause);
 }
 
-int read_bytes(GifFileType* gif, GifByteType* to, int wanted) {
+int read_gif_bytes(GifFileType* gif, GifByteType* to, int wanted) {
   FileBytes& rest = *static_cast<FileBytes*>(gif->UserData);
   const size_t count = std::min<size_t>(wanted, rest.size());
   std::copy_n(rest.begin(), count, to);
@@ -48,7 +48,7 @@ int find_frame(GifFileType* gif) {
 Decoded decode_gif(FileBytes file) {
   int error = 0;
   const auto close = [](GifFileType* opened) { DGifCloseFile(opened, nullptr); };
-  const std::unique_ptr<GifFileType, decltype(close)> gif(DGifOpen(&file, read_bytes, &error), close);
+  const std::unique_ptr<GifFileType, decltype(close)> gif(DGifOpen(&file, read_gif_bytes, &error), close);
   if (!gif) refuse(error);
   const int transparent = find_frame(gif.get());
   const GifImageDesc& frame = gif->Image;

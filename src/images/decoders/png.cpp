@@ -15,7 +15,7 @@ namespace {
 
 void ignore_warning(png_structp /*state*/, png_const_charp /*message*/) {}
 
-void read_bytes(png_structp state, png_bytep to, size_t count) {
+void read_png_bytes(png_structp state, png_bytep to, size_t count) {
   CancellationScope::throw_if_cancelled();
   FileBytes& rest = *static_cast<FileBytes*>(png_get_io_ptr(state));
   if (count > rest.size()) refuse(state, "it ends too soon");
@@ -40,7 +40,7 @@ Decoded decode_png(FileBytes file) {
   png_structp state = reader.state;
   png_infop info = reader.info;
   if (info == nullptr) throw std::bad_alloc();
-  png_set_read_fn(state, &file, read_bytes);
+  png_set_read_fn(state, &file, read_png_bytes);
   png_set_user_limits(state, PNG_UINT_31_MAX, PNG_UINT_31_MAX);  // Bitmap has lower ones, and explains them
   // Texts and profiles are compressed, and could grow without bound.
   png_set_keep_unknown_chunks(state, PNG_HANDLE_CHUNK_NEVER, nullptr, -1);

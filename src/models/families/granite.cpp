@@ -16,7 +16,7 @@ SpecBuilder start(const Config& config) {
   return builder;
 }
 
-AttentionSpec attention(SpecBuilder& builder, const Config& config, bool rotates) {
+AttentionSpec granite_attention(SpecBuilder& builder, const Config& config, bool rotates) {
   const bool bias = config["attention_bias"].flag_or(false);
   AttentionSpec spec = builder.attention({.qkv_bias = bias, .output_bias = bias, .rotates = rotates});
   spec.math.score_scale = static_cast<float>(config["attention_multiplier"].positive_or(1));
@@ -52,7 +52,7 @@ ModelSpec describe_granite(const Config& stored) {
   SpecBuilder builder = start(config);
   for (int n = 0; n < builder.layers(); ++n) {
     builder.add_layer();
-    builder.add_block("input_layernorm", attention(builder, config, true));
+    builder.add_block("input_layernorm", granite_attention(builder, config, true));
     builder.add_block("post_attention_layernorm",
                       builder.mlp({"mlp"}, config["intermediate_size"].size(), config["mlp_bias"].flag_or(false)));
   }
@@ -68,8 +68,9 @@ ModelSpec describe_granitemoehybrid(const Config& stored) {
   builder.name_mlps({.gate_and_up = "input_linear", .down = "output_linear"});
   for (int n = 0; n < builder.layers(); ++n) {
     builder.add_layer();
-    builder.add_block("input_layernorm", builder.layer_is_recurrent(true) ? Body(mamba(builder, config))
-                                                                          : attention(builder, config, rotates));
+    builder.add_block("input_layernorm", builder.layer_is_recurrent(true)
+                                             ? Body(mamba(builder, config))
+                                             : granite_attention(builder, config, rotates));
     builder.add_block("post_attention_layernorm", hybrid_mlp(builder, config));
   }
   return builder.finish();

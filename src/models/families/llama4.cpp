@@ -8,7 +8,7 @@ namespace nibble {
 namespace {
 
 // In no_rope_layers, 1 means that the layer does use RoPE.
-AttentionSpec attention(SpecBuilder& builder, const Config& config, int n) {
+AttentionSpec llama4_attention(SpecBuilder& builder, const Config& config, int n) {
   const bool rotates =
       builder.layer_entry(config["no_rope_layers"]).flag_or((n + 1) % config["no_rope_layer_interval"].size_or(4) != 0);
   const bool bias = config["attention_bias"].flag_or(false);
@@ -44,7 +44,7 @@ ModelSpec describe_llama4(const Config& stored) {
   SpecBuilder builder(config);
   for (int n = 0; n < builder.layers(); ++n) {
     builder.add_layer();
-    builder.add_block("input_layernorm", attention(builder, config, n));
+    builder.add_block("input_layernorm", llama4_attention(builder, config, n));
     if (!has_experts(config, n)) {
       builder.add_block("post_attention_layernorm",
                         builder.mlp({"feed_forward"}, config["intermediate_size_mlp"].size()));

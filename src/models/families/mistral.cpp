@@ -5,7 +5,7 @@ namespace nibble {
 
 namespace {
 
-ModelSpec describe_dense(const Config& config, double temperature_gain) {
+ModelSpec describe_dense_mistral(const Config& config, double temperature_gain) {
   SpecBuilder builder(config);
   for (int n = 0; n < builder.layers(); ++n) {
     builder.add_layer();
@@ -25,10 +25,10 @@ ModelSpec describe_dense(const Config& config, double temperature_gain) {
 }  // namespace
 
 ModelSpec describe_mistral(const Config& stored) {
-  return describe_dense(with_defaults(stored, R"({"max_position_embeddings": 131072, "num_key_value_heads": 8,
+  return describe_dense_mistral(with_defaults(stored, R"({"max_position_embeddings": 131072, "num_key_value_heads": 8,
       "sliding_window": 4096, "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 14336,
       "num_hidden_layers": 32, "num_attention_heads": 32})"),
-                        0);
+                                0);
 }
 
 ModelSpec describe_ministral3(const Config& stored) {
@@ -38,7 +38,7 @@ ModelSpec describe_ministral3(const Config& stored) {
     config = with_defaults(config, R"({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16,
         "original_max_position_embeddings": 16384, "mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1}})");
   }
-  return describe_dense(config, rope_parameters(config, kFullAttention)["llama_4_scaling_beta"].number_or(0));
+  return describe_dense_mistral(config, rope_parameters(config, kFullAttention)["llama_4_scaling_beta"].number_or(0));
 }
 
 }  // namespace nibble

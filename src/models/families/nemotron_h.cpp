@@ -30,7 +30,7 @@ MlpSpec squared_relu(MlpSpec mlp) {
   return mlp;
 }
 
-MoeSpec experts(SpecBuilder& builder, const Config& config) {
+MoeSpec nemotron_experts(SpecBuilder& builder, const Config& config) {
   const int hidden = builder.spec().decoder.hidden;
   const int latent = config["moe_latent_size"].size_or(0);
   MoeSpec moe =
@@ -50,7 +50,7 @@ MoeSpec experts(SpecBuilder& builder, const Config& config) {
 }
 
 Body mixer(SpecBuilder& builder, const Config& config, char letter) {
-  if (letter == 'E') return experts(builder, config);
+  if (letter == 'E') return nemotron_experts(builder, config);
   if (letter == '-') return squared_relu(builder.mlp({"mixer"}, config["intermediate_size"].size()));
   if (letter == '*') {
     return builder.attention({.head_dim = config.any_of({"head_dim", "attention_head_dim"}).size_or(128),

@@ -16,7 +16,7 @@ bool uses_window(const Config& config) {
   return config["use_sliding_window"].flag_or(false) && config["sliding_window"];
 }
 
-ModelSpec describe_dense(const Config& config, AttentionOptions attention) {
+ModelSpec describe_dense_qwen(const Config& config, AttentionOptions attention) {
   SpecBuilder builder(config);
   for (int n = 0; n < builder.layers(); ++n) {
     builder.add_layer();
@@ -35,11 +35,12 @@ AttentionOptions qwen3_attention(const Config& config) {
 }  // namespace
 
 ModelSpec describe_qwen2(const Config& config) {
-  return describe_dense(with_qwen_defaults(config), {.qkv_bias = true});
+  return describe_dense_qwen(with_qwen_defaults(config), {.qkv_bias = true});
 }
 
 ModelSpec describe_qwen3(const Config& config) {
-  return describe_dense(with_defaults(with_qwen_defaults(config), R"({"head_dim": 128})"), qwen3_attention(config));
+  return describe_dense_qwen(with_defaults(with_qwen_defaults(config), R"({"head_dim": 128})"),
+                             qwen3_attention(config));
 }
 
 ModelSpec describe_qwen3_moe(const Config& stored) {

@@ -7,7 +7,7 @@ namespace nibble {
 
 namespace {
 
-MoeSpec experts(SpecBuilder& builder, const Config& config) {
+MoeSpec qwen3_5_experts(SpecBuilder& builder, const Config& config) {
   MoeSpec moe = builder.moe({"mlp.gate"}, ModuleClass::bare_router,
                             {.modules = {"mlp.experts"}, .width = config["moe_intermediate_size"].size()});
   moe.math.renormalize = config["norm_topk_prob"].flag_or(true);
@@ -37,7 +37,7 @@ ModelSpec describe_hybrid(const Config& stored, bool has_experts, bool by_key_he
     }
     const bool sparse = has_experts && (n + 1) % config["decoder_sparse_step"].size_or(1) == 0 &&
                         std::ranges::count(config["mlp_only_layers"].items(), n, &Config::integer) == 0;
-    builder.add_block("post_attention_layernorm", sparse ? Body(experts(builder, config))
+    builder.add_block("post_attention_layernorm", sparse ? Body(qwen3_5_experts(builder, config))
                                                          : builder.mlp({"mlp"}, config["intermediate_size"].size()));
   }
   return builder.finish();

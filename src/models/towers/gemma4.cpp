@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kMaxSoftTokens = 4096;
 
-void read_rules(TowerBuilder& builder, const TowerSource& source, const Config& vision) {
+void read_gemma4_rules(TowerBuilder& builder, const TowerSource& source, const Config& vision) {
   TowerSpec& tower = builder.tower();
   const Config pooling = vision["pooling_kernel_size"];
   if (pooling.size() < 2) pooling.refuse("it must be at least 2");
@@ -69,7 +69,7 @@ ModelSpec describe_gemma4_tower(const TowerSource& source) {
       "position_embedding_size": 10240, "hidden_activation": "gelu_pytorch_tanh"})");
   const std::string at = source.find_prefix("patch_embedder.", "model.vision_tower.");
   TowerBuilder builder(source, vision, at, "encoder.layers.");
-  read_rules(builder, source, vision);
+  read_gemma4_rules(builder, source, vision);
   TowerSpec& tower = builder.tower();
   const int width = builder.width();
   tower.channel_last = true;

@@ -10,7 +10,7 @@ namespace nibble {
 namespace {
 
 // Its "edges" are areas.
-void read_rules(TowerBuilder& builder, const TowerSource& source, const Config& merge) {
+void read_qwen3_5_rules(TowerBuilder& builder, const TowerSource& source, const Config& merge) {
   constexpr int64_t kMaxPixels = int64_t{kMaxImageSide} * kMaxImageSide;
   if (merge.size() < 2) merge.refuse("it must be at least 2");
   ImageRules& rules = builder.read_processor(Sizing::area, ResizeFilter::cubic, merge.size());
@@ -59,7 +59,7 @@ ModelSpec describe_qwen3_5_tower(const TowerSource& source) {
   }
   const std::string at = source.find_prefix("patch_embed.proj.", "model.visual.");
   TowerBuilder builder(source, vision, at, "blocks.");
-  read_rules(builder, source, vision["spatial_merge_size"]);
+  read_qwen3_5_rules(builder, source, vision["spatial_merge_size"]);
   TowerSpec& tower = builder.tower();
   tower.decoder_axes = interleaved_axes(source.model["text_config"]);
 

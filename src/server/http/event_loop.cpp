@@ -161,12 +161,12 @@ void log_failure(const std::exception& error) {
   }
 }
 
+}  // namespace
+
 struct Inbox {
   std::mutex mutex;
   asio::io_context* io = nullptr;
 };
-
-}  // namespace
 
 class EventLoop::Impl {
  public:

@@ -16,7 +16,7 @@ namespace {
 constexpr size_t kMaxOperatorsInTerminal = 64;  // keeps a large grammar within check_grammar_cost
 constexpr std::string_view kAnyCharacter = "/(?s:.)/";
 
-bool is_name(std::string_view symbol) { return is_name_character(symbol[0], Notation::gbnf); }
+bool is_gbnf_name(std::string_view symbol) { return is_name_character(symbol[0], Notation::gbnf); }
 
 struct Rule {
   size_t number = 0;
@@ -42,7 +42,7 @@ void check_symbol(std::string_view symbol, std::string_view rest) {
     const char closer = "\"]}"[kind];
     if (!is_closed(symbol, closer)) fail("the grammar lacks a closing {} after '{}'", closer, printable(symbol, 40));
     if (closer != '}' || symbol.find_first_not_of("0123456789, \t", 1) == symbol.size() - 1) return;
-  } else if (is_name(symbol) || symbol == kGbnfDefines || contains(".()|*+?", symbol)) {
+  } else if (is_gbnf_name(symbol) || symbol == kGbnfDefines || contains(".()|*+?", symbol)) {
     return;
   }
   fail("the grammar is not valid GBNF at '{}'", printable(to_valid_utf8(rest.substr(0, 40))));
@@ -57,7 +57,7 @@ Rules read_rules(std::string_view text) {
   Rule* rule = nullptr;
   for (size_t i = 0; i + 1 < symbols.size(); ++i) {
     if (symbols[i] == kGbnfDefines) fail("the grammar has a '::=' without a rule's name before it");
-    if (symbols[i + 1] == kGbnfDefines && is_name(symbols[i])) {
+    if (symbols[i + 1] == kGbnfDefines && is_gbnf_name(symbols[i])) {
       if (rules.contains(symbols[i])) fail("the grammar defines '{}' twice", printable(symbols[i]));
       rule = &rules.emplace(symbols[i], Rule{.number = i}).first->second;
       ++i;
@@ -80,7 +80,7 @@ void find_regular_rules(Rules& rules) {
   for (auto& [name, rule] : rules) {
     for (const std::string_view symbol : rule.body) {
       if (contains("*+?{", symbol.substr(0, 1))) ++rule.operators;
-      if (!is_name(symbol)) continue;
+      if (!is_gbnf_name(symbol)) continue;
       rule_named(rules, symbol).users.push_back(&rule);
       ++rule.open_references;
     }
@@ -118,7 +118,7 @@ std::string take_regex_character(std::string_view& text) {
   return fmt::format("{}{}", named ? "\\" : "", character);
 }
 
-std::string lark_string(std::string_view text) {
+std::string lark_literal(std::string_view text) {
   std::string regex;
   while (!text.empty()) regex += take_regex_character(text);
   return regex.empty() ? "\"\"" : "/" + regex + "/";
@@ -139,10 +139,10 @@ std::string lark_class(std::string_view text) {
 }
 
 std::string lark_symbol(std::string_view symbol, Rules& rules) {
-  if (is_name(symbol)) return lark_name(rule_named(rules, symbol));
+  if (is_gbnf_name(symbol)) return lark_name(rule_named(rules, symbol));
   if (symbol == ".") return std::string(kAnyCharacter);
   if (symbol[0] == '[') return lark_class(symbol.substr(1, symbol.size() - 2));
-  if (symbol[0] == '"') return lark_string(symbol.substr(1, symbol.size() - 2));
+  if (symbol[0] == '"') return lark_literal(symbol.substr(1, symbol.size() - 2));
   return std::string(symbol);
 }
 

@@ -12,19 +12,19 @@
 namespace nibble {
 namespace {
 
-bool is_one_of(char c, std::string_view set) { return set.find(c) != std::string_view::npos; }
-bool is_name(std::string_view symbol) { return is_name_character(symbol[0], Notation::lark); }
+bool is_among(char c, std::string_view set) { return set.find(c) != std::string_view::npos; }
+bool is_lark_name(std::string_view symbol) { return is_name_character(symbol[0], Notation::lark); }
 
 bool is_terminal_name(std::string_view name) {
-  return is_name(name) && std::ranges::none_of(name, [](char c) { return c >= 'a' && c <= 'z'; });
+  return is_lark_name(name) && std::ranges::none_of(name, [](char c) { return c >= 'a' && c <= 'z'; });
 }
 
 // An upper bound, which counts quantifiers, anchors and empty branches, and escapes that could hide them from us.
 double optional_parts(std::string_view pattern) {
   double count = 0;
   for (size_t i = 1; i < pattern.size(); ++i) {
-    const bool empty_branch = is_one_of(pattern[i - 1], "(|") && is_one_of(pattern[i], "|)");
-    count += is_one_of(pattern[i], "*+?{$") || empty_branch || pattern.substr(i).starts_with("u00") ? 1 : 0;
+    const bool empty_branch = is_among(pattern[i - 1], "(|") && is_among(pattern[i], "|)");
+    count += is_among(pattern[i], "*+?{$") || empty_branch || pattern.substr(i).starts_with("u00") ? 1 : 0;
   }
   return count;
 }
@@ -46,7 +46,7 @@ class CostReader {
       const std::string_view symbol = take_symbol(text, Notation::lark);
       if (symbol.empty()) return total_ + cost_of_expressions();
       const bool begins_line = contains({gap, symbol.data()}, "\n") || previous == ":" || previous == "{";
-      const bool named = is_name(symbol);
+      const bool named = is_lark_name(symbol);
       // A rule with attributes, such as lazy, is one expression too.
       if (symbol == "%ignore" ||
           (named && begins_line && !is_terminal_name(symbol) && trim_left(text).starts_with('['))) {
@@ -64,15 +64,15 @@ class CostReader {
   void add(std::string_view symbol, std::string_view previous) {
     if (current_ == nullptr) {
       // In a rule, a string may be a pattern in a JSON schema.
-      const double parts = is_one_of(symbol[0], "\"/") ? optional_parts(symbol) : 0;
+      const double parts = is_among(symbol[0], "\"/") ? optional_parts(symbol) : 0;
       total_ += parts * parts;
     } else if (is_terminal_name(symbol)) {
       expressions_[symbol].users.push_back(current_);
       ++current_->open_references;
     } else if (symbol[0] == '/') {
       current_->parts += optional_parts(symbol);
-    } else if (is_one_of(symbol[0], "*+?{[~") || symbol == "\"\"" ||
-               (is_one_of(previous[0], "(|") && is_one_of(symbol[0], "|)"))) {
+    } else if (is_among(symbol[0], "*+?{[~") || symbol == "\"\"" ||
+               (is_among(previous[0], "(|") && is_among(symbol[0], "|)"))) {
       ++current_->parts;
     }
   }

@@ -11,7 +11,6 @@ namespace {
 
 using harmony_markers::kMessage;
 using harmony_markers::kStart;
-using muse_markers::kEnd;
 using muse_markers::kEndOfTurn;
 
 // Each one's header is looked for after every token of reasoning.
@@ -51,7 +50,7 @@ class AddressedParser final : public SteppingParser {
   }
 
   bool step_header() {
-    const MarkerMatch match = find_marker(pending_, {kMessage, kEnd, kEndOfTurn});
+    const MarkerMatch match = find_marker(pending_, {kMessage, muse_markers::kEnd, kEndOfTurn});
     if (match.at == kNowhere && (!ended() || pending_.empty())) return false;
     Cursor reader(std::string_view(pending_).substr(0, match.at));
     const size_t size = reader.rest().size();
@@ -74,7 +73,7 @@ class AddressedParser final : public SteppingParser {
   }
 
   bool step_text() {
-    std::vector<std::string_view> markers = {kEnd, kEndOfTurn};
+    std::vector<std::string_view> markers = {muse_markers::kEnd, kEndOfTurn};
     // The next header also ends reasoning. Elsewhere it may be what the message is about.
     if (state_ == State::reasoning) markers.insert(markers.end(), headers_.begin(), headers_.end());
     const MarkerMatch match = find_marker(pending_, markers);
@@ -89,14 +88,14 @@ class AddressedParser final : public SteppingParser {
       if (pending_.empty()) return false;
       stream_.emplace(*finder_, CallProof::none);
     }
-    const Reading reading = read_calls(find_marker(pending_, {kEnd, kEndOfTurn}));
+    const Reading reading = read_calls(find_marker(pending_, {muse_markers::kEnd, kEndOfTurn}));
     if (reading == Reading::failed) state_ = State::after_call;
     return reading != Reading::unfinished;
   }
 
   bool end_message(const MarkerMatch& match) {
     if (match.at == kNowhere) return false;
-    if (match.marker == kEnd || match.marker == kEndOfTurn) take(match.marker.size());
+    if (match.marker == muse_markers::kEnd || match.marker == kEndOfTurn) take(match.marker.size());
     state_ = State::header;
     return true;
   }

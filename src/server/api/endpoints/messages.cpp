@@ -23,7 +23,7 @@ Json read_tool(const Json& entry) {
 }
 
 // Gives the tools that are left out of the prompt.
-Json read_tools(const Fields& fields, ChatBody& chat) {
+Json read_anthropic_tools(const Fields& fields, ChatBody& chat) {
   const Fields choice = fields.inner("tool_choice");
   const std::string type = choice.text("type").value_or("auto");
   if (type == "tool") {
@@ -142,7 +142,7 @@ struct MessagesRequest {
 
 MessagesRequest read_request(const ApiContext& api, const Fields& fields) {
   ChatBody chat(fields, api.model.images.processor != nullptr);
-  Json deferred = read_tools(fields, chat);
+  Json deferred = read_anthropic_tools(fields, chat);
   MessageReader reader(chat, deferred);
   reader.read_system(fields.get("system"), "system");
   if (fields.list("messages").empty()) fields.refuse_value("messages", "a list of at least one message");

@@ -29,7 +29,7 @@ using ToolNames = std::map<std::string, ToolName>;
 ToolName name_of(const Fields& tool) { return {tool.text("name").value_or(""), tool.text("namespace").value_or("")}; }
 
 // Hosted tools are skipped.
-void read_tools(const Json& tools, const std::string& space, ChatBody& chat, ToolNames& names) {
+void read_response_tools(const Json& tools, const std::string& space, ChatBody& chat, ToolNames& names) {
   for (const Json& entry : tools) {
     const Fields tool(entry, "tools[].");
     const Json& type = tool.get("type");
@@ -37,7 +37,7 @@ void read_tools(const Json& tools, const std::string& space, ChatBody& chat, Too
     const ToolName name{name_of(tool).name, space, type == "custom"};
     if (name.name.empty()) tool.refuse_value("name", "the tool's name");
     if (type == "namespace") {
-      read_tools(tool.list("tools"), name.shown(), chat, names);
+      read_response_tools(tool.list("tools"), name.shown(), chat, names);
       continue;
     }
     if (!names.emplace(name.shown(), name).second) continue;
@@ -64,7 +64,7 @@ void read_item(const Fields& item, ChatBody& chat, ToolNames& names) {
     return chat.add_result(call_id, item.get("output"), "output");
   }
   if (type == "additional_tools" || type == "tool_search_output") {
-    return read_tools(item.list("tools"), "", chat, names);
+    return read_response_tools(item.list("tools"), "", chat, names);
   }
   if (type == "item_reference") {
     refuse("input", "'item_reference' is not supported. Send the item, or 'previous_response_id'");
@@ -354,7 +354,7 @@ Job responses(const ApiContext& api, const HttpRequest& /*http*/, const Fields& 
   const Json items = read_input(api, fields, memory);
   ChatBody chat(fields, api.model.images.processor != nullptr);
   ToolNames tools;
-  read_tools(fields.list("tools"), "", chat, tools);
+  read_response_tools(fields.list("tools"), "", chat, tools);
   chat.add_instruction(fields.text("instructions").value_or(""));
   for (const Json& item : items) read_item(Fields(item, "input[]."), chat, tools);
   read_output_rules(fields, chat);

@@ -7,7 +7,7 @@
 namespace nibble::cuda {
 namespace {
 
-constexpr int64_t kLookaheadBytes = 10 << 20;
+constexpr int64_t kChainLookaheadBytes = 10 << 20;
 
 bool suits_chain(const GpuLimits& limits, const GemvPlan& plan, const UnitLayout& layout) {
   const Matrices& matrices = plan.work.product.matrices;
@@ -40,7 +40,7 @@ bool multiply_chain(Launcher& launcher, std::span<const ChainLink> links, uint32
   const int rounds = std::min((all.share_bytes - args.layout.rings_at) / piece_bytes, kMaxChainSlots) / kChainWarps;
   if (rounds < 2) return false;
   args.slots = rounds * kChainWarps;
-  args.lookahead = {next, all.blocks * kChainWarps, kLookaheadBytes};
+  args.lookahead = {next, all.blocks * kChainWarps, kChainLookaheadBytes};
   const LaunchShape shape{.blocks = dim3(all.blocks),
                           .threads = (kChainWarps + kChainLoaders) * kWarpLanes,
                           .shared_bytes = args.layout.rings_at + args.slots * piece_bytes,
