@@ -119,9 +119,6 @@ __global__ void __launch_bounds__(kThreads, kKeyDims < kMaxStateKeyDim ? 2 : 1)
   const bool has_tile = warp_index() < head_tiles;
   const auto tile_of = [&](int own) { return (first_head + own) * head_tiles + min(warp_index(), head_tiles - 1); };
   if (view.rows == 0) return await_earlier_kernels();
-  if (args.heads > 1 && lane_index() < args.heads && has_tile && view.absorbed != 0) {
-    prefetch_bulk(sequence.block(StateTable::before, tile_of(lane_index())), layer.layout.block_floats() * 4);
-  }
   float4* after = sequence.block(StateTable::after, tile_of(0));
 
   const auto index_of = [](int round) { return round * kThreads + thread_index(); };
@@ -176,6 +173,10 @@ __global__ void __launch_bounds__(kThreads, kKeyDims < kMaxStateKeyDim ? 2 : 1)
       if (own > 0) {
         tile = {sequence, tile_of(own), true};
         after = sequence.block(StateTable::after, tile_of(own));
+      }
+      // Any sooner, and the L2 cache would drop some before their turn.
+      if (own + 1 < args.heads && view.absorbed != 0 && lane_index() == 0) {
+        prefetch_bulk(sequence.block(StateTable::before, tile_of(own + 1)), layer.layout.block_floats() * 4);
       }
       const int col = warp_index() * kTileColumns + lane_index() / 4 * 2;
       const float2 value = token.pair(channel_count(kKeyDims, own) + col);
