@@ -24,8 +24,9 @@ class Bf16Source final : public MatrixSource {
     encoding_ = MatrixSpec{kBf16, kVocab, kHeadWidth}.encoding({});
     const std::vector<float> mean = random_floats(kHeadWidth, 2, 0.5F);
     for (size_t at = 0; at < values_.size(); ++at) {
-      if (kind == Rows::trained)
+      if (kind == Rows::trained) {
         values_[at] = mean[at % kHeadWidth] + values_[at] * (at % kHeadWidth % 50 == 0 ? 12.0F : 3.0F);
+      }
       if (kind == Rows::cloned) values_[at] = values_[at % (size_t{300} * kHeadWidth)];
     }
   }
