@@ -283,8 +283,9 @@ TEST_P(Ops, RecurrentCrowds) {
 }
 
 TEST_P(Ops, RecurrentLongContext) {
-  for (const Recurrence kind : {kDelta, kMamba})
+  for (const Recurrence kind : {kDelta, kMamba}) {
     check_recurrent(target(), "long", {kind, 2, 6, 16, 16, 4}, long_schedule(2500));
+  }
 }
 
 // A CPU takes heads one at a time, so a few show as much as all.

@@ -10,6 +10,7 @@ namespace {
 constexpr int kBandTiles = 16;
 constexpr int kMaxSplits = 16;
 constexpr int64_t kManySums = 512 << 10;
+constexpr int64_t kSmallWeightBytes = 5 << 20;
 
 int count_strips(GemmArgs& args) {
   const Matrices& matrices = args.product.matrices;
@@ -35,6 +36,22 @@ int sum_cols(const Matrices& matrices) {
   if (matrices.paired) return 2 * row_stride(matrices.views[0].rows);
   const int last = matrices.count - 1;
   return matrices.first_col[last] + matrices.views[last].rows - matrices.first_col[0];
+}
+
+// For a product without routing.
+int choose_tile_rows(const Product& product, const GpuLimits& limits, int strips) {
+  const Matrices& matrices = product.matrices;
+  const MatrixView& matrix = matrices.views[0];
+  const auto tiles = [&](int tile_rows) { return divide_up(product.rows, tile_rows); };
+  int tile_rows = gemm_tile_rows(limits, matrices, product.rows);
+  if (tile_rows < 128 || product.input.scales != nullptr) return tile_rows;
+  // A small product is mostly its start and the writing of its sums, and lower tiles share those among more blocks.
+  if (int64_t{strips} * kGemmItemTiles * matrix.units_per_tile() * matrix.layout.bytes <= kSmallWeightBytes) {
+    while (tile_rows > 32 && 8 * strips * tiles(tile_rows) <= limits.multiprocessors) tile_rows /= 2;
+  }
+  // A tile that is mostly padding takes as long as a full one, which counts in a short prompt or an image's tokens.
+  // Each row of a lower tile takes a sixth longer, so more of them never pay.
+  return tile_rows == 128 && has_96_row_tiles(matrix.layout.codes) && tiles(96) == tiles(128) ? 96 : tile_rows;
 }
 
 // Splitting the columns keeps more multiprocessors busy, at the price of a second kernel that adds the parts. Times
@@ -122,15 +139,11 @@ void multiply_gemm(Launcher& launcher, const Product& product, const PartialSums
   const auto& [matrices, input, output, rows] = product;
   const bool routed = matrices.routed();
   const bool wgmma = uses_wgmma(limits, matrices);
-  int tile_rows = routed ? std::max(matrices.routing.tile_rows, 16) : gemm_tile_rows(limits, matrices, rows);
-  // A tile that is mostly padding takes as long as a full one, which counts in a short prompt or an image's tokens.
-  if (tile_rows == 128 && !routed && has_96_row_tiles(matrices.views[0].layout.codes) &&
-      divide_up(rows, 96) == divide_up(rows, 128)) {
-    tile_rows = 96;
-  }
+  GemmArgs args{.product = product, .handed = partial_sums};
+  const int strips = count_strips(args);
+  const int tile_rows = routed ? std::max(matrices.routing.tile_rows, 16) : choose_tile_rows(product, limits, strips);
   const int row_tiles = routed ? matrices.routing.most_tiles : divide_up(rows, tile_rows);
-  GemmArgs args{
-      .product = product, .handed = partial_sums, .weights_read_once = routed ? tile_rows < 64 : row_tiles == 1};
+  args.weights_read_once = routed ? tile_rows < 64 : row_tiles == 1;
   args.input_by_map = wgmma && !routed && input.row_map == nullptr;
   if (args.input_by_map) {
     args.input_map =
@@ -141,7 +154,6 @@ void multiply_gemm(Launcher& launcher, const Product& product, const PartialSums
   const int resident = wgmma && args.ring.stages >= 3 ? wgmma_resident_blocks(tile_rows) : 1;
   if (resident == 1) args.ring = GemmRing(wgmma, contents, tile_rows, limits.block_shared_bytes);
   if (!routed) {
-    const int strips = count_strips(args);
     args.teams = choose_teams(product, limits, strips, tile_rows, partial_sums.capacity);
     if (args.teams == 0) {
       args.splits = choose_splits(product, limits, strips * row_tiles, tile_rows, partial_sums.capacity);
