@@ -32,6 +32,7 @@ from cpu_models import BF16, FP8, INT8, LLAMA_1B, LLAMA_8B, MOE, NVFP4, QWEN35, 
 BUILD = Path(__file__).resolve().parent.parent / "build"
 DECODE_TOKENS = 64
 SHALLOW = 16
+LONGEST_WARM_UP = 512  # a peer warms up with the whole prompt, and a longer one hides a cold start anyway
 
 Report = dict[str, Any]
 
@@ -91,8 +92,12 @@ class Peer:
     folder: Path
 
     @functools.cached_property
+    def usage(self) -> str:
+        return output_of(self.folder / "llama-bench", ["--help"], {})
+
+    @property
     def repacks(self) -> bool:
-        return "-rtr" in output_of(self.folder / "llama-bench", ["--help"], {})
+        return "-rtr" in self.usage
 
     def rate(self, args: argparse.Namespace, work: Work, model: Path, flash_attention: int) -> float:
         flags: dict[str, object] = {"-m": model, "-t": args.threads, "-fa": flash_attention}
@@ -100,7 +105,8 @@ class Peer:
         if work.prefill or (work.streams, work.prompt) == (1, SHALLOW):
             flags |= {"-p": work.prompt, "-n": 0} if work.prefill else {"-p": 0, "-n": DECODE_TOKENS}
             flags |= {"-r": args.repeats, "-o": "json"} | ({"-rtr": 1} if self.repacks else {})
-            output = output_of(self.folder / "llama-bench", [], flags)
+            cold: list[object] = ["--no-warmup"] if "--no-warmup" in self.usage else ["--warmup", 0]
+            output = output_of(self.folder / "llama-bench", cold if work.prompt > LONGEST_WARM_UP else [], flags)
             samples = output.partition('"samples_ts": [')[2].partition("]")[0]
             return statistics.median(map(float, samples.split(",")))
         flags |= {"-c": work.streams * (work.prompt + 256), "-npp": work.prompt, "-ntg": DECODE_TOKENS}

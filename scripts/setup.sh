@@ -126,7 +126,9 @@ case ${1-}:$# in
     install_python_environment "$2/venv-test" tests/requirements.txt
     ;;
   lint:2)
-    install_packages clang-format-19 clang-tidy-19 git
+    install_packages clang-format-19 git
+    # Earlier versions check the libraries' headers too, which takes several times as long.
+    has clang-tidy-22 || (install_packages clang-tidy-22) || install_from_security_suite clang-tidy-22
     install_rust_linters
     install_web_linters
     install_python_environment "$2/venv-lint" scripts/requirements.txt

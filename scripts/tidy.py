@@ -1,6 +1,6 @@
 """Runs clang-tidy on sources in groups.
 
-Nearly all of its time goes to library headers, so sources that share a folder and flags are checked as one unit,
+Most of its time goes to reading library headers, so sources that share a folder and flags are checked as one unit,
 which reads those headers once. A source that fails there is checked again alone, since the cause may be only a
 private name that a neighbour also uses, as CUDA sources may.
 """
@@ -77,7 +77,7 @@ def run_clang_tidy(unit: Unit, build: Path) -> str:
         joined.writelines(f'#include "{source}"\n' for source in unit.sources)
         joined.flush()
         main = joined.name if len(unit.sources) > 1 else unit.sources[0]
-        command = ["clang-tidy-19", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(main), "--", *unit.flags]
+        command = ["clang-tidy-22", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(main), "--", *unit.flags]
         result = subprocess.run(command, cwd=build, capture_output=True, text=True)
     return "" if result.returncode == 0 else result.stdout or result.stderr or f"clang-tidy crashed on {main}\n"
 

@@ -41,7 +41,7 @@ std::chrono::seconds timeout(const char* name) {
 }
 
 fs::path home_folder() {
-  if (const std::string home = variable({"HOME"}); !home.empty()) return home;
+  if (std::string home = variable({"HOME"}); !home.empty()) return home;
   const passwd* user = getpwuid(getuid());
   return user != nullptr ? user->pw_dir : "/";
 }

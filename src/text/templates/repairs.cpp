@@ -191,6 +191,7 @@ void write_calls_as_text(Json& messages, const Omissions& omissions, const CallF
 }
 
 const Json& function_of(const Json& tool) { return tool.contains("function") ? tool["function"] : tool; }
+const Json& function_of(Json&&) = delete;
 
 std::string signature(const Json& function) {
   const Json::json_pointer properties("/parameters/properties");
