@@ -134,7 +134,7 @@ TEST_P(CpuOps, ARowAloneGivesTheBitsThatItDoesInABatch) {
   constexpr int kRows = 66 * cpu::kSlabRows + 5;
   std::vector<float> inputs = random_floats(int64_t{Rig::kTokens} * kInputs, 1);
   inputs[7] = 300;
-  for (const Format& format : {kGptq, kAwq, kInt8, kMxfp4, kNvfp4, kBf16}) {
+  for (const Format& format : {kGptq, kAwq, kInt8, kMxfp4, kNvfp4, kFp8, kFp8Blocks, kBf16}) {
     Rig rig(target(), 2);
     const auto pair = rig.load({{{format, kRows, kInputs, false, true}, {kAwq, kRows, kInputs}}}, kRows);
     const Feed input = rig.feed(inputs, kInputs);

@@ -55,7 +55,7 @@ void prepare(const float* values, const InputForm& form, std::byte* tile, int to
   std::memcpy(row, values, form.cols * sizeof(float));
 }
 
-auto* product_kernel(CodeKind codes, [[maybe_unused]] InputType inputs) {
+auto* product_kernel(const Weights& weights, [[maybe_unused]] InputType inputs) {
 #ifdef NIBBLE_INTEGER_DOTS
   if (inputs == InputType::int8) return multiply_quantized;
 #endif
@@ -65,12 +65,14 @@ auto* product_kernel(CodeKind codes, [[maybe_unused]] InputType inputs) {
 #ifdef NIBBLE_INT16_DOTS
   if (inputs == InputType::int16) return multiply_int16;
 #endif
-  switch (codes) {
+  switch (weights.codes) {
     case CodeKind::int4: return multiply_decoded<CodeKind::int4>;
     case CodeKind::int8: return multiply_decoded<CodeKind::int8>;
     case CodeKind::fp4:
     case CodeKind::table4: return multiply_decoded<CodeKind::table4>;
-    case CodeKind::fp8: return multiply_decoded<CodeKind::fp8>;
+    case CodeKind::fp8:
+      return weights.group % kChunkColumns == 0 ? multiply_decoded<CodeKind::fp8, true>
+                                                : multiply_decoded<CodeKind::fp8>;
     case CodeKind::bf16: return multiply_dense<WidenedDot<CodeKind::bf16>>;
     case CodeKind::f16: return multiply_dense<WidenedDot<CodeKind::f16>>;
     case CodeKind::f32: break;
@@ -80,7 +82,7 @@ auto* product_kernel(CodeKind codes, [[maybe_unused]] InputType inputs) {
 
 void multiply(const Weights& weights, int64_t slab, const InputForm& form, const std::byte* inputs, int tokens,
               float* products) {
-  product_kernel(weights.codes, form.type)(weights, slab, form, inputs, tokens, products);
+  product_kernel(weights, form.type)(weights, slab, form, inputs, tokens, products);
 }
 
 void multiply_picked(const Weights& weights, const int32_t* rows, int64_t count, [[maybe_unused]] const InputForm& form,
