@@ -17,7 +17,6 @@ constexpr int64_t kLargeGpuBytes = 60 * kGiB;
 constexpr int64_t kMaxPages = int64_t{1} << 24;
 constexpr int kRowsBesideWholePrompt = 128;  // so that a query need not wait for a queue of the longest passages
 constexpr int kMaxDraftRows = 256;  // in a step. Larger batches gain little from drafts, and each takes a row of logits
-constexpr int kMinOutputRows = 64;  // a scored prompt advances by this many tokens a step, at least
 
 // The largest value from 1 to `most` that is acceptable, or 0.
 template <class Predicate>
@@ -136,8 +135,8 @@ class MemoryPlanner {
     const auto tokens = static_cast<int>(std::min(std::max<int64_t>(wanted, least), context * sequences));
     return {.tokens = tokens + result_.tower.spare_rows(),
             .sequences = std::min(sequences, tokens),
-            .output_rows =
-                std::min(std::max(sequences + std::min(sequences * drafts(), kMaxDraftRows), kMinOutputRows), tokens),
+            .output_rows = std::min(
+                std::max(sequences + std::min(sequences * drafts(), kMaxDraftRows), options_.scored_tokens), tokens),
             .context = static_cast<int>(context),
             .cache_groups = result_.layout.tables(),
             .table_entries = pages_for(sequences, context, tokens + result_.tower.spare_rows()) +

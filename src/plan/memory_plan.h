@@ -18,6 +18,7 @@ struct MemoryOptions {
   bool allow_long_context = false;  // beyond what the config declares
   int sequences = 0;
   int step_tokens = 0;
+  int scored_tokens = 64;  // a scored prompt advances by this many a step, at least
   int64_t cache_bytes = 0;
   int64_t cpu_cache_bytes = 0;                        // in place of the usual size of a CPU's cache
   int64_t host_cache_bytes = 0;                       // of the prefix cache in host memory, for all the ranks together

@@ -12,13 +12,18 @@
 namespace nibble {
 namespace {
 
-constexpr int kStepTokens = 64;
+// Enough for the kernels that serve prompts, whose precision may be lower: W8A8 starts above 64 rows.
+constexpr int kStepTokens = 256;
 
 // Gives a model's whole distribution at each position of a window, a few positions at a time.
 class LogitReader {
  public:
   LogitReader(const LoadPlan& plan, const ModelOptions& options, int window)
-      : memory_{.context = window, .allow_long_context = true, .sequences = 1, .step_tokens = kStepTokens},
+      : memory_{.context = window,
+                .allow_long_context = true,
+                .sequences = 1,
+                .step_tokens = kStepTokens,
+                .scored_tokens = kStepTokens},
         model_(plan, settle_offload(plan, options.placement, memory_), memory_),
         cache_(model_.leader().memory().layout, model_.leader().memory().pages, false),
         pages_(cache_.new_tables("")) {}
