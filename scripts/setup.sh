@@ -129,6 +129,7 @@ case ${1-}:$# in
     install_packages clang-format-19 git
     # Earlier versions check the libraries' headers too, which takes several times as long.
     has clang-tidy-22 || (install_packages clang-tidy-22) || install_from_security_suite clang-tidy-22
+    has clang-tidy-22 || die "linting needs clang-tidy-22 on the PATH"
     install_rust_linters
     install_web_linters
     install_python_environment "$2/venv-lint" scripts/requirements.txt

@@ -137,13 +137,17 @@ void Scheduler::grant_drafts() {
 
 void Scheduler::pace(const StepPacer& pacer) {
   StepPacer::Load load;
-  for (const std::shared_ptr<Sequence>& sequence : line_) {
+  int slots = limits_.sequences - running_;
+  for (size_t place = 0; place < line_.size(); ++place) {
+    const Sequence* sequence = line_[place].get();
     if (sequence->in_other_step) {
       ++load.decoding;
     } else if (rows_left(*sequence) == 0) {
       load.decoding += sequence->rows != 0 ? 1 : 0;
     } else if (sequence->running || has_slot()) {
-      ++load.prompts;
+      if (sequence->running ? sequence->computed < sequence->prompt_length() : may_start(place) && slots-- > 0) {
+        ++load.prompts;
+      }
       load.depth = std::max({load.depth, sequence->computed, sequence->cached});
     }
   }

@@ -46,6 +46,12 @@ class Rig {
     return sequence;
   }
 
+  void add_choice(const Sequence& first) {
+    auto sequence = std::make_shared<Sequence>(Sequence{first.shared});
+    sequence->tokens = first.tokens;
+    scheduler_.add(sequence);
+  }
+
   Step step(const StepPacer* pacer = nullptr) {
     const Batch batch = scheduler_.schedule(pacer);
     for (const Chunk& chunk : batch.chunks) {
@@ -407,13 +413,16 @@ TEST(Scheduler, PacesAPromptBesideStreamsAndOnlyThere) {
 
 TEST(Scheduler, GivesAQueueOfPromptsLongerStepsUpToALimit) {
   const Speeds speeds{0.009, 1e-4, 2e-9};
-  const auto step_beside = [&](int prompts) {
+  const auto step_beside = [&](int prompts, int choices = 1) {
     Rig rig(kLlama, 20 * kGiB);
     StepPacer pacer;
     double seconds = 0;
     for (int turn = 0; turn < 6; ++turn) {
       for (int stream = 0; turn == 0 && stream < 8; ++stream) rig.add(64, 100'000);
-      for (int prompt = 0; turn == 2 && prompt < prompts; ++prompt) rig.add(8000, 1);
+      for (int prompt = 0; turn == 2 && prompt < prompts; ++prompt) {
+        const auto first = rig.add(8000, 1);
+        for (int choice = 1; choice < choices; ++choice) rig.add_choice(*first);
+      }
       const Step step = rig.step(&pacer);
       pacer.record(step, seconds = speeds.time(step));
     }
@@ -422,6 +431,7 @@ TEST(Scheduler, GivesAQueueOfPromptsLongerStepsUpToALimit) {
   const double one = step_beside(1);
   EXPECT_NEAR(step_beside(2) / one, 2, 0.4);
   EXPECT_NEAR(step_beside(12) / one, 4, 0.8);
+  EXPECT_EQ(step_beside(1, 4), one);
 }
 
 TEST(Scheduler, DoesNotPaceBeforeItHasTimedDecoding) {

@@ -12,6 +12,7 @@ namespace {
 constexpr int kWarps = kMaxStateValueDim / kTileColumns;
 constexpr int kThreads = kWarps * kWarpLanes;
 constexpr int kMaxBlockHeads = 4;
+constexpr int kStaticSharedBytes = 15 << 10;  // at most
 
 struct TokenArgs {
   Recurrent layer;
@@ -222,12 +223,14 @@ void recur_by_token(Launcher& launcher, const Recurrent& recurrent, bool prompts
   const int sequences = step.decoding + (prompts_too ? step.prompts : 0);
   const bool one_token = sequences == step.decoding && step.width == 1;
   const bool crowded = sequences * math.value_heads > 2 * launcher.limits().multiprocessors;
-  int heads = one_token && crowded ? kMaxBlockHeads : 1;
-  while (math.value_heads / math.key_heads % heads != 0) --heads;
   const int key_dims = ChunkLayout(math).key_dims;
-  const int shared_bytes = channel_count(key_dims, heads) * int{sizeof(Channel)};
+  const auto shared_bytes = [&](int heads) { return channel_count(key_dims, heads) * int{sizeof(Channel)}; };
+  const int room = launcher.limits().half_shared_bytes() - kStaticSharedBytes;
+  int heads = one_token && crowded ? kMaxBlockHeads : 1;
+  while (heads > 1 && (math.value_heads / math.key_heads % heads != 0 || shared_bytes(heads) > room)) --heads;
   launcher.launch(key_dims == kMaxStateKeyDim ? by_token_kernel<kMaxStateKeyDim> : by_token_kernel<kMaxStateKeyDim / 2>,
-                  {dim3(math.value_heads / heads, sequences), kThreads, shared_bytes}, TokenArgs{recurrent, heads});
+                  {dim3(math.value_heads / heads, sequences), kThreads, shared_bytes(heads)},
+                  TokenArgs{recurrent, heads});
 }
 
 void save_histories(Launcher& launcher, const Recurrent& recurrent) {
