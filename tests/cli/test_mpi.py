@@ -170,9 +170,9 @@ def test_the_number_of_ranks_must_match(monkeypatch):
 def test_ranks_with_different_checkpoints_refuse_to_start(copy):
     other = copy(LAGUNA.name)
     other.config["moe_routed_scaling_factor"] = 1.0
-    flags = ["--port", "0", "-tp", "2", "--device", "cpu"]
-    commands = [[NIBBLE, "serve", folder, *flags] for folder in (LAGUNA, other.save())]
-    command = [*MPIRUN, "-n", "1", *commands[0], ":", "-n", "1", *commands[1]]
+    # Debian 13's mpirun crashes when it is given a command for each rank.
+    script = 'shift "$OMPI_COMM_WORLD_RANK"; exec "$0" serve "$1" --port 0 -tp 2 --device cpu'
+    command = [*MPIRUN, "-n", "2", "sh", "-c", script, NIBBLE, LAGUNA, other.save()]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert result.returncode != 0
     assert "ranks 0 and 1 differ" in result.stderr
