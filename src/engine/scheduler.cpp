@@ -142,7 +142,7 @@ void Scheduler::pace(const StepPacer& pacer) {
     const Sequence* sequence = line_[place].get();
     if (sequence->in_other_step) {
       ++load.decoding;
-    } else if (rows_left(*sequence) == 0) {
+    } else if (rows_left(*sequence) <= 0) {
       load.decoding += sequence->rows != 0 ? 1 : 0;
     } else if (sequence->running || has_slot()) {
       if (sequence->running ? sequence->computed < sequence->prompt_length() : may_start(place) && slots-- > 0) {
