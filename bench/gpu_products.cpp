@@ -22,7 +22,7 @@
 #include "backend/cuda/loader.h"
 #include "base/error.h"
 #include "base/os/topology.h"
-#include "quant/random_source.h"
+#include "quant/sources/random_source.h"
 
 namespace nibble {
 namespace {

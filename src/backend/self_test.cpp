@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "plan/program/cache_layout.h"
-#include "quant/random_source.h"
+#include "quant/sources/random_source.h"
 
 namespace nibble {
 namespace {

@@ -7,8 +7,8 @@
 #include "base/log/log.h"
 #include "base/numbers.h"
 #include "export/rewrite.h"
-#include "quant/dense_source.h"
 #include "quant/matrix_values.h"
+#include "quant/sources/dense_source.h"
 
 namespace nibble {
 namespace {

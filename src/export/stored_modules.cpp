@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "quant/decode_source.h"
 #include "quant/matrix_values.h"
 #include "quant/repacker.h"
+#include "quant/sources/decode_source.h"
 
 namespace nibble {
 

@@ -6,7 +6,7 @@
 
 #include "base/numbers.h"
 #include "quant/encoding_choice.h"
-#include "quant/rounded_source.h"
+#include "quant/sources/rounded_source.h"
 
 namespace nibble {
 

@@ -6,8 +6,8 @@
 
 #include "base/error.h"
 #include "base/os/mapped_file.h"
-#include "quant/decode_source.h"
 #include "quant/encoding_choice.h"
+#include "quant/sources/decode_source.h"
 #include "quant/transpose.h"
 
 namespace nibble {

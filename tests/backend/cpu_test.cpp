@@ -7,7 +7,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/ops/matmul.h"
 #include "backend/rig.h"
-#include "quant/random_source.h"
+#include "quant/sources/random_source.h"
 #include "support/errors.h"
 
 namespace nibble::cpu::avx512 {

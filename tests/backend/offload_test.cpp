@@ -7,7 +7,7 @@
 #include "backend/cuda/offload/expert_slots.h"
 #include "backend/cuda/offload/host_mixture.h"
 #include "backend/rig.h"
-#include "quant/random_source.h"
+#include "quant/sources/random_source.h"
 
 // What the CPU does for a GPU's experts in host memory. None of it needs the GPU.
 namespace nibble::cuda {

@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "base/numbers.h"
-#include "quant/decode_source.h"
+#include "quant/sources/decode_source.h"
 
 namespace nibble::testing {
 namespace {

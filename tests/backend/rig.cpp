@@ -16,7 +16,7 @@
 #include "base/error.h"
 #include "base/numbers.h"
 #include "base/os/system.h"
-#include "quant/random_source.h"
+#include "quant/sources/random_source.h"
 
 namespace nibble::testing {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "backend/bind_ops.h"
 #include "backend/rig.h"
-#include "quant/decode_source.h"
+#include "quant/sources/decode_source.h"
 #include "support/errors.h"
 
 namespace nibble::testing {

@@ -6,9 +6,9 @@
 #include <numeric>
 #include <random>
 
-#include "quant/decode_source.h"
 #include "quant/encoding_choice.h"
-#include "quant/rounded_source.h"
+#include "quant/sources/decode_source.h"
+#include "quant/sources/rounded_source.h"
 
 namespace nibble::testing {
 namespace {

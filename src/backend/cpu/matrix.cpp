@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/os/topology.h"
-#include "quant/decode_source.h"
+#include "quant/sources/decode_source.h"
 #include "quant/transpose.h"
 
 namespace nibble::cpu {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cstring>
 
-#include "quant/dense_source.h"
 #include "quant/encoding_choice.h"
-#include "quant/random_source.h"
-#include "quant/rounded_source.h"
+#include "quant/sources/dense_source.h"
+#include "quant/sources/random_source.h"
+#include "quant/sources/rounded_source.h"
 
 namespace nibble {
 namespace {

@@ -13,7 +13,7 @@ add_compile_options(-idirafter /usr/include -Wno-psabi)
 nibble_library(backend_interface SOURCES
   ${src}/base/error.cpp ${src}/base/os/mapped_file.cpp ${src}/base/numbers.cpp ${src}/base/os/shared_module.cpp
   ${src}/base/os/limits.cpp ${src}/base/os/thread_pool.cpp ${src}/base/utf8.cpp
-  ${src}/plan/program/work_shape.cpp ${src}/quant/decode_source.cpp ${src}/quant/encoding.cpp ${src}/quant/random_source.cpp ${src}/quant/transforms.cpp)
+  ${src}/plan/program/work_shape.cpp ${src}/quant/sources/decode_source.cpp ${src}/quant/encoding.cpp ${src}/quant/random_source.cpp ${src}/quant/transforms.cpp)
 add_subdirectory(${src}/backend/cpu cpu)
 
 add_executable(backend_test

@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "quant/rounded_source.h"
+#include "quant/sources/rounded_source.h"
 
 namespace nibble {
 namespace {

@@ -4,7 +4,7 @@
 #include "cli/commands/commands.h"
 #include "cli/commands/compare/compare_report.h"
 #include "cli/startup.h"
-#include "quant/rounded_source.h"
+#include "quant/sources/rounded_source.h"
 
 namespace nibble {
 namespace {

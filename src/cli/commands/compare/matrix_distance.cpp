@@ -5,9 +5,9 @@
 
 #include "base/os/thread_pool.h"
 #include "base/os/topology.h"
-#include "quant/decode_source.h"
 #include "quant/matrix_values.h"
-#include "quant/rounded_source.h"
+#include "quant/sources/decode_source.h"
+#include "quant/sources/rounded_source.h"
 
 namespace nibble {
 namespace {

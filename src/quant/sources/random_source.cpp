@@ -1,4 +1,4 @@
-#include "quant/random_source.h"
+#include "quant/sources/random_source.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,4 +1,4 @@
-#include "quant/decode_source.h"
+#include "quant/sources/decode_source.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,11 +1,11 @@
-#include "quant/dense_source.h"
+#include "quant/sources/dense_source.h"
 
 #include <algorithm>
 #include <cstring>
 #include <numeric>
 
-#include "quant/decode_source.h"
 #include "quant/repacker.h"
+#include "quant/sources/decode_source.h"
 
 namespace nibble {
 namespace {

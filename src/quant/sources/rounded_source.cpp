@@ -1,10 +1,10 @@
-#include "quant/rounded_source.h"
+#include "quant/sources/rounded_source.h"
 
 #include <algorithm>
 #include <numeric>
 
-#include "quant/decode_source.h"
 #include "quant/rounder.h"
+#include "quant/sources/decode_source.h"
 
 namespace nibble {
 
