@@ -74,7 +74,9 @@ class JobEnd {
     sigaction(SIGTERM, &action, nullptr);
   }
 
-  static bool has_begun() { return begun; }
+  static void throw_if_begun() {
+    if (begun) throw RankLost("mpirun is ending the job");
+  }
 
  private:
   static inline std::atomic<void (*)(int)> server_handler = nullptr;
@@ -126,7 +128,7 @@ class MpiCommunicator final : public Communicator {
         abandoned_ = true;
         throw RankFailure(std::string(reinterpret_cast<const char*>(cause->data()), cause->size()));
       }
-      if (JobEnd::has_begun()) throw RankLost("mpirun is ending the job");
+      JobEnd::throw_if_begun();
       return (message = take(from, kMessageTag)).has_value();
     });
     return std::move(*message);
@@ -170,16 +172,22 @@ class MpiCommunicator final : public Communicator {
     return outgoing_.empty();
   }
 
-  std::optional<Bytes> take(int from, int tag) const {
+  std::optional<Bytes> take(int from, int tag) {
     int found = 0;
     MPI_Status status;
     MPI_Iprobe(from, tag, group_, &found, &status);
     if (found == 0) return std::nullopt;
     int length = 0;
     MPI_Get_count(&status, MPI_BYTE, &length);
-    Bytes message(length);
-    MPI_Recv(message.data(), length, MPI_BYTE, status.MPI_SOURCE, tag, group_, MPI_STATUS_IGNORE);
-    return message;
+    incoming_ = Bytes(length);
+    MPI_Request request = MPI_REQUEST_NULL;
+    MPI_Irecv(incoming_.data(), length, MPI_BYTE, status.MPI_SOURCE, tag, group_, &request);
+    // A long message is only announced at first, and its sender may die before the rest.
+    wait_until([&] {
+      JobEnd::throw_if_begun();
+      return is_done(request);
+    });
+    return std::move(incoming_);
   }
 
   std::vector<Bytes> exchange(std::span<const std::byte> part, bool to_all) const {
@@ -208,6 +216,7 @@ class MpiCommunicator final : public Communicator {
 
   MPI_Comm group_;
   std::deque<Outgoing> outgoing_;
+  Bytes incoming_;  // outlives a receive that is given up
   int rank_ = 0;
   int size_ = 0;
   bool abandoned_ = false;
