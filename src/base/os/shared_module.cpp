@@ -25,7 +25,7 @@ void* find_module_entry(std::string_view file, const char* symbol, std::string_v
   if (path.empty()) fail("this nibble was built without {}. {}", file, remedy);
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library == nullptr ? nullptr : dlsym(library, symbol);
-  if (entry == nullptr) fail("cannot open {}: {}. {}", file, printable(dlerror()), remedy);
+  if (entry == nullptr) fail("cannot open {}: {}", file, printable(dlerror()));
   return entry;
 }
 
