@@ -145,9 +145,10 @@ void Scheduler::pace(const StepPacer& pacer) {
     } else if (rows_left(*sequence) <= 0) {
       load.decoding += sequence->rows != 0 ? 1 : 0;
     } else if (sequence->running || has_slot()) {
-      if (sequence->running ? sequence->computed < sequence->prompt_length() : may_start(place) && slots-- > 0) {
-        ++load.prompts;
-      }
+      const bool prefilling = sequence->running && sequence->computed < sequence->prompt_length();
+      const bool could_start = !sequence->running && slots > 0 && may_start(place);
+      if (could_start) --slots;
+      if (prefilling || could_start) ++load.prompts;
       load.depth = std::max({load.depth, sequence->computed, sequence->cached});
     }
   }

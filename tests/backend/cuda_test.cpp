@@ -49,7 +49,7 @@ TEST(CudaLayout, LeavesEveryProductTwoStagesIn99KB) {
   const auto ring_for = [](const Format& format) {
     const cuda::StageContents contents{2 * cuda::unit_cols(format.codes),
                                        cuda::unit_layout(MatrixSpec{format, 512, 2048}.encoding(kGpu)).bytes};
-    return cuda::GemmRing(false, contents, cuda::fit_tile_rows(false, contents, 2048, kSharedBytes), kSharedBytes);
+    return cuda::GemmRing(false, contents, cuda::fit_tile_rows(false, contents, 64, kSharedBytes), kSharedBytes);
   };
   for (int codes = 0; codes <= static_cast<int>(CodeKind::f32); ++codes) {
     for (const Format& format : all_formats(static_cast<CodeKind>(codes))) {

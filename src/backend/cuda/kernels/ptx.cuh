@@ -51,6 +51,13 @@ __device__ __forceinline__ void copy_chunk(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
+// Without the branch that the assembler would put round a conditional copy.
+__device__ __forceinline__ void copy_chunk_if(bool present, uint32_t to, const void* from) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(to),
+               "l"(from), "r"(uint32_t{present})
+               : "memory");
+}
+
 // Reads `bytes` of the chunk, and fills the rest with zeros.
 __device__ __forceinline__ void copy_chunk(uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");

@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kBandTiles = 16;
 constexpr int kMaxSplits = 16;
+constexpr int kLeastSharedUnits = 8;  // a shorter item is done sooner than it is handed on
 constexpr int64_t kManySums = 512 << 10;
 constexpr int64_t kSmallWeightBytes = 5 << 20;
 
@@ -50,7 +51,7 @@ int choose_tile_rows(const Product& product, const GpuLimits& limits, int strips
     while (tile_rows > 32 && 8 * strips * tiles(tile_rows) <= limits.multiprocessors) tile_rows /= 2;
   }
   // A tile that is mostly padding takes as long as a full one, which counts in a short prompt or an image's tokens.
-  // Each row of a lower tile takes a sixth longer, so more of them never pay.
+  // Each row of a lower tile takes longer, so more of them do not pay.
   return tile_rows == 128 && has_96_row_tiles(matrix.layout.codes) && tiles(96) == tiles(128) ? 96 : tile_rows;
 }
 
@@ -114,7 +115,10 @@ SplitSums divert_to_splits(GemmArgs& args, float* partial_sums) {
 }  // namespace
 
 int gemm_tile_rows(const GpuLimits& limits, const Matrices& matrices, int rows) {
-  return fit_tile_rows(uses_wgmma(limits, matrices), stage_contents(matrices, false), rows, limits.block_shared_bytes);
+  const bool wgmma = uses_wgmma(limits, matrices);
+  const bool all_bf16 = !matrices.mixed_layouts && matrices.views[0].layout.codes == CodeKind::bf16;
+  return fit_tile_rows(wgmma, stage_contents(matrices, false), std::min(rows, wgmma || all_bf16 ? 128 : 64),
+                       limits.block_shared_bytes);
 }
 
 bool gains_from_quantized_input(const GpuLimits& limits, const Product& product) {
@@ -140,7 +144,7 @@ void multiply_gemm(Launcher& launcher, const Product& product, const PartialSums
   const bool routed = matrices.routed();
   const bool wgmma = uses_wgmma(limits, matrices);
   GemmArgs args{.product = product, .handed = partial_sums};
-  const int strips = count_strips(args);
+  int strips = count_strips(args);
   const int tile_rows = routed ? std::max(matrices.routing.tile_rows, 16) : choose_tile_rows(product, limits, strips);
   const int row_tiles = routed ? matrices.routing.most_tiles : divide_up(rows, tile_rows);
   args.weights_read_once = routed ? tile_rows < 64 : row_tiles == 1;
@@ -159,11 +163,17 @@ void multiply_gemm(Launcher& launcher, const Product& product, const PartialSums
       args.splits = choose_splits(product, limits, strips * row_tiles, tile_rows, partial_sums.capacity);
     }
   }
-  const SplitSums split = args.splits > 1 ? divert_to_splits(args, partial_sums.data) : SplitSums{};
+  SplitSums split;
+  if (args.splits > 1) {
+    split = divert_to_splits(args, partial_sums.data);
+    strips = count_strips(args);  // a pair is now two jobs
+  }
 
-  const int items = count_strips(args) * row_tiles * args.splits;
+  const int items = strips * row_tiles * args.splits;
   const int blocks = args.teams != 0 ? args.teams * row_tiles : std::min(items, limits.multiprocessors * resident);
-  if (routed && matrices.alike && tile_rows <= 32) args.teams = blocks;
+  if (routed && matrices.alike && tile_rows <= 32 && matrices.views[0].units_per_tile() >= kLeastSharedUnits) {
+    args.teams = blocks;
+  }
   // A team's tiles are one band.
   args.band_tiles = args.teams != 0 && !routed ? row_tiles : kBandTiles;
   const auto launch = input.scales != nullptr ? launch_gemm_8bit : wgmma ? launch_gemm_wgmma : launch_gemm_mma;

@@ -36,7 +36,7 @@ struct GemmArgs {
   GemmRing ring;
 };
 
-// `tile_rows` is 16, 32 or 64, or for wgmma also 96 or 128.
+// `tile_rows` is 16, 32 or 64; 128 for wgmma or bf16 weights; or 96 for wgmma.
 void launch_gemm_mma(Launcher& launcher, const GemmArgs& args, int tile_rows, const LaunchShape& shape);
 void launch_gemm_wgmma(Launcher& launcher, const GemmArgs& args, int tile_rows, const LaunchShape& shape);
 // For a quantized input, in the highest tiles.

@@ -11,12 +11,21 @@ __global__ void __launch_bounds__(kGemmThreads, 1) gemm_mma_kernel(const __grid_
   });
 }
 
+// Weights that need no decoding leave registers for twice the rows, which halves their traffic from the L2 cache.
+__global__ void __launch_bounds__(kGemmThreads, 1) gemm_mma_bf16_kernel(const __grid_constant__ GemmArgs args) {
+  constexpr int kRows = 128;
+  run_mma_gemm<kRows, float>(args, [](const ItemWeights& weights, StageCursor& cursor, GemmSums<kRows>& sums) {
+    multiply_by_mma<kRows, ScaledReader<Format<CodeKind::bf16, 1>>>(weights, cursor, sums);
+  });
+}
+
 }  // namespace
 
 void launch_gemm_mma(Launcher& launcher, const GemmArgs& args, int tile_rows, const LaunchShape& shape) {
   launcher.launch(tile_rows == 16   ? gemm_mma_kernel<16>
                   : tile_rows == 32 ? gemm_mma_kernel<32>
-                                    : gemm_mma_kernel<64>,
+                  : tile_rows == 64 ? gemm_mma_kernel<64>
+                                    : gemm_mma_bf16_kernel,
                   shape, args);
 }
 

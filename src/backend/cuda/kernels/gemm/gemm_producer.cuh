@@ -26,9 +26,14 @@ class WeightCopier {
       expect_bytes(cursor.full_barrier(), unit_bytes_);
       copy_bulk(to, from, unit_bytes_, cursor.full_barrier(), cache_policy(read_once_));
     } else {
-#pragma unroll 4
-      for (int at = thread_index() % kSlotThreads * kChunkBytes; at < unit_bytes_; at += kSlotThreads * kChunkBytes) {
-        copy_chunk(to + at, from + at);
+      constexpr int kStride = kSlotThreads * kChunkBytes;
+      constexpr int kRoundBytes = 9 * kStride;  // the commonest units: 4-bit codes and a few scales
+#pragma unroll 1
+      for (int first = thread_index() % kSlotThreads * kChunkBytes; first < unit_bytes_; first += kRoundBytes) {
+#pragma unroll
+        for (int at = 0; at < kRoundBytes; at += kStride) {
+          copy_chunk_if(at < unit_bytes_ - first, to + first + at, from + first + at);
+        }
       }
     }
   }
@@ -68,17 +73,17 @@ class InputCopier {
 #pragma unroll 1
     for (int panel = unit * panels_; panel < (unit + 1) * panels_; ++panel, to += kRows * kPanelRowBytes) {
       const int col = panel * kPanelCols + 8 * chunk;
-      const auto each_row = [&](const std::byte* from, auto... bytes) {
+      const std::byte* from = col < width_ ? data_ + 2 * col : data_;
+      const auto row_from = [&](int i) { return from + int64_t{row_chunks_[i]} * kChunkBytes; };
+      const auto row_to = [&](int i) { return to + 16 * i * kPanelRowBytes; };
+      if (col + 8 <= width_) {
+#pragma unroll
+        for (int i = 0; i < kRows / 16; ++i) copy_chunk_if(row_chunks_[i] >= 0, row_to(i), row_from(i));
+      } else {
 #pragma unroll
         for (int i = 0; i < kRows / 16; ++i) {
-          if (row_chunks_[i] < 0) continue;
-          copy_chunk(to + 16 * i * kPanelRowBytes, from + int64_t{row_chunks_[i]} * kChunkBytes, bytes...);
+          if (row_chunks_[i] >= 0) copy_chunk(row_to(i), row_from(i), 2 * max(width_ - col, 0));
         }
-      };
-      if (col + 8 <= width_) {
-        each_row(data_ + 2 * col);
-      } else {
-        each_row(col < width_ ? data_ + 2 * col : data_, 2 * max(width_ - col, 0));
       }
     }
   }

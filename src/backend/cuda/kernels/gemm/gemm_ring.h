@@ -42,7 +42,7 @@ constexpr int fit_tile_rows(bool wgmma, StageContents contents, int rows, int sh
     return std::min(GemmRing(wgmma, contents, tile_rows, shared_bytes).stages, 2);
   };
   int tile_rows = 16;
-  while (tile_rows < std::min(rows, wgmma ? 128 : 64) && stages(2 * tile_rows) == stages(tile_rows)) tile_rows *= 2;
+  while (tile_rows < rows && stages(2 * tile_rows) == stages(tile_rows)) tile_rows *= 2;
   return tile_rows;
 }
 

@@ -91,8 +91,9 @@ __global__ void __launch_bounds__(kGemmThreads, wgmma_resident_blocks(kRows))
     fence_shared_for_engines(true);
     __syncthreads();
     if (uniform_warp_index() < kGemmConsumerWarps) {
-      if constexpr (kRows == 128) grow_registers<224>();
-      if constexpr (kRows == 32) grow_registers<96>();
+      // The ring leaves little L1 cache, so each register that spills costs a trip to the L2.
+      if constexpr (kRows >= 96) grow_registers<224>();
+      if constexpr (kRows <= 32) grow_registers<96>();
       consume<kRows, typename Reader::Sum, !Reader::kScalesSums>(
           args, [](const ItemWeights& weights, StageCursor& cursor, auto& sums) {
             if constexpr (Reader::kScalesSums) {
@@ -102,8 +103,8 @@ __global__ void __launch_bounds__(kGemmThreads, wgmma_resident_blocks(kRows))
             }
           });
     } else {
-      if constexpr (kRows == 128) shrink_registers<56>();
-      if constexpr (kRows == 32) shrink_registers<48>();
+      if constexpr (kRows >= 96) shrink_registers<56>();
+      if constexpr (kRows <= 32) shrink_registers<48>();
       produce<kRows, true>(args);
     }
   }

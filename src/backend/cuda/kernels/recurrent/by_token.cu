@@ -12,7 +12,6 @@ namespace {
 constexpr int kWarps = kMaxStateValueDim / kTileColumns;
 constexpr int kThreads = kWarps * kWarpLanes;
 constexpr int kMaxBlockHeads = 4;
-constexpr int kStaticSharedBytes = 15 << 10;  // at most
 
 struct TokenArgs {
   Recurrent layer;
@@ -46,6 +45,14 @@ struct HeadUpdate {
   float decay;
   float strength;
   float skip;
+};
+
+template <int kKeyDims>
+struct StaticShared {
+  Token<kKeyDims> token;
+  float4* new_histories[Token<kKeyDims>::kChannels];
+  HeadUpdate updates[kMaxBlockHeads];
+  float ys[kMaxBlockHeads][kMaxStateValueDim];
 };
 
 // Gives y for the lane's two columns.
@@ -105,10 +112,8 @@ __global__ void __launch_bounds__(kThreads, kKeyDims < kMaxStateKeyDim ? 2 : 1)
   constexpr int kChannels = Token<kKeyDims>::kChannels;
   constexpr int kRounds = divide_up(kChannels, kThreads);
   auto* channels = &as<Channel>(dynamic_shared());  // with no column if the head has no such one
-  __shared__ float4* new_histories[kChannels];
-  __shared__ Token<kKeyDims> token;
-  __shared__ HeadUpdate updates[kMaxBlockHeads];
-  __shared__ float ys[kMaxBlockHeads][kMaxStateValueDim];
+  __shared__ StaticShared<kKeyDims> shared;
+  auto& [token, new_histories, updates, ys] = shared;
   allow_next_kernel();
   warm_arguments(args);
   const Recurrent& layer = args.layer;
@@ -225,7 +230,7 @@ void recur_by_token(Launcher& launcher, const Recurrent& recurrent, bool prompts
   const bool crowded = sequences * math.value_heads > 2 * launcher.limits().multiprocessors;
   const int key_dims = ChunkLayout(math).key_dims;
   const auto shared_bytes = [&](int heads) { return channel_count(key_dims, heads) * int{sizeof(Channel)}; };
-  const int room = launcher.limits().half_shared_bytes() - kStaticSharedBytes;
+  const int room = launcher.limits().half_shared_bytes() - int{sizeof(StaticShared<kMaxStateKeyDim>)};
   int heads = one_token && crowded ? kMaxBlockHeads : 1;
   while (heads > 1 && (math.value_heads / math.key_heads % heads != 0 || shared_bytes(heads) > room)) --heads;
   launcher.launch(key_dims == kMaxStateKeyDim ? by_token_kernel<kMaxStateKeyDim> : by_token_kernel<kMaxStateKeyDim / 2>,
