@@ -118,13 +118,18 @@ def test_settings_editing_and_regenerating(visit, server):
     expect(page.get_by_role("article")).to_have_count(2)
 
 
-def test_stopping_keeps_the_words_and_frees_the_server(visit, talker):
+@pytest.mark.parametrize("by_key", [False, True])
+def test_stopping_keeps_the_words_and_frees_the_server(visit, talker, by_key):
     with Server(talker, "--override-generation-config", '{"min_new_tokens": 90000}') as endless:
         page = visit(endless.url)
         box(page).fill("go")
         box(page).press("Enter")
         expect(page.get_by_text("bold").first).to_be_visible()
-        button(page, "Stop").click()
+        if by_key:
+            box(page).blur()
+            page.keyboard.press("Escape")
+        else:
+            button(page, "Stop").click()
         expect(page.locator(".figures")).to_contain_text("stopped")
         eventually(lambda: endless.metric("request_success_total", 'finished_reason="abort"') == 1)
         page.reload()
@@ -183,6 +188,12 @@ def test_a_model_s_text_never_runs_or_loads_anything(visit, server):
     assert all(address.startswith(elsewhere) for address in addresses)
     assert page.evaluate("window.ran") is None
     assert "/elsewhere" not in server.log()
+
+
+def test_formulas_keep_their_source(visit, server):
+    formulas = [r"\[ a_1 * b_2 * c \]", r"\(x <b> y\)", "$$p_i * q_j * r$$"]
+    page = visit(f"{server.url}/#chat/1", {"nibble:chat:1": stored("So " + " and ".join(formulas))})
+    expect(page.locator(".answer .markdown code")).to_have_text(formulas)
 
 
 def test_markdown_nested_without_end_is_still_shown(visit, server):

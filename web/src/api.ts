@@ -10,7 +10,6 @@ export interface Matrix {
 
 export interface Memory {
   device: string;
-  budget_bytes: number;
   context: number;
   max_concurrency: number;
   ranks: Record<`${"weight" | "cache" | "workspace" | "expert_cache" | "total"}_bytes`, number>[];
@@ -48,7 +47,7 @@ export interface Model {
 
 export interface Chunk {
   choices?: { delta: { content?: string | null; reasoning?: string | null }; finish_reason: string | null }[];
-  usage?: { prompt_tokens: number; completion_tokens: number } | null;
+  usage?: { completion_tokens: number } | null;
   error?: { message: string; code: number };
 }
 
@@ -61,7 +60,7 @@ export class ApiError extends Error {
   }
 }
 
-const UNREACHABLE = 0;
+export const UNREACHABLE = 0;
 
 function explain(status: number, cause: string): string {
   if (status === UNREACHABLE) return `${cause} Check that nibble is still running, then try again.`;

@@ -10,7 +10,6 @@ const PATHS = {
   again: "M19.5 12a7.5 7.5 0 1 1-2.5-5.6L19.5 9M19.5 4v5h-5",
   trash: "M5 7h14M10 4h4M7 7l1 13h8l1-13",
   sliders: "M4 7h9M17 7h3M4 17h3M11 17h9M15 4.5v5M9 14.5v5",
-  chat: "M4 5h16v11H10l-4 4v-4H4z",
   image: "M4 5h16v14H4zM4 16l5-5 4 4 2.5-2.5L20 17M15.5 9h.01",
   pulse: "M3 12h4l3-7 4 14 3-7h4",
   lock: "M6 11h12v9H6zM8.5 11V8a3.5 3.5 0 0 1 7 0v3",

@@ -47,6 +47,18 @@ function useFollowing(restartKey: string) {
   return ref;
 }
 
+/** Wherever the focus is, but for where Escape closes something. */
+function useEscape(onEscape: () => void) {
+  useLayoutEffect(() => {
+    const listen = ({ key, isComposing, target }: KeyboardEvent) => {
+      const closes = target instanceof Element && target.closest("dialog, .editor, .sidebar.open");
+      if (key === "Escape" && !isComposing && !closes) onEscape();
+    };
+    addEventListener("keydown", listen, true);
+    return () => removeEventListener("keydown", listen, true);
+  }, [onEscape]);
+}
+
 interface ChatViewProps {
   conversation: Conversation;
   model: Model;
@@ -84,6 +96,7 @@ export function ChatView({ conversation, model, onSend }: ChatViewProps) {
   };
   useGivenFiles(attach);
   const stop = () => store.stop(id);
+  useEscape(stop);
   const ask = (asked: Message[], fallback?: Message[]) =>
     store.answer({ ...conversation, model: model.id, messages: asked }, fallback);
   const unanswered = messages.at(-1)?.role === "user";
@@ -146,7 +159,6 @@ export function ChatView({ conversation, model, onSend }: ChatViewProps) {
           focusKey={`${messages.length > 0 ? `${id} ${conversation.updated}` : "new"} ${images.length}`}
           onInput={setText}
           onEnter={send}
-          onEscape={stop}
         />
         <IconButton
           class="primary"

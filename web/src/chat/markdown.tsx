@@ -21,6 +21,16 @@ const marked = new Marked({
         return raw ? { type: "br", raw } : undefined;
       },
     },
+    // Markdown would take LaTeX's backslashes and stars for its own.
+    {
+      name: "formula",
+      level: "inline",
+      start: (source) => source.indexOf("$$"),
+      tokenizer: (source) => {
+        const raw = /^(\\\[.{1,2000}?\\\]|\\\(.{1,2000}?\\\)|\$\$.{1,2000}?\$\$)/s.exec(source)?.[0];
+        return raw ? { type: "codespan", raw, text: raw } : undefined;
+      },
+    },
   ],
   renderer: {
     // Loading an image would tell its host what the model put in the address.

@@ -7,7 +7,7 @@ interface TextBoxProps {
   focusKey: string;
   onInput: (value: string) => void;
   onEnter: () => void;
-  onEscape: () => void;
+  onEscape?: () => void;
 }
 
 // On a touch screen, Enter is the only way to a new line, and the focus would raise a keyboard over the page.
@@ -17,7 +17,7 @@ const hasKeyboard = () => !matchMedia("(pointer: coarse)").matches;
 export function TextBox({ label, value, focusKey, onInput, onEnter, onEscape }: TextBoxProps) {
   const box = useRef<HTMLTextAreaElement>(null);
   useLayoutEffect(() => {
-    if (focusKey && hasKeyboard()) box.current?.focus();
+    if (hasKeyboard()) box.current?.focus();
   }, [focusKey]);
   useLayoutEffect(() => {
     if (!box.current) return;
@@ -26,7 +26,7 @@ export function TextBox({ label, value, focusKey, onInput, onEnter, onEscape }: 
   }, [value]);
   const onKeyDown = (event: KeyboardEvent) => {
     if (event.isComposing) return;
-    if (event.key === "Escape") onEscape();
+    if (event.key === "Escape") onEscape?.();
     if (event.key !== "Enter" || event.shiftKey || !hasKeyboard()) return;
     event.preventDefault();
     onEnter();

@@ -1,5 +1,5 @@
 import { useEffect, useState } from "preact/hooks";
-import { ApiError, messageOf, request } from "../api";
+import { UNREACHABLE, ApiError, messageOf, request } from "../api";
 
 const WINDOW_SECONDS = 120;
 const POLL_MILLISECONDS = 1000;
@@ -51,7 +51,7 @@ export function useHistory(onReturn: () => void): History {
         if (wasGone) onReturn();
         wasGone = false;
       } catch (error) {
-        wasGone = !(error instanceof ApiError) || error.status === 0 || error.status >= 500;
+        wasGone = !(error instanceof ApiError) || error.status === UNREACHABLE || error.status >= 500;
         setHistory({ scrapes, failure: messageOf(error) });
       }
       polling = false;

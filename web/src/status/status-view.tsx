@@ -15,7 +15,7 @@ export function StatusView({ model: { plan, engine }, history }: { model: Model;
     Layers: plan.layers,
     Parameters: formatCount(plan.parameters),
     "On disk": formatBytes(plan.weight_bytes),
-    "Bits a weight": plan.bits_per_weight.toFixed(2),
+    "Stored bits a weight": plan.bits_per_weight.toFixed(2),
     Context: plan.memory.context.toLocaleString("en"),
   };
   return (
