@@ -17,9 +17,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from serving import parse_with_flags
+from serving import NIBBLE, parse_with_flags
 
-ROOT = Path(__file__).resolve().parent.parent
 # The upper byte of a bf16 value near 0.001, with either sign.
 SMALL_VALUES = bytes(0x3A | byte & 0x80 for byte in range(256))
 
@@ -56,7 +55,7 @@ def rates(command: list[str], batches: list[int], *flags: str) -> dict[str, floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
-    parser.add_argument("--nibble", default=str(ROOT / "build" / "nibble"))
+    parser.add_argument("--nibble", default=NIBBLE)
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--adapters", type=int, default=8, help="which streams take in turn")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 64])

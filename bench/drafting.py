@@ -19,9 +19,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from serving import parse_with_flags, serve
+from serving import NIBBLE, parse_with_flags, serve
 
-ROOT = Path(__file__).resolve().parent.parent
 Json = dict[str, Any]
 
 
@@ -121,7 +120,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kind", choices=[*DRAFTERS, "ngram"])
     parser.add_argument("model")
-    parser.add_argument("--nibble", default=str(ROOT / "build" / "nibble"))
+    parser.add_argument("--nibble", default=NIBBLE)
     parser.add_argument("--batches", default="1,256", help="for the adaptive cases")
     parser.add_argument("--cases", default="fixed,fixed:int4,adaptive,useless", help="each may name a quantization")
     args, flags = parse_with_flags(parser)

@@ -11,7 +11,7 @@ import json
 import subprocess
 from contextlib import closing
 
-from serving import Stream, parse_with_flags, random_tokens, seconds_to_first_token, serve
+from serving import NIBBLE, Stream, parse_with_flags, random_tokens, seconds_to_first_token, serve
 
 MIB = 1 << 20
 STREAMS = 32
@@ -25,7 +25,7 @@ def used_bytes() -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--nibble", default="build/nibble")
+    parser.add_argument("--nibble", default=NIBBLE)
     parser.add_argument("--prompt", type=int, default=8000, help="tokens in the long prompt")
     args, extra_flags = parse_with_flags(parser)
     flags = [args.model, "--device", "cuda", *extra_flags]

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import urllib.request
 
-from serving import parse_with_flags, random_tokens, seconds_to_first_token, serve
+from serving import NIBBLE, parse_with_flags, random_tokens, seconds_to_first_token, serve
 
 AGENTS = 3
 
@@ -29,10 +29,10 @@ def tokens_from_host(port: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--nibble", default="build/nibble")
+    parser.add_argument("--nibble", default=NIBBLE)
     parser.add_argument("--prompt", type=int, default=32000, help="tokens in each prompt")
     args, extra_flags = parse_with_flags(parser)
-    flags = [args.model, "--served-model-name", "m", "--max-num-seqs", "1", "--max-model-len", str(args.prompt + 1)]
+    flags = [args.model, "--max-num-seqs", "1", "--max-model-len", str(args.prompt + 1)]
     flags += extra_flags
 
     check = subprocess.run([args.nibble, "check", "--json", *flags], check=True, stdout=subprocess.PIPE)

@@ -14,7 +14,7 @@ import subprocess
 import time
 from contextlib import ExitStack
 
-from serving import Stream, parse_with_flags, random_tokens, seconds_to_first_token, serve
+from serving import NIBBLE, Stream, parse_with_flags, random_tokens, seconds_to_first_token, serve
 
 WARM_STEPS = 4  # as in `nibble bench`
 STEPS_BETWEEN_READS = 16  # of the streams that are not timed; the client shares the server's cores
@@ -73,7 +73,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=["prefix", "throughput"])
     parser.add_argument("model")
-    parser.add_argument("--nibble", default="build/nibble")
+    parser.add_argument("--nibble", default=NIBBLE)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--prefix", type=int, default=4000, help="tokens that are repeated")
     parser.add_argument("--streams", type=int, default=64)

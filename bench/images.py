@@ -19,9 +19,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from serving import Stream, parse_with_flags, random_tokens, seconds_to_first_token, serve
+from serving import NIBBLE, ROOT, Stream, parse_with_flags, random_tokens, seconds_to_first_token, serve
 
-ROOT = Path(__file__).resolve().parent.parent
 TEXT_FILES = ("chat_template.jinja", "tokenizer.json", "tokenizer_config.json")
 SIDE = 1024
 REPEATS = 9
@@ -91,7 +90,7 @@ def time_text(port: int, tokens: int) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
-    parser.add_argument("--nibble", default=str(ROOT / "build" / "nibble"))
+    parser.add_argument("--nibble", default=NIBBLE)
     parser.add_argument("--jpeg", type=Path, help="in place of one that Pillow makes")
     parser.add_argument("--tokenizer", type=Path, default=ROOT / "tests/data/images/gemma4-31b-style")
     parser.add_argument("--tokens", type=int, default=128, help="that are decoded; 16 times as many are prefilled")

@@ -15,9 +15,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from serving import parse_with_flags
+from serving import NIBBLE, ROOT, parse_with_flags
 
-ROOT = Path(__file__).resolve().parent.parent
 Json = dict[str, Any]
 
 
@@ -44,7 +43,7 @@ def link_bandwidth() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--nibble", default=str(ROOT / "build" / "nibble"))
+    parser.add_argument("--nibble", default=NIBBLE)
     args, flags = parse_with_flags(parser)
 
     # Left to themselves, check and bench would size the KV cache differently, and so the experts' too.
