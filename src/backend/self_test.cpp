@@ -302,7 +302,7 @@ void run_short_self_test(DeviceKind device, int gpu, Precision precision) {
   if (result.passed()) return;
   fail(
       "GPU {} gives wrong answers: {} are off by {:.2g} of their size, where {} is allowed. Update its driver or use "
-      "--device cpu, and send us what `nibble check --self-test` prints",
+      "--device cpu, and report what `nibble check --self-test` prints",
       gpu, result.name, result.error, result.limit());
 }
 

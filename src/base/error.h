@@ -35,6 +35,9 @@ template <class... Args>
 // anything past `limit` bytes is cut.
 std::string printable(std::string_view text, size_t limit = 300);
 
+// "1 layer", "2 layers"
+std::string counted(int64_t count, std::string_view noun);
+
 // "1.5 GiB"
 std::string format_bytes(int64_t bytes);
 

@@ -69,6 +69,10 @@ FileNames list_folder(const std::filesystem::path& folder) {
   return names;
 }
 
+bool holds_only_adapter(const FileNames& available) {
+  return available.contains(kAdapterConfig) && candidates(available, ".safetensors").empty();
+}
+
 void refuse_other_layouts(const std::string& model, const FileNames& available) {
   if (available.contains("params.json") && !available.contains("config.json") &&
       !first_with(available, ".safetensors").empty()) {
@@ -79,7 +83,7 @@ void refuse_other_layouts(const std::string& model, const FileNames& available) 
     fail("{} has {} in place of model.safetensors. nibble does not read GGUF: use the checkpoint that it was made from",
          model, file);
   }
-  if (available.contains(kAdapterConfig)) {
+  if (holds_only_adapter(available)) {
     fail("{} is an adapter, not a whole model. Serve its base, with --lora-modules NAME=THIS", model);
   }
 }

@@ -26,6 +26,8 @@ std::string index_file(const FileNames& available);
 
 FileNames list_folder(const std::filesystem::path& folder);
 
+bool holds_only_adapter(const FileNames& available);
+
 // Throws if `model` is GGUF, an adapter or in Mistral's layout, which all rightly lack a config.json.
 void refuse_other_layouts(const std::string& model, const FileNames& available);
 

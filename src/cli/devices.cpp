@@ -80,7 +80,8 @@ FoundDevice find_device(const Placement& placement, int rank) {
   ThreadPool pool(1);
   const std::unique_ptr<Backend> backend =
       open_backend(placement.device, {.precision = placement.precision, .pool = &pool, .gpu = placement.gpu_of(rank)});
-  return {backend->name(), backend->memory()};
+  // A CPU's name would count this pool's threads.
+  return {placement.device == DeviceKind::cpu ? "CPU" : backend->name(), backend->memory()};
 }
 
 MemoryPlan plan_memory_on(const FoundDevice& device, const LoadPlan& plan, const ModelOptions& options,
@@ -97,7 +98,7 @@ std::vector<Placement> place_replicas(const LoadPlan& plan, const Placement& pla
   const int ranks = plan.options.ranks * plan.options.stages;
   for (int index = 0; Placement & own : replicas) {
     own.replica = index++;
-    own.threads = std::max(1, (placement.threads != 0 ? placement.threads : usable_cores()) / placement.replicas);
+    own.threads = std::max(1, placement.all_threads() / placement.replicas);
     if (placement.device == DeviceKind::cpu) {
       own.memory_limit /= placement.replicas;
       own.device_memory /= placement.replicas;

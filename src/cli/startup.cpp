@@ -1,7 +1,5 @@
 #include "cli/startup.h"
 
-#include <future>
-
 #include "backend/cuda/loader.h"
 #include "backend/vulkan/loader.h"
 #include "base/log/log.h"
@@ -16,18 +14,6 @@ namespace {
 
 int64_t all_ranks(const ModelOptions& options) {
   return int64_t{options.plan.ranks} * options.plan.stages * options.placement.replicas;
-}
-
-EngineOptions engine_options(const LoadPlan& plan, const ModelOptions& options, const Placement& placement,
-                             LoadedModel& model) {
-  // Replicas must not repeat one another's samples.
-  const uint64_t seed = options.seed.value_or(0) + (placement.replica == 0 ? 0 : mix_bits(placement.replica));
-  EngineOptions engine{plan.spec->vocab,     options.prefix_caching,   options.priority_scheduling, seed,
-                       options.step_timeout, plan.options.speculation, options.paces_steps};
-  if (placement.replicas > 1) engine.name = fmt::format("replica {}", placement.replica);
-  engine.load_adapter = [&model](const AdapterLoad& load) { model.load_adapter(load.slot, *load.adapter); };
-  engine.encode_image = [&model](const Image& image) { return model.leader().tower().encode(image); };
-  return engine;
 }
 
 }  // namespace
@@ -196,43 +182,6 @@ GenerationDefaults generation_defaults(const std::filesystem::path& folder, cons
 std::optional<int> max_new_tokens_cap(const GenerationDefaults& defaults, const TextOptions& options) {
   const bool from_flag = options.generation_config != "auto" || options.generation_overrides["max_new_tokens"];
   return from_flag ? defaults.max_new_tokens : std::nullopt;
-}
-
-RunningModel::Loaded::Loaded(const LoadPlan& plan, const ModelOptions& options, const Placement& placement)
-    : model(plan, placement, options.memory),
-      engine(model, model.leader().memory(), engine_options(plan, options, placement, model)) {}
-
-RunningModel::RunningModel(const LoadPlan& plan, const ModelOptions& options) {
-  std::vector<Placement> placements = place_replicas(plan, options.placement);
-  for (Placement& placement : placements) placement = settle_offload(plan, placement, options.memory);
-  const auto load = [&](const Placement& placement) { return std::make_unique<Loaded>(plan, options, placement); };
-  if (placements.size() == 1) {
-    loaded_.push_back(load(placements.front()));
-    return;
-  }
-  // Each on a thread of its own, whose NUMA node its engine keeps.
-  std::vector<std::future<std::unique_ptr<Loaded>>> loads;
-  loads.reserve(placements.size());
-  for (const Placement& placement : placements) loads.push_back(std::async(std::launch::async, load, placement));
-  std::vector<Replica> replicas;
-  for (auto& pending : loads) {
-    try {
-      loaded_.push_back(pending.get());
-    } catch (const Error& error) {
-      fail("replica {}: {}", loaded_.size(), error.what());
-    }
-    const MemoryPlan& memory = loaded_.back()->model.leader().memory();
-    const int64_t pages =
-        std::max(memory.pages, memory.host_pages) / std::max<int64_t>(std::ssize(memory.layout.groups), 1);
-    replicas.push_back(
-        {&loaded_.back()->engine, options.prefix_caching && !memory.whole_prompts ? pages * kPageTokens : 0});
-  }
-  replicas_.emplace(replicas);
-}
-
-const MemoryPlan& RunningModel::memory() {
-  const auto image_tokens = [](const auto& loaded) { return loaded->model.leader().memory().tower.max_tokens; };
-  return (*std::ranges::min_element(loaded_, {}, image_tokens))->model.leader().memory();
 }
 
 int follow(const Options& options, const MpiLaunch& launch) {

@@ -4,11 +4,9 @@
 
 #include "checkpoint/generation_defaults.h"
 #include "cli/flags/options.h"
-#include "engine/engine.h"
 #include "engine/ranks/loaded_model.h"
-#include "engine/replicas.h"
 
-// The steps from options to a running model, which the commands share.
+// The steps from options to a model's plan, which the commands share.
 namespace nibble {
 
 // Settles --device auto: CUDA, or else Vulkan GPUs that would beat the CPU, or else the CPU.
@@ -38,32 +36,6 @@ GenerationDefaults generation_defaults(const std::filesystem::path& folder, cons
 
 // As in vLLM, max_new_tokens is a limit only if a flag gave it, and not if the checkpoint did.
 std::optional<int> max_new_tokens_cap(const GenerationDefaults& defaults, const TextOptions& options);
-
-// A model, loaded and taking requests.
-class RunningModel {
- public:
-  RunningModel(const LoadPlan& plan, const ModelOptions& options);
-
-  Generator& generator() { return replicas_ ? static_cast<Generator&>(*replicas_) : loaded_.front()->engine; }
-  // Of the first replica among those with the least room for an image, since any may be sent one.
-  const MemoryPlan& memory();
-  // Of the first replica, and only while no request is running.
-  Backend& backend() { return leader().backend(); }
-  double head_share_read() { return leader().executable().head_share_read(); }
-
- private:
-  struct Loaded {
-    Loaded(const LoadPlan& plan, const ModelOptions& options, const Placement& placement);
-
-    LoadedModel model;
-    Engine engine;
-  };
-
-  Rank& leader() { return loaded_.front()->model.leader(); }
-
-  std::vector<std::unique_ptr<Loaded>> loaded_;
-  std::optional<Replicas> replicas_;  // if there are several
-};
 
 // The whole life of a process that mpirun started as any rank but 0.
 int follow(const Options& options, const MpiLaunch& launch);

@@ -36,11 +36,13 @@ HostExpertSizes move_experts_to_host(Program& program, const DeviceCosts& costs,
 std::string describe_host_experts(const HostExpertSizes& experts, int64_t cache_bytes) {
   const double missed = 1 - static_cast<double>(cache_bytes) / static_cast<double>(experts.bytes);
   const std::string speed =
-      missed <= 0 ? ""
-                  : fmt::format(
-                        " If the host reads 50 GB/s, a stream that misses the cache {:.0f}% of the time gets at most "
-                        "{:.0f} tokens/s; real text misses less.",
-                        100 * missed, std::max(kUsualHostBandwidth / (missed * experts.token_bytes), 1.0));
+      missed <= 0
+          ? ""
+          : fmt::format(
+                " If the host reads {:.0f} GB/s, a stream that misses the cache {:.0f}% of the time gets at most "
+                "{:.0f} tokens/s; real text misses less.",
+                kUsualHostBandwidth / 1e9, 100 * missed,
+                std::max(kUsualHostBandwidth / (missed * experts.token_bytes), 1.0));
   return fmt::format(
       "the experts of {} of the layers are in host memory, where they take {}, and the GPU caches {} of them. The CPU "
       "computes or sends those that are missing.{} --cpu-offload-gb 0 forbids this",

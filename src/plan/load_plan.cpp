@@ -108,8 +108,8 @@ void bind_and_split(const std::filesystem::path& folder, const Config& model, bo
 void note_set_aside(LoadPlan& plan) {
   if (!plan.binding) return;
   for (const SetAside& entry : plan.binding->set_aside) {
-    plan.findings.notes.add(fmt::format("set aside: {} ({} tensor{}, {}, such as {})", entry.reason, entry.tensors,
-                                        entry.tensors == 1 ? "" : "s", format_bytes(entry.bytes), entry.example));
+    plan.findings.notes.add(fmt::format("set aside: {} ({}, {}, such as {})", entry.reason,
+                                        counted(entry.tensors, "tensor"), format_bytes(entry.bytes), entry.example));
   }
 }
 
@@ -253,8 +253,8 @@ std::optional<CodeKind> LoadPlan::codes_at_load(MatrixId id, int expert) const {
 std::string LoadPlan::describe_drafting() const {
   const Speculation& speculation = options.speculation;
   if (!speculation) return "";
-  return fmt::format("{}, {}{} draft{} a step", name_of(speculation.method), speculation.adaptive ? "up to " : "",
-                     speculation.drafts, speculation.drafts == 1 ? "" : "s");
+  return fmt::format("{}, {}{} a step", name_of(speculation.method), speculation.adaptive ? "up to " : "",
+                     counted(speculation.drafts, "draft"));
 }
 
 }  // namespace nibble

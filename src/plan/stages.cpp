@@ -183,8 +183,9 @@ std::string describe_offload(const LoadPlan& plan, const MemoryPlan& memory, con
   }
   return fmt::format(
       "the CPU runs the embedding and {} of the {} layers, with {} of weights, which is much slower than the GPU. If "
-      "the host reads 50 GB/s, a stream gets at most {:.0f} tokens/s. --cpu-offload-gb 0 forbids this",
-      stage.layers.count, layers_of(plan), format_bytes(weights), std::max(kUsualHostBandwidth / read, 1.0));
+      "the host reads {:.0f} GB/s, a stream gets at most {:.0f} tokens/s. --cpu-offload-gb 0 forbids this",
+      stage.layers.count, layers_of(plan), format_bytes(weights), kUsualHostBandwidth / 1e9,
+      std::max(kUsualHostBandwidth / read, 1.0));
 }
 
 }  // namespace

@@ -28,7 +28,7 @@ class JobRunner {
   void fail_all(const HttpError& error);
 
   size_t jobs() const { return active_.size(); }
-  // These two count the choices that have not finished, as queue_places() does.
+  // Both are of the choices that have not finished, which queue_places() counts.
   size_t sequences() const { return sequences_; }
   size_t prompt_tokens() const { return prompt_tokens_; }
 

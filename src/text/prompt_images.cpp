@@ -93,8 +93,8 @@ std::string PromptImages::expand(std::string text) const {
     if (count++ < images_.size()) expanded += images_[count - 1]->text;
   }
   if (count != images_.size()) {
-    refuse(field_, "the conversation has {} image{}, but its prompt has {} of {}. {}", images_.size(),
-           images_.size() == 1 ? "" : "s", count, placeholder,
+    refuse(field_, "the conversation has {}, but its prompt has {} of {}. {}", counted(std::ssize(images_), "image"),
+           count, placeholder,
            count > images_.size() ? "A message's text must not hold that" : "The chat template leaves images out");
   }
   return expanded.append(text, done);

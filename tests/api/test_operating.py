@@ -117,6 +117,16 @@ def test_a_failure_to_start_is_json_too():
     assert "/nowhere" in record["message"]
 
 
+def test_an_error_of_several_lines_keeps_them_in_json():
+    result = nibble("serve", TINY.parent, "--port", "0", "--log-format", "json")
+    assert "problems:\n  - " in json.loads(result.stderr.splitlines()[-1])["message"]
+
+
+def test_the_log_says_when_a_model_is_quantized_at_load():
+    with Server(TINY, "--quantize-rest", "int8") as server:
+        assert ", quantized at load)" in server.log()
+
+
 def test_prefill_counts_what_was_computed(logging):
     before = logging.metric("prefill_tokens_total")
     for _ in range(2):

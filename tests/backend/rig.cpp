@@ -15,7 +15,7 @@
 #include "backend/vulkan/loader.h"
 #include "base/error.h"
 #include "base/numbers.h"
-#include "base/os/system.h"
+#include "base/os/environment.h"
 #include "quant/sources/random_source.h"
 
 namespace nibble::testing {

@@ -121,6 +121,28 @@ def test_pull_fetches_no_weights_that_would_not_load_unless_forced(pull):
     assert "is a folder" in nibble("pull", TINY).stderr
 
 
+@pytest.mark.parametrize(
+    ("folder", "kind"), [("adapters/qwen3-gptq-all-linear", "an adapter"), ("drafters/llama-eagle3", "a drafter")]
+)
+def test_adapters_and_drafters_are_pulled_and_listed_as_such(pull, cache, folder, kind):
+    files = files_of(CHECKPOINTS.parent / folder)
+    del files["expected.json"]
+    for _ in ["from the Hub", "from the cache"]:
+        assert pull("owner/extra", files).returncode == 0
+    assert files_of(cache / "models--owner--extra/snapshots" / NEW) == files
+    assert nibble("list", "--device", "cpu").stdout.endswith(f"  only as {kind}\n")
+
+
+def test_an_interrupted_download_is_listed_as_such(pull, cache):
+    pull("owner/slow", files_of(TINY))
+    weights = cache / "models--owner--slow/snapshots" / NEW / "model.safetensors"
+    weights.resolve().rename(weights.resolve().with_suffix(".incomplete"))
+    weights.unlink()
+    assert "partly downloaded" in listed()[0]["problem"]
+    pull("owner/slow", files_of(TINY))
+    assert listed()[0]["ok"]
+
+
 def test_the_table_says_why_a_model_does_not_run(pull, cache):
     pull("owner/broken", files_of(TINY))
     (cache / "models--owner--broken/snapshots" / NEW / "model.safetensors").resolve().unlink()

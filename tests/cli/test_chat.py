@@ -233,3 +233,8 @@ def test_the_sampling_flags_are_the_server_s_fields():
 
 def test_a_stop_string(model):
     assert nibble("run", model, "Hello", "--stop", "ne", *EXACT).stdout == "Fi\n"
+    assert nibble("run", model, "Hello", "--stop", "ne", "--stop", "never", *EXACT).stdout == "Fi\n"
+
+
+def test_a_prompt_without_quotes_is_explained(model):
+    assert "Put quotes round" in nibble("run", model, "Why", "not").stderr

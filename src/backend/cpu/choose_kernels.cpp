@@ -2,7 +2,7 @@
 
 #include "backend/cpu/kernels.h"
 #include "base/error.h"
-#include "base/os/system.h"
+#include "base/os/environment.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>

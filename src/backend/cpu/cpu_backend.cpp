@@ -51,7 +51,7 @@ class CpuBackend final : public Backend {
 
   std::string name() const override {
     const int threads = context_.pool.size();
-    return fmt::format("CPU ({}, {} thread{})", context_.kernels.name, threads, threads == 1 ? "" : "s");
+    return fmt::format("CPU ({}, {})", context_.kernels.name, counted(threads, "thread"));
   }
 
   const DeviceCosts& costs() const override { return costs_; }

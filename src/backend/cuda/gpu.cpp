@@ -9,7 +9,7 @@
 #include "backend/cuda/kernels/loading.h"
 #include "base/error.h"
 #include "base/numbers.h"
-#include "base/os/system.h"
+#include "base/os/environment.h"
 
 namespace nibble::cuda {
 namespace {

@@ -1,5 +1,6 @@
 #include "base/log/log.h"
 
+#include <fmt/ranges.h>
 #include <spdlog/async.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 
@@ -13,6 +14,7 @@
 #include "base/log/background_log.h"
 #include "base/log/structured_log.h"
 #include "base/stopwatch.h"
+#include "base/strings.h"
 
 namespace nibble {
 namespace {
@@ -40,13 +42,15 @@ Log& the_log() {
 }
 
 spdlog::level::level_enum to_spdlog(LogLevel level) {
-  constexpr std::array kLevels = {spdlog::level::debug, spdlog::level::info, spdlog::level::warn, spdlog::level::err};
+  constexpr std::array kLevels = {spdlog::level::info, spdlog::level::warn, spdlog::level::err};
   return kLevels[static_cast<size_t>(level)];
 }
 
 // The pattern has opened the object.
 std::string json_line(std::string_view message, const Json& fields) {
-  Json line = {{"message", printable(message, kMaxLineBytes)}};
+  std::vector<std::string> lines = split(message, '\n');
+  for (std::string& one : lines) one = printable(one, kMaxLineBytes);
+  Json line = {{"message", fmt::format("{:.{}}", fmt::to_string(fmt::join(lines, "\n")), 2 * kMaxLineBytes)}};
   line.update(fields);
   return line.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace).substr(1);
 }
@@ -57,7 +61,7 @@ std::string plain_line(std::string_view message) {
 
 // A value is quoted unless it is one plain word, so that no client's text can pass for another field.
 std::string logfmt_value(const Json& value) {
-  const std::string text = value.dump(-1, ' ', false, Json::error_handler_t::replace);
+  const std::string text = to_json_text(value);
   const bool is_word = value.is_string() && text.size() > 2 && text.find_first_of(" =\\") == std::string::npos;
   return is_word ? text.substr(1, text.size() - 2) : text;
 }

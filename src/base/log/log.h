@@ -7,7 +7,7 @@
 
 namespace nibble {
 
-enum class LogLevel : uint8_t { debug, info, warning, error };
+enum class LogLevel : uint8_t { info, warning, error };
 
 void set_log_level(LogLevel lowest);
 

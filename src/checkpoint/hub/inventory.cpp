@@ -108,6 +108,12 @@ std::vector<CachedRevision> cached_revisions(const ModelCache& cache) {
   return revisions;
 }
 
+bool has_partial_download(const ModelCache& cache) {
+  return std::ranges::any_of(files_under(cache.blobs()), [&](const fs::directory_entry& file) {
+    return file.path() == cache.partial_blob(file.path().stem());
+  });
+}
+
 Removal plan_removal(const fs::path& cache_folder, const std::string& id, const std::string& revision) {
   if (!is_repository_id(id)) fail("{} is not a Hub id. `nibble list` shows those in the cache", printable(id));
   const ModelCache cache(cache_folder, id);

@@ -23,6 +23,8 @@ struct CachedRevision {
 std::vector<std::string> cached_models(const std::filesystem::path& cache_folder);
 std::vector<CachedRevision> cached_revisions(const ModelCache& cache);
 
+bool has_partial_download(const ModelCache& cache);
+
 struct Removal {
   std::vector<CachedRevision> revisions;
   std::vector<std::filesystem::path> paths;  // in an order that leaves a sound cache at every point

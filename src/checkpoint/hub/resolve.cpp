@@ -77,10 +77,12 @@ class HubModel {
         text_only_(text_only),
         with_companions_(location.with_companions),
         is_adapter_(location.is_adapter),
+        may_be_adapter_(location.may_be_adapter),
         revision_(checked_revision(location.revision)),
         http_(hub::read_settings(location.token, location.cache_folder)),
         cache_(http_.settings().cache_folder, id_),
         commit_(cache_.commit_of(revision_)) {
+    if (may_be_adapter_ && !commit_.empty()) is_adapter_ = holds_only_adapter(cache_.files(commit_));
     if (!http_.settings().offline) {
       ask_hub();
     } else if (const std::string cached = cached_commit(); !cached.empty()) {
@@ -127,6 +129,7 @@ class HubModel {
       or_else_cached([&] {
         repository_.emplace(http_, id_, revision_, cached_commit().empty() ? kAttemptsToConnect : 1);
         commit_ = repository_->commit();
+        if (may_be_adapter_) is_adapter_ = holds_only_adapter(repository_->files());
       });
     } catch (const hub::Interruption& error) {
       fail("'{}' is not a folder, {}, and nibble {}", id_, cache_gap(), error.what());
@@ -211,6 +214,7 @@ class HubModel {
   bool text_only_;
   bool with_companions_;
   bool is_adapter_;
+  bool may_be_adapter_;
   std::string revision_;
   hub::HttpClient http_;
   hub::ModelCache cache_;

@@ -10,7 +10,7 @@
 #include <regex>
 
 #include "base/error.h"
-#include "base/os/system.h"
+#include "base/os/environment.h"
 #include "base/os/text_file.h"
 #include "base/strings.h"
 

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "base/log/log.h"
-#include "base/os/system.h"
+#include "base/os/environment.h"
 #include "cli/chat/interrupt.h"
 
 namespace nibble {

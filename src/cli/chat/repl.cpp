@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "base/error.h"
-#include "base/os/system.h"
+#include "base/os/environment.h"
 #include "base/strings.h"
 #include "cli/chat/answer.h"
 #include "cli/chat/interrupt.h"

@@ -7,6 +7,7 @@
 #include "base/os/limits.h"
 #include "cli/commands/commands.h"
 #include "cli/devices.h"
+#include "cli/running_model.h"
 #include "cli/startup.h"
 #include "plan/lowering.h"
 #include "plan/program/bytes_read.h"
@@ -217,7 +218,7 @@ int bench(const Options& options) {
   }
 
   if (options.json) {
-    std::cout << report.dump(2) << '\n';
+    std::cout << to_json_report(report);
   } else {
     print_table(report);
   }

@@ -79,14 +79,13 @@ int write_checkpoint(const Options& options) {
   if (options.model.placement.device != DeviceKind::cpu) log_info("--device has no effect: this runs on the CPU");
   ModelLocation location = options.model.location;
   location.with_companions = true;
-  const int threads = options.model.placement.threads;
   ExportOptions output{
       .source = resolve_model(
           location, [&](const ModelHeaders& headers) { plan_load(headers.folder, asked).findings.throw_problems(); }),
       .folder = write.folder,
       .language_model_only = options.model.language_model_only,
       .shard_bytes = write.shard_bytes,
-      .threads = threads != 0 ? threads : usable_cores()};
+      .threads = options.model.placement.all_threads()};
   const LoadPlan plan = plan_load(output.source, asked);
   plan.findings.throw_problems();
   // A folder's whole path is nobody else's business.

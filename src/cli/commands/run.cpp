@@ -13,6 +13,7 @@
 #include "cli/chat/answer.h"
 #include "cli/chat/repl.h"
 #include "cli/commands/commands.h"
+#include "cli/running_model.h"
 #include "cli/startup.h"
 
 namespace nibble {
@@ -44,7 +45,8 @@ std::string with_piped_text(const std::string& prompt) {
 GenerationRequest read_options(const Options& options, const GenerationDefaults& defaults) {
   const RunOptions& run = options.run;
   GenerationRequest request{.engine = {.sampling = default_sampling(defaults)}};
-  if (!run.stop.empty()) request.output.stop_strings = {run.stop};
+  if (!run.stop.empty()) request.output.stop_strings = run.stop;
+  std::erase(request.output.stop_strings, "");
   const int limit = run.max_tokens > 0 ? run.max_tokens : max_new_tokens_cap(defaults, options.text).value_or(0);
   if (limit > 0) request.default_max_tokens = limit;
   return request;

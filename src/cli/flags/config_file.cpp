@@ -101,8 +101,7 @@ class YamlReader {
   }
 
   std::string text_of(const YAML::Node& node) {
-    return node.IsScalar() ? without_digit_marks(node)
-                           : to_json(node, 0).dump(-1, ' ', false, Json::error_handler_t::replace);
+    return node.IsScalar() ? without_digit_marks(node) : to_json_text(to_json(node, 0));
   }
 
   // To Python's reader, 131_072 is a number.

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "base/log/structured_log.h"
-#include "base/os/system.h"
+#include "base/os/environment.h"
 #include "base/strings.h"
 #include "cli/commands/version.h"
 #include "cli/flags/completion.h"
@@ -24,8 +24,7 @@ namespace {
 
 void apply_log_level(std::string_view name) {
   const std::string level = lower_case(name);
-  if (level == "debug" || level == "notset") set_log_level(LogLevel::debug);
-  if (level == "info") set_log_level(LogLevel::info);
+  if (level == "notset" || level == "debug" || level == "info") set_log_level(LogLevel::info);
   if (level == "warning") set_log_level(LogLevel::warning);
   if (level == "error" || level == "critical") set_log_level(LogLevel::error);
 }
@@ -37,8 +36,9 @@ void take_positionals(const std::vector<std::string>& words, const Flags& flags,
   }
   for (size_t i = 0; i < words.size(); ++i) {
     if (i == positionals.size() && (i == 0 || !positionals.back().repeats)) {
-      fail_usage("The following argument was not expected: {}. `nibble {} --help` explains", printable(words[i]),
-                 command);
+      const bool after_prompt = i != 0 && positionals.back().name == "PROMPT";
+      fail_usage("The following argument was not expected: {}. {}`nibble {} --help` explains", printable(words[i]),
+                 after_prompt ? "Put quotes round a PROMPT of several words. " : "", command);
     }
     positionals[std::min(i, positionals.size() - 1)].take(words[i]);
   }
@@ -125,7 +125,7 @@ Declared::Declared(Options& options) {
   const Command command = options.command;
   flags.group("Options");
   flags.list("--help", Arity::none, "", "Print this; also -h", [&](const Flags::Values&) { wants_help = true; });
-  flags.value("--log-level", "LEVEL", "DEBUG, INFO, WARNING or ERROR (VLLM_LOGGING_LEVEL, or INFO)",
+  flags.value("--log-level", "info|warning|error", "The least that is logged (VLLM_LOGGING_LEVEL, or info)",
               [](const std::string& text) {
                 require_one_of("--log-level", lower_case(text),
                                {"notset", "debug", "info", "warning", "error", "critical"});

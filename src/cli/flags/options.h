@@ -56,7 +56,7 @@ struct RunOptions {
   int max_tokens = 0;               // 0 lets the answer fill the context
   std::vector<std::string> images;  // files or URLs, for the first question
   std::string system_prompt;
-  std::string stop;
+  std::vector<std::string> stop;
   bool history = true;
   Config sampling;  // laid over the generation config
 };

@@ -132,7 +132,7 @@ void add_member(const Given& given, GivenFlags& all) {
   Given& whole = all[given.flag->name];
   Json document = whole.values.empty() ? Json::object() : json_or_text(whole.values.front());
   set_member(document, *given.member, given.values.front());
-  whole = {given.flag, {document.dump(-1, ' ', false, Json::error_handler_t::replace)}};
+  whole = {given.flag, {to_json_text(document)}};
 }
 
 struct CommandLine {

@@ -5,7 +5,7 @@
 
 #include <filesystem>
 
-#include "base/os/system.h"
+#include "base/os/environment.h"
 #include "base/strings.h"
 #include "cli/flags/vllm_tables.h"
 

@@ -21,7 +21,7 @@ RankInfo thread_rank_info(Communicator* comm, const RankGrid& grid, const Placem
   const int stage = grid.stage_of(rank) - placement.host_stages();
   const int ranks = grid.stage_ranks * (stage < 0 ? 1 : grid.stages - placement.host_stages());
   return {comm, std::max(stage, 0) * grid.stage_ranks + rank % grid.stage_ranks, ranks,
-          std::max(1, (placement.threads != 0 ? placement.threads : usable_cores()) / ranks)};
+          std::max(1, placement.all_threads() / ranks)};
 }
 
 void stay_near_memory(const Placement& placement, const RankInfo& info) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backend/devices.h"
+#include "base/os/topology.h"
 #include "plan/memory_plan.h"
 
 namespace nibble {
@@ -29,6 +30,7 @@ struct Placement {
   int replicas = 1;
   int replica = 0;  // which of those this is for, once they have been dealt their devices
 
+  int all_threads() const { return threads != 0 ? threads : usable_cores(); }
   int gpu_of(int local_rank) const { return gpus.empty() ? local_rank : gpus[local_rank]; }
   int host_stages() const { return host_layers ? 1 : 0; }
   // For the ranks of that stage.

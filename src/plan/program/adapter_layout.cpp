@@ -23,7 +23,7 @@ AdapterLayout::AdapterLayout(const Program& program, std::vector<LoraFactors> si
     if (adapts(op->gate) || adapts(op->up)) make_room(op->up, 1);
   }
   for (const MoeOp* op : program.all<MoeOp>()) {
-    const int choices = op->router.top_k + static_cast<int>(op->experts.size()) - op->router.experts;
+    const int choices = op->choices();
     siblings = std::max(siblings, 2 * choices);
     if (!adapts(*op, &Expert::gate) && !adapts(*op, &Expert::up)) continue;
     for (const std::optional<Expert>& expert : op->experts) {

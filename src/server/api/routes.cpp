@@ -7,7 +7,10 @@
 namespace nibble {
 namespace {
 
-HttpResponse health(const ServerStatus& status) { return {status.models.healthy() ? 200 : 503, "", "text/plain"}; }
+HttpResponse health(const ServerStatus& status) {
+  if (status.models.healthy()) return {.content_type = "text/plain"};
+  return {.status = 503, .content_type = "text/plain", .reason = "an engine has failed"};
+}
 
 HttpResponse version(const ServerStatus& /*status*/) { return {200, to_json_text({{"version", NIBBLE_VERSION}})}; }
 

@@ -129,6 +129,7 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
   void on_abort(Task task) override { on_abort_ = std::move(task); }
 
   void respond(HttpResponse response) override {
+    if (!response.reason.empty()) outcome_.reason = std::move(response.reason);
     if (!is_answering()) return;
     const size_t length = response.body.size();
     if (request_.method == "HEAD") response.body.clear();
@@ -326,8 +327,7 @@ class HttpConnection final : public Connection, public Exchange, public std::ena
   }
 
   HttpResponse error_response(const HttpError& error) {
-    outcome_.reason = error.what();
-    return {error.status(), context_.handler->error_body(request_, error)};
+    return {.status = error.status(), .body = context_.handler->error_body(request_, error), .reason = error.what()};
   }
 
   Response begin_response(int status, const std::string& content_type) {

@@ -87,6 +87,7 @@ struct HttpResponse {
   std::string body;
   std::string content_type = "application/json";
   HttpHeaders headers;
+  std::string reason;  // of a failure, for the log
 };
 
 // The way back to one client, for one response or one stream of events. Only the event loop's thread may use it. Once

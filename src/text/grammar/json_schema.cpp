@@ -33,11 +33,6 @@ bool says_only(const Json& schema, Words keys) {
 
 bool allows_all(const Json& schema) { return says_only(schema, {}); }
 
-const Json& member(const Json& schema, const char* key) {
-  static const Json kNull;
-  return schema.contains(key) ? schema[key] : kNull;
-}
-
 void add_condition(Json& schema, Json condition) {
   Json& conditions = schema["allOf"];
   if (!conditions.is_null() && !conditions.is_array()) fail("a schema's 'allOf' must be a list");

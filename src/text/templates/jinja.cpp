@@ -14,12 +14,10 @@
 namespace nibble {
 namespace {
 
-std::string to_text(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
-
 bool call_python(BridgeBytes name, BridgeBytes arguments, BridgeSink sink) noexcept {
   try {
     const Json parsed = parse_json(bridge::view(arguments), "a value");
-    sink.assign(sink.target, bridge::lend(to_text(call_builtin(bridge::view(name), parsed.at(0), parsed.at(1)))));
+    sink.assign(sink.target, bridge::lend(to_json_text(call_builtin(bridge::view(name), parsed.at(0), parsed.at(1)))));
     return true;
   } catch (const std::bad_alloc&) {
     std::abort();  // as Rust does
@@ -30,7 +28,7 @@ bool call_python(BridgeBytes name, BridgeBytes arguments, BridgeSink sink) noexc
 }
 
 std::string render_in_worker(std::string_view source, std::string_view variables) {
-  const std::string names = to_text(builtin_names());
+  const std::string names = to_json_text(builtin_names());
   const BridgePython python{bridge::lend(names), call_python};
   std::string text =
       bridge::call(variables.empty() ? "the chat template cannot be compiled" : "the chat template failed",
@@ -89,7 +87,7 @@ std::string run(std::string_view source, std::string_view variables, std::chrono
 void check_jinja_syntax(std::string_view source) { run(source, "", kMaxRenderTime); }
 
 std::string render_jinja(std::string_view source, const Json& variables, std::chrono::seconds processor_time) {
-  return run(source, to_text(variables), processor_time);
+  return run(source, to_json_text(variables), processor_time);
 }
 
 }  // namespace nibble

@@ -325,7 +325,7 @@ Json modulo(const Call& call) {
   return whole ? Json(std::llround(rest)) : Json(static_cast<double>(rest));
 }
 
-Json to_json_text(const Call& call) {
+Json tojson(const Call& call) {
   return python_dumps(call.subject(), read_dump_options({{"ensure_ascii", call.flag(1, "ensure_ascii")},
                                                          {"indent", call.get(2, "indent")},
                                                          {"separators", call.get(3, "separators")},
@@ -379,7 +379,7 @@ const std::map<std::string_view, Builtin>& builtins() {
       {"strftime_now", [](const Call& call) { return Json(python_strftime(call.subject(), std::time(nullptr))); }},
       {"string", [](const Call& call) { return Json(str(call.subject())); }},
       {"sum", sum},
-      {"tojson", to_json_text},
+      {"tojson", tojson},
       {"trim", on<strip, Side::both>},
       {"truncate", truncate_text}};
   return kBuiltins;

@@ -17,8 +17,6 @@ namespace {
 
 const Json kNull;
 
-const Json& member(const Json& object, const char* key) { return object.contains(key) ? object[key] : kNull; }
-
 // As Python's str().
 std::string plain(const Json& value) { return value.is_string() ? value.get<std::string>() : python_repr(value); }
 

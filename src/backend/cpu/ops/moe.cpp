@@ -33,8 +33,6 @@ std::array<int32_t, kMaxTopK + 1> highest(const PerExpert& ranks, int count, int
   return chosen;
 }
 
-int choices_of(const MoeOp& op) { return op.router.top_k + static_cast<int>(op.experts.size()) - op.router.experts; }
-
 void keep_best_groups(const RouterMath& router, PerExpert& ranks) {
   const int size = router.group_size();
   PerExpert sorted = ranks;
@@ -60,7 +58,7 @@ int64_t Moe::scratch_bytes(const WorkShape& work, const StepLimits& limits) {
 }
 
 void Moe::run(const MoeOp& op, int rows) {
-  const int top_k = choices_of(op);
+  const int top_k = op.choices();
   choices_.assign(static_cast<size_t>(rows) * top_k, {op.router.experts, 1});
   context_.for_each(rows, int64_t{16} * op.router.experts, [&](int64_t row, int) {
     route(op, context_.row(op.router_logits, row), &choices_[row * top_k]);
@@ -121,7 +119,7 @@ void Moe::sort_by_expert(const MoeOp& op) {
     if (!present(choice)) continue;
     const int32_t place = starts_[choice.expert]++;
     experts_[place] = choice.expert;
-    rows_[place] = static_cast<int32_t>(index / choices_of(op));
+    rows_[place] = static_cast<int32_t>(index / op.choices());
     weights_[place] = choice.weight;
   }
 }

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/error.h"
-#include "base/os/system.h"
+#include "base/os/environment.h"
 
 namespace nibble::cuda {
 namespace {

@@ -7,7 +7,7 @@
 #include <cstdlib>
 
 #include "base/error.h"
-#include "base/os/system.h"
+#include "base/os/environment.h"
 
 namespace nibble::vulkan {
 

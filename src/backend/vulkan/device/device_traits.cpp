@@ -8,7 +8,7 @@
 
 #include "backend/vulkan/costs.h"
 #include "base/error.h"
-#include "base/os/system.h"
+#include "base/os/environment.h"
 #include "base/strings.h"
 
 namespace nibble::vulkan {

@@ -29,7 +29,7 @@ Moe::Layer Moe::prepare(const MoeOp& op, const ScratchSizes& sizes) const {
     return matrices;
   };
   Layer layer{gated_experts(gpu_, each(&Expert::gate), each(&Expert::up)), by_expert(gpu_, each(&Expert::down)),
-              op.router.top_k + static_cast<int>(op.experts.size()) - op.router.experts};
+              op.choices()};
   const GatedSets& first = layer.first;
   int64_t choices = std::min({matmul_.most_choices(first.gates.value_or(first.ups), layer.choices),
                               matmul_.most_choices(first.ups, layer.choices), matmul_.most_choices(layer.downs, 1)});

@@ -9,6 +9,7 @@
 #include "checkpoint/hub/settings.h"
 #include "cli/commands/check/inspection.h"
 #include "cli/commands/commands.h"
+#include "plan/attachment.h"
 
 namespace nibble {
 namespace {
@@ -22,6 +23,7 @@ struct Row {
   std::string format;   // empty if it is not known
   std::string task;     // likewise
   std::string problem;  // empty if it runs
+  std::string_view attachment;
 };
 
 Row inspect_revision(const hub::ModelCache& cache, const std::string& id, const hub::CachedRevision& revision,
@@ -33,6 +35,12 @@ Row inspect_revision(const hub::ModelCache& cache, const std::string& id, const 
   Row row{id, revision, report.plan.quantization};
   if (report.plan.spec) row.task = name_of(report.plan.spec->task.kind);
   if (!findings.ok()) row.problem = replace_all(findings.problems.items().front().text(), folder.string(), id);
+  if (findings.ok() || report.plan.binding) return row;
+  if (hub::has_partial_download(cache)) {
+    row.problem = fmt::format("it is partly downloaded, and `nibble pull {}` goes on with that", id);
+  } else {
+    findings.attempt([&] { row.attachment = attachment_in(folder); });
+  }
   return row;
 }
 
@@ -52,6 +60,7 @@ std::vector<Row> find_rows(const std::filesystem::path& cache_folder, const Opti
 }
 
 std::string verdict(const Row& row) {
+  if (!row.attachment.empty()) return fmt::format("only as {}", row.attachment);
   if (!row.problem.empty()) return "no: " + printable(row.problem, kMaxReasonBytes);
   return row.task == "generate" ? "yes" : fmt::format("yes, to {}", row.task);
 }
@@ -96,7 +105,7 @@ int list_models(const Options& options) {
   const std::filesystem::path cache_folder = hub::choose_cache_folder(options.model.location.cache_folder);
   const std::vector<Row> rows = find_rows(cache_folder, options);
   if (options.json) {
-    std::cout << to_document(rows).dump(2, ' ', true, Json::error_handler_t::replace) << '\n';
+    std::cout << to_json_report(to_document(rows));
   } else if (rows.empty()) {
     std::cerr << fmt::format("There are no models in {}. `nibble pull MODEL` downloads one.\n",
                              printable(cache_folder.string()));

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <iostream>
 
-#include "base/os/system.h"
+#include "base/os/environment.h"
 #include "cli/commands/check/inspection.h"
 #include "cli/commands/commands.h"
 #include "cli/devices.h"

@@ -22,10 +22,6 @@ double bits_per_weight(const Binding& binding) {
   return 8 * static_cast<double>(binding.stored_bytes) / static_cast<double>(binding.parameters);
 }
 
-std::string count_of(int64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
 std::string describe_parameters(int64_t count) {
   const auto amount = static_cast<double>(count);
   if (amount >= 1e9) return fmt::format("{:.1f} B", amount / 1e9);
@@ -92,7 +88,7 @@ class TextWriter {
                            report_.memory->limits.context);
     } else {
       text_ += fmt::format("{}: {} will not load, for {}\n", painted(kRed, "NO"), model,
-                           count_of(std::ssize(plan_.findings.problems.items()), "reason"));
+                           counted(std::ssize(plan_.findings.problems.items()), "reason"));
     }
   }
 
@@ -101,7 +97,7 @@ class TextWriter {
     if (plan_.spec) {
       text_ += fmt::format(
           "{}   {}, {}{}\n", painted(kBold, "Family"), plan_.spec->family,
-          count_of(std::ssize(plan_.spec->decoder.layers), "layer"),
+          counted(std::ssize(plan_.spec->decoder.layers), "layer"),
           plan_.binding ? fmt::format(", {} parameters", describe_parameters(plan_.binding->parameters)) : "");
     }
     if (plan_.spec && plan_.spec->decoder.pooler) {
@@ -182,7 +178,7 @@ class TextWriter {
     if (host_cache != 0) text_ += fmt::format("  prefix cache in host memory: {}\n", format_bytes(host_cache));
     if (memory.adapter_slots != 0) {
       text_ += fmt::format("  of the weights, {} is room for {} at once\n", format_bytes(memory.adapter_bytes),
-                           count_of(memory.adapter_slots, "adapter"));
+                           counted(memory.adapter_slots, "adapter"));
     }
     if (state_bytes != 0) {
       text_ +=
@@ -257,8 +253,6 @@ Json to_json(const MemoryPlan& memory, const std::string& device, int replicas) 
           {"replicas", replicas}};
 }
 
-std::string printed(const Json& document) { return document.dump(2, ' ', true, Json::error_handler_t::replace) + '\n'; }
-
 Json or_null(const std::optional<std::string>& text) { return text ? Json(*text) : Json(); }
 
 }  // namespace
@@ -327,7 +321,7 @@ Json document_of(const CheckReport& report) {
 
 std::string to_text(const CheckReport& report, bool colour) { return TextWriter(report, colour).write(); }
 
-std::string to_json(const CheckReport& report) { return printed(document_of(report)); }
+std::string to_json(const CheckReport& report) { return to_json_report(document_of(report)); }
 
 std::string to_text(std::span<const CheckReport> reports, std::optional<bool> fit_together, bool colour) {
   std::string text;
@@ -340,7 +334,7 @@ std::string to_text(std::span<const CheckReport> reports, std::optional<bool> fi
 std::string to_json(std::span<const CheckReport> reports, std::optional<bool> fit_together) {
   Json document = {{"ok", fit_together.has_value()}, {"fit_together", fit_together ? Json(*fit_together) : Json()}};
   for (const CheckReport& report : reports) document["models"].push_back(document_of(report));
-  return printed(document);
+  return to_json_report(document);
 }
 
 }  // namespace nibble

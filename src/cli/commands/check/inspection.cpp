@@ -78,7 +78,7 @@ void inspect(const ModelHeaders& headers, const Options& options, CheckReport& r
   findings.attempt([&] { check_server_options(options.server); });
   if (options.command != Command::bench) findings.attempt([&] { check_text(headers, options, report); });
   if (options.check.deep && !plan.options.random_weights) {
-    ThreadPool pool(options.model.placement.threads != 0 ? options.model.placement.threads : usable_cores());
+    ThreadPool pool(options.model.placement.all_threads());
     for (const LoadPlan* part : {&plan, plan.drafter.get(), plan.tower.get()}) {
       if (part != nullptr && part->binding) check_values(*part->spec, *part->binding, pool, findings);
     }

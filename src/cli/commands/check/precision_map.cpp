@@ -91,7 +91,7 @@ void add_absences(const ModelSpec& spec, std::vector<PrecisionLine>& lines) {
     const auto count = std::ranges::count(spec.decoder.bodies<AttentionSpec>(), source,
                                           [](const AttentionSpec* body) { return body->math.kv_source; });
     if (count != 0) {
-      lines.push_back({matrices, fmt::format("absent by design in {} layer{}", count, count == 1 ? "" : "s")});
+      lines.push_back({matrices, "absent by design in " + counted(count, "layer")});
     }
   }
 }

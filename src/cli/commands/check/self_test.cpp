@@ -43,9 +43,10 @@ int self_test(const Options& options) {
     report["devices"].push_back({{"name", name}, {"results", results}});
   }
   report["ok"] = failures == 0;
-  std::cout << (options.json    ? report.dump(2) + '\n'
-                : failures == 0 ? "\nAll passed.\n"
-                                : fmt::format("\n{} failed. Please send us this report.\n", failures));
+  std::cout << (options.json ? to_json_report(report)
+                : failures == 0
+                    ? "\nAll passed.\n"
+                    : fmt::format("\n{} failed. Include this output in a report of the fault.\n", failures));
   return failures == 0 ? 0 : 1;
 }
 

@@ -186,7 +186,7 @@ std::string to_json(const CompareReport& report) {
     if (report.original) entry["matrices"] = to_json(model.distances.all);
     document["candidates"].push_back(std::move(entry));
   }
-  return document.dump(2, ' ', true, Json::error_handler_t::replace) + '\n';
+  return to_json_report(document);
 }
 
 }  // namespace nibble

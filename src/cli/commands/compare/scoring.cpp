@@ -8,6 +8,7 @@
 #include "base/log/progress_bar.h"
 #include "cli/devices.h"
 #include "cli/startup.h"
+#include "engine/cache/paged_cache.h"
 
 namespace nibble {
 namespace {

@@ -14,6 +14,7 @@
 #include "cli/commands/commands.h"
 #include "cli/commands/serve/server_process.h"
 #include "cli/devices.h"
+#include "cli/running_model.h"
 #include "cli/startup.h"
 
 namespace nibble {
@@ -95,12 +96,12 @@ void log_loaded(std::string_view name, const LoadPlan& plan, RunningModel& model
     log_info("{} replicas share the requests, and the figures here are for one", replicas);
   }
   log_info(
-      "loaded {} ({}) on {}{} in {:.2f} s: {} of weights, {} of KV cache, a context of {} tokens, and room for {} "
-      "sequence{} of that length",
-      printable(name), plan.quantization, model.backend().name(),
+      "loaded {} ({}{}) on {}{} in {:.2f} s: {} of weights, {} of KV cache, a context of {} tokens, and room for {} "
+      "of that length",
+      printable(name), plan.quantization,
+      plan.options.quantize || plan.options.quantize_rest ? ", quantized at load" : "", model.backend().name(),
       ranks > 1 ? fmt::format(" as rank 0 of {}", ranks) : "", since.seconds(), format_bytes(first.weights),
-      format_bytes(first.cache), memory.limits.context, memory.max_concurrency(),
-      memory.max_concurrency() == 1 ? "" : "s");
+      format_bytes(first.cache), memory.limits.context, counted(memory.max_concurrency(), "sequence"));
 }
 
 // Unloading a model waits for its engine's thread, which may be stuck in a step, and a busy worker still uses it.

@@ -48,7 +48,8 @@ void add_run_flags(Flags& flags, RunOptions& run) {
   flags.disables("--disable-history", "Neither read nor write the file of earlier messages", run.history);
   flags.group("Sampling (by default, the model's own)");
   flags.size("--max-tokens", "The longest answer", run.max_tokens, Config::kMaxSize);
-  flags.text("--stop", "TEXT", "An answer ends before this", run.stop);
+  flags.list("--stop", Arity::repeated, "TEXT", "An answer ends before this; may be repeated",
+             [&](const Flags::Values& values) { run.stop = values; });
   add_setting("--temperature", "0 is greedy", 0.0F, 100.0F);
   add_setting("--top-p", "Keep the likeliest tokens, up to this probability", 1e-6F, 1.0F);
   add_setting("--top-k", "Keep so many tokens; 0 is all", -1, Config::kMaxSize);

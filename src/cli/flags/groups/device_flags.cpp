@@ -1,6 +1,6 @@
 #include <limits>
 
-#include "base/os/system.h"
+#include "base/os/environment.h"
 #include "base/strings.h"
 #include "cli/flags/groups/groups.h"
 

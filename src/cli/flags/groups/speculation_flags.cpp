@@ -98,7 +98,8 @@ void read_verification(const Config& config, Speculation& speculation) {
 void SpeculationFlags::add_to(Flags& flags) {
   flags.group("Speculative decoding");
   flags.json("--speculative-config", "As in vLLM; also -sc. The next three stand for its usual keys", config_);
-  flags.text("--spec-method", "NAME", "ngram, suffix or mtp; a drafter's is found from its config", method_);
+  flags.text("--spec-method", "ngram|suffix|mtp|NAME", "How to draft; a drafter's method is found from its config",
+             method_);
   flags.text("--spec-model", "MODEL", "An EAGLE-3, DFlash, assistant or small model that drafts", model_);
   flags.number("--spec-tokens", "The most drafts for a sequence in a step (the drafter's own, or 4)", drafts_, 1,
                kMaxDrafts);

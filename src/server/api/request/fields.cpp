@@ -76,8 +76,6 @@ Json parse_body(std::string_view text, std::string_view source) {
   }
 }
 
-std::string to_json_text(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
-
 bool Fields::has(const char* name) const { return !get(name).is_null(); }
 
 const Json& Fields::get(const char* name) const {

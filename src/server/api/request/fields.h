@@ -15,9 +15,6 @@ namespace nibble {
 // A request's body, or a field that holds JSON as text. It must be an object.
 Json parse_body(std::string_view text, std::string_view source = "the request's body");
 
-// Bytes that are not UTF-8 become U+FFFD.
-std::string to_json_text(const Json& value);
-
 // Typed access to an object in a request. Null counts as absent, and a bad value is refused by its name. Like vLLM, it
 // takes 5.0 and "5" for 5, and "true" and 1 for true.
 class Fields {

@@ -19,7 +19,7 @@ void JsonWriter::value(std::string_view text) {
   const auto is_plain = [](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; };
   if (!std::ranges::all_of(text, is_plain)) {
     const MemoryLease memory(text.size() * kMaxBytesWhileEscaping);
-    return item(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
+    return item(to_json_text(text));
   }
   item("\"");
   (text_ += text) += "\"";

@@ -11,8 +11,6 @@ namespace {
 
 const Json kNull;
 
-const Json& member(const Json& object, std::string_view key) { return object.contains(key) ? object[key] : kNull; }
-
 // Null if there is none.
 const Json& find_function(const Json& tools, std::string_view name) {
   for (const Json& tool : tools) {

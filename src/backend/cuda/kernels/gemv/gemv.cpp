@@ -20,7 +20,7 @@ struct Rings {
 Rings fit_rings(const GpuLimits& limits, const GemvPlan& plan) {
   const int rings_at = plan.layout(kGemvInputAt).rings_at;
   const int unit_bytes = plan.work.product.matrices.views[0].layout.bytes;
-  // Deeper rings measured slower on Hopper, where the input then waits behind them.
+  // Deeper rings are slower on Hopper, where the input then waits behind them.
   const int wanted_slots = (plan.share_bytes - rings_at) / kMaxGemvWarps / unit_bytes;
   const int most_slots = limits.hopper ? std::clamp(wanted_slots, kMinSlots, kMaxGemvSlots) : gemv_depth(false);
   for (int warps = kMaxGemvWarps; warps >= kMinWarps; warps /= 2) {
