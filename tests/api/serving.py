@@ -74,7 +74,7 @@ class Server:
         status = self.process.wait(60)
         log = self.log()
         self._folder.cleanup()
-        assert failure or status == 0, log[-6000:]
+        assert failure or status == 0, log[-30000:]
 
     def connect(self, api_key: str = "none", base_url: str | None = None, **options: object) -> openai.OpenAI:
         http_client = openai.DefaultHttpxClient(trust_env=False, **options)

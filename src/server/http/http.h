@@ -58,7 +58,7 @@ struct Outcome {
   int status = 0;      // that of its error, if a stream ended in one
   std::string reason;  // for a refusal, a failure or an abandoned request
   // The rest is set once an engine has it.
-  std::string_view model;
+  std::string model;
   std::string response_id;
   int64_t prompt_tokens = 0;
   int64_t cached_tokens = 0;
