@@ -12,7 +12,6 @@ import ctypes
 import json
 import subprocess
 import time
-from pathlib import Path
 from typing import Any
 
 from serving import NIBBLE, ROOT, parse_with_flags

@@ -57,9 +57,9 @@ std::string expand_user(const std::string& path) {
 
 // $NAME and ${NAME}, as os.path.expandvars: one that is not set stays as it is written.
 std::string expand_variables(std::string path) {
-  const std::regex reference(R"(\$(?:(\w+)|\{([^}]*)\}))");
+  static const std::regex kReference(R"(\$(?:(\w+)|\{([^}]*)\}))");
   std::string done;
-  for (std::smatch match; std::regex_search(path, match, reference); path = match.suffix()) {
+  for (std::smatch match; std::regex_search(path, match, kReference); path = match.suffix()) {
     const char* value = std::getenv((match.str(1) + match.str(2)).c_str());
     done += match.prefix().str() + (value != nullptr ? value : match.str());
   }

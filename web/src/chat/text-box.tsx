@@ -17,7 +17,7 @@ const hasKeyboard = () => !matchMedia("(pointer: coarse)").matches;
 export function TextBox({ label, value, focusKey, onInput, onEnter, onEscape }: TextBoxProps) {
   const box = useRef<HTMLTextAreaElement>(null);
   useLayoutEffect(() => {
-    if (hasKeyboard()) box.current?.focus();
+    if (focusKey && hasKeyboard()) box.current?.focus();
   }, [focusKey]);
   useLayoutEffect(() => {
     if (!box.current) return;

@@ -1,5 +1,5 @@
 import { useEffect, useState } from "preact/hooks";
-import { UNREACHABLE, ApiError, messageOf, request } from "../api";
+import { ApiError, messageOf, request, UNREACHABLE } from "../api";
 
 const WINDOW_SECONDS = 120;
 const POLL_MILLISECONDS = 1000;
