@@ -15,8 +15,8 @@ int pull(const Options& options) {
   }
   const Vetting vet = [&](const ModelHeaders& headers) {
     try {
-      if (attachment_in(headers.folder).empty())
-        plan_load(headers.folder, options.model.plan).findings.throw_problems();
+      if (!attachment_in(headers.folder).empty()) return;
+      plan_load(headers.folder, options.model.plan).findings.throw_problems();
     } catch (const Error& error) {
       fail("{}\nNo weights were downloaded, as the model would not load. --force downloads them anyway", error.what());
     }
