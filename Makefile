@@ -26,6 +26,7 @@ nibble: configure
 serve: nibble
 	$(BUILD)/nibble serve "$(MODEL)" $(FLAGS)
 
+test: export TSAN_OPTIONS += suppressions=$(CURDIR)/tests/tsan.supp
 test: configure
 	@scripts/setup.sh test $(BUILD)
 	cmake --build $(BUILD)
