@@ -96,6 +96,7 @@ class FakeGenerator final : public Generator {
     std::unique_lock lock(mutex_);
     while (changed_.wait(lock, stop, [&] { return has_work_; })) {
       has_work_ = false;
+      std::vector<std::pair<Listener, Progress>> outbox;
       for (auto entry = running_.begin(); entry != running_.end();) {
         Running& one = entry->second;
         const int choice = entry->first.second;
@@ -105,10 +106,14 @@ class FakeGenerator final : public Generator {
           Progress progress = step(one.request, one.position, script[one.position]);
           progress.choice = choice;
           finished = progress.finish.has_value();
-          one.listener(std::move(progress));
+          outbox.emplace_back(one.listener, std::move(progress));
         }
         entry = finished ? running_.erase(entry) : std::next(entry);
       }
+      // As in the engine, a listener may take locks, cancel or submit.
+      lock.unlock();
+      for (auto& [listener, progress] : outbox) listener(std::move(progress));
+      lock.lock();
     }
   }
 
