@@ -20,7 +20,8 @@ struct Workers::State {
   std::array<Pool, 4> lanes{Pool(4), Pool(2), Pool(2), Pool(4)};
 };
 
-Workers::Workers() : state_(std::make_unique<State>()) {}
+// Where another allocator has replaced glibc's, the first trim sets that up, which two threads must not do at once.
+Workers::Workers() : state_(std::make_unique<State>()) { malloc_trim(0); }
 
 Workers::~Workers() = default;
 
