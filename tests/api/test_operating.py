@@ -53,6 +53,13 @@ def test_a_line_of_text_has_the_date_the_id_the_counts_and_the_times(server):
     )
 
 
+def test_a_reply_so_long_that_a_worker_writes_it_is_logged_with_its_model():
+    name = "a name that is too long to lie within its string"
+    with Server(TINY, "--log-format", "json", "--served-model-name", name) as server:
+        response = server.request("/v1/completions", {"prompt": [[1]] * 8, "logprobs": 20, "ignore_eos": True})
+        assert record_of(server, response.headers["X-Request-Id"])["model"] == name
+
+
 def test_a_client_cannot_forge_a_field(server):
     forged = 'x" status=200 id=y'
     server.request("/v1/completions", {"model": "a\nb\x9b", "prompt": "a"}, {"X-Request-Id": forged})
