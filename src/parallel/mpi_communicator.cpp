@@ -184,8 +184,9 @@ class MpiCommunicator final : public Communicator {
     MPI_Irecv(incoming_.data(), length, MPI_BYTE, status.MPI_SOURCE, tag, group_, &request);
     // A long message is only announced at first, and its sender may die before the rest.
     wait_until([&] {
+      if (is_done(request)) return true;
       JobEnd::throw_if_begun();
-      return is_done(request);
+      return false;
     });
     return std::move(incoming_);
   }
